@@ -1,0 +1,1 @@
+"""Routes tasks to AI agents, with decisions that an outsider can recompute."""

@@ -1,0 +1,1 @@
+"""Turns the text of a task into a fit for each agent."""

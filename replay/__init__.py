@@ -1,0 +1,1 @@
+"""Questions put to the log: replay, explain, what-if and verify."""

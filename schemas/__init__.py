@@ -1,0 +1,1 @@
+"""The shapes of everything that is sent, logged or configured."""

@@ -1,0 +1,110 @@
+"""An agent as the log records it: the operator's settings, and the card that the agent showed."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Grade = Literal["low", "medium", "high"]
+
+
+class Skill(Struct, frozen=True, omit_defaults=True):
+    id: str
+    name: str = ""
+    description: str = ""
+    tags: tuple[str, ...] = ()
+    examples: tuple[str, ...] = ()
+
+
+class Interface(Struct, frozen=True, omit_defaults=True):
+    """One way to call an agent, as its card advertises it."""
+
+    url: str
+    binding: Literal["JSONRPC", "HTTP+JSON"]
+    version: Literal["0.3", "1.0"]  # 0.2 is spoken like 0.3
+    tenant: str = ""
+
+
+class Card(Struct, frozen=True, omit_defaults=True):
+    """The parts of an A2A agent card that Routebook uses, whatever version it was written in."""
+
+    name: str = ""
+    description: str = ""
+    skills: tuple[Skill, ...] = ()
+    interfaces: tuple[Interface, ...] = ()
+    streaming: bool = False
+
+
+class OAuth(Struct, frozen=True, omit_defaults=True):
+    token_url: str
+    client_id: str
+    client_secret_env: str | None = None
+    client_secret_file: str | None = None
+    scopes: tuple[str, ...] = ()
+    audience: str | None = None
+
+
+class Access(Struct, frozen=True, omit_defaults=True):
+    """Where an agent's credentials are found. Secrets are named, never held."""
+
+    token_env: str | None = None
+    token_file: str | None = None
+    headers_env: tuple[tuple[str, str], ...] = ()  # (header, environment variable)
+    headers_file: tuple[tuple[str, str], ...] = ()  # (header, path)
+    oauth: OAuth | None = None
+    ca_file: str | None = None
+    client_cert: str | None = None
+    client_key: str | None = None
+
+
+class Endpoint(Struct, frozen=True):
+    """All that a dispatcher needs to know of an agent."""
+
+    url: str
+    access: Access = Access()
+    interfaces: tuple[Interface, ...] = ()
+    streaming: bool = False
+    idempotent: bool = False
+    timeout_ms: int = 3_600_000
+
+
+# Every field is written out, so that a later change of a default cannot change an old log.
+class Agent(Struct, frozen=True, kw_only=True):
+    name: str
+    uri: str
+    url: str
+    card: Card | None = None  # None until the agent has been reached
+    card_file: str | None = None  # where the card was read, if not from the agent
+    skills: tuple[str, ...] = ()
+    examples: tuple[str, ...] = ()
+    cost_class: Grade = "medium"
+    latency_class: Grade = "medium"
+    trust_domain: str | None = None
+    reasoning_modes: tuple[str, ...] = ()
+    concurrency: int = 16
+    timeout_ms: int = 3_600_000
+    idempotent: bool = False
+    access: Access = Access()
+
+    @property
+    def all_skills(self) -> tuple[Skill, ...]:
+        """The card's skills, then those that only the configuration names."""
+        listed = self.card.skills if self.card else ()
+        ids = {skill.id.casefold() for skill in listed}
+        return listed + tuple(Skill(name) for name in self.skills if name.casefold() not in ids)
+
+    @property
+    def profile(self) -> tuple[object, ...]:
+        """What the agent says that it does. Agents with equal profiles are copies of one card."""
+        card = self.card or Card()
+        return card.name or self.name, card.description, self.all_skills, self.examples
+
+    @property
+    def endpoint(self) -> Endpoint:
+        card = self.card or Card()
+        return Endpoint(
+            self.url, self.access, card.interfaces, card.streaming, self.idempotent, self.timeout_ms
+        )
+
+
+def default_uri(name: str) -> str:
+    return f"routebook://{name}"

@@ -1,0 +1,127 @@
+"""What goes into `decide` and what comes out, as the log records it. None of it is user text."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from routebook.schemas.messages import Method
+from routebook.schemas.subjects import DEFAULT_ROUTE
+
+UNKNOWN_NAME = "?"
+
+
+class Request(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a task asks of routing.
+
+    A name that the configuration does not know is the user's text, and stands as `UNKNOWN_NAME`.
+    """
+
+    route: str = DEFAULT_ROUTE
+    required_skills: tuple[str, ...] = ()
+    preferred_skills: tuple[str, ...] = ()
+    trust_domain: str | None = None
+    modes: tuple[str, ...] = ()
+    pin: str | None = None
+    has_text: bool = True
+    conversation: str | None = None  # a keyed digest of its name
+    deadline: int | None = None  # milliseconds since 1970
+
+
+class Fit(Struct, frozen=True, array_like=True, gc=False):
+    """How well the text fits an agent, from 0 to `ONE`.
+
+    The fit is shared by every agent that offers `skill` (a case-folded skill id). Where that is
+    empty, it is shared by the copies of the agent's card.
+    """
+
+    agent: str
+    skill: str
+    value: int
+
+
+class Match(Struct, frozen=True, gc=False):
+    matcher: str
+    fits: tuple[Fit, ...]  # the best few, best first; the rest count as 0
+
+
+class Note(Struct, frozen=True):
+    """Points to words that are kept in the note stream."""
+
+    sequence: int
+    digest: str
+
+
+class Tokens(Struct, frozen=True):
+    input: int
+    output: int
+
+
+class Verdict(Struct, frozen=True, omit_defaults=True):
+    """What an LLM said. With neither `pick` nor `failure`, it said that no agent fits."""
+
+    among: tuple[str, ...]
+    pick: str | None = None
+    failure: str | None = None  # a code, such as no_key or timeout
+    model: str | None = None
+    tokens: Tokens | None = None
+    note: Note | None = None
+
+
+class Advice(Struct, frozen=True, omit_defaults=True):
+    """What a strategy said: its ranking and, where it has a decide stage of its own, its pick."""
+
+    ranking: tuple[tuple[str, int], ...] = ()  # (agent, composite), best first
+    decided: bool = False
+    pick: str | None = None
+    confidence: int = 0
+    failure: str | None = None  # a code, such as absent or timeout
+    tokens: Tokens | None = None
+    note: Note | None = None
+
+
+class Observations(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Answers from outside. Replay takes them as recorded."""
+
+    match: Match | None = None
+    advice: Advice | None = None
+    verdict: Verdict | None = None
+
+
+class Marks(Struct, frozen=True, array_like=True, gc=False):
+    """One candidate's scores, each from 0 to `ONE`."""
+
+    agent: str
+    composite: int
+    capability_fit: int
+    cost_fit: int
+    latency_fit: int
+    trust_compatibility: int
+    historical_performance: int
+
+
+Reason = Literal[
+    "missing_skill",
+    "trust_domain",
+    "declined",
+    "not_pinned",
+    "route_removed",
+    "no_card",
+    "not_relevant",
+    "down",
+    "paused",
+    "conversation",
+    "strategy",
+    "tiebreak",
+]
+
+
+class Choice(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The outcome of `decide`. Replay compares all of it."""
+
+    agent: str | None
+    method: Method
+    confidence: int
+    scores: tuple[Marks, ...] = ()
+    rejected: tuple[tuple[str, Reason], ...] = ()  # the nearest first
+    rejected_counts: tuple[tuple[Reason, int], ...] = ()
+    cause: str | None = None  # why the tiebreaker or the strategy failed

@@ -1,0 +1,126 @@
+"""Requests to `<namespace>.control.<verb>`, and their replies.
+
+A request that fails is answered with `{"error": {"code": ..., "message": ...}}`.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from routebook.schemas.agents import Agent
+from routebook.schemas.rules import Matching, Route, Rules, Storage
+
+
+class Command(Struct, frozen=True, forbid_unknown_fields=True):
+    """A mistyped field is refused."""
+
+
+class Apply(Command):
+    """Agents and routes to add or replace. A section left as None stays as it is."""
+
+    agents: tuple[Agent, ...] = ()
+    routes: tuple[Route, ...] = ()
+    matcher: Matching | None = None
+    storage: Storage | None = None
+    rules: Rules | None = None
+    prune: bool = False  # remove or reset all that is not named here
+    by: str = ""
+    message: str = ""
+    source: str | None = None  # a digest of the file's meaning
+    only_if_new: bool = False  # do nothing if `source` was ever applied
+
+
+class Applied(Struct, frozen=True):
+    revision: int
+    outcome: Literal["applied", "unchanged", "applied_before"]
+    changes: list[str] = []  # such as "added agent billing"
+    unread_cards: dict[str, str] = {}  # agent: why its card could not be fetched
+
+
+class Cancel(Command):
+    task_id: str
+
+
+class Canceled(Struct, frozen=True):
+    task_id: str
+    outcome: Literal["canceled", "requested", "already_finished"]
+
+
+class Feedback(Command):
+    task_id: str
+    agent: str
+    teach: bool = False
+
+
+class Noted(Struct, frozen=True):
+    task_id: str
+    right: str
+    wrong: str | None
+    taught: bool
+
+
+class Erase(Command):
+    task_id: str | None = None
+    conversation: str | None = None
+
+
+class Erasure(Struct, frozen=True):
+    task_ids: list[str]
+
+
+class Switch(Command):
+    """The request of both pause and resume."""
+
+    agent: str
+
+
+class AgentStatus(Struct, frozen=True):
+    name: str
+    url: str
+    state: Literal["up", "down", "paused", "no_card"]
+    queued: int
+    in_flight: int
+    concurrency: int
+    oldest_queued_ms: int
+    history: float
+    problem: str | None = None
+
+
+class SystemStatus(Struct, frozen=True, kw_only=True):
+    namespace: str
+    leader: str
+    position: int
+    revision: int
+    matcher: str
+    dispatchers: int
+    unread_tasks: int
+    open_tasks: int
+    decisions: int
+    finished: dict[str, int]  # by status
+    agents: list[AgentStatus]
+    stored_bytes: int
+    accepting: bool  # False: there is no room for new tasks
+
+
+class TakeCheckpoint(Command):
+    rotate_key: bool = False
+
+
+class Checkpoint(Struct, frozen=True):
+    """A signed head of the log. Kept elsewhere, it exposes a rewritten or shortened log."""
+
+    namespace: str
+    position: int
+    head: str
+    signature: str
+    public_key: str
+
+
+class AskKeys(Command):
+    """Asks for the keys under which these tasks' content was digested."""
+
+    task_ids: list[str]
+
+
+class ContentKeys(Struct, frozen=True):
+    keys: dict[str, str]  # task id: hex

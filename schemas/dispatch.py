@@ -1,0 +1,69 @@
+"""What a coordinator and a dispatcher say to each other.
+
+The leader sends each committed Dispatched as an Order, and sends it again until a Heartbeat
+acknowledges its ticket. A dispatcher repeats each Report until a Lease acknowledges it.
+"""
+
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from routebook.schemas.agents import Endpoint
+from routebook.schemas.messages import Remote
+
+LEASE_MS = 10_000
+HEARTBEAT_MS = 1_000
+
+
+class Order(Struct, frozen=True, omit_defaults=True):
+    ticket: int
+    task_id: str
+    attempt: int
+    route: str
+    agent: str
+    sequence: int  # in the task stream
+    received_at: int
+    started_at: int  # when the attempt was first dispatched; the agent's timeout runs from here
+    give_up_at: int  # when to stop retrying a throttled call
+    message_id: str  # the same for every order of one attempt
+    context_id: str
+    deadline: int | None = None
+    continues: str | None = None  # the A2A task whose question this turn answers
+    accepted: Remote | None = None  # follow this task; send nothing
+    in_doubt: bool = False  # an earlier holder may have sent it
+    body: Raw = Raw(b"null")  # the task, where it is small and at hand; else read `sequence`
+    trace: dict[str, str] = {}  # W3C trace context, where `body` is given
+
+
+class Orders(Struct, frozen=True, omit_defaults=True):
+    """Take these only if ticket `after` has been seen, and skip any ticket that has."""
+
+    after: int
+    orders: list[Order] = []
+    endpoints: dict[str, Endpoint] = {}
+    cancel: list[int] = []  # tickets; to be noted before any of `orders` starts
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    ticket: int
+    task_id: str
+    kind: Literal["accepted", "declined", "unreachable", "stopping"]
+    remote: Remote | None = None  # with accepted
+
+
+class Heartbeat(Struct, frozen=True, omit_defaults=True):
+    dispatcher: str  # random, and never used by two processes or after a lapse
+    capacity: int  # attempts that it can hold at once
+    seen: int = 0  # the highest ticket that it has taken
+    reports: list[Report] = []
+    phase: Literal["joining", "working", "draining", "gone"] = "working"
+
+
+class Lease(Struct, frozen=True, omit_defaults=True):
+    """The reply to a Heartbeat, sent once its reports are in the log.
+
+    It lasts `LEASE_MS` from when the Heartbeat was sent.
+    """
+
+    granted: bool  # False: the lease has lapsed; send nothing more, and join under a new name
+    cancel: list[int] = []  # every held ticket whose task is to be cancelled

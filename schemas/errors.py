@@ -1,0 +1,37 @@
+"""The one exception tree. A message says what happened, where, and what to do."""
+
+
+class RoutebookError(Exception):
+    """The root of every error that Routebook raises."""
+
+
+class InvalidInput(RoutebookError, ValueError):
+    """A task, file or argument is wrong."""
+
+
+class InvalidConfig(InvalidInput):
+    """A configuration is wrong."""
+
+
+class NotFound(InvalidInput):
+    """No task, agent or route has that name."""
+
+
+class IdConflict(InvalidInput):
+    """The id has been used for a task with other content."""
+
+
+class Unreachable(RoutebookError, ConnectionError):
+    """NATS, or a coordinator behind it, does not answer."""
+
+
+class TimedOut(RoutebookError, TimeoutError):
+    """The Result did not come in time. The task goes on."""
+
+
+class Refused(RoutebookError):
+    """The request was understood, and cannot be met: no room, no permission, the wrong moment."""
+
+
+class DamagedLog(RoutebookError):
+    """The log, a stream or an audit file is not what the hash chain says it should be."""

@@ -1,0 +1,268 @@
+"""The log's events, and the batch that carries them.
+
+They hold numbers, codes, configured names, task ids and digests, and never a user's text.
+Times are milliseconds since 1970.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from routebook.schemas.agents import Agent
+from routebook.schemas.choices import Choice, Observations, Request
+from routebook.schemas.messages import Remote, Status
+from routebook.schemas.rules import Route, Settings
+
+LOG_FORMAT = 1
+
+
+class Happened(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_fields=True):
+    at: int
+
+
+# The log itself
+
+
+class LogOpened(Happened):
+    """The first event."""
+
+    format: int
+    namespace: str
+    public_key: str
+    secret_check: str  # tells a coordinator whether it holds the log's secret
+
+
+class LeaderChanged(Happened):
+    """Also drops a revision that the last leader had not finished."""
+
+    leader: str
+
+
+class Signed(Happened):
+    """Vouches for the batch at `position`, whose hash is `head`, and so for all before it."""
+
+    position: int
+    head: str
+    signature: str
+
+
+class KeyRotated(Happened):
+    public_key: str
+    endorsement: str  # the old key's signature of the new
+
+
+class SnapshotTaken(Happened):
+    """The digest of the state before this event, which ends its batch."""
+
+    format: int
+    digest: str
+
+
+# A revision is any number of changes, and then Revised, which puts them in force together.
+
+
+class AgentRegistered(Happened):
+    agent: Agent
+
+
+class AgentRemoved(Happened):
+    name: str
+
+
+class RouteSet(Happened):
+    route: Route
+
+
+class RouteRemoved(Happened):
+    name: str
+
+
+class Revised(Happened):
+    revision: int
+    settings: Settings
+    by: str = ""  # self-declared
+    message: str = ""
+    source: str | None = None  # the digest of the file that was applied
+
+
+# A task's life
+
+
+class Received(Happened):
+    task: str
+    sequence: int  # in the task stream; `at` is that message's time
+    digest: str
+    request: Request | None = None  # None: the message is not a task
+
+
+class Duplicated(Happened):
+    """A message under an id that is already used. It gets no Result of its own."""
+
+    task: str
+    sequence: int
+    digest: str
+
+
+class Decided(Happened):
+    task: str
+    attempt: int
+    number: int  # the Decision's sequence in its stream
+    revision: int
+    route: str
+    choice: Choice
+    observed: Observations
+
+
+class Withdrawn(Happened):
+    """A task that was never sent leaves its agent's queue, to be decided again."""
+
+    task: str
+    reason: Literal["unavailable", "removed", "not_permitted"]
+
+
+class Dispatched(Happened):
+    task: str
+    dispatcher: str
+    ticket: int  # counts every Dispatched; names this hold on the attempt
+
+
+class Accepted(Happened):
+    task: str
+    remote: Remote
+
+
+class Returned(Happened):
+    """The holder gives the attempt back: it was not sent, or the agent has accepted it."""
+
+    task: str
+    reason: Literal["unreachable", "stopping"]
+
+
+class Declined(Happened):
+    task: str
+
+
+class CancelRequested(Happened):
+    task: str
+
+
+class Closed(Happened):
+    """The coordinator ends a task that no dispatcher holds, and owes it a Result."""
+
+    task: str
+    status: Status
+    code: str
+
+
+class Finished(Happened):
+    """The task's Result was read from its stream."""
+
+    task: str
+    sequence: int  # in the result stream
+    digest: str
+    status: Status
+    remote: Remote | None = None  # kept for the next turn of a conversation
+
+
+class Adopted(Happened):
+    """A Result was found for an id that no task has used. The id now counts as used."""
+
+    task: str
+    sequence: int
+
+
+class Corrected(Happened):
+    """Feedback: the task belonged with `right`."""
+
+    task: str
+    sequence: int  # in the task stream
+    right: str
+    wrong: str | None = None
+    taught: bool = False
+
+
+class Erased(Happened):
+    """The task's content is to be overwritten. That is owed until Wiped."""
+
+    task: str
+    sequences: tuple[int, ...]  # in the task stream: the task and its duplicates
+    decisions: tuple[int, ...] = ()
+    reason: Literal["request", "retention"] = "request"
+
+
+class Wiped(Happened):
+    task: str
+
+
+# Agents and dispatchers
+
+
+class AgentWentDown(Happened):
+    agent: str
+
+
+class AgentCameUp(Happened):
+    agent: str
+
+
+class AgentPaused(Happened):
+    agent: str
+
+
+class AgentResumed(Happened):
+    agent: str
+
+
+class DispatcherJoined(Happened):
+    dispatcher: str
+    capacity: int
+
+
+class DispatcherLeft(Happened):
+    """If its lease lapsed, whatever it held may have been sent. If not, none of that was."""
+
+    dispatcher: str
+    lapsed: bool
+
+
+Change = AgentRegistered | AgentRemoved | RouteSet | RouteRemoved
+
+Event = (
+    LogOpened
+    | LeaderChanged
+    | Signed
+    | KeyRotated
+    | SnapshotTaken
+    | Change
+    | Revised
+    | Received
+    | Duplicated
+    | Decided
+    | Withdrawn
+    | Dispatched
+    | Accepted
+    | Returned
+    | Declined
+    | CancelRequested
+    | Closed
+    | Finished
+    | Adopted
+    | Corrected
+    | Erased
+    | Wiped
+    | AgentWentDown
+    | AgentCameUp
+    | AgentPaused
+    | AgentResumed
+    | DispatcherJoined
+    | DispatcherLeft
+)
+
+
+class Batch(Struct, frozen=True, forbid_unknown_fields=True):
+    """One message of the log. Its hash is the SHA-256 of its bytes."""
+
+    position: int  # its sequence in the log stream, from 1
+    previous: str  # the hash of the batch before; empty in the first
+    writer: str
+    events: list[Event]

@@ -1,0 +1,140 @@
+"""The public messages: Task, Decision, Result and Progress."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Method = Literal[
+    "structured",
+    "llm_tiebreaker",
+    "tiebreaker_failed",
+    "pinned",
+    "conversation",
+    "explore",
+    "strategy",
+    "strategy_failed",
+    "fallback",
+    "no_candidates",
+]
+
+Status = Literal[
+    "completed",
+    "failed",
+    "rejected",
+    "canceled",
+    "input_required",
+    "auth_required",
+    "unroutable",
+    "undeliverable",
+    "unknown",
+    "expired",
+    "erased",
+    "invalid",
+]
+
+
+class Task(Struct, omit_defaults=True):
+    """A piece of work for one agent. `text` alone is a whole task."""
+
+    text: str | None = None
+    id: str | None = None
+    parts: list[dict[str, Any]] | None = None
+    required_skills: list[str] | None = None
+    preferred_skills: list[str] | None = None
+    trust_domain: str | None = None
+    context: Any = None
+    conversation: str | None = None
+    agent: str | None = None
+    deadline: datetime | None = None
+    metadata: Any = None
+
+
+class Score(Struct, frozen=True):
+    """One candidate's marks, each from 0 to 1."""
+
+    agent: str
+    composite: float
+    capability_fit: float
+    cost_fit: float
+    latency_fit: float
+    trust_compatibility: float
+    historical_performance: float
+
+
+class Decision(Struct, kw_only=True):
+    """Where one attempt at a task went, and why."""
+
+    task_id: str = ""
+    attempt: int = 0
+    route: str = ""
+    time: datetime | None = None
+    position: int = 0
+    selected_uri: str | None = None
+    selected_agent: str | None = None
+    method: str = "strategy"
+    reasoning: str = ""
+    confidence: float = 0.0
+    scores: list[Score] = []
+    rejected: list[dict[str, str]] = []  # {uri, reason}
+    rejected_counts: dict[str, int] = {}
+    tiebreaker_tokens: dict[str, int] | None = None  # {input, output}
+    matcher: str | None = None
+    revision: int = 0
+
+
+class Problem(Struct, frozen=True):
+    code: str
+    message: str
+
+
+class BodyRef(Struct, frozen=True):
+    """The object that holds a Result too large for one message."""
+
+    bucket: str
+    name: str
+    sha256: str = ""
+
+
+class Remote(Struct, frozen=True, omit_defaults=True):
+    """The agent's own names for a piece of work."""
+
+    task_id: str = ""
+    context_id: str = ""
+
+
+class Result(Struct, kw_only=True):
+    """How a task ended. There is exactly one for each task."""
+
+    task_id: str
+    status: Status
+    agent: str | None = None
+    attempts: int = 0
+    route: str | None = None
+    conversation: str | None = None
+    text: str = ""
+    artifacts: list[dict[str, Any]] = []
+    message: dict[str, Any] | None = None
+    error: Problem | None = None
+    metadata: Any = None
+    received_at: datetime | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    duration_ms: int | None = None  # from received to finished
+    remote: Remote | None = None
+    task_sequence: int = 0  # the task's place in the task stream
+    task_sha256: str | None = None  # tells a repeat of the task from another use of its id
+    body_ref: BodyRef | None = None
+
+
+class Progress(Struct, omit_defaults=True):
+    """A live word from the agent at work: a change of status, or a chunk of its answer."""
+
+    task_id: str
+    agent: str
+    kind: Literal["status", "chunk"]
+    state: str = ""
+    text: str = ""
+    parts: list[dict[str, Any]] = []
+    artifact_id: str = ""
+    append: bool = False
