@@ -1,0 +1,194 @@
+"""A real `nats-server`, run as a child that cannot outlive this process."""
+
+import fcntl
+import ipaddress
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from routebook.log.durability import SYNCING_SINCE, SYNCS_EACH_WRITE
+from routebook.schemas.errors import InvalidInput, Refused, Unreachable
+
+LOOPBACK = "127.0.0.1"
+DEBIAN_FOLDER = "/usr/sbin"  # not on an ordinary user's PATH
+OLDEST_VERSION = (2, 9)
+START_TIMEOUT_S = 600  # a large store takes minutes to check after a crash
+STOP_TIMEOUT_S = 30
+POLL_S = 0.01
+
+# The shell becomes the server, and leaves a watcher on its standard input. That pipe closes
+# however this process ends, `kill -9` included, and the watcher then stops the server.
+TETHER = 'exec 3<&0; (read -r _ <&3; kill $$) >/dev/null 2>&1 & exec "$@"'
+
+
+@dataclass(frozen=True)
+class LocalServer:
+    url: str
+    port: int
+    log_file: Path
+    process: "subprocess.Popen[bytes]"
+
+
+@contextmanager
+def local_server(
+    data: Path,
+    *,
+    port: int = 0,
+    host: str = LOOPBACK,
+    authorization: Mapping[str, str] | None = None,
+    sync: bool = True,
+    program: str | None = None,
+    extra_config: str = "",
+) -> Iterator[LocalServer]:
+    """Runs a server with JetStream that stores under `data`. Port 0 takes a free port.
+
+    `authorization` holds a `token`, or a `user` and a `password`.
+    """
+    if not authorization and not is_loopback(host):
+        raise InvalidInput(
+            f"anyone who can reach {host} could read and write every task; "
+            "set NATS_TOKEN, or NATS_USER and NATS_PASSWORD, or listen on 127.0.0.1"
+        )
+    program = program or find_program()
+    sync = version_of(program) >= SYNCING_SINCE and sync
+    store = data.absolute() / "nats"
+    with ExitStack() as stack:
+        try:
+            data.mkdir(parents=True, exist_ok=True, mode=0o700)
+            if {entry.name for entry in data.iterdir()} <= {"nats", "keys"}:
+                data.chmod(0o700)  # one that holds other things, such as /tmp, is not ours to close
+            store.mkdir(exist_ok=True)
+            store.chmod(0o700)
+            log = _claim(store, stack)
+        except OSError as error:
+            raise InvalidInput(
+                f"cannot keep data in {data}: {error.strerror}; choose another folder with --data"
+            ) from None
+
+        # A file keeps secrets off the command line, and is gone once the server has read it.
+        config = store / "server.conf"
+        config.write_text(_config(store, host, port, authorization, sync) + extra_config, "utf-8")
+        try:
+            log_start = log.seek(0, os.SEEK_END)
+            process = subprocess.Popen(
+                ["/bin/sh", "-c", TETHER, "sh", program, "--config", str(config)],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C must not stop it before the services drain
+            )
+            stack.callback(_stop, process)
+            port = _await_port(process, Path(log.name), log_start, f"{host}:{port}")
+        finally:
+            config.unlink()
+        yield LocalServer(f"nats://{_dial_address(host)}:{port}", port, Path(log.name), process)
+
+
+def find_program() -> str:
+    if program := shutil.which("nats-server") or shutil.which("nats-server", path=DEBIAN_FOLDER):
+        return program
+    raise Unreachable(
+        "nats-server is not installed; get it with `brew install nats-server`, "
+        "`sudo apt install nats-server` or from https://nats.io/download/, "
+        "or name a running server with --nats URL"
+    )
+
+
+def version_of(program: str) -> tuple[int, ...]:
+    said = subprocess.run([program, "--version"], capture_output=True, text=True).stdout.strip()
+    version = tuple(map(int, re.findall(r"\d+", said)[:3]))
+    if version < OLDEST_VERSION:
+        raise Unreachable(f"{program} is {said!r}; install nats-server 2.10 or later")
+    return version
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _dial_address(host: str) -> str:
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"[{host}]" if ":" in host else host
+
+
+def _claim(store: Path, stack: ExitStack) -> IO[bytes]:
+    """Takes the folder for this process, and returns the server's log.
+
+    The server inherits the log with its lock, so the lock shows when an earlier one has gone.
+    """
+    if not _lock(stack.enter_context((store / "owner.lock").open("ab"))):
+        raise Refused(
+            f"another `routebook up` is using {store.parent}; stop it, choose another folder "
+            "with --data, or join its server with --nats URL"
+        )
+    log = stack.enter_context((store / "server.log").open("ab"))
+    deadline = time.monotonic() + STOP_TIMEOUT_S
+    while not _lock(log):
+        if time.monotonic() > deadline:
+            raise Refused(f"an earlier nats-server still uses {store}; its id is in {log.name}")
+        time.sleep(POLL_S)
+    return log
+
+
+def _lock(file: IO[bytes]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _config(
+    store: Path, host: str, port: int, authorization: Mapping[str, str] | None, sync: bool
+) -> str:
+    settings = {
+        "server_name": "routebook-local" + (SYNCS_EACH_WRITE if sync else ""),
+        "host": host,
+        "port": port or -1,
+        "jetstream": {"store_dir": str(store)} | ({"sync_interval": "always"} if sync else {}),
+    } | ({"authorization": dict(authorization)} if authorization else {})
+    return "".join(
+        f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items()
+    )
+
+
+def _await_port(process: "subprocess.Popen[bytes]", log: Path, start: int, address: str) -> int:
+    deadline = time.monotonic() + START_TIMEOUT_S
+    said = ""
+    with log.open(encoding="utf-8", errors="replace") as lines:
+        lines.seek(start)
+        while time.monotonic() < deadline:
+            ended = process.poll() is not None
+            said += lines.read()
+            if listening := re.search(r"Listening for client connections on \S+:(\d+)\n", said):
+                return int(listening[1])
+            if ended:
+                break
+            time.sleep(POLL_S)
+    if "address already in use" in said:
+        raise Refused(
+            f"{address} is in use; choose another port with --port, "
+            f"or, if that is a NATS server, use it with --nats nats://{address}"
+        )
+    last_words = said.strip().rpartition("\n")[2]
+    raise Unreachable(f"nats-server did not start: {last_words} (its log is {log})")
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.terminate()
+    try:
+        process.communicate(timeout=STOP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

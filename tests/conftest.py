@@ -1,0 +1,10 @@
+import os
+
+pytest_plugins = [
+    "tests.support.servers",
+]
+
+# A developer's own settings must not point the tests at a real system.
+for name in list(os.environ):
+    if name.startswith(("NATS_", "ROUTEBOOK_", "ANTHROPIC_", "OPENAI_")):
+        del os.environ[name]
