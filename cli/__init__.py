@@ -1,1 +1,136 @@
-"""The `routebook` command."""
+"""The `routebook` command: the table of commands, and how each of them ends.
+
+A command is a function, plain or async, whose docstring is its help. It returns its exit status
+(None is 0) or raises a RoutebookError. Its module is imported only when it runs.
+"""
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from routebook.cli.printing import warn
+from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable
+
+if TYPE_CHECKING:
+    from cyclopts import App
+
+# heading: {command: ("module:function" in this package, summary)}
+COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
+    "Start": {
+        # demo, init, up
+    },
+    "Tasks": {
+        # send, watch, cancel, retry, feedback
+    },
+    "Operate": {
+        # apply, config, history, agents, status, pause, resume
+    },
+    "Audit": {
+        # explain, replay, export, report, checkpoint, verify, erase
+    },
+    "Tools": {
+        "completion": ("completion:completion", "Print a script for tab completion in a shell"),
+    },
+}
+
+INTRODUCTION = """\
+Usage: routebook COMMAND [OPTIONS]
+
+Routes each task to the AI agent that fits it best, and can show why, years later.
+
+  routebook demo                            see the whole story on a throw-away server
+  routebook init http://localhost:9002      write routebook.toml from running agents
+  routebook up -c routebook.toml            run the services, and in another terminal:
+  routebook send "Why is the VPN slow?"     route a task and print its answer
+"""
+
+CLOSING = """\
+`routebook COMMAND --help` lists a command's options; `routebook --version` prints the version.
+Exit status: 0 fine, 1 the check or the task failed, 2 wrong use or bad input, 3 NATS unreachable.\
+"""
+
+
+def main() -> None:
+    try:
+        status = _run(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again while it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    except RoutebookError as error:
+        warn(f"error: {error}")
+        status = _exit_status(error)
+    except OSError as error:
+        warn(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        status = 2 if error.filename else 1
+    sys.exit(status)
+
+
+def build_app() -> "App":
+    from cyclopts import App, Parameter
+
+    app = App(
+        "routebook",
+        help_format="plaintext",
+        version=_version,
+        default_parameter=Parameter(negative=()),
+        result_action="return_int_as_exit_code_else_zero",
+        print_error=False,
+        exit_on_error=False,
+    )
+    for commands in COMMANDS.values():
+        for name, (function, _) in commands.items():
+            app.command(f"{__name__}.{function}", name=name)
+    return app
+
+
+def _run(words: list[str]) -> int:
+    # The first page that anyone sees needs only the table, and so comes at once.
+    if words in ([], ["--help"], ["-h"], ["help"]):
+        print(_overview())
+        return 0
+
+    from cyclopts import CycloptsError
+
+    app = build_app()
+    _import_nats_lightly(words)
+    try:
+        return int(app(words))
+    except CycloptsError as error:
+        command = f"routebook {words[0]}" if words[0] in app else "routebook"
+        raise InvalidInput(f"{' '.join(str(error).split())} See `{command} --help`.") from None
+
+
+def _overview() -> str:
+    sections = [INTRODUCTION]
+    for heading, commands in COMMANDS.items():
+        lines = [f"  {name:<12}{summary}\n" for name, (_, summary) in commands.items()]
+        sections.append(f"{heading}:\n{''.join(lines)}")
+    return "\n".join([*sections, CLOSING])
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("routebook")
+
+
+def _exit_status(error: RoutebookError) -> int:
+    if isinstance(error, InvalidInput):
+        return 2
+    return 3 if isinstance(error, Unreachable) else 1
+
+
+def _import_nats_lightly(words: list[str]) -> None:
+    """nats-py loads aiohttp in case of a WebSocket URL, which would double every start-up."""
+    given = " ".join([*words, os.environ.get("NATS_URL", "")]).lower()
+    if "ws://" in given or "wss://" in given or "aiohttp" in sys.modules:
+        return
+    sys.modules["aiohttp"] = None  # type: ignore[assignment]
+    try:
+        import nats  # noqa: F401
+    finally:
+        del sys.modules["aiohttp"]

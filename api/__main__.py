@@ -1,0 +1,5 @@
+"""`python -m routebook` is the `routebook` command."""
+
+from routebook.cli import main
+
+main()
