@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from routebook.cli.printing import warn
+from routebook.cli.printing import one_line, warn
 from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable
 
 if TYPE_CHECKING:
@@ -101,7 +101,8 @@ def _run(words: list[str]) -> int:
         return int(app(words))
     except CycloptsError as error:
         command = f"routebook {words[0]}" if words[0] in app else "routebook"
-        raise InvalidInput(f"{' '.join(str(error).split())} See `{command} --help`.") from None
+        cause = one_line(error).removesuffix(".")
+        raise InvalidInput(f"{cause} (see `{command} --help`)") from None
 
 
 def _overview() -> str:

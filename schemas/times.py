@@ -21,7 +21,9 @@ def parse_duration(text: str) -> timedelta:
     """Reads `90s`, `1h30m` or `2 days`."""
     terms = _TERM.findall(text[:100])
     if any(unit == "M" for _, unit in terms):
-        raise InvalidInput(f'"{text}" could mean months or minutes; use d for days or m for minutes')
+        raise InvalidInput(
+            f'"{text}" could mean months or minutes; use d for days or m for minutes'
+        )
     if terms and not _TERM.sub("", text[:100]).strip() and len(text) <= 100:
         try:
             return timedelta(seconds=sum(float(n) * _UNIT_S[unit.lower()] for n, unit in terms))
