@@ -15,7 +15,7 @@ class Command(Struct, frozen=True, forbid_unknown_fields=True):
     """A mistyped field is refused."""
 
 
-class Apply(Command):
+class Apply(Command, frozen=True):
     """Agents and routes to add or replace. A section left as None stays as it is."""
 
     agents: tuple[Agent, ...] = ()
@@ -37,7 +37,7 @@ class Applied(Struct, frozen=True):
     unread_cards: dict[str, str] = {}  # agent: why its card could not be fetched
 
 
-class Cancel(Command):
+class Cancel(Command, frozen=True):
     task_id: str
 
 
@@ -46,7 +46,7 @@ class Canceled(Struct, frozen=True):
     outcome: Literal["canceled", "requested", "already_finished"]
 
 
-class Feedback(Command):
+class Feedback(Command, frozen=True):
     task_id: str
     agent: str
     teach: bool = False
@@ -59,7 +59,7 @@ class Noted(Struct, frozen=True):
     taught: bool
 
 
-class Erase(Command):
+class Erase(Command, frozen=True):
     task_id: str | None = None
     conversation: str | None = None
 
@@ -68,7 +68,7 @@ class Erasure(Struct, frozen=True):
     task_ids: list[str]
 
 
-class Switch(Command):
+class Switch(Command, frozen=True):
     """The request of both pause and resume."""
 
     agent: str
@@ -102,7 +102,7 @@ class SystemStatus(Struct, frozen=True, kw_only=True):
     accepting: bool  # False: there is no room for new tasks
 
 
-class TakeCheckpoint(Command):
+class TakeCheckpoint(Command, frozen=True):
     rotate_key: bool = False
 
 
@@ -116,7 +116,7 @@ class Checkpoint(Struct, frozen=True):
     public_key: str
 
 
-class AskKeys(Command):
+class AskKeys(Command, frozen=True):
     """Asks for the keys under which these tasks' content was digested."""
 
     task_ids: list[str]

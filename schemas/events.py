@@ -23,7 +23,7 @@ class Happened(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown
 # The log itself
 
 
-class LogOpened(Happened):
+class LogOpened(Happened, frozen=True):
     """The first event."""
 
     format: int
@@ -32,13 +32,13 @@ class LogOpened(Happened):
     secret_check: str  # tells a coordinator whether it holds the log's secret
 
 
-class LeaderChanged(Happened):
+class LeaderChanged(Happened, frozen=True):
     """Also drops a revision that the last leader had not finished."""
 
     leader: str
 
 
-class Signed(Happened):
+class Signed(Happened, frozen=True):
     """Vouches for the batch at `position`, whose hash is `head`, and so for all before it."""
 
     position: int
@@ -46,12 +46,12 @@ class Signed(Happened):
     signature: str
 
 
-class KeyRotated(Happened):
+class KeyRotated(Happened, frozen=True):
     public_key: str
     endorsement: str  # the old key's signature of the new
 
 
-class SnapshotTaken(Happened):
+class SnapshotTaken(Happened, frozen=True):
     """The digest of the state before this event, which ends its batch."""
 
     format: int
@@ -61,23 +61,23 @@ class SnapshotTaken(Happened):
 # A revision is any number of changes, and then Revised, which puts them in force together.
 
 
-class AgentRegistered(Happened):
+class AgentRegistered(Happened, frozen=True):
     agent: Agent
 
 
-class AgentRemoved(Happened):
+class AgentRemoved(Happened, frozen=True):
     name: str
 
 
-class RouteSet(Happened):
+class RouteSet(Happened, frozen=True):
     route: Route
 
 
-class RouteRemoved(Happened):
+class RouteRemoved(Happened, frozen=True):
     name: str
 
 
-class Revised(Happened):
+class Revised(Happened, frozen=True):
     revision: int
     settings: Settings
     by: str = ""  # self-declared
@@ -88,14 +88,14 @@ class Revised(Happened):
 # A task's life
 
 
-class Received(Happened):
+class Received(Happened, frozen=True):
     task: str
     sequence: int  # in the task stream; `at` is that message's time
     digest: str
     request: Request | None = None  # None: the message is not a task
 
 
-class Duplicated(Happened):
+class Duplicated(Happened, frozen=True):
     """A message under an id that is already used. It gets no Result of its own."""
 
     task: str
@@ -103,7 +103,7 @@ class Duplicated(Happened):
     digest: str
 
 
-class Decided(Happened):
+class Decided(Happened, frozen=True):
     task: str
     attempt: int
     number: int  # the Decision's sequence in its stream
@@ -113,40 +113,40 @@ class Decided(Happened):
     observed: Observations
 
 
-class Withdrawn(Happened):
+class Withdrawn(Happened, frozen=True):
     """A task that was never sent leaves its agent's queue, to be decided again."""
 
     task: str
     reason: Literal["unavailable", "removed", "not_permitted"]
 
 
-class Dispatched(Happened):
+class Dispatched(Happened, frozen=True):
     task: str
     dispatcher: str
     ticket: int  # counts every Dispatched; names this hold on the attempt
 
 
-class Accepted(Happened):
+class Accepted(Happened, frozen=True):
     task: str
     remote: Remote
 
 
-class Returned(Happened):
+class Returned(Happened, frozen=True):
     """The holder gives the attempt back: it was not sent, or the agent has accepted it."""
 
     task: str
     reason: Literal["unreachable", "stopping"]
 
 
-class Declined(Happened):
+class Declined(Happened, frozen=True):
     task: str
 
 
-class CancelRequested(Happened):
+class CancelRequested(Happened, frozen=True):
     task: str
 
 
-class Closed(Happened):
+class Closed(Happened, frozen=True):
     """The coordinator ends a task that no dispatcher holds, and owes it a Result."""
 
     task: str
@@ -154,7 +154,7 @@ class Closed(Happened):
     code: str
 
 
-class Finished(Happened):
+class Finished(Happened, frozen=True):
     """The task's Result was read from its stream."""
 
     task: str
@@ -164,14 +164,14 @@ class Finished(Happened):
     remote: Remote | None = None  # kept for the next turn of a conversation
 
 
-class Adopted(Happened):
+class Adopted(Happened, frozen=True):
     """A Result was found for an id that no task has used. The id now counts as used."""
 
     task: str
     sequence: int
 
 
-class Corrected(Happened):
+class Corrected(Happened, frozen=True):
     """Feedback: the task belonged with `right`."""
 
     task: str
@@ -181,7 +181,7 @@ class Corrected(Happened):
     taught: bool = False
 
 
-class Erased(Happened):
+class Erased(Happened, frozen=True):
     """The task's content is to be overwritten. That is owed until Wiped."""
 
     task: str
@@ -190,35 +190,35 @@ class Erased(Happened):
     reason: Literal["request", "retention"] = "request"
 
 
-class Wiped(Happened):
+class Wiped(Happened, frozen=True):
     task: str
 
 
 # Agents and dispatchers
 
 
-class AgentWentDown(Happened):
+class AgentWentDown(Happened, frozen=True):
     agent: str
 
 
-class AgentCameUp(Happened):
+class AgentCameUp(Happened, frozen=True):
     agent: str
 
 
-class AgentPaused(Happened):
+class AgentPaused(Happened, frozen=True):
     agent: str
 
 
-class AgentResumed(Happened):
+class AgentResumed(Happened, frozen=True):
     agent: str
 
 
-class DispatcherJoined(Happened):
+class DispatcherJoined(Happened, frozen=True):
     dispatcher: str
     capacity: int
 
 
-class DispatcherLeft(Happened):
+class DispatcherLeft(Happened, frozen=True):
     """If its lease lapsed, whatever it held may have been sent. If not, none of that was."""
 
     dispatcher: str

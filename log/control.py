@@ -1,0 +1,122 @@
+"""Request and reply, with errors and with bodies larger than one NATS message.
+
+A large body travels as parts, each with the header `Routebook-Part: <number>/<count>`.
+"""
+
+import asyncio
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+from nats.aio.msg import Msg
+
+from routebook.log.bus import Bus, NoResponders
+from routebook.schemas import errors
+from routebook.schemas.limits import MESSAGE_BYTES, REQUEST_BYTES
+from routebook.schemas.messages import Problem
+
+T = TypeVar("T")
+
+_PART = "Routebook-Part"
+_ASSEMBLING = 8
+_TAKEOVER_S = 3.0
+_ERRORS: dict[str, type[errors.RoutebookError]] = {
+    "not_found": errors.NotFound,
+    "invalid_config": errors.InvalidConfig,
+    "invalid": errors.InvalidInput,
+    "unavailable": errors.Unreachable,
+    "refused": errors.Refused,
+}
+
+
+class _Envelope(msgspec.Struct):
+    error: Problem | None = None
+
+
+class Parts:
+    """Puts bodies together again. Each is known by a key, such as its reply subject."""
+
+    def __init__(self) -> None:
+        self._bodies: dict[str, list[bytes]] = {}
+
+    def add(self, key: str, message: Msg) -> bytes | None:
+        """The whole body, once this is its last part. A body with a gap never completes."""
+        if not message.headers or _PART not in message.headers:
+            return message.data
+        number, _, count = message.headers[_PART].partition("/")
+        parts = [*self._bodies.pop(key, []), message.data]
+        if number != str(len(parts)) or sum(map(len, parts)) > REQUEST_BYTES:
+            return None
+        if number == count:
+            return b"".join(parts)
+        self._bodies[key] = parts
+        if len(self._bodies) > _ASSEMBLING:
+            del self._bodies[next(iter(self._bodies))]
+        return None
+
+
+def _split(body: object) -> list[tuple[bytes, dict[str, str] | None]]:
+    data = msgspec.json.encode(body)
+    if len(data) <= MESSAGE_BYTES:
+        return [(data, None)]
+    if len(data) > REQUEST_BYTES:
+        raise errors.InvalidInput(f"{len(data):,} bytes is over the limit of {REQUEST_BYTES:,}")
+    starts = range(0, len(data), MESSAGE_BYTES)
+    return [
+        (data[start : start + MESSAGE_BYTES], {_PART: f"{number}/{len(starts)}"})
+        for number, start in enumerate(starts, 1)
+    ]
+
+
+async def respond(bus: Bus, reply: str, answer: object) -> None:
+    """Sends `answer`, which may be one of our errors, to the subject that a request named."""
+    if isinstance(answer, errors.RoutebookError):
+        code = next((code for code, kind in _ERRORS.items() if isinstance(answer, kind)), "refused")
+        answer = _Envelope(Problem(code, str(answer)))
+    if reply:
+        with suppress(errors.Unreachable):
+            for data, headers in _split(answer):
+                await bus.tell(reply, data, headers)
+
+
+async def call(bus: Bus, subject: str, body: object, answer: type[T], timeout_s: float) -> T:
+    """Raises `NoResponders` if nothing listens, and `TimedOut` if the outcome is unknown."""
+    inbox, parts = bus.connection.new_inbox(), Parts()
+    whole: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+
+    async def on_reply(message: Msg) -> None:
+        if whole.done():
+            return
+        if message.headers and message.headers.get("Status") == "503":
+            whole.set_exception(NoResponders(f"nothing answers on {subject}"))
+        elif (data := parts.add(inbox, message)) is not None:
+            whole.set_result(data)
+
+    async with bus.listening(inbox, on_reply):
+        with bus.failing_if_denied(subject, whole):
+            for data, headers in _split(body):
+                await bus.tell(subject, data, headers, inbox)
+            try:
+                reply = await asyncio.wait_for(whole, timeout_s)
+            except TimeoutError:
+                raise errors.TimedOut(f"no answer on {subject} within {timeout_s:g} s") from None
+    if problem := msgspec.json.decode(reply, type=_Envelope).error:
+        raise _ERRORS.get(problem.code, errors.Refused)(problem.message)
+    return msgspec.json.decode(reply, type=answer)
+
+
+async def command(bus: Bus, verb: str, body: object, answer: type[T], timeout_s: float = 60) -> T:
+    """Calls a control verb, waiting out a change of leader."""
+    give_up = asyncio.get_running_loop().time() + _TAKEOVER_S
+    while True:
+        try:
+            return await call(bus, bus.names.control(verb), body, answer, timeout_s)
+        except errors.TimedOut as error:
+            raise errors.Unreachable(f"{error}; the request may have taken effect") from None
+        except NoResponders:
+            if asyncio.get_running_loop().time() > give_up:
+                raise errors.Unreachable(
+                    f"no coordinator leads the namespace {bus.names.namespace}; "
+                    "start one with `routebook up`"
+                ) from None
+            await asyncio.sleep(0.1)

@@ -1,0 +1,158 @@
+"""Reads a stream in order from a position, through restarts of the server."""
+
+import asyncio
+import secrets
+import sys
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+import nats.errors
+from nats.aio.msg import Msg
+
+from routebook.log.bus import Bus, Stored, persist
+from routebook.schemas.errors import Unreachable
+from routebook.schemas.limits import MIB
+
+_PULL_MESSAGES = 1024
+_HEARTBEAT_S = 1
+_SILENCE_S = 2.5
+_PULL = b'{"batch":%d,"max_bytes":%d,"expires":30000000000,"idle_heartbeat":%d000000000}'
+_SCAN_TRIES = 5
+
+
+class _Consumer:
+    """A throw-away pull consumer. Any doubt about it is settled by making another."""
+
+    def __init__(self, bus: Bus, stream: str) -> None:
+        self._bus, self._stream = bus, stream
+        self._name = secrets.token_hex(8)
+        self._inbox = bus.connection.new_inbox()
+        self._messages: list[Stored] = []
+        self._delivered = 0
+        self._asked = 0
+        self._broken = False
+        self._heard = asyncio.Event()
+
+    async def open(self, after: int, subject: str | None) -> None:
+        config = {
+            "name": self._name,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": after + 1,
+            "filter_subject": subject or "",
+            "ack_policy": "none",
+            "mem_storage": True,
+            "num_replicas": 1,
+            "inactive_threshold": 30 * 10**9,
+        }
+        path = f"CONSUMER.CREATE.{self._stream}.{self._name}"
+        await self._bus.api(path, {"stream_name": self._stream, "config": config})
+        self._subscription = await self._bus.connection.subscribe(self._inbox, cb=self._on_message)
+
+    async def close(self) -> None:
+        with suppress(nats.errors.Error, Unreachable):
+            await self._subscription.unsubscribe()
+            await self._bus.tell(f"$JS.API.CONSUMER.DELETE.{self._stream}.{self._name}", b"")
+
+    async def read(self) -> list[Stored] | None:
+        """What has come, which is nothing after a heartbeat; None once the consumer is in doubt."""
+        if not self._messages and not self._broken:
+            self._heard.clear()
+            timer = asyncio.get_running_loop().call_later(_SILENCE_S, self._give_up)
+            try:
+                await self._pull()
+                await self._heard.wait()
+            finally:
+                timer.cancel()
+        messages, self._messages = self._messages, []
+        return messages if messages or not self._broken else None
+
+    async def _pull(self) -> None:
+        if self._asked <= 0:
+            self._asked = _PULL_MESSAGES
+            size_bytes = max(8 * MIB, 2 * self._bus.connection.max_payload)
+            await self._bus.tell(
+                f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._name}",
+                _PULL % (_PULL_MESSAGES, size_bytes, _HEARTBEAT_S),
+                reply=self._inbox,
+            )
+
+    def _give_up(self) -> None:
+        self._broken = True
+        self._heard.set()
+
+    async def _on_message(self, message: Msg) -> None:
+        if self._broken:
+            return
+        self._heard.set()
+        # Only the reply subject tells a stored message from a status: users set any header.
+        if not message.reply:
+            self._on_status(message.headers or {})
+            return
+        tokens = message.reply.split(".")
+        sequence, delivered, time_ns = tokens[5:8] if len(tokens) == 9 else tokens[7:10]
+        if int(delivered) != self._delivered + 1:
+            self._broken = True
+            return
+        self._delivered += 1
+        self._asked -= 1
+        self._messages.append(
+            Stored(int(sequence), int(time_ns[:-6]), message.subject, message.data, message.headers)
+        )
+
+    def _on_status(self, headers: dict[str, str]) -> None:
+        status = headers.get("Status")
+        if status == "100":
+            self._broken = int(headers.get("Nats-Last-Consumer", 0)) > self._delivered
+        elif status == "408" or "MaxBytes" in headers.get("Description", ""):
+            self._asked = 0
+        else:
+            self._broken = True
+
+
+async def follow(
+    bus: Bus, stream: str, after: int = 0, subject: str | None = None
+) -> AsyncGenerator[list[Stored], None]:
+    """Yields the messages past sequence `after`, as they come, for ever.
+
+    It reads no faster than the caller. Close it with `contextlib.aclosing`.
+    """
+    while True:
+        consumer = _Consumer(bus, stream)
+        await persist(lambda: consumer.open(after, subject))  # noqa: B023
+        try:
+            with suppress(Unreachable):
+                while (messages := await consumer.read()) is not None:
+                    if messages := [message for message in messages if message.sequence > after]:
+                        after = messages[-1].sequence
+                        yield messages
+        finally:
+            await consumer.close()
+        await asyncio.sleep(0.05)
+
+
+async def scan(
+    bus: Bus, stream: str, after: int = 0, subject: str | None = None
+) -> AsyncGenerator[list[Stored], None]:
+    """Like `follow`, but ends where the stream ended at the call, and raises if NATS is lost."""
+    end, tries = sys.maxsize, 0
+    while True:
+        # Asked at each try, since the last message may have been erased meanwhile.
+        last = await bus.get(stream, subject or ">")
+        end = min(end, last.sequence if last else 0)
+        if after >= end:
+            return
+        if (tries := tries + 1) > _SCAN_TRIES:
+            raise Unreachable(f"NATS stopped answering while {stream} was being read")
+        consumer = _Consumer(bus, stream)
+        await consumer.open(after, subject)
+        try:
+            while after < end and (messages := await consumer.read()):
+                tries = 0
+                wanted = [message for message in messages if after < message.sequence <= end]
+                after = max(after, messages[-1].sequence)
+                if wanted:
+                    yield wanted
+            if after >= end:
+                return
+        finally:
+            await consumer.close()

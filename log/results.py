@@ -1,0 +1,88 @@
+"""Writes and reads Results, and the notes that hold words which may not enter the log."""
+
+import hashlib
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from routebook.log.bus import Bus, Conflict, persist
+from routebook.log.objects import get_object, put_object
+from routebook.schemas.clock import now_ms, to_datetime
+from routebook.schemas.errors import DamagedLog
+from routebook.schemas.limits import MESSAGE_BYTES
+from routebook.schemas.messages import BodyRef, Result, Task
+from routebook.schemas.subjects import key_of
+from routebook.schemas.tasks import task_sha256
+
+_CREATE_ONCE = {"Nats-Expected-Last-Subject-Sequence": "0"}
+_REFUSAL = "refusal"
+
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+decode_result = msgspec.json.Decoder(Result).decode
+
+
+def stamp(result: Result, task: Task | None, route: str, sequence: int, received_at: int) -> Result:
+    """Fills in, in place, what every Result says of its task and of the time."""
+    finished_at = now_ms()
+    result.route, result.task_sequence = route, sequence
+    result.received_at, result.finished_at = to_datetime(received_at), to_datetime(finished_at)
+    result.duration_ms = max(0, finished_at - received_at)
+    if task:
+        result.conversation, result.metadata = task.conversation, task.metadata
+        result.task_sha256 = task_sha256(task, route)
+    return result
+
+
+async def _as_message(bus: Bus, result: Result) -> bytes:
+    data = _encode(result)
+    if len(data) <= MESSAGE_BYTES:
+        return data
+    bucket = bus.names.body_bucket
+    name = await persist(lambda: put_object(bus, bucket, key_of(result.task_id), data))
+    body_ref = BodyRef(bucket, name, hashlib.sha256(data).hexdigest())
+    result = replace(result, text="", artifacts=[], message=None, body_ref=body_ref)
+    if len(message := _encode(result)) <= MESSAGE_BYTES:
+        return message
+    # Metadata that nearly filled the task's own message, or an enormous error: the object has them.
+    error = result.error and replace(result.error, message=result.error.message[:1000])
+    return _encode(replace(result, metadata=None, conversation=None, remote=None, error=error))
+
+
+async def store_result(bus: Bus, result: Result) -> None:
+    """Returns once the task has a stored Result: this one, unless another came first."""
+    subject, data = bus.names.results(key_of(result.task_id)), await _as_message(bus, result)
+    with suppress(Conflict):
+        await persist(lambda: bus.publish(subject, data, _CREATE_ONCE))
+
+
+async def whole_result(bus: Bus, data: bytes) -> Result:
+    """Decodes a Result's message, following `body_ref`."""
+    result = decode_result(data)
+    if not result.body_ref:
+        return result
+    body = await get_object(bus, result.body_ref.bucket, result.body_ref.name)
+    if body is None:
+        raise DamagedLog(f"the body of the Result of {result.task_id!r} is not in the object store")
+    return replace(decode_result(body), body_ref=result.body_ref)
+
+
+async def find_result(bus: Bus, task_id: str, *, whole: bool = True) -> Result | None:
+    stored = await bus.get(bus.names.result_stream, bus.names.results(key_of(task_id)))
+    if not stored:
+        return None
+    return await whole_result(bus, stored.data) if whole else decode_result(stored.data)
+
+
+async def store_note(bus: Bus, task_id: str, kind: str, data: bytes) -> int:
+    return await persist(lambda: bus.publish(bus.names.notes(key_of(task_id), kind), data))
+
+
+async def store_refusal(bus: Bus, result: Result) -> None:
+    """Keeps an agent's `rejected` Result, which becomes the task's if no other agent takes it."""
+    await store_note(bus, result.task_id, _REFUSAL, await _as_message(bus, result))
+
+
+async def find_refusal(bus: Bus, task_id: str) -> Result | None:
+    stored = await bus.get(bus.names.note_stream, bus.names.notes(key_of(task_id), _REFUSAL))
+    return await whole_result(bus, stored.data) if stored else None

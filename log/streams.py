@@ -1,0 +1,63 @@
+"""A namespace's streams and buckets.
+
+None has an age limit or discards old messages: that could remove an open task or an unread Result.
+"""
+
+from typing import Any
+
+from routebook.log.bus import Bus, NoStream
+from routebook.schemas.errors import Refused
+from routebook.schemas.rules import Storage
+from routebook.schemas.subjects import Names
+
+
+def object_stream(bucket: str) -> str:
+    return f"OBJ_{bucket}"
+
+
+def stream_configs(names: Names) -> dict[str, dict[str, Any]]:
+    buckets = {
+        object_stream(bucket): {
+            "subjects": [f"$O.{bucket}.C.>", f"$O.{bucket}.M.>"],
+            "allow_rollup_hdrs": True,
+            "allow_direct": True,
+        }
+        for bucket in (names.body_bucket, names.snapshot_bucket)
+    }
+    return {
+        names.log_stream: {"subjects": [names.log], "deny_delete": True, "deny_purge": True},
+        names.decision_stream: {"subjects": [names.decisions(">")]},
+        names.result_stream: {
+            "subjects": [names.results("*")],
+            "republish": {"src": names.results("*"), "dest": names.stored("{{wildcard(1)}}")},
+        },
+        names.note_stream: {"subjects": [names.notes("*", ">")]},
+        **buckets,
+        # Last, so that no task is accepted before there is a place for its Result.
+        names.task_stream: {"subjects": [names.tasks(), names.tasks(">")]},
+    }
+
+
+async def declare(bus: Bus, storage: Storage | None = None) -> None:
+    """Makes the streams that are missing. Given `storage`, also sets their number of replicas."""
+    replicas = storage.replicas if storage else 1
+    version = bus.connection.connected_server_version
+    if replicas > 1 and (version.major, version.minor) < (2, 10):
+        raise Refused(
+            f"storage.replicas is {replicas}, but nats-server {version.major}.{version.minor} can "
+            "lose writes on a cluster; use 2.10 or later"
+        )
+    for name, particular in stream_configs(bus.names).items():
+        try:
+            config = (await bus.api(f"STREAM.INFO.{name}"))["config"]
+        except NoStream:
+            config = {"name": name, "storage": "file", "discard": "new", "num_replicas": replicas}
+            await bus.api(f"STREAM.CREATE.{name}", config | particular)
+        else:
+            if storage and config["num_replicas"] != replicas:
+                await bus.api(f"STREAM.UPDATE.{name}", config | {"num_replicas": replicas})
+
+
+async def stored_bytes(bus: Bus) -> int:
+    infos = [await bus.api(f"STREAM.INFO.{name}") for name in stream_configs(bus.names)]
+    return sum(info["state"]["bytes"] for info in infos)

@@ -1,0 +1,37 @@
+"""Appends to the log. The expected last sequence is the only lock in the system."""
+
+from routebook.log.batches import Chain, encode_batch
+from routebook.log.bus import Bus, Conflict, persist
+from routebook.schemas.errors import DamagedLog, RoutebookError, Unreachable
+
+_APPEND_TIMEOUT_S = 2.0
+
+
+class Deposed(RoutebookError):
+    """Another coordinator has written to the log."""
+
+
+async def append(bus: Bus, chain: Chain, writer: str, events: list[bytes]) -> None:
+    """Returns once the batch is committed, and raises `Deposed` if it never can be."""
+    position = chain.position + 1
+    data = encode_batch(position, chain.head, writer, events)
+    fence = {"Nats-Expected-Last-Sequence": str(chain.position)}
+
+    # An append that timed out often lands, so each try sends the same bytes.
+    async def attempt() -> None:
+        try:
+            await bus.publish(bus.names.log, data, fence, _APPEND_TIMEOUT_S)
+        except Conflict:
+            stored = await bus.get(bus.names.log_stream, position)
+            if stored is None and await bus.last_sequence(bus.names.log_stream) < chain.position:
+                raise DamagedLog(
+                    f"the log has lost batches: it ends before position {chain.position}; "
+                    "restore it from a backup"
+                ) from None
+            if stored is None:
+                raise Unreachable("the log's last batch cannot be read yet") from None
+            if stored.data != data:
+                raise Deposed from None
+
+    await persist(attempt)
+    chain.advance(data)
