@@ -1,0 +1,192 @@
+"""The kinds of value in a configuration: how people write each, and how the log holds it.
+
+A check's error is the mend alone. The loader adds the file, the key and the value.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import parse_qsl, urlsplit
+
+from pydantic import PlainSerializer, PlainValidator, ValidationInfo
+
+from routebook.schemas.limits import NAME_CHARS
+from routebook.schemas.rules import ONE
+from routebook.schemas.subjects import is_plain
+
+MS_IN = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
+MS_IN_WORD = {"w": 7 * MS_IN["d"], **MS_IN}
+for _words in ("w week", "d day", "h hr hour", "m min minute", "s sec second"):
+    _unit, *_spellings = _words.split()
+    MS_IN_WORD |= {word + plural: MS_IN_WORD[_unit] for word in _spellings for plural in ("", "s")}
+BYTES_IN = {
+    **{f"{prefix}iB": 1024 ** (4 - power) for power, prefix in enumerate("TGMK")},
+    **{f"{prefix}B": 1000 ** (4 - power) for power, prefix in enumerate("TGMK")},
+    "B": 1,
+}
+LONGEST_MS = 36_500 * MS_IN["d"]
+AMOUNT = r"(\d{1,20}(?:\.\d{1,9})?) ?([a-z]+) ?"
+SECRET_WORD = re.compile("token|secret|passw|key|^sig|^code$|auth|headers", re.IGNORECASE)
+
+
+def _total(text: object, units: Mapping[str, int]) -> int:
+    """Adds up amounts such as "1h30m". Anything else counts as 0."""
+    text = text.strip().lower() if isinstance(text, str) else ""
+    amounts = re.findall(AMOUNT, text) if re.fullmatch(f"({AMOUNT}){{1,6}}", text) else []
+    if any(unit not in units for _, unit in amounts):
+        return 0
+    return int(sum(Decimal(number) * units[unit] for number, unit in amounts))
+
+
+def duration_ms(value: object) -> int:
+    ms = value // timedelta(milliseconds=1) if isinstance(value, timedelta) else None
+    if not 0 < (ms := ms or _total(value, MS_IN_WORD)) <= LONGEST_MS:
+        raise ValueError('use a duration from 1 ms to 100 years, such as "30s", "1h30m" or "7d"')
+    return ms
+
+
+def duration_text(ms: int) -> str:
+    text = ""
+    for unit, size in MS_IN.items():
+        count, ms = divmod(ms, size)
+        text += f"{count}{unit}" if count else ""
+    return text
+
+
+def _wait_ms(value: object) -> int:
+    return 0 if str(value) in ("0", "0s", "0ms") else duration_ms(value)
+
+
+def _retention_ms(value: object) -> int | None:
+    return None if str(value).lower() == "keep" else duration_ms(value)
+
+
+def _size_bytes(value: object) -> int:
+    units = {unit.lower(): size for unit, size in BYTES_IN.items()}
+    if not 0 < (size := value if type(value) is int else _total(value, units)) < 2**63:
+        raise ValueError('use a size such as "500MB" or "10GiB"')
+    return size
+
+
+def _size_text(size: int) -> str:
+    unit = max((unit for unit in BYTES_IN if size % BYTES_IN[unit] == 0), key=BYTES_IN.__getitem__)
+    return f"{size // BYTES_IN[unit]}{unit}"
+
+
+def _scaled(most: int) -> PlainValidator:
+    def check(value: float) -> int:
+        if type(value) not in (int, float) or not 0 <= value <= most:
+            raise ValueError(f"use a number from 0 to {most}")
+        return round(value * ONE)
+
+    return PlainValidator(check)
+
+
+def whole(least: int, most: int) -> PlainValidator:
+    def check(value: object) -> int:
+        if type(value) is not int or not least <= value <= most:
+            raise ValueError(f"use a whole number from {least} to {most:,}")
+        return value
+
+    return PlainValidator(check)
+
+
+def one_of(*words: str) -> PlainValidator:
+    def check(value: object) -> str:
+        if (word := str(value).strip().lower()) not in words:
+            raise ValueError(f"use {', '.join(words[:-1])} or {words[-1]}")
+        return word
+
+    return PlainValidator(check)
+
+
+def _text_that(is_right: Callable[[str], object], mend: str) -> PlainValidator:
+    def check(value: object) -> str:
+        if not isinstance(value, str) or not is_right(value.strip()):
+            raise ValueError(mend)
+        return value.strip()
+
+    return PlainValidator(check)
+
+
+def _label(most_chars: int) -> PlainValidator:
+    return _text_that(
+        lambda text: 0 < len(text) <= most_chars and text.isprintable(),
+        f"use one line of text in quotes, of 1 to {most_chars} characters",
+    )
+
+
+def _url(value: object) -> str:
+    url = value.strip() if isinstance(value, str) else ""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or " " in url or not url.isprintable():
+        raise ValueError('use an address such as "http://localhost:9002"')
+    if "@" in parts.netloc or any(SECRET_WORD.search(key) for key, _ in parse_qsl(parts.query)):
+        raise ValueError(
+            "take the credentials out, since the log would keep them for good; "
+            "an agent's are named with token_env, token_file or headers_env"
+        )
+    return url
+
+
+def _path(value: object, info: ValidationInfo) -> str:
+    if not isinstance(value, str | Path) or not str(value).isprintable() or value == "":
+        raise ValueError("use a file's path in quotes")
+    folder = info.context or Path.cwd()
+    try:
+        # Links stay as written: rotating a mounted secret repoints its link.
+        return str(folder / Path(value).expanduser())
+    except RuntimeError:
+        raise ValueError("no user has that home folder; write the path in full") from None
+
+
+def _model(value: object, info: ValidationInfo) -> str:
+    if not isinstance(value, str | Path) or not (name := str(value).strip()):
+        raise ValueError('use "none", a model\'s name on the hub, or a folder')
+    if name.lower() in ("none", "default"):
+        return name.lower()
+    path = _path(name, info)
+    return path if name[0] in "./~" or Path(path).is_dir() else name
+
+
+_unscaled = PlainSerializer(lambda scaled: scaled / ONE)
+
+Duration = Annotated[int, PlainValidator(duration_ms), PlainSerializer(duration_text)]
+Wait = Annotated[
+    int, PlainValidator(_wait_ms), PlainSerializer(lambda ms: duration_text(ms) or "0s")
+]
+Retention = Annotated[int | None, PlainValidator(_retention_ms), PlainSerializer(duration_text)]
+Size = Annotated[int, PlainValidator(_size_bytes), PlainSerializer(_size_text)]
+Fraction = Annotated[int, _scaled(1), _unscaled]
+Weight = Annotated[int, _scaled(1000), _unscaled]
+Grade = Annotated[str, one_of("low", "medium", "high")]
+Url = Annotated[str, PlainValidator(_url)]
+File = Annotated[str, PlainValidator(_path)]
+Model = Annotated[str, PlainValidator(_model)]
+Name = Annotated[str, _label(NAME_CHARS)]
+Label = Annotated[str, _label(500)]
+SubjectName = Annotated[
+    str,
+    _text_that(
+        lambda text: is_plain(text) and len(text) <= NAME_CHARS,
+        f"use up to {NAME_CHARS} ASCII letters, digits, - and _, since it is part of a subject",
+    ),
+]
+Variable = Annotated[
+    str,
+    _text_that(
+        re.compile(r"[A-Za-z_][A-Za-z0-9_]*").fullmatch,
+        'use the name of an environment variable, such as "BILLING_TOKEN", and not its value',
+    ),
+]
+Header = Annotated[
+    str,
+    _text_that(re.compile(r"[\w.-]+", re.ASCII).fullmatch, 'use a header such as "X-API-Key"'),
+]
