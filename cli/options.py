@@ -4,13 +4,14 @@ A command takes `*, json: Json = False, since: Since = None, nats: Nats = NATS`.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Group, Parameter, Token
 
+from routebook.log.connection import DEFAULT_URL, NatsSettings
 from routebook.schemas.subjects import DEFAULT_NAMESPACE
 from routebook.schemas.times import parse_duration, parse_moment
 
@@ -50,8 +51,6 @@ class Nats:
         The first word of every subject. Each namespace is a Routebook of its own.
     credentials
         A NATS credentials file (a JWT and its seed).
-    nkey
-        A file that holds an NKey seed.
     token
         A token. Prefer the variable: other users can read a command line.
     user
@@ -71,7 +70,6 @@ class Nats:
     )
     namespace: Annotated[str, Parameter(env_var="ROUTEBOOK_NAMESPACE")] = DEFAULT_NAMESPACE
     credentials: Annotated[Path | None, Parameter(alias="--creds", env_var="NATS_CREDS")] = None
-    nkey: Annotated[Path | None, Parameter(env_var="NATS_NKEY")] = None
     token: Annotated[str | None, Parameter(env_var="NATS_TOKEN")] = field(default=None, repr=False)
     user: Annotated[str | None, Parameter(env_var="NATS_USER")] = None
     password: Annotated[str | None, Parameter(env_var="NATS_PASSWORD")] = field(
@@ -80,6 +78,12 @@ class Nats:
     tls_ca: Annotated[Path | None, Parameter(env_var="NATS_CA")] = None
     tls_cert: Annotated[Path | None, Parameter(env_var="NATS_CERT")] = None
     tls_key: Annotated[Path | None, Parameter(env_var="NATS_KEY")] = None
+
+    @property
+    def settings(self) -> NatsSettings:
+        """What `open_bus` and the services take."""
+        given = asdict(self) | {"url": self.url or DEFAULT_URL}
+        return NatsSettings(creds=given.pop("credentials"), **given)
 
 
 NATS = Nats()
