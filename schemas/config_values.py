@@ -4,7 +4,8 @@ A check's error is the mend alone. The loader adds the file, the key and the val
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -13,37 +14,28 @@ from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
+from routebook.schemas.errors import InvalidInput
 from routebook.schemas.limits import NAME_CHARS
 from routebook.schemas.rules import ONE
 from routebook.schemas.subjects import is_plain
+from routebook.schemas.times import parse_duration
 
 MS_IN = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
-MS_IN_WORD = {"w": 7 * MS_IN["d"], **MS_IN}
-for _words in ("w week", "d day", "h hr hour", "m min minute", "s sec second"):
-    _unit, *_spellings = _words.split()
-    MS_IN_WORD |= {word + plural: MS_IN_WORD[_unit] for word in _spellings for plural in ("", "s")}
 BYTES_IN = {
     **{f"{prefix}iB": 1024 ** (4 - power) for power, prefix in enumerate("TGMK")},
     **{f"{prefix}B": 1000 ** (4 - power) for power, prefix in enumerate("TGMK")},
     "B": 1,
 }
 LONGEST_MS = 36_500 * MS_IN["d"]
-AMOUNT = r"(\d{1,20}(?:\.\d{1,9})?) ?([a-z]+) ?"
 SECRET_WORD = re.compile("token|secret|passw|key|^sig|^code$|auth|headers", re.IGNORECASE)
 
 
-def _total(text: object, units: Mapping[str, int]) -> int:
-    """Adds up amounts such as "1h30m". Anything else counts as 0."""
-    text = text.strip().lower() if isinstance(text, str) else ""
-    amounts = re.findall(AMOUNT, text) if re.fullmatch(f"({AMOUNT}){{1,6}}", text) else []
-    if any(unit not in units for _, unit in amounts):
-        return 0
-    return int(sum(Decimal(number) * units[unit] for number, unit in amounts))
-
-
 def duration_ms(value: object) -> int:
-    ms = value // timedelta(milliseconds=1) if isinstance(value, timedelta) else None
-    if not 0 < (ms := ms or _total(value, MS_IN_WORD)) <= LONGEST_MS:
+    if isinstance(value, str):
+        with suppress(InvalidInput):
+            value = parse_duration(value)
+    ms = round(value / timedelta(milliseconds=1)) if isinstance(value, timedelta) else 0
+    if not 0 < ms <= LONGEST_MS:
         raise ValueError('use a duration from 1 ms to 100 years, such as "30s", "1h30m" or "7d"')
     return ms
 
@@ -66,7 +58,9 @@ def _retention_ms(value: object) -> int | None:
 
 def _size_bytes(value: object) -> int:
     units = {unit.lower(): size for unit, size in BYTES_IN.items()}
-    if not 0 < (size := value if type(value) is int else _total(value, units)) < 2**63:
+    amount = re.fullmatch(r"(\d{1,20}(?:\.\d{1,9})?) *([a-z]*)", str(value).strip().lower())
+    size = int(Decimal(amount[1]) * units.get(amount[2] or "b", 0)) if amount else 0
+    if not 0 < size < 2**63:
         raise ValueError('use a size such as "500MB" or "10GiB"')
     return size
 

@@ -1,0 +1,1 @@
+"""Real A2A agents with canned answers, for the demo, the examples and the compose file."""

@@ -1,0 +1,37 @@
+"""Runs the demo's agents until stopped: python -m routebook.services.demo"""
+
+import asyncio
+import signal
+from contextlib import AsyncExitStack
+
+import cyclopts
+
+from routebook.services.demo.canned import serve
+from routebook.services.demo.netops import AGENTS
+
+
+async def main(*, host: str = "127.0.0.1", port: int = 9001) -> None:
+    """Runs the demo's two A2A agents, whose answers are canned.
+
+    Parameters
+    ----------
+    host
+        The address to listen on.
+    port
+        The first agent's port; the second takes the next. 0 takes free ones.
+    """
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with AsyncExitStack() as stack:
+        for offset, agent in enumerate(AGENTS):
+            try:
+                url = await stack.enter_async_context(serve(agent, host, port and port + offset))
+            except OSError as error:
+                raise SystemExit(f"error: {error.strerror}; choose another --port") from None
+            print(url, agent.name, flush=True)
+        await stop.wait()
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)
