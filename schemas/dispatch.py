@@ -47,7 +47,7 @@ class Orders(Struct, frozen=True, omit_defaults=True):
 class Report(Struct, frozen=True, omit_defaults=True):
     ticket: int
     task_id: str
-    kind: Literal["accepted", "declined", "unreachable", "stopping"]
+    kind: Literal["accepted", "declined", "unreachable", "cut_off", "stopping"]  # see Returned
     remote: Remote | None = None  # with accepted
 
 
@@ -56,6 +56,7 @@ class Heartbeat(Struct, frozen=True, omit_defaults=True):
     capacity: int  # attempts that it can hold at once
     seen: int = 0  # the highest ticket that it has taken
     reports: list[Report] = []
+    # At "gone", tickets above `seen` count as never sent; any other still held, as in doubt.
     phase: Literal["joining", "working", "draining", "gone"] = "working"
 
 

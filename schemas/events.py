@@ -132,10 +132,13 @@ class Accepted(Happened, frozen=True):
 
 
 class Returned(Happened, frozen=True):
-    """The holder gives the attempt back: it was not sent, or the agent has accepted it."""
+    """The holder gives the attempt back: it was not sent, or the agent has accepted it.
+
+    Or, `cut_off`, a call to an idempotent agent may have arrived, and the agent is now gone.
+    """
 
     task: str
-    reason: Literal["unreachable", "stopping"]
+    reason: Literal["unreachable", "cut_off", "stopping"]
 
 
 class Declined(Happened, frozen=True):
@@ -219,7 +222,7 @@ class DispatcherJoined(Happened, frozen=True):
 
 
 class DispatcherLeft(Happened, frozen=True):
-    """If its lease lapsed, whatever it held may have been sent. If not, none of that was."""
+    """Whatever it still held may have been sent."""
 
     dispatcher: str
     lapsed: bool

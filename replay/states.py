@@ -1,0 +1,56 @@
+"""The state at a point of the live log: the nearest snapshot, and the fold of what follows."""
+
+from collections.abc import Callable
+from contextlib import aclosing
+
+from routebook.log.batches import Chain, decode_batch, hash_of
+from routebook.log.bus import Bus
+from routebook.log.reader import scan
+from routebook.log.snapshots import Snapshot, read_catalogue, read_ids, read_object
+from routebook.routing.fold import fold
+from routebook.routing.state import SNAPSHOT_FORMAT, State, decode_state
+from routebook.schemas.errors import DamagedLog
+from routebook.schemas.events import SnapshotTaken
+
+
+async def nearest_state(
+    bus: Bus, suits: Callable[[Snapshot], bool] = lambda _: True, *, with_ids: bool = False
+) -> tuple[State, Chain]:
+    """The latest sound snapshot that `suits`, or the empty state; and where the log goes on.
+
+    Without `with_ids`, `State.used` lacks the ids from before the snapshot.
+    """
+    catalogue = await read_catalogue(bus)
+    for snapshot in reversed(catalogue.snapshots):
+        if not suits(snapshot) or (with_ids and snapshot.used_ids > catalogue.ids_stored):
+            continue
+        if not (stored := await bus.get(bus.names.log_stream, snapshot.position)):
+            continue
+        taken = decode_batch(snapshot.position, stored.data).events[-1]
+        if not isinstance(taken, SnapshotTaken) or taken.format != SNAPSHOT_FORMAT:
+            continue
+        try:
+            data = await read_object(bus, snapshot.name)
+            ids = await read_ids(bus, catalogue, snapshot.used_ids) if with_ids else []
+        except DamagedLog:
+            continue
+        if hash_of(data) == taken.digest:
+            state = decode_state(data)
+            state.used.update(dict.fromkeys(ids))
+            return state, Chain(snapshot.position, hash_of(stored.data))
+    return State(), Chain()
+
+
+async def catch_up(bus: Bus, state: State, chain: Chain) -> None:
+    async with aclosing(scan(bus, bus.names.log_stream, chain.position)) as pages:
+        async for page in pages:
+            for stored in page:
+                for event in chain.read(stored.data).events:
+                    fold(state, event)
+
+
+async def load_state(bus: Bus) -> State:
+    """The state at the end of the log."""
+    state, chain = await nearest_state(bus)
+    await catch_up(bus, state, chain)
+    return state

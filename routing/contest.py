@@ -1,0 +1,149 @@
+"""The working of one decision: who is in the running, in what order, and who is out."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
+from hashlib import blake2b
+from itertools import chain, islice, takewhile
+
+from msgspec.structs import replace
+
+from routebook.routing.discover import Rejection
+from routebook.routing.score import Ranking, rank
+from routebook.routing.state import State
+from routebook.routing.terms import Terms
+from routebook.schemas.choices import Choice, Marks, Reason
+from routebook.schemas.messages import Method
+from routebook.schemas.rules import ONE
+
+
+class Contest:
+    def __init__(self, state: State, terms: Terms, task_id: str) -> None:
+        self._state, self._terms, self.task_id = state, terms, task_id
+        self.registry = state.registry
+        self.rules = state.registry.settings.rules
+        self.fits: dict[str, int] | None = None  # None where the text plays no part
+        self.marks: dict[str, Marks] = {}  # of all who entered
+        self.ranking: Ranking = []  # those still in the running
+        self._left_out_for: Reason = "not_relevant"
+        self._rejected: list[Rejection] = []  # after they entered
+
+    def score(self, name: str) -> Marks:
+        fit = None if self.fits is None else self.fits.get(name, 0)
+        return self._terms.scorer.marks(name, fit, self._state.history)
+
+    def enter(
+        self,
+        names: list[str],
+        others: Reason = "not_relevant",
+        composites: Mapping[str, int] | None = None,
+    ) -> None:
+        """These are in the running; the rest of the pool is out, for the reason `others`."""
+        self.marks = {name: self.score(name) for name in names}
+        for name, composite in composites.items() if composites else ():
+            self.marks[name] = replace(self.marks[name], composite=composite)
+        self.ranking, self._left_out_for = rank(self.marks), others
+
+    def enter_all(self) -> None:
+        """The whole pool is in the running, and the text is ignored."""
+        self.fits = None
+        self.ranking, self.marks = self._terms.standings.current(self._state.history)
+
+    def pass_over_outages(self) -> None:
+        """With none left, all stay in: the task then waits for the best of them."""
+        state = self._state
+        if not (state.down or state.paused):
+            return
+        out = {name: why for name in (*state.down, *state.paused) if (why := state.outage(name))}
+        ready = [entry for entry in self.ranking if entry[1] not in out]
+        if 0 < len(ready) < len(self.ranking):
+            self._rejected += [(name, out[name]) for _, name in self.ranking if name in out]
+            self.ranking = ready
+
+    def reject(self, names: list[str], reason: Reason) -> None:
+        already = {name for name, _ in self._rejected}
+        self._rejected[:0] = [(n, reason) for n in names if n in self.marks and n not in already]
+
+    def in_order(self) -> Iterator[str]:
+        """Best first. A hash of the task's id says which of those tied at the top leads."""
+        ranking = self.ranking
+        tied = bisect_left(ranking, (ranking[0][0] + 1, "")) if ranking else 0
+        first = 0
+        if tied > 1:
+            first = int.from_bytes(blake2b(self.task_id.encode(), digest_size=8).digest()) % tied
+        for place in chain(range(first, tied), range(first), range(tied, len(ranking))):
+            yield ranking[place][1]
+
+    def best(self) -> str:
+        return self.ranking[0][1] if len(self.ranking) == 1 else next(self.in_order())
+
+    def leaders(self, count: int) -> list[Marks]:
+        if len(self.ranking) == 1:
+            return [self.marks[self.ranking[0][1]]]
+        return [self.marks[name] for name in islice(self.in_order(), count)]
+
+    def within(self, threshold: int) -> tuple[str, ...]:
+        """The near tie at the top."""
+        if self._terms.pool.one_card:
+            return (self.best(),)
+        lowest = -self.ranking[0][0] - threshold
+        near = takewhile(lambda name: self.marks[name].composite >= lowest, self.in_order())
+        return self.distinct(near, self.rules.tie_size)
+
+    def distinct(self, names: Iterable[str], count: int) -> tuple[str, ...]:
+        """The first few that are not copies of one card."""
+        firsts: dict[int, str] = {}
+        for name in names:
+            firsts.setdefault(id(self.registry.copies[name]), name)
+            if len(firsts) == count:
+                break
+        return tuple(firsts.values())
+
+    def by_fit(self) -> Iterator[str]:
+        """The whole pool, the best fits first."""
+        fits = self.fits or {}
+        return chain(fits, (name for name in self._terms.pool.names if name not in fits))
+
+    def choose(
+        self,
+        agent: str | None,
+        method: Method,
+        confidence: int | None = None,
+        cause: str | None = None,
+    ) -> Choice:
+        scores = self.leaders(self.rules.scores_listed)
+        if agent is not None and self.marks[agent] not in scores:
+            scores[-1] = self.marks[agent]
+        if confidence is None:
+            confidence = self._confidence(agent or "", scores)
+        rejected, counts = self._rejections()
+        return Choice(agent, method, confidence, tuple(scores), rejected, counts, cause)
+
+    def _confidence(self, agent: str, scores: list[Marks]) -> int:
+        """The text's fit, halved at a dead heat with a different card and whole at a clear lead."""
+        fit = ONE if self.fits is None else self.fits.get(agent, 0)
+        copies, clear = self.registry.copies, max(1, self.rules.clear_lead)
+        for rival in scores:
+            if copies[rival.agent] is not copies[agent]:
+                lead = min(clear, max(0, self.marks[agent].composite - rival.composite))
+                return fit * (clear + lead) // (2 * clear)
+        return fit
+
+    def _rejections(self) -> tuple[tuple[Rejection, ...], tuple[tuple[Reason, int], ...]]:
+        pool, marks, listed = self._terms.pool, self.marks, self.rules.rejections_listed
+        counts, barred = dict(pool.counts), pool.rejected
+        for _, reason in self._rejected:
+            counts[reason] = counts.get(reason, 0) + 1
+        entered = len(marks)
+        if entered == 1 and not marks.keys() <= pool.members:  # a fallback whose card is unread
+            entered, barred = 0, [rejection for rejection in barred if rejection[0] not in marks]
+            counts["no_card"] -= 1
+        near: list[Rejection] = []
+        far: list[Rejection] = []
+        if left_out := len(pool.names) - entered:
+            why, fits = self._left_out_for, self.fits or {}
+            counts[why] = left_out
+            near = [(name, why) for name in fits if name not in marks]
+            unfit = pool.names[: listed + entered + len(near)]
+            far = [(name, why) for name in unfit if name not in marks and name not in fits]
+        nearest = (self._rejected + near + barred + far)[:listed]
+        return tuple(nearest), tuple(sorted([count for count in counts.items() if count[1]]))

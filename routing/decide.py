@@ -1,0 +1,183 @@
+"""The third stage, and the one function that the coordinator and replay both call.
+
+`decide` is pure: no clock, no I/O, no randomness, integers only.
+"""
+
+from hashlib import blake2b
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from routebook.routing.contest import Contest
+from routebook.routing.discover import relevant, share_fits
+from routebook.routing.state import State
+from routebook.routing.terms import Terms, terms_of
+from routebook.schemas.choices import Advice, Choice, Marks, Observations, Request
+from routebook.schemas.rules import ONE, Tiebreaker
+
+_OFFERED_WHEN_NONE_FITS = 8
+_OFFERED_TO_A_STRATEGY = 100
+
+
+class WantMatch(Struct, frozen=True):
+    allowed: frozenset[str] | None  # None: every agent
+
+
+class WantVerdict(Struct, frozen=True):
+    tiebreaker: Tiebreaker
+    among: tuple[str, ...]
+    may_refuse: bool = False
+
+
+class WantAdvice(Struct, frozen=True):
+    strategy: str
+    relevant: tuple[Marks, ...]  # what the built-in stages found, best first
+    others: tuple[Marks, ...]  # allowed by skills and trust, but not found relevant
+
+
+Want = WantMatch | WantVerdict | WantAdvice
+
+
+def decide(
+    state: State,
+    task_id: str,
+    request: Request,
+    observed: Observations,
+    declined: tuple[str, ...] = (),
+) -> Choice | Want:
+    """Returns the choice, or the observation that it still needs."""
+    registry = state.registry
+    terms = terms_of(registry, request, declined)
+    if terms is None:
+        return Choice(None, "no_candidates", 0, (), (), (("route_removed", len(registry.agents)),))
+    pool = terms.pool
+    contest = Contest(state, terms, task_id)
+
+    if request.pin is not None:
+        if not pool.names:
+            return contest.choose(None, "no_candidates", 0)
+        contest.enter(pool.names)
+        return contest.choose(request.pin, "pinned", ONE)
+
+    conversation = state.conversations.get(request.conversation or "")
+    incumbent = conversation.agent if conversation and conversation.agent in pool.members else None
+    # Among copies of one card the text can only say "none of these", which some tasks overrule.
+    foregone = pool.one_card and bool(terms.limits.skills or incumbent or not request.has_text)
+    if request.has_text and pool.names and not foregone:
+        if observed.match is None:
+            everyone = len(pool.names) == len(registry.agents)
+            return WantMatch(None if everyone else pool.members)
+        contest.fits = share_fits(registry, observed.match, pool.members)
+
+    if conversation and incumbent and _stays(contest, incumbent, conversation.question is not None):
+        contest.enter([incumbent], others="conversation")
+        return contest.choose(incumbent, "conversation", ONE)
+
+    if names := relevant(contest.fits or {}, contest.rules):
+        contest.enter(names)
+    elif terms.limits.skills or foregone:
+        contest.enter_all()
+    else:
+        contest.enter([])
+
+    if terms.route.strategy and pool.names:
+        return _advised(contest, terms, observed)
+    return _settle(contest, terms, observed)
+
+
+def _stays(contest: Contest, incumbent: str, asked_a_question: bool) -> bool:
+    fits, rules = contest.fits or {}, contest.rules
+    lead = max(fits.values(), default=0) - max(fits.get(incumbent, 0), rules.floor)
+    return lead <= (rules.question_margin if asked_a_question else rules.stay_margin)
+
+
+def _settle(
+    contest: Contest, terms: Terms, observed: Observations, explores: bool = True
+) -> Choice | WantVerdict:
+    if not contest.ranking:
+        return _when_none_fits(contest, terms, observed)
+    contest.pass_over_outages()
+    best = contest.best()
+    tiebreaker = terms.route.tiebreaker
+    if tiebreaker and len(tied := contest.within(tiebreaker.threshold)) > 1:
+        verdict = observed.verdict
+        if verdict is None:
+            return WantVerdict(tiebreaker, tied)
+        # History may have moved while the LLM thought, so the tie is the one that it was shown.
+        if verdict.pick in verdict.among and verdict.pick in contest.marks:
+            contest.reject([n for n in verdict.among if n != verdict.pick], "tiebreak")
+            return contest.choose(verdict.pick, "llm_tiebreaker")
+        return contest.choose(best, "tiebreaker_failed", cause=verdict.failure or "outside_tie")
+    if explores and len(contest.ranking) > 1 and (runner_up := _explored(contest, best)):
+        return contest.choose(runner_up, "explore")
+    return contest.choose(best, "structured")
+
+
+def _explored(contest: Contest, best: str) -> str | None:
+    """Now and then, an equal that only its history holds back; else it could never mend that."""
+    one_in = contest.rules.explore_one_in
+    lot = int.from_bytes(
+        blake2b(contest.task_id.encode(), digest_size=8, person=b"explore").digest()
+    )
+    if not one_in or lot % one_in:
+        return None
+    winner = contest.marks[best]
+    equals = [
+        name
+        for _, name in contest.ranking
+        if (marks := contest.marks[name]).historical_performance < winner.historical_performance
+        and (marks.cost_fit, marks.latency_fit) == (winner.cost_fit, winner.latency_fit)
+        and marks.capability_fit + contest.rules.margin >= winner.capability_fit
+    ]
+    return equals[lot // one_in % len(equals)] if equals else None
+
+
+def _when_none_fits(contest: Contest, terms: Terms, observed: Observations) -> Choice | WantVerdict:
+    route, cause = terms.route, None
+    if route.on_no_match == "llm" and terms.pool.names:
+        verdict = observed.verdict
+        if verdict is None:
+            offered = contest.distinct(contest.by_fit(), _OFFERED_WHEN_NONE_FITS)
+            return WantVerdict(route.tiebreaker or Tiebreaker(), offered, may_refuse=True)
+        if verdict.pick in verdict.among and verdict.pick in terms.pool.members:
+            contest.enter([verdict.pick])
+            return contest.choose(verdict.pick, "llm_tiebreaker")
+        cause = verdict.failure or (verdict.pick and "outside_tie")
+    fallback = route.fallback
+    if fallback and terms.limits.permit(contest.registry, fallback):
+        contest.enter([fallback])
+        return contest.choose(fallback, "tiebreaker_failed" if cause else "fallback", 0, cause)
+    return contest.choose(None, "tiebreaker_failed" if cause else "no_candidates", 0, cause)
+
+
+def _advised(contest: Contest, terms: Terms, observed: Observations) -> Choice | Want:
+    advice = observed.advice
+    if advice is None:
+        found = contest.leaders(_OFFERED_TO_A_STRATEGY)
+        rest = [name for name in contest.by_fit() if name not in contest.marks]
+        others = map(contest.score, rest[: _OFFERED_TO_A_STRATEGY - len(found)])
+        return WantAdvice(terms.route.strategy or "", tuple(found), tuple(others))
+
+    if cause := _fault(advice, terms):
+        built_in = _settle(contest, terms, observed)
+        if isinstance(built_in, Choice):
+            return replace(built_in, method="strategy_failed", cause=cause)
+        return built_in
+
+    composites = dict(advice.ranking)
+    if advice.decided and advice.pick is None:
+        contest.enter([], others="strategy")
+        return _when_none_fits(contest, terms, observed)
+    entrants = list(composites) + [advice.pick] * (advice.decided and advice.pick not in composites)
+    contest.enter([name for name in entrants if name], others="strategy", composites=composites)
+    if advice.decided:
+        return contest.choose(advice.pick, "strategy", advice.confidence)
+    settled = _settle(contest, terms, observed, explores=False)
+    if isinstance(settled, Choice) and settled.method == "structured":
+        return replace(settled, method="strategy")
+    return settled
+
+
+def _fault(advice: Advice, terms: Terms) -> str | None:
+    named = {name for name, _ in advice.ranking} | ({advice.pick} - {None})
+    return advice.failure or (None if named <= terms.pool.members else "not_permitted")

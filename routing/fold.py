@@ -1,0 +1,263 @@
+"""What each event does to the state. The coordinator, its standbys and replay all run this."""
+
+from collections.abc import Callable
+from typing import Any
+
+from routebook.routing.state import Conversation, OpenTask, State
+from routebook.schemas import events
+from routebook.schemas.choices import Choice, Request
+from routebook.schemas.errors import DamagedLog
+from routebook.schemas.rules import Rules
+
+_DAY_MS = 86_400_000
+_PLAIN_REQUEST = Request()
+_SUCCEEDED = {"completed": True, "input_required": True, "failed": False}
+_REACHED_AGENT = {"completed", "failed", "input_required", "auth_required", "rejected"}
+_BOUND = {"pinned", "conversation", "fallback", "strategy"}
+
+
+def fold(state: State, event: events.Event) -> None:
+    try:
+        _FOLDS[type(event)](state, event)
+    except KeyError as error:
+        raise DamagedLog(
+            f"{type(event).__name__} names {error.args[0]!r}, which is not open at that point"
+        ) from None
+
+
+def _log_opened(state: State, event: events.LogOpened) -> None:
+    if event.format > events.LOG_FORMAT:
+        raise DamagedLog(f"the log has format {event.format}; upgrade Routebook to read it")
+    state.namespace = event.namespace
+    state.public_key, state.secret_check = event.public_key, event.secret_check
+
+
+def _leader_changed(state: State, event: events.LeaderChanged) -> None:
+    state.leader = event.leader
+    state.staged = []
+
+
+def _key_rotated(state: State, event: events.KeyRotated) -> None:
+    state.public_key = event.public_key
+
+
+def _staged(state: State, event: events.Change) -> None:
+    state.staged.append(event)
+
+
+def _revised(state: State, event: events.Revised) -> None:
+    if (version := event.settings.rules.version) > Rules().version:
+        raise DamagedLog(f"the log uses rules version {version}; upgrade Routebook to read it")
+    before, state.registry = state.registry, state.registry.revised(state.staged, event.settings)
+    state.staged = []
+    if event.source and event.source not in state.sources:
+        state.sources.append(event.source)
+    for name in before.agents.keys() - state.registry.agents.keys():
+        state.history.forget(name)
+        for marks in (state.down, state.paused, state.failing_since):
+            marks.pop(name, None)
+
+
+def _received(state: State, event: events.Received) -> None:
+    _task_read(state, event)
+    _use(state, event.task)
+    request = event.request or _PLAIN_REQUEST
+    task = state.tasks[event.task] = OpenTask(event.sequence, event.at, event.digest, request)
+    if event.request is None:
+        task.closed = "invalid", "invalid_task"
+    elif request.conversation:
+        _forget_idle_conversations(state, event.at)
+        conversation = state.conversations.setdefault(request.conversation, Conversation())
+        conversation.turns.append(event.task)
+
+
+def _task_read(state: State, event: events.Received | events.Duplicated) -> None:
+    state.tasks_read, state.last_task_at = event.sequence, event.at
+
+
+def _use(state: State, task_id: str) -> None:
+    state.used[task_id] = None
+    state.used_ids += 1
+
+
+def _forget_idle_conversations(state: State, now: int) -> None:
+    if now - state.conversations_swept_at > _DAY_MS:
+        state.conversations_swept_at = now
+        oldest = now - state.registry.settings.rules.conversation_idle_ms
+        state.conversations = {
+            key: conversation
+            for key, conversation in state.conversations.items()
+            if conversation.turns or conversation.active_at >= oldest
+        }
+
+
+def _decided(state: State, event: events.Decided) -> None:
+    task, choice = state.tasks[event.task], event.choice
+    state.decisions = event.number
+    task.attempt, task.agent, task.revision = event.attempt, choice.agent, event.revision
+    task.started_at = 0
+    if choice.agent is None:
+        task.closed = "unroutable", "no_candidates"
+    else:
+        task.equals = None if choice.method in _BOUND else _equals(choice)
+
+
+def _equals(choice: Choice) -> tuple[str, ...]:
+    equals = [marks.agent for marks in choice.scores if marks.agent != choice.agent]
+    for reason, _ in choice.rejected_counts:
+        if reason in ("down", "paused"):
+            equals += [name for name, why in choice.rejected if why == reason]
+    return tuple(equals)
+
+
+def _withdrawn(state: State, event: events.Withdrawn) -> None:
+    state.tasks[event.task].agent = None
+
+
+def _dispatched(state: State, event: events.Dispatched) -> None:
+    task = state.tasks[event.task]
+    task.holder, task.ticket = event.dispatcher, event.ticket
+    state.tickets = event.ticket
+    if not task.may_have_run:
+        task.started_at = event.at
+
+
+def _accepted(state: State, event: events.Accepted) -> None:
+    state.tasks[event.task].accepted = event.remote
+
+
+def _returned(state: State, event: events.Returned) -> None:
+    task = state.tasks[event.task]
+    task.holder = None
+    task.in_doubt |= event.reason == "cut_off"
+
+
+def _declined(state: State, event: events.Declined) -> None:
+    task = state.tasks[event.task]
+    task.declined += (task.agent or "",)
+    task.agent = task.holder = task.accepted = None
+    task.in_doubt = False
+
+
+def _cancel_requested(state: State, event: events.CancelRequested) -> None:
+    state.tasks[event.task].cancel_requested = True
+
+
+def _closed(state: State, event: events.Closed) -> None:
+    state.tasks[event.task].closed = event.status, event.code
+
+
+def _finished(state: State, event: events.Finished) -> None:
+    task, status = state.tasks.pop(event.task), event.status
+    state.results_read = event.sequence
+    state.finished[status] = state.finished.get(status, 0) + 1
+    reached = status in _REACHED_AGENT and not task.closed
+    if reached and task.agent in state.registry.agents:
+        state.failing_since.pop(task.agent, None)
+        if status in _SUCCEEDED:
+            kept = state.registry.settings.rules.history_kept
+            state.history.add(task.agent, _SUCCEEDED[status], kept)
+    if task.request.conversation:
+        conversation = state.conversations[task.request.conversation]
+        conversation.turns.remove(event.task)
+        conversation.active_at = event.at
+        if reached or event.remote:
+            _turn_answered(conversation, task, event)
+
+
+def _turn_answered(conversation: Conversation, task: OpenTask, event: events.Finished) -> None:
+    if conversation.agent != task.agent:
+        conversation.agent, conversation.context_id = task.agent, ""
+    conversation.question = None
+    if event.remote:
+        conversation.context_id = event.remote.context_id or conversation.context_id
+        if event.status in ("input_required", "auth_required"):
+            conversation.question = event.remote.task_id
+
+
+def _adopted(state: State, event: events.Adopted) -> None:
+    state.results_read = event.sequence
+    _use(state, event.task)
+
+
+def _corrected(state: State, event: events.Corrected) -> None:
+    if event.wrong in state.registry.agents:
+        state.history.add(event.wrong, False, state.registry.settings.rules.history_kept)
+    if event.taught:
+        state.taught[event.task] = event.right, event.sequence
+
+
+def _erased(state: State, event: events.Erased) -> None:
+    state.taught.pop(event.task, None)
+    state.erasing[event.task] = event
+
+
+def _wiped(state: State, event: events.Wiped) -> None:
+    state.erasing.pop(event.task, None)
+
+
+def _went_down(state: State, event: events.AgentWentDown) -> None:
+    state.down[event.agent] = event.at
+    state.failing_since.setdefault(event.agent, event.at)
+
+
+def _came_up(state: State, event: events.AgentCameUp) -> None:
+    state.down.pop(event.agent, None)
+
+
+def _paused(state: State, event: events.AgentPaused) -> None:
+    state.paused[event.agent] = event.at
+
+
+def _resumed(state: State, event: events.AgentResumed) -> None:
+    state.paused.pop(event.agent, None)
+
+
+def _dispatcher_joined(state: State, event: events.DispatcherJoined) -> None:
+    state.dispatchers[event.dispatcher] = event.capacity
+
+
+def _dispatcher_left(state: State, event: events.DispatcherLeft) -> None:
+    del state.dispatchers[event.dispatcher]
+    for task in state.tasks.values():
+        if task.holder == event.dispatcher:
+            task.holder, task.in_doubt = None, True
+
+
+def _nothing(state: State, event: events.Event) -> None:
+    pass
+
+
+_FOLDS: dict[type, Callable[[State, Any], None]] = {
+    events.LogOpened: _log_opened,
+    events.LeaderChanged: _leader_changed,
+    events.Signed: _nothing,
+    events.KeyRotated: _key_rotated,
+    events.SnapshotTaken: _nothing,
+    events.AgentRegistered: _staged,
+    events.AgentRemoved: _staged,
+    events.RouteSet: _staged,
+    events.RouteRemoved: _staged,
+    events.Revised: _revised,
+    events.Received: _received,
+    events.Duplicated: _task_read,
+    events.Decided: _decided,
+    events.Withdrawn: _withdrawn,
+    events.Dispatched: _dispatched,
+    events.Accepted: _accepted,
+    events.Returned: _returned,
+    events.Declined: _declined,
+    events.CancelRequested: _cancel_requested,
+    events.Closed: _closed,
+    events.Finished: _finished,
+    events.Adopted: _adopted,
+    events.Corrected: _corrected,
+    events.Erased: _erased,
+    events.Wiped: _wiped,
+    events.AgentWentDown: _went_down,
+    events.AgentCameUp: _came_up,
+    events.AgentPaused: _paused,
+    events.AgentResumed: _resumed,
+    events.DispatcherJoined: _dispatcher_joined,
+    events.DispatcherLeft: _dispatcher_left,
+}

@@ -1,0 +1,75 @@
+"""What applying a configuration changes."""
+
+from collections import Counter
+
+from routebook.routing.registry import Registry
+from routebook.schemas import limits
+from routebook.schemas.control import Apply
+from routebook.schemas.errors import InvalidConfig
+from routebook.schemas.events import AgentRegistered, AgentRemoved, Change, RouteRemoved, RouteSet
+from routebook.schemas.rules import Route, Settings
+from routebook.schemas.subjects import DEFAULT_ROUTE, is_plain
+
+
+def plan(registry: Registry, apply: Apply, at: int = 0) -> tuple[list[Change], Settings]:
+    """Raises `InvalidConfig` if the configuration that would result is not sound."""
+    agents = {agent.name: agent for agent in apply.agents}
+    routes = {route.name: route for route in apply.routes}
+    changes: list[Change] = []
+    if apply.prune:
+        routes.setdefault(DEFAULT_ROUTE, Route(DEFAULT_ROUTE))
+        changes += [AgentRemoved(at, name) for name in registry.agents if name not in agents]
+        changes += [RouteRemoved(at, name) for name in registry.routes if name not in routes]
+    changes += [AgentRegistered(at, a) for a in agents.values() if registry.agents.get(a.name) != a]
+    changes += [RouteSet(at, r) for r in routes.values() if registry.routes.get(r.name) != r]
+    kept = Settings() if apply.prune else registry.settings
+    settings = Settings(
+        apply.matcher or kept.matcher, apply.storage or kept.storage, apply.rules or kept.rules
+    )
+    _check(registry.revised(changes, settings))
+    return changes, settings
+
+
+def applied(registry: Registry, apply: Apply) -> Registry:
+    return registry.revised(*plan(registry, apply))
+
+
+def describe(registry: Registry, changes: list[Change], settings: Settings) -> list[str]:
+    """A line for each change to `registry`."""
+    lines = []
+    for change in changes:
+        match change:
+            case AgentRegistered(agent=agent):
+                verb = "changed" if agent.name in registry.agents else "added"
+                lines.append(f"{verb} agent {agent.name}")
+            case RouteSet(route=route):
+                verb = "changed" if route.name in registry.routes else "added"
+                lines.append(f"{verb} route {route.name}")
+            case AgentRemoved(name=name):
+                lines.append(f"removed agent {name}")
+            case RouteRemoved(name=name):
+                lines.append(f"removed route {name}")
+    for section in Settings.__struct_fields__:
+        if getattr(settings, section) != getattr(registry.settings, section):
+            lines.append(f"changed {section}")
+    return lines
+
+
+def _check(registry: Registry) -> None:
+    for kind, names, most in (
+        ("agents", registry.agents, limits.AGENTS),
+        ("routes", registry.routes, limits.ROUTES),
+    ):
+        if len(names) > most:
+            raise InvalidConfig(f"there would be {len(names):,} {kind}; the limit is {most:,}")
+        for name in names:
+            if not 0 < len(name) <= limits.NAME_CHARS or (kind == "routes" and not is_plain(name)):
+                raise InvalidConfig(f"{name[: limits.NAME_CHARS]!r} cannot be a name of {kind}")
+    for uri, count in Counter(agent.uri for agent in registry.agents.values()).items():
+        if count > 1:
+            raise InvalidConfig(f"{count} agents would have the uri {uri}; give each its own")
+    for route in registry.routes.values():
+        if route.fallback is not None and route.fallback not in registry.agents:
+            raise InvalidConfig(
+                f'routes.{route.name}.fallback is "{route.fallback}", and no agent has that name'
+            )

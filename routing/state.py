@@ -1,0 +1,92 @@
+"""All that the log implies: the fold of its events, and what a snapshot holds."""
+
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from routebook.routing.history import History
+from routebook.routing.registry import Registry
+from routebook.schemas.choices import Request
+from routebook.schemas.events import Change, Erased
+from routebook.schemas.messages import Remote, Status
+
+# Raise this with any change to what a State holds: snapshots of other formats are passed over.
+SNAPSHOT_FORMAT = 1
+
+
+class OpenTask(Struct, array_like=True, gc=False):
+    """A task from Received until Finished."""
+
+    sequence: int
+    received_at: int
+    digest: str
+    request: Request
+    attempt: int = 0
+    agent: str | None = None  # None until it is decided
+    revision: int = 0  # under which it was
+    equals: tuple[str, ...] | None = None  # who else may take it; None if it is bound to `agent`
+    declined: tuple[str, ...] = ()
+    holder: str | None = None  # a dispatcher
+    ticket: int = 0
+    started_at: int = 0
+    accepted: Remote | None = None
+    in_doubt: bool = False  # a holder that is gone may have sent it
+    cancel_requested: bool = False
+    closed: tuple[Status, str] | None = None  # the Result that the coordinator owes, and why
+
+    @property
+    def may_have_run(self) -> bool:
+        return self.in_doubt or self.accepted is not None
+
+
+class Conversation(Struct, array_like=True):
+    turns: list[str] = []  # open tasks, in order; only the first may run
+    agent: str | None = None
+    context_id: str = ""  # as that agent gave it
+    question: str | None = None  # its A2A task, while that waits for an answer
+    active_at: int = 0
+
+
+class State(Struct, dict=True):
+    namespace: str = ""
+    public_key: str = ""
+    secret_check: str = ""
+    leader: str = ""
+
+    registry: Registry = field(default_factory=Registry)
+    staged: list[Change] = []  # waiting for Revised
+    sources: list[str] = []  # digests of every file applied
+
+    tasks: dict[str, OpenTask] = {}
+    conversations: dict[str, Conversation] = {}
+    conversations_swept_at: int = 0
+    history: History = field(default_factory=History)
+    taught: dict[str, tuple[str, int]] = {}  # task: (agent, sequence in the task stream)
+    erasing: dict[str, Erased] = {}
+
+    down: dict[str, int] = {}  # agent: since when
+    paused: dict[str, int] = {}
+    failing_since: dict[str, int] = {}  # outlasts a probe's success, until a task gets through
+    dispatchers: dict[str, int] = {}  # capacity
+
+    tasks_read: int = 0
+    last_task_at: int = 0
+    results_read: int = 0
+    decisions: int = 0
+    tickets: int = 0
+    used_ids: int = 0
+    finished: dict[str, int] = {}  # by status
+
+    @cached_property
+    def used(self) -> dict[str, None]:
+        """Every id that has been used, in order. Too large for a snapshot, so not a field."""
+        return {}
+
+    def outage(self, agent: str) -> Literal["down", "paused"] | None:
+        return "paused" if agent in self.paused else "down" if agent in self.down else None
+
+
+encode_state = msgspec.msgpack.Encoder().encode
+decode_state = msgspec.msgpack.Decoder(State).decode
