@@ -4,6 +4,7 @@ A command takes `*, json: Json = False, since: Since = None, nats: Nats = NATS`.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter, Token
 
+from routebook.client import Client, open_client
 from routebook.log.connection import DEFAULT_URL, NatsSettings
 from routebook.schemas.subjects import DEFAULT_NAMESPACE
 from routebook.schemas.times import parse_duration, parse_moment
@@ -84,6 +86,9 @@ class Nats:
         """What `open_bus` and the services take."""
         given = asdict(self) | {"url": self.url or DEFAULT_URL}
         return NatsSettings(creds=given.pop("credentials"), **given)
+
+    def connect(self) -> AbstractAsyncContextManager[Client]:
+        return open_client(self.settings)
 
 
 NATS = Nats()

@@ -2,6 +2,8 @@
 
 import hashlib
 from contextlib import suppress
+from decimal import Decimal
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -13,13 +15,15 @@ from routebook.schemas.errors import DamagedLog
 from routebook.schemas.limits import MESSAGE_BYTES
 from routebook.schemas.messages import BodyRef, Result, Task
 from routebook.schemas.subjects import key_of
-from routebook.schemas.tasks import task_sha256
+from routebook.schemas.tasks import float_if_exact, task_sha256
 
 _CREATE_ONCE = {"Nats-Expected-Last-Subject-Sequence": "0"}
 _REFUSAL = "refusal"
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
-decode_result = msgspec.json.Decoder(Result).decode
+decode_result = msgspec.json.Decoder(
+    Result, float_hook=partial(float_if_exact, otherwise=Decimal)
+).decode
 
 
 def stamp(result: Result, task: Task | None, route: str, sequence: int, received_at: int) -> Result:

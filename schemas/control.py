@@ -57,6 +57,7 @@ class Noted(Struct, frozen=True):
     right: str
     wrong: str | None
     taught: bool
+    rerun_id: str | None = None  # set by the client, which publishes the rerun
 
 
 class Erase(Command, frozen=True):

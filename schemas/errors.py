@@ -4,6 +4,8 @@
 class RoutebookError(Exception):
     """The root of every error that Routebook raises."""
 
+    task_id: str | None = None  # the task that it is about, if any
+
 
 class InvalidInput(RoutebookError, ValueError):
     """A task, file or argument is wrong."""

@@ -20,8 +20,6 @@ from routebook.schemas.messages import Task
 class InvalidTask(InvalidInput):
     """The message is not a task. `task_id` is its id, where a valid one can be read."""
 
-    task_id: str | None = None
-
 
 def parse_task(data: bytes) -> Task:
     """Raises InvalidTask, and nothing else, whatever the bytes are.
@@ -34,6 +32,13 @@ def parse_task(data: bytes) -> Task:
     except InvalidTask as error:
         error.task_id = _salvage_id(data)
         raise
+
+
+def check_id(task_id: str) -> str:
+    """For an id that a caller names, such as one to cancel."""
+    if not _id("the id", task_id) or re.search("[\ud800-\udfff]", task_id):
+        raise InvalidTask("the id is empty or not UTF-8 text")
+    return task_id
 
 
 def text_of(task: Task) -> str:

@@ -1,0 +1,308 @@
+"""The asynchronous client."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from pathlib import Path
+from typing import Any, Unpack
+
+import msgspec
+from nats.aio.msg import Msg
+
+from routebook import reruns
+from routebook.feeds import Feeds, Since
+from routebook.log.bus import Bus
+from routebook.log.connection import NatsSettings, open_bus
+from routebook.log.control import command
+from routebook.log.results import decode_result, find_result, whole_result
+from routebook.publishing import (
+    Outgoing,
+    Publisher,
+    TaskFields,
+    TaskLike,
+    Trace,
+    prepare,
+)
+from routebook.schemas import control
+from routebook.schemas.errors import DamagedLog, IdConflict, InvalidInput, TimedOut
+from routebook.schemas.messages import Decision, Progress, Result
+from routebook.schemas.subjects import is_plain, key_of
+from routebook.schemas.tasks import check_id, task_sha256
+from routebook.waiting import Waiters
+
+logger = logging.getLogger("routebook")
+
+_decode_decision = msgspec.json.Decoder(Decision).decode
+_decode_progress = msgspec.json.Decoder(Progress).decode
+
+
+@asynccontextmanager
+async def open_client(settings: NatsSettings) -> AsyncIterator["Client"]:
+    async with open_bus(settings) as bus, aclosing(Client(bus)) as client:
+        yield client
+
+
+class Client:
+    """One connection to one Routebook. Any number of coroutines may share it."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._publisher = Publisher(bus)
+        self._waiters = Waiters(bus)
+        self._feeds = Feeds(bus)
+
+    async def aclose(self) -> None:
+        await self._waiters.close()
+        await self._feeds.close()
+
+    async def ask(
+        self,
+        task: TaskLike = None,
+        *,
+        route: str | None = None,
+        timeout: float | None = None,
+        on_progress: Callable[[Progress], object] | None = None,
+        trace: Trace = None,
+        **fields: Unpack[TaskFields],
+    ) -> Result:
+        """Publishes a task and returns its Result, whatever its status.
+
+        A used id gives the first Result, or IdConflict if that task had other content.
+        After `timeout` seconds it raises TimedOut, and the task goes on.
+        """
+        outgoing = prepare(task, route, fields)
+        if on_progress is None:
+            return await self._wait(outgoing.task_id, timeout, outgoing, trace)
+        async with self._hearing_progress(outgoing.task_id, on_progress):
+            return await self._wait(outgoing.task_id, timeout, outgoing, trace)
+
+    async def publish(
+        self,
+        task: TaskLike = None,
+        *,
+        route: str | None = None,
+        timeout: float | None = None,
+        trace: Trace = None,
+        **fields: Unpack[TaskFields],
+    ) -> str:
+        """Returns the task's id once NATS has stored the task."""
+        outgoing = prepare(task, route, fields)
+        try:
+            async with asyncio.timeout(timeout):
+                await self._publisher.publish(outgoing, trace)
+        except TimeoutError:
+            raise _timed_out(outgoing.task_id, timeout, stored=False) from None
+        return outgoing.task_id
+
+    async def result(self, task_id: str, *, timeout: float | None = None) -> Result:
+        """The task's Result, however long ago it came. With `timeout=0` it only looks."""
+        check_id(task_id)
+        if timeout != 0:
+            return await self._wait(task_id, timeout)
+        if result := await find_result(self._bus, task_id):
+            return result
+        raise _timed_out(task_id, timeout, stored=None)
+
+    async def progress(self, task_id: str) -> AsyncGenerator[Progress, None]:
+        """What the agent streams from now on. It ends when the task does."""
+        heard: asyncio.Queue[Progress | None] = asyncio.Queue()
+        async with self._hearing_progress(check_id(task_id), heard.put_nowait):
+            ending = asyncio.create_task(self.result(task_id))
+            ending.add_done_callback(lambda _: heard.put_nowait(None))
+            try:
+                while progress := await heard.get():
+                    yield progress
+                await ending
+            finally:
+                ending.cancel()
+
+    async def decisions(
+        self, durable: str | None = None, *, route: str | None = None, since: Since = None
+    ) -> AsyncGenerator[Decision, None]:
+        """Every stored Decision (or those `since` a time), and then each new one.
+
+        Under a `durable` name NATS keeps the place. A Decision counts as handled once the loop
+        asks for the next, so the last one before a crash or a `break` comes again.
+        """
+        if route and not is_plain(route):
+            raise InvalidInput(f"{route!r} is not a route's name")
+        names = self._bus.names
+        feed = self._feeds.read(
+            names.decision_stream, route and names.decisions(route), durable, since
+        )
+        async with aclosing(feed):
+            async for data in feed:
+                try:
+                    decision = _decode_decision(data)
+                except ValueError:
+                    logger.warning("skipped a message that is not a Decision")
+                    continue
+                yield decision
+
+    async def results(
+        self, durable: str | None = None, *, since: Since = None
+    ) -> AsyncGenerator[Result, None]:
+        """Like `decisions`, for Results. Erased ones are left out."""
+        feed = self._feeds.read(self._bus.names.result_stream, None, durable, since)
+        async with aclosing(feed):
+            async for data in feed:
+                try:
+                    result = await self._whole(data)
+                except ValueError:
+                    logger.warning("skipped a message that is not a Result")
+                    continue
+                if result.status != "erased":
+                    yield result
+
+    async def cancel(self, task_id: str) -> control.Canceled:
+        """Stops a task. One that an agent has begun ends as that agent says."""
+        request = control.Cancel(check_id(task_id))
+        return await command(self._bus, "cancel", request, control.Canceled)
+
+    async def retry(self, task_id: str) -> str:
+        """Sends a task that has ended again, and returns its new id.
+
+        While an earlier retry of it is still open, this returns that one's id.
+        """
+        result = await reruns.ended(self._bus, check_id(task_id))
+        new_id = reruns.next_id(task_id)
+        while await find_result(self._bus, new_id, whole=False):
+            new_id = reruns.next_id(new_id)
+        await self._publisher.publish(await reruns.copy_of(self._bus, result, new_id), None)
+        return new_id
+
+    async def feedback(
+        self, task_id: str, agent: str, *, rerun: bool = False, teach: bool = False
+    ) -> control.Noted:
+        """Records that the task belonged with `agent`.
+
+        `rerun` runs it there, once, as `rerun_id`. `teach` keeps its text as a routing example.
+        """
+        request, copy = control.Feedback(check_id(task_id), agent, teach), None
+        if rerun:
+            result = await reruns.ended(self._bus, task_id)
+            copy = await reruns.copy_of(self._bus, result, reruns.next_id(task_id, agent), agent)
+        noted = await command(self._bus, "feedback", request, control.Noted)
+        if copy is None:
+            return noted
+        await self._publisher.publish(copy, None)
+        return msgspec.structs.replace(noted, rerun_id=copy.task_id)
+
+    async def erase(
+        self, task_id: str | None = None, *, conversation: str | None = None
+    ) -> control.Erasure:
+        """Overwrites a task's content, or every turn's. The decisions still replay and verify."""
+        if bool(task_id) == bool(conversation):
+            raise InvalidInput("name a task's id or a conversation to erase, and not both")
+        request = control.Erase(task_id and check_id(task_id), conversation)
+        return await command(self._bus, "erase", request, control.Erasure)
+
+    async def pause(self, agent: str) -> None:
+        """Sends the agent no more tasks until `resume`. Those that it has begun go on."""
+        await command(self._bus, "pause", control.Switch(agent), object)
+
+    async def resume(self, agent: str) -> None:
+        await command(self._bus, "resume", control.Switch(agent), object)
+
+    async def status(self) -> control.SystemStatus:
+        return await command(self._bus, "status", {}, control.SystemStatus, timeout_s=10)
+
+    async def agents(self) -> list[control.AgentStatus]:
+        return (await self.status()).agents
+
+    async def apply(
+        self, file: str | Path, *, prune: bool = False, by: str | None = None, message: str = ""
+    ) -> control.Applied:
+        """Applies a `routebook.toml` as one revision. Only `prune` removes what it leaves out."""
+        from routebook.configs import read_config
+
+        return await self._apply(read_config(file), prune=prune, by=by, message=message)
+
+    async def add_agent(self, /, name: str, url: str, **options: Any) -> control.Applied:
+        """Adds or replaces an agent. `options` are the keys of its table in `routebook.toml`."""
+        from routebook.configs import with_card_file
+        from routebook.schemas.config import parse_agent
+
+        agent = with_card_file(parse_agent(name, {"url": url, **options}))
+        return await self._apply(control.Apply(agents=(agent,)))
+
+    async def add_route(self, /, name: str, **options: Any) -> control.Applied:
+        """Adds or replaces a route. `options` are the keys of its table in `routebook.toml`."""
+        from routebook.schemas.config import parse_route
+
+        return await self._apply(control.Apply(routes=(parse_route(name, options),)))
+
+    async def _apply(
+        self, config: control.Apply, by: str | None = None, **changes: Any
+    ) -> control.Applied:
+        by = os.environ.get("USER", "") if by is None else by
+        request = msgspec.structs.replace(config, by=by, **changes)
+        return await command(self._bus, "apply", request, control.Applied, timeout_s=300)
+
+    async def _wait(
+        self, task_id: str, timeout: float | None, new: Outgoing | None = None, trace: Trace = None
+    ) -> Result:
+        key, stored = key_of(task_id), False if new else None
+        future = await self._waiters.add(key)
+        try:
+            async with asyncio.timeout(timeout):
+                if new:
+                    await self._publisher.publish(new, trace)
+                    stored = True
+                if not future.done() and not (new and new.id_is_new):
+                    await self._waiters.look_up(key)
+                result = await self._whole(await future)
+        except TimeoutError:
+            raise _timed_out(task_id, timeout, stored) from None
+        finally:
+            await self._waiters.remove(key, future)
+        if new and not new.id_is_new:
+            _check_same_task(new, result)
+        return result
+
+    async def _whole(self, data: bytes) -> Result:
+        try:
+            return await whole_result(self._bus, data)
+        except DamagedLog:
+            latest = await find_result(self._bus, decode_result(data).task_id, whole=False)
+            if latest and latest.status == "erased":  # between the message and its body
+                return latest
+            raise
+
+    def _hearing_progress(
+        self, task_id: str, handle: Callable[[Progress], object]
+    ) -> AbstractAsyncContextManager[None]:
+        async def on_message(message: Msg) -> None:
+            try:
+                handle(_decode_progress(message.data))
+            except Exception:
+                logger.exception("progress was dropped")
+
+        return self._bus.listening(self._bus.names.progress(key_of(task_id)), on_message)
+
+
+def _check_same_task(task: Outgoing, result: Result) -> None:
+    if result.task_sha256 is None and result.status != "invalid":
+        return  # erased, so there is nothing to compare
+    if result.task_sha256 != task_sha256(task.task, task.route):
+        error = IdConflict(
+            f"the id {task.task_id!r} was used for a task with other content or another route, "
+            "so this one did not run; give it a new id"
+        )
+        error.task_id = task.task_id
+        raise error
+
+
+def _timed_out(task_id: str, timeout: float | None, stored: bool | None) -> TimedOut:
+    error = TimedOut(
+        f"the task {task_id!r} has no Result after {timeout:g} s; "
+        + {
+            True: "it goes on, and its Result can be fetched later",
+            False: "NATS has not confirmed it, so send it again only under the same id",
+            None: "it is still open, or the id is wrong",
+        }[stored]
+    )
+    error.task_id = task_id
+    return error

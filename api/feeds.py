@@ -1,0 +1,187 @@
+"""Follows the stream of Decisions or of Results, from a time or from a saved place."""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing, suppress
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import nats.errors
+from nats.aio.msg import Msg
+
+from routebook.log.bus import Bus, NoStream
+from routebook.log.reader import follow
+from routebook.publishing import never_run
+from routebook.schemas.errors import InvalidInput, Refused, Unreachable
+from routebook.schemas.limits import MIB, NAME_CHARS
+from routebook.schemas.subjects import is_plain
+
+Since = datetime | timedelta | None
+
+_NS = 10**9
+_BATCH = 64
+_PULL_S = 2
+_ACK_WAIT_S = 10  # how long a reader that has died keeps its messages from the next
+_HOLD_S = 3
+
+
+def _start(since: Since) -> dict[str, object]:
+    if since is None:
+        return {"deliver_policy": "all"}
+    moment = datetime.now(UTC) - since if isinstance(since, timedelta) else since.astimezone(UTC)
+    # The server counts nanoseconds from 1970 in 64 bits.
+    moment = min(max(moment, datetime(1971, 1, 1, tzinfo=UTC)), datetime(2200, 1, 1, tzinfo=UTC))
+    return {"deliver_policy": "by_start_time", "opt_start_time": moment}
+
+
+async def sequence_before(bus: Bus, stream: str, since: Since) -> int:
+    """The last sequence that was stored before a time. Only a consumer can tell."""
+    try:
+        await bus.get(stream, 1)
+    except NoStream:
+        raise never_run(bus) from None
+    if since is None:
+        return 0
+    name = secrets.token_hex(8)
+    config = {"name": name, "ack_policy": "explicit", "mem_storage": True, **_start(since)}
+    body = {"stream_name": stream, "config": config}
+    info = await bus.api(f"CONSUMER.CREATE.{stream}.{name}", body)
+    await bus.tell(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", b"")
+    return int(info["delivered"]["stream_seq"])
+
+
+class Feeds:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        # An iterator that was left with `break` is finalised late, perhaps after the connection.
+        self._durables: set[_Durable] = set()
+
+    async def read(
+        self, stream: str, subject: str | None, durable: str | None, since: Since
+    ) -> AsyncGenerator[bytes, None]:
+        after = await sequence_before(self._bus, stream, None if durable else since)
+        if durable is None:
+            async with aclosing(follow(self._bus, stream, after, subject)) as pages:
+                async for page in pages:
+                    for message in page:
+                        yield message.data
+            return
+        consumer = _Durable(self._bus, stream, durable, subject, since)
+        self._durables.add(consumer)
+        try:
+            await consumer.open()
+            while True:
+                yield await consumer.peek()
+                await consumer.acknowledge()
+        finally:
+            await consumer.close()
+            self._durables.discard(consumer)
+
+    async def close(self) -> None:
+        for consumer in list(self._durables):
+            await consumer.close()
+
+
+class _Durable:
+    """A named JetStream consumer. Readers that use one name share its messages."""
+
+    def __init__(self, bus: Bus, stream: str, name: str, subject: str | None, since: Since) -> None:
+        if not is_plain(name) or len(name) > NAME_CHARS:
+            raise InvalidInput(f"durable is {name!r}; use ASCII letters, digits, - and _")
+        self._bus, self._stream, self._name = bus, stream, name
+        self._subject, self._start = subject or "", _start(since)
+        self._pull_subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{name}"
+        self._inbox = bus.connection.new_inbox()
+        self._held: deque[Msg] = deque()
+        self._asked = 0
+        self._heard: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._stack = AsyncExitStack()
+        self._closing = asyncio.Lock()
+
+    async def open(self) -> None:
+        await self._declare()
+        subscription = await self._bus.connection.subscribe(self._inbox, cb=self._on_message)
+        self._stack.push_async_callback(self._hand_back)
+        self._stack.push_async_callback(subscription.drain)
+        self._stack.callback(asyncio.create_task(self._keep_holding()).cancel)
+
+    async def close(self) -> None:
+        async with self._closing:
+            with suppress(nats.errors.Error, Unreachable, TimeoutError):
+                async with asyncio.timeout(_PULL_S):
+                    await self._stack.aclose()
+
+    async def peek(self) -> bytes:
+        while not self._held:
+            self._heard = asyncio.get_running_loop().create_future()
+            try:
+                with self._bus.failing_if_denied(self._pull_subject, self._heard):
+                    await self._pull()
+                    async with asyncio.timeout(_PULL_S + 1):
+                        await self._heard
+            except (TimeoutError, Unreachable):
+                if self._bus.connection.is_closed:
+                    raise Unreachable("the client was closed") from None
+                self._asked = 0
+                await asyncio.sleep(0.1)
+                with suppress(Unreachable):
+                    await self._declare()
+        return self._held[0].data
+
+    async def acknowledge(self) -> None:
+        with suppress(Unreachable):  # then it comes again
+            await self._bus.tell(self._held.popleft().reply, b"+ACK")
+
+    async def _declare(self) -> None:
+        path = f"{self._stream}.{self._name}"
+        try:
+            config = (await self._bus.api(f"CONSUMER.INFO.{path}"))["config"]
+        except Refused:
+            config = {
+                "durable_name": self._name,
+                "filter_subject": self._subject,
+                "ack_policy": "explicit",
+                "ack_wait": _ACK_WAIT_S * _NS,
+                **self._start,
+            }
+            body = {"stream_name": self._stream, "config": config}
+            await self._bus.api(f"CONSUMER.CREATE.{path}", body)
+        if config.get("filter_subject", "") != self._subject or config.get("deliver_subject"):
+            raise InvalidInput(
+                f"the durable {self._name} was made for another route or by another program; "
+                "use another name"
+            )
+
+    async def _pull(self) -> None:
+        if self._asked <= 0:
+            self._asked = _BATCH
+            size_bytes = max(8 * MIB, 2 * self._bus.connection.max_payload)
+            pull = {"batch": _BATCH, "max_bytes": size_bytes, "expires": _PULL_S * _NS}
+            await self._bus.tell(self._pull_subject, msgspec.json.encode(pull), reply=self._inbox)
+
+    async def _on_message(self, message: Msg) -> None:
+        status = message.headers or {}
+        if message.reply:
+            self._held.append(message)
+            self._asked -= 1
+        elif status.get("Status") == "408" or "MaxBytes" in status.get("Description", ""):
+            self._asked = 0
+        else:
+            return  # trouble, which `peek` mends once it has heard nothing for a while
+        if not self._heard.done():
+            self._heard.set_result(None)
+
+    async def _keep_holding(self) -> None:
+        """A reader may take its time over a message without getting it twice."""
+        while True:
+            await asyncio.sleep(_HOLD_S)
+            with suppress(Unreachable):
+                for message in list(self._held):
+                    await self._bus.tell(message.reply, b"+WPI")
+
+    async def _hand_back(self) -> None:
+        # With a reply, so that the next reader starts only once these are first in line.
+        replies = [await self._bus.send(message.reply, b"-NAK") for message in self._held]
+        await asyncio.gather(*replies, return_exceptions=True)
