@@ -25,9 +25,8 @@ REASONS = {
 
 def note_of(observed: Observations) -> Note | None:
     """Where the words are of whoever had the last say."""
-    return (observed.verdict and observed.verdict.note) or (
-        observed.advice and observed.advice.note
-    )
+    notes = (said.note for said in (observed.verdict, observed.advice) if said and said.note)
+    return next(notes, None)
 
 
 def decision_of(event: Decided, position: int, registry: Registry, words: str = "") -> Decision:

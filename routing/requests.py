@@ -34,5 +34,5 @@ def request_of(
         pin,
         bool(text) and not text.isspace(),
         conversation,
-        task.deadline and to_ms(task.deadline),
+        to_ms(task.deadline) if task.deadline else None,
     )
