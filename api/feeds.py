@@ -1,7 +1,6 @@
 """Follows the stream of Decisions or of Results, from a time or from a saved place."""
 
 import asyncio
-import secrets
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing, suppress
@@ -27,29 +26,36 @@ _ACK_WAIT_S = 10  # how long a reader that has died keeps its messages from the 
 _HOLD_S = 3
 
 
+def _moment(since: datetime | timedelta) -> datetime:
+    moment = datetime.now(UTC) - since if isinstance(since, timedelta) else since.astimezone(UTC)
+    # The server counts nanoseconds from 1970 in 64 bits.
+    return min(max(moment, datetime(1971, 1, 1, tzinfo=UTC)), datetime(2200, 1, 1, tzinfo=UTC))
+
+
 def _start(since: Since) -> dict[str, object]:
     if since is None:
         return {"deliver_policy": "all"}
-    moment = datetime.now(UTC) - since if isinstance(since, timedelta) else since.astimezone(UTC)
-    # The server counts nanoseconds from 1970 in 64 bits.
-    moment = min(max(moment, datetime(1971, 1, 1, tzinfo=UTC)), datetime(2200, 1, 1, tzinfo=UTC))
-    return {"deliver_policy": "by_start_time", "opt_start_time": moment}
+    return {"deliver_policy": "by_start_time", "opt_start_time": _moment(since)}
 
 
 async def sequence_before(bus: Bus, stream: str, since: Since) -> int:
-    """The last sequence that was stored before a time. Only a consumer can tell."""
+    """The last sequence that was stored before a time. A read-only user can ask this too."""
     try:
         await bus.get(stream, 1)
     except NoStream:
         raise never_run(bus) from None
     if since is None:
         return 0
-    name = secrets.token_hex(8)
-    config = {"name": name, "ack_policy": "explicit", "mem_storage": True, **_start(since)}
-    body = {"stream_name": stream, "config": config}
-    info = await bus.api(f"CONSUMER.CREATE.{stream}.{name}", body)
-    await bus.tell(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", b"")
-    return int(info["delivered"]["stream_seq"])
+    since_ms, last = _moment(since).timestamp() * 1000 // 1, await bus.get(stream, ">")
+    before, at_most = 0, last.sequence if last else 0
+    while before < at_most:
+        middle = (before + at_most + 1) // 2
+        message = await bus.get(stream, middle, next_on=">")
+        if message and message.time_ms < since_ms:
+            before = message.sequence
+        else:
+            at_most = middle - 1
+    return before
 
 
 class Feeds:

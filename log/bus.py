@@ -160,12 +160,14 @@ class Bus:
         _checked(reply)
         return msgspec.json.decode(reply)
 
-    async def get(self, stream: str, at: int | str) -> Stored | None:
-        """The message at a sequence, or the last on a subject.
+    async def get(self, stream: str, at: int | str, next_on: str = "") -> Stored | None:
+        """The message at a sequence (or the next from there on a subject), or a subject's last.
 
         The stream's leader answers: a direct get can miss what was just acknowledged.
         """
-        query = msgspec.json.encode({"seq": at} if isinstance(at, int) else {"last_by_subj": at})
+        query = msgspec.json.encode(
+            {"seq": at, "next_by_subj": next_on} if isinstance(at, int) else {"last_by_subj": at}
+        )
         try:
             found = _checked(await self.request(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
         except Absent:

@@ -5,11 +5,12 @@ import secrets
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from functools import partial
 
 import nats.errors
 from nats.aio.msg import Msg
 
-from routebook.log.bus import Bus, Stored, persist
+from routebook.log.bus import Bus, Denied, Stored, persist
 from routebook.schemas.errors import Unreachable
 from routebook.schemas.limits import MIB
 
@@ -18,6 +19,8 @@ _HEARTBEAT_S = 1
 _SILENCE_S = 2.5
 _PULL = b'{"batch":%d,"max_bytes":%d,"expires":30000000000,"idle_heartbeat":%d000000000}'
 _SCAN_TRIES = 5
+_POLL_MESSAGES = 16
+_POLL_S = 0.2
 
 
 class _Consumer:
@@ -109,6 +112,36 @@ class _Consumer:
             self._broken = True
 
 
+class _Poller:
+    """Asks for one message at a time. A user who could make a consumer could also write."""
+
+    def __init__(self, bus: Bus, stream: str, after: int, subject: str | None) -> None:
+        self._bus, self._stream, self._after, self._subject = bus, stream, after, subject or ">"
+
+    async def close(self) -> None:
+        """The server holds nothing for this reader."""
+
+    async def read(self) -> list[Stored] | None:
+        messages: list[Stored] = []
+        while len(messages) < _POLL_MESSAGES and (
+            message := await self._bus.get(self._stream, self._after + 1, self._subject)
+        ):
+            messages.append(message)
+            self._after = message.sequence
+        if not messages:
+            await asyncio.sleep(_POLL_S)
+        return messages
+
+
+async def _open(bus: Bus, stream: str, after: int, subject: str | None) -> _Consumer | _Poller:
+    consumer = _Consumer(bus, stream)
+    try:
+        await consumer.open(after, subject)
+    except Denied:
+        return _Poller(bus, stream, after, subject)
+    return consumer
+
+
 async def follow(
     bus: Bus, stream: str, after: int = 0, subject: str | None = None
 ) -> AsyncGenerator[list[Stored], None]:
@@ -117,8 +150,7 @@ async def follow(
     It reads no faster than the caller. Close it with `contextlib.aclosing`.
     """
     while True:
-        consumer = _Consumer(bus, stream)
-        await persist(lambda: consumer.open(after, subject))  # noqa: B023
+        consumer = await persist(partial(_open, bus, stream, after, subject))
         try:
             with suppress(Unreachable):
                 while (messages := await consumer.read()) is not None:
@@ -143,8 +175,7 @@ async def scan(
             return
         if (tries := tries + 1) > _SCAN_TRIES:
             raise Unreachable(f"NATS stopped answering while {stream} was being read")
-        consumer = _Consumer(bus, stream)
-        await consumer.open(after, subject)
+        consumer = await _open(bus, stream, after, subject)
         try:
             while after < end and (messages := await consumer.read()):
                 tries = 0
