@@ -72,6 +72,7 @@ class BlockingClient:
     resume = _call(Client.resume)
     status = _call(Client.status)
     agents = _call(Client.agents)
+    config = _call(Client.config)
     apply = _call(Client.apply)
     add_agent = _call(Client.add_agent)
     add_route = _call(Client.add_route)

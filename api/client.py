@@ -23,12 +23,13 @@ from routebook.publishing import (
     TaskFields,
     TaskLike,
     Trace,
+    check_route,
     prepare,
 )
 from routebook.schemas import control
 from routebook.schemas.errors import DamagedLog, IdConflict, InvalidInput, TimedOut
 from routebook.schemas.messages import Decision, Progress, Result
-from routebook.schemas.subjects import is_plain, key_of
+from routebook.schemas.subjects import key_of
 from routebook.schemas.tasks import check_id, task_sha256
 from routebook.waiting import Waiters
 
@@ -118,43 +119,37 @@ class Client:
             finally:
                 ending.cancel()
 
-    async def decisions(
-        self, durable: str | None = None, *, route: str | None = None, since: Since = None
+    def decisions(
+        self,
+        durable: str | None = None,
+        *,
+        route: str | None = None,
+        since: Since = None,
+        count: int | None = None,
     ) -> AsyncGenerator[Decision, None]:
-        """Every stored Decision (or those `since` a time), and then each new one.
+        """Every stored Decision (or those `since` a time), then each new one, up to `count`.
 
         Under a `durable` name NATS keeps the place. A Decision counts as handled once the loop
         asks for the next, so the last one before a crash or a `break` comes again.
         """
-        if route and not is_plain(route):
-            raise InvalidInput(f"{route!r} is not a route's name")
-        names = self._bus.names
-        feed = self._feeds.read(
-            names.decision_stream, route and names.decisions(route), durable, since
-        )
-        async with aclosing(feed):
-            async for data in feed:
-                try:
-                    decision = _decode_decision(data)
-                except ValueError:
-                    logger.warning("skipped a message that is not a Decision")
-                    continue
-                yield decision
 
-    async def results(
-        self, durable: str | None = None, *, since: Since = None
+        async def decode(data: bytes) -> Decision:
+            return _decode_decision(data)
+
+        names = self._bus.names
+        subject = names.decisions(check_route(route)) if route else None
+        return self._feeds.read(names.decision_stream, subject, decode, durable, since, count)
+
+    def results(
+        self, durable: str | None = None, *, since: Since = None, count: int | None = None
     ) -> AsyncGenerator[Result, None]:
         """Like `decisions`, for Results. Erased ones are left out."""
-        feed = self._feeds.read(self._bus.names.result_stream, None, durable, since)
-        async with aclosing(feed):
-            async for data in feed:
-                try:
-                    result = await self._whole(data)
-                except ValueError:
-                    logger.warning("skipped a message that is not a Result")
-                    continue
-                if result.status != "erased":
-                    yield result
+
+        async def decode(data: bytes) -> Result | None:
+            result = await self._whole(data)
+            return None if result.status == "erased" else result
+
+        return self._feeds.read(self._bus.names.result_stream, None, decode, durable, since, count)
 
     async def cancel(self, task_id: str) -> control.Canceled:
         """Stops a task. One that an agent has begun ends as that agent says."""
@@ -212,13 +207,28 @@ class Client:
     async def agents(self) -> list[control.AgentStatus]:
         return (await self.status()).agents
 
+    async def config(self) -> dict[str, Any]:
+        """The configuration in force, in the shape of `routebook.toml`, and its `revision`."""
+        from routebook.replay.states import load_state
+        from routebook.schemas.config import config_dict
+
+        registry = (await load_state(self._bus)).registry
+        tables = config_dict(registry.agents.values(), registry.routes.values(), registry.settings)
+        return {"revision": registry.revision, **tables}
+
     async def apply(
-        self, file: str | Path, *, prune: bool = False, by: str | None = None, message: str = ""
+        self,
+        file: str | Path | control.Apply,
+        *,
+        prune: bool = False,
+        by: str | None = None,
+        message: str = "",
     ) -> control.Applied:
         """Applies a `routebook.toml` as one revision. Only `prune` removes what it leaves out."""
         from routebook.configs import read_config
 
-        return await self._apply(read_config(file), prune=prune, by=by, message=message)
+        config = file if isinstance(file, control.Apply) else read_config(file)
+        return await self._apply(config, prune=prune, by=by, message=message)
 
     async def add_agent(self, /, name: str, url: str, **options: Any) -> control.Applied:
         """Adds or replaces an agent. `options` are the keys of its table in `routebook.toml`."""

@@ -1,10 +1,12 @@
 """Follows the stream of Decisions or of Results, from a time or from a saved place."""
 
 import asyncio
+import logging
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
 from datetime import UTC, datetime, timedelta
+from typing import TypeVar
 
 import msgspec
 import nats.errors
@@ -17,6 +19,7 @@ from routebook.schemas.errors import InvalidInput, Refused, Unreachable
 from routebook.schemas.limits import MIB, NAME_CHARS
 from routebook.schemas.subjects import is_plain
 
+T = TypeVar("T")
 Since = datetime | timedelta | None
 
 _NS = 10**9
@@ -24,6 +27,8 @@ _BATCH = 64
 _PULL_S = 2
 _ACK_WAIT_S = 10  # how long a reader that has died keeps its messages from the next
 _HOLD_S = 3
+
+logger = logging.getLogger("routebook")
 
 
 def _moment(since: datetime | timedelta) -> datetime:
@@ -65,25 +70,47 @@ class Feeds:
         self._durables: set[_Durable] = set()
 
     async def read(
-        self, stream: str, subject: str | None, durable: str | None, since: Since
-    ) -> AsyncGenerator[bytes, None]:
+        self,
+        stream: str,
+        subject: str | None,
+        decode: Callable[[bytes], Awaitable[T | None]],
+        durable: str | None,
+        since: Since,
+        count: int | None,
+    ) -> AsyncGenerator[T, None]:
+        """Yields what `decode` makes of each message, unless that is None."""
         after = await sequence_before(self._bus, stream, None if durable else since)
-        if durable is None:
-            async with aclosing(follow(self._bus, stream, after, subject)) as pages:
-                async for page in pages:
-                    for message in page:
-                        yield message.data
-            return
-        consumer = _Durable(self._bus, stream, durable, subject, since)
-        self._durables.add(consumer)
-        try:
-            await consumer.open()
-            while True:
-                yield await consumer.peek()
-                await consumer.acknowledge()
-        finally:
-            await consumer.close()
-            self._durables.discard(consumer)
+        async with AsyncExitStack() as stack:
+            consumer = None
+            if durable is None:
+                messages = self._follow(stream, subject, after)
+            else:
+                self._durables.add(consumer := _Durable(self._bus, stream, durable, subject, since))
+                stack.callback(self._durables.discard, consumer)
+                stack.push_async_callback(consumer.close)
+                messages = consumer.messages()
+            stack.push_async_callback(messages.aclose)
+            yielded = 0
+            while count is None or yielded < count:
+                data = await anext(messages)
+                try:
+                    item = await decode(data)
+                except ValueError:
+                    logger.warning("skipped a message in %s that Routebook did not write", stream)
+                    item = None
+                if item is not None:
+                    yield item
+                    yielded += 1
+                if consumer:
+                    await consumer.acknowledge()
+
+    async def _follow(
+        self, stream: str, subject: str | None, after: int
+    ) -> AsyncGenerator[bytes, None]:
+        async with aclosing(follow(self._bus, stream, after, subject)) as pages:
+            async for page in pages:
+                for message in page:
+                    yield message.data
 
     async def close(self) -> None:
         for consumer in list(self._durables):
@@ -106,12 +133,15 @@ class _Durable:
         self._stack = AsyncExitStack()
         self._closing = asyncio.Lock()
 
-    async def open(self) -> None:
+    async def messages(self) -> AsyncGenerator[bytes, None]:
+        """Acknowledge each before asking for the next."""
         await self._declare()
         subscription = await self._bus.connection.subscribe(self._inbox, cb=self._on_message)
         self._stack.push_async_callback(self._hand_back)
         self._stack.push_async_callback(subscription.drain)
         self._stack.callback(asyncio.create_task(self._keep_holding()).cancel)
+        while True:
+            yield await self._peek()
 
     async def close(self) -> None:
         async with self._closing:
@@ -119,7 +149,7 @@ class _Durable:
                 async with asyncio.timeout(_PULL_S):
                     await self._stack.aclose()
 
-    async def peek(self) -> bytes:
+    async def _peek(self) -> bytes:
         while not self._held:
             self._heard = asyncio.get_running_loop().create_future()
             try:
@@ -175,7 +205,7 @@ class _Durable:
         elif status.get("Status") == "408" or "MaxBytes" in status.get("Description", ""):
             self._asked = 0
         else:
-            return  # trouble, which `peek` mends once it has heard nothing for a while
+            return  # trouble, which `_peek` mends once it has heard nothing for a while
         if not self._heard.done():
             self._heard.set_result(None)
 
@@ -191,3 +221,4 @@ class _Durable:
         # With a reply, so that the next reader starts only once these are first in line.
         replies = [await self._bus.send(message.reply, b"-NAK") for message in self._held]
         await asyncio.gather(*replies, return_exceptions=True)
+        await self._bus.connection.flush()

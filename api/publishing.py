@@ -53,9 +53,14 @@ class Outgoing(msgspec.Struct, frozen=True):
     id_is_new: bool  # nobody can have used it before
 
 
-def prepare(task: TaskLike, route: str | None, overrides: Mapping[str, Any]) -> Outgoing:
-    if route and not (is_plain(route) and len(route) <= NAME_CHARS):
+def check_route(route: str) -> str:
+    if not is_plain(route) or len(route) > NAME_CHARS:
         raise InvalidInput(f"{route!r} is not a route's name; those have letters, digits, - and _")
+    return route
+
+
+def prepare(task: TaskLike, route: str | None, overrides: Mapping[str, Any]) -> Outgoing:
+    route = check_route(route) if route else DEFAULT_ROUTE
     fields = {**_fields_of(task), **overrides}
     if id_is_new := fields.get("id") in (None, ""):
         fields["id"] = secrets.token_hex(12)
@@ -74,7 +79,7 @@ def prepare(task: TaskLike, route: str | None, overrides: Mapping[str, Any]) -> 
         )
     checked = parse_task(data)
     assert checked.id
-    return Outgoing(checked.id, route or DEFAULT_ROUTE, checked, data, id_is_new)
+    return Outgoing(checked.id, route, checked, data, id_is_new)
 
 
 def _fields_of(task: object) -> Mapping[str, Any]:

@@ -20,13 +20,23 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         # demo, init, up
     },
     "Tasks": {
-        # send, watch, cancel, retry, feedback
+        "send": ("send:send", "Publish a task, or a file of them, and print the answers"),
+        "result": ("send:result", "Print the Result of a task that was sent earlier"),
+        "watch": ("watch:watch", "Follow decisions or results"),
+        "cancel": ("tasks:cancel", "Stop a task"),
+        "retry": ("tasks:retry", "Send a task again under a new id"),
+        "feedback": ("tasks:feedback", "Record a misroute, rerun it, or teach the router"),
     },
     "Operate": {
-        # apply, config, history, agents, status, pause, resume
+        "apply": ("config:apply", "Put a file's agents and routes in force"),
+        "config": ("config:config", "Print the agents and routes in force"),
+        "status": ("status:status", "Show health, backlog, disk use and durability"),
+        "pause": ("status:pause", "Send an agent no more tasks for now"),
+        "resume": ("status:resume", "Send a paused agent tasks again"),
     },
     "Audit": {
         # explain, replay, export, report, checkpoint, verify, erase
+        "erase": ("tasks:erase", "Remove a task's content; its decisions still replay"),
     },
     "Tools": {
         "completion": ("completion:completion", "Print a script for tab completion in a shell"),

@@ -38,11 +38,15 @@ def warn(text: object, *, end: str = "\n") -> None:
 
 
 def print_json(value: object) -> None:
+    print(json_line(value), flush=True)
+
+
+def json_line(value: object) -> str:
     """One line of JSON, for anything that msgspec encodes."""
     import msgspec
 
     line = msgspec.json.Encoder(decimal_format="number").encode(value).decode()
-    print(_OBEYED_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line), flush=True)
+    return _OBEYED_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
 def console(*, stderr: bool = False) -> "Console":

@@ -1,0 +1,93 @@
+"""Shows Results to a person."""
+
+import sys
+
+from routebook.cli.printing import json_line, one_line, print_json, say, warn
+from routebook.schemas.messages import Progress, Result
+
+_NEXT_STEP = {
+    "unroutable": "`routebook explain` with its id shows why each agent was left out",
+    "undeliverable": "no agent received it, so `routebook retry` is safe",
+    "unknown": "the agent may have acted; check before `routebook retry`",
+}
+
+
+def succeeded(result: Result) -> bool:
+    """A question is an answer too: some agents end every turn with one."""
+    return result.status in ("completed", "input_required")
+
+
+def result_line(result: Result) -> str:
+    words = result.error.message if result.error else result.text
+    return "  ".join(
+        [
+            one_line(result.task_id),
+            f"{result.status:<14}",
+            one_line(result.agent or "-"),
+            one_line(words[:2000], 200),
+        ]
+    )
+
+
+class Answer:
+    """One task's answer goes to standard output, and all that is said about it to stderr."""
+
+    def __init__(self, *, json: bool) -> None:
+        self._json = json
+        # A chunk can be missed. A pipe gets only the Result, so that what it holds is whole.
+        self._streams = sys.stdout.isatty() and not json
+        self._write_chunk = say if self._streams else warn
+        self._chunks: list[str] = []
+        self._in_line = False
+
+    def show(self, progress: Progress) -> None:
+        if progress.kind == "chunk" and progress.text:
+            self._chunks.append(progress.text)
+            self._write_chunk(progress.text, end="")
+            self._in_line = not progress.text.endswith("\n")
+        elif progress.text:
+            self._end_line()
+            warn(one_line(f"{progress.agent}: {progress.text}"))
+
+    def finish(self, result: Result) -> int:
+        """Returns the exit status."""
+        self._end_line()
+        if self._json:
+            print_json(result)
+        else:
+            if result.text and not (self._streams and "".join(self._chunks) == result.text):
+                say(result.text)
+            _print_other_parts(result)
+            warn(_ending(result))
+        return 0 if succeeded(result) else 1
+
+    def _end_line(self) -> None:
+        if self._in_line:
+            self._write_chunk("")
+            self._in_line = False
+
+
+def _print_other_parts(result: Result) -> None:
+    for holder in [*result.artifacts, result.message or {}]:
+        for part in holder.get("parts") or ():
+            if "data" in part:
+                print(json_line(part["data"]))
+            elif "url" in part or "raw" in part:
+                place = part.get("url") or "its bytes are in the Result; use --json"
+                say(one_line(f"file {part.get('filename', '')}: {place}"))
+
+
+def _ending(result: Result) -> str:
+    facts = [result.status, result.agent, f"task {result.task_id}"]
+    if result.duration_ms is not None:
+        facts.append(f"{result.duration_ms:,} ms")
+    lines = [one_line(" · ".join(filter(None, facts)))]
+    if result.error:
+        lines.append(result.error.message)
+    if result.status in ("input_required", "auth_required"):
+        lines.append(
+            f"answer with --conversation {one_line(result.conversation)}"
+            if result.conversation
+            else "to be able to answer an agent's question, send with --conversation NAME"
+        )
+    return "\n".join(filter(None, [*lines, _NEXT_STEP.get(result.status)]))
