@@ -48,12 +48,14 @@ class Contest:
         self.fits = None
         self.ranking, self.marks = self._terms.standings.current(self._state.history)
 
+    def outages(self) -> dict[str, Reason]:
+        state = self._state
+        return {name: why for name in (*state.down, *state.paused) if (why := state.outage(name))}
+
     def pass_over_outages(self) -> None:
         """With none left, all stay in: the task then waits for the best of them."""
-        state = self._state
-        if not (state.down or state.paused):
+        if not (out := self.outages()):
             return
-        out = {name: why for name in (*state.down, *state.paused) if (why := state.outage(name))}
         ready = [entry for entry in self.ranking if entry[1] not in out]
         if 0 < len(ready) < len(self.ranking):
             self._rejected += [(name, out[name]) for _, name in self.ranking if name in out]

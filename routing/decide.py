@@ -13,10 +13,10 @@ from routebook.routing.discover import relevant, share_fits
 from routebook.routing.state import State
 from routebook.routing.terms import Terms, terms_of
 from routebook.schemas.choices import Advice, Choice, Marks, Observations, Request
+from routebook.schemas.limits import STRATEGY_CANDIDATES
 from routebook.schemas.rules import ONE, Tiebreaker
 
 _OFFERED_WHEN_NONE_FITS = 8
-_OFFERED_TO_A_STRATEGY = 100
 
 
 class WantMatch(Struct, frozen=True):
@@ -33,6 +33,7 @@ class WantAdvice(Struct, frozen=True):
     strategy: str
     relevant: tuple[Marks, ...]  # what the built-in stages found, best first
     others: tuple[Marks, ...]  # allowed by skills and trust, but not found relevant
+    unavailable: frozenset[str] = frozenset()  # down or paused
 
 
 Want = WantMatch | WantVerdict | WantAdvice
@@ -153,10 +154,11 @@ def _when_none_fits(contest: Contest, terms: Terms, observed: Observations) -> C
 def _advised(contest: Contest, terms: Terms, observed: Observations) -> Choice | Want:
     advice = observed.advice
     if advice is None:
-        found = contest.leaders(_OFFERED_TO_A_STRATEGY)
+        found = contest.leaders(STRATEGY_CANDIDATES)
         rest = [name for name in contest.by_fit() if name not in contest.marks]
-        others = map(contest.score, rest[: _OFFERED_TO_A_STRATEGY - len(found)])
-        return WantAdvice(terms.route.strategy or "", tuple(found), tuple(others))
+        others = map(contest.score, rest[: STRATEGY_CANDIDATES - len(found)])
+        out = frozenset(contest.outages())
+        return WantAdvice(terms.route.strategy or "", tuple(found), tuple(others), out)
 
     if cause := _fault(advice, terms):
         built_in = _settle(contest, terms, observed)

@@ -42,6 +42,10 @@ class Registry(Struct, frozen=True, dict=True):
         return {}
 
     @cached_property
+    def by_uri(self) -> dict[str, str]:
+        return {agent.uri: name for name, agent in self.agents.items()}
+
+    @cached_property
     def labels(self) -> dict[str, frozenset[str]]:
         """For each agent, the names that a required or preferred skill may call it by."""
         return {

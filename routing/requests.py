@@ -22,7 +22,7 @@ def request_of(
 
     pin = task.agent
     if pin is not None and pin not in registry.agents:
-        pin = next((a.name for a in registry.agents.values() if a.uri == pin), UNKNOWN_NAME)
+        pin = registry.by_uri.get(pin, UNKNOWN_NAME)
     context = task.context if isinstance(task.context, dict) else {}
     text = text_of(task)
     return Request(

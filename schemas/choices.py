@@ -55,6 +55,11 @@ class Tokens(Struct, frozen=True):
     input: int
     output: int
 
+    @classmethod
+    def of(cls, input: int | None, output: int | None) -> "Tokens":
+        """From counts that an outsider reported."""
+        return cls(*(min(max(0, int(count or 0)), 10**9) for count in (input, output)))
+
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
     """What an LLM said. With neither `pick` nor `failure`, it said that no agent fits."""

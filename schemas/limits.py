@@ -13,3 +13,5 @@ CARD_BYTES = 512 * KIB  # an agent's registration must fit in one log message
 REQUEST_BYTES = 64 * MIB  # a control request or reply, over all its parts
 AGENTS = 10_000
 ROUTES = 1_000
+STRATEGY_CANDIDATES = 100  # offered to a strategy, and ranked by it
+WORDS_CHARS = 2_000  # of an LLM's or a strategy's reasoning

@@ -65,5 +65,9 @@ class Names:
     def strategy(self, name: str) -> str:
         return f"{self.namespace}.strategy.{name}"
 
+    def is_strategy(self, subject: str) -> bool:
+        prefix = self.strategy("")
+        return subject.startswith(prefix) and all(map(is_plain, subject[len(prefix) :].split(".")))
+
     def orders(self, dispatcher: str) -> str:
         return f"{self.namespace}.internal.orders.{dispatcher}"

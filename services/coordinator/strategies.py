@@ -1,0 +1,110 @@
+"""Asks a route's custom strategy. Whatever happens, the outcome is Advice."""
+
+import asyncio
+
+import msgspec
+
+from routebook.log.bus import Bus, NoResponders
+from routebook.log.control import call
+from routebook.routing.decide import WantAdvice
+from routebook.routing.decisions import score_of
+from routebook.routing.registry import Registry
+from routebook.schemas.agents import Card
+from routebook.schemas.choices import UNKNOWN_NAME, Advice, Marks, Tokens
+from routebook.schemas.errors import Refused, RoutebookError
+from routebook.schemas.limits import MESSAGE_BYTES, STRATEGY_CANDIDATES, WORDS_CHARS
+from routebook.schemas.messages import Task
+from routebook.schemas.rules import ONE, Route, Tiebreaker
+from routebook.schemas.strategy import Answer, Candidate, Locate, Location, Question
+from routebook.services.coordinator.prompt import clip
+
+
+async def consult(
+    bus: Bus, want: WantAdvice, task_id: str, task: Task, route: Route, registry: Registry
+) -> tuple[Advice, str]:
+    """The advice, and the strategy's reasoning or the cause of its failure."""
+    name, timeout_s = want.strategy, route.strategy_timeout_ms / 1000
+    question = _question(want, msgspec.structs.replace(task, id=task_id), route, registry)
+    try:
+        async with asyncio.timeout(timeout_s):
+            answer = await _put(bus, bus.names.strategy(name), question, timeout_s)
+    except NoResponders:
+        return Advice(failure="absent"), f"No strategy server has registered {name}."
+    except TimeoutError:
+        return Advice(failure="timeout"), f"{name} did not answer in {timeout_s:g} s."
+    except Refused as error:
+        return Advice(failure="error"), clip(f"{name}: {error}.", WORDS_CHARS)
+    except RoutebookError as error:
+        return Advice(failure="unreachable"), clip(f"{name}: {error}.", WORDS_CHARS)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        words = f"The reply of {name} is not an answer: {error}."
+        return Advice(failure="bad_reply"), clip(words, WORDS_CHARS)
+    return _advice(answer, registry), clip(answer.reasoning, WORDS_CHARS)
+
+
+async def _put(bus: Bus, subject: str, question: Question, timeout_s: float) -> Answer:
+    body = msgspec.json.encode(question)
+    if len(body) > MESSAGE_BYTES:
+        subject = (await call(bus, subject, Locate(), Location, timeout_s)).subject
+        if not bus.names.is_strategy(subject):
+            raise Refused("its server named a subject that is not a strategy's")
+    return await call(bus, subject, msgspec.Raw(body), Answer, timeout_s)
+
+
+def _question(want: WantAdvice, task: Task, route: Route, registry: Registry) -> Question:
+    def candidate(marks: Marks, relevant: bool) -> Candidate:
+        agent = registry.agents[marks.agent]
+        card = agent.card or Card()
+        skills = [
+            {"id": s.id, "name": s.name, "description": s.description, "tags": s.tags}
+            for s in card.skills
+        ]
+        return Candidate(
+            agent.name,
+            agent.uri,
+            {"name": card.name or agent.name, "description": card.description, "skills": skills},
+            [skill.id for skill in agent.all_skills],
+            list(agent.reasoning_modes),
+            agent.cost_class,
+            agent.latency_class,
+            agent.trust_domain,
+            relevant,
+            agent.name not in want.unavailable,
+            score_of(marks),
+        )
+
+    return Question(
+        task,
+        route.name,
+        list(dict.fromkeys([*route.required_skills, *(task.required_skills or ())])),
+        list(dict.fromkeys([*route.preferred_skills, *(task.preferred_skills or ())])),
+        route.trust_domain or task.trust_domain,
+        {name: weight / ONE for name, weight in msgspec.structs.asdict(route.weights).items()},
+        (route.tiebreaker or Tiebreaker()).threshold / ONE,
+        route.tiebreaker.model if route.tiebreaker else None,
+        route.strategy_timeout_ms,
+        [candidate(m, True) for m in want.relevant] + [candidate(m, False) for m in want.others],
+    )
+
+
+def _advice(answer: Answer, registry: Registry) -> Advice:
+    """Holds configured names and bounded numbers alone, since it enters the log."""
+
+    def name_of(uri: str) -> str:
+        return registry.by_uri.get(uri) or (uri if uri in registry.agents else UNKNOWN_NAME)
+
+    ranking: dict[str, int] = {}
+    for uri, composite in answer.ranking[:STRATEGY_CANDIDATES]:
+        ranking.setdefault(name_of(uri), _fraction(composite))
+    picked, spent = answer.selected_uri if answer.decided else None, answer.tiebreaker_tokens
+    return Advice(
+        tuple(ranking.items()),
+        answer.decided,
+        None if picked is None else name_of(picked),
+        _fraction(answer.confidence),
+        tokens=Tokens.of(spent.get("input"), spent.get("output")) if spent else None,
+    )
+
+
+def _fraction(value: float) -> int:
+    return round(min(1.0, max(0.0, value)) * ONE)
