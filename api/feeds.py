@@ -24,7 +24,8 @@ Since = datetime | timedelta | None
 
 _NS = 10**9
 _BATCH = 64
-_PULL_S = 2
+_PULL_S = 0.25  # closing waits this long at most
+_SILENCE_S = 3
 _ACK_WAIT_S = 10  # how long a reader that has died keeps its messages from the next
 _HOLD_S = 3
 
@@ -132,34 +133,38 @@ class _Durable:
         self._heard: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stack = AsyncExitStack()
         self._closing = asyncio.Lock()
+        self._closed = False
 
     async def messages(self) -> AsyncGenerator[bytes, None]:
         """Acknowledge each before asking for the next."""
         await self._declare()
-        subscription = await self._bus.connection.subscribe(self._inbox, cb=self._on_message)
+        await self._stack.enter_async_context(self._bus.listening(self._inbox, self._on_message))
         self._stack.push_async_callback(self._hand_back)
-        self._stack.push_async_callback(subscription.drain)
         self._stack.callback(asyncio.create_task(self._keep_holding()).cancel)
         while True:
             yield await self._peek()
 
     async def close(self) -> None:
+        self._closed = True
         async with self._closing:
             with suppress(nats.errors.Error, Unreachable, TimeoutError):
-                async with asyncio.timeout(_PULL_S):
+                async with asyncio.timeout(_SILENCE_S):
                     await self._stack.aclose()
 
     async def _peek(self) -> bytes:
-        while not self._held:
+        while self._closed or not self._held:
+            if self._closed:
+                raise Unreachable("the client was closed")
             self._heard = asyncio.get_running_loop().create_future()
             try:
                 with self._bus.failing_if_denied(self._pull_subject, self._heard):
                     await self._pull()
-                    async with asyncio.timeout(_PULL_S + 1):
+                    async with asyncio.timeout(_SILENCE_S):
                         await self._heard
+            except Refused:
+                self._asked = 0
+                raise
             except (TimeoutError, Unreachable):
-                if self._bus.connection.is_closed:
-                    raise Unreachable("the client was closed") from None
                 self._asked = 0
                 await asyncio.sleep(0.1)
                 with suppress(Unreachable):
@@ -194,7 +199,7 @@ class _Durable:
         if self._asked <= 0:
             self._asked = _BATCH
             size_bytes = max(8 * MIB, 2 * self._bus.connection.max_payload)
-            pull = {"batch": _BATCH, "max_bytes": size_bytes, "expires": _PULL_S * _NS}
+            pull = {"batch": _BATCH, "max_bytes": size_bytes, "expires": int(_PULL_S * _NS)}
             await self._bus.tell(self._pull_subject, msgspec.json.encode(pull), reply=self._inbox)
 
     async def _on_message(self, message: Msg) -> None:
@@ -218,6 +223,11 @@ class _Durable:
                     await self._bus.tell(message.reply, b"+WPI")
 
     async def _hand_back(self) -> None:
+        # The server may serve an open request even after we have left, and a message sent there
+        # would come again only later, and out of order.
+        while self._asked > 0:
+            self._heard = asyncio.get_running_loop().create_future()
+            await self._heard
         # With a reply, so that the next reader starts only once these are first in line.
         replies = [await self._bus.send(message.reply, b"-NAK") for message in self._held]
         await asyncio.gather(*replies, return_exceptions=True)

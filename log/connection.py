@@ -96,7 +96,8 @@ class Link:
         return Unreachable(f"cannot reach NATS at {self.settings.address} ({cause}); {mend}")
 
     async def _on_error(self, error: Exception) -> None:
-        self._last_error = error
+        if "uthoriz" not in str(self._last_error):  # the next try may be reset without a word
+            self._last_error = error
         denied = re.search(r'(?i)permissions violation for \w+ to "([^"]*)"', str(error))
         if self.bus and denied:
             self.bus.deny(denied[1])

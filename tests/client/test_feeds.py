@@ -50,6 +50,13 @@ async def test_a_durable_reader_goes_on_from_its_unfinished_result(desk, nats_ur
         assert await ids(book.results("reader", count=70)) == names[80:]
 
 
+async def test_leaving_with_a_request_open_keeps_the_order(book, desk):
+    await desk.store("a", "b")
+    assert await ids(book.results("reader", count=1)) == ["a"]
+    await desk.store("c")
+    assert await ids(book.results("reader", count=2)) == ["b", "c"]
+
+
 async def test_a_slow_reader_gets_nothing_twice(book, desk, monkeypatch):
     monkeypatch.setattr(feeds, "_ACK_WAIT_S", 2)
     monkeypatch.setattr(feeds, "_HOLD_S", 0.05)
