@@ -22,10 +22,14 @@ if TYPE_CHECKING:
         Unreachable,
     )
     from routebook.schemas.messages import Decision, Progress, Result, Task
+    from routebook.strategy import AgentCandidate, CoordinatorStrategy
+    from routebook.strategy_server import StrategyServer
 
 __all__ = [
+    "AgentCandidate",
     "BlockingClient",
     "Client",
+    "CoordinatorStrategy",
     "DamagedLog",
     "Decision",
     "IdConflict",
@@ -36,6 +40,7 @@ __all__ = [
     "Refused",
     "Result",
     "RoutebookError",
+    "StrategyServer",
     "Task",
     "TimedOut",
     "Unreachable",
@@ -46,6 +51,8 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(__all__, "schemas.errors"),
     **dict.fromkeys(("Decision", "Progress", "Result", "Task"), "schemas.messages"),
+    **dict.fromkeys(("AgentCandidate", "CoordinatorStrategy"), "strategy"),
+    "StrategyServer": "strategy_server",
     "BlockingClient": "blocking",
     "Client": "client",
     "connect": "connecting",

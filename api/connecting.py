@@ -14,17 +14,17 @@ class Connection:
     """Gives a Client to `async with`, and a BlockingClient to `with`."""
 
     def __init__(self, settings: NatsSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._clients: list[AsyncExitStack] = []
         self._blocking_clients: list[BlockingClient] = []
 
     def blocking(self) -> BlockingClient:
         """A client that outlasts a notebook's cell. End it with `close()`."""
-        return BlockingClient(self._settings)
+        return BlockingClient(self.settings)
 
     async def __aenter__(self) -> Client:
         stack = AsyncExitStack()
-        client = await stack.enter_async_context(open_client(self._settings))
+        client = await stack.enter_async_context(open_client(self.settings))
         self._clients.append(stack)
         return client
 
