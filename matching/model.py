@@ -3,21 +3,23 @@
 import hashlib
 import logging
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from routebook.matching.evidence import Floats
 from routebook.schemas.errors import RoutebookError
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 MAX_TOKENS = 128
+MIN_SCRIPT_PIECES = 200  # a vocabulary with fewer can only spell a script out, letter by letter
 
 _WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-Floats = NDArray[np.float32]
 
 
 class ModelUnavailable(RoutebookError):
@@ -41,8 +43,25 @@ class SentenceModel:
         self._tokenizer = Tokenizer.from_file(str(tokenizer))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(MAX_TOKENS)
+        pieces = (
+            piece for piece in self._tokenizer.get_vocab() if len(piece.lstrip("#\u2581")) > 1
+        )
+        scripts = Counter(_script(piece[-1]) for piece in pieces)
+        self._scripts = {script for script, count in scripts.items() if count >= MIN_SCRIPT_PIECES}
         self._card_vectors: dict[str, Floats] = {}
         self.dimensions = len(self.encode("a first call shows that the files belong together"))
+
+    def can_read(self, text: str) -> bool:
+        """Whether most of the text's words are in a script that the model has words for."""
+        if text.isascii():
+            return "LATIN" in self._scripts
+        letters = [letter for letter in text if letter.isalpha()]
+        # A character of a wide script is a syllable or a word.
+        sizes = [3 if unicodedata.east_asian_width(letter) == "W" else 1 for letter in letters]
+        known = (
+            size for size, one in zip(sizes, letters, strict=True) if _script(one) in self._scripts
+        )
+        return 2 * sum(known) > sum(sizes)
 
     def encode(self, text: str) -> Floats:
         # One text a call: in a batch, int8 scaling would make a vector depend on its neighbours.
@@ -59,6 +78,11 @@ class SentenceModel:
         vectors = {t: known[t] if t in known else self.encode(t) for t in dict.fromkeys(texts)}
         self._card_vectors = vectors
         return np.array([vectors[t] for t in texts], np.float32).reshape(-1, self.dimensions)
+
+
+@lru_cache(4096)
+def _script(letter: str) -> str:
+    return unicodedata.name(letter, "").partition(" ")[0]
 
 
 def load_model(setting: str) -> SentenceModel | None:

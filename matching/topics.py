@@ -1,45 +1,110 @@
 """From agents' cards to topics: the things that a text can be about."""
 
-import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from routebook.schemas.agents import Agent, Skill
+import numpy as np
 
-_JOINT = re.compile(r"(?<=[a-z])(?=[A-Z])|[_-]+")
+from routebook.matching.passages import passages_of
+from routebook.matching.text import spaced, words_of
+from routebook.schemas.agents import Agent, Card, Skill
+
+MAX_TEXT_CHARS = 2_000
+MIN_EXAMPLES = 3  # what a topic needs to be contrasted with others
+MAX_CONTRASTED_TEXTS = 4_000  # learning the contrast takes cubic time
 
 
-@dataclass
+@dataclass(eq=False)
 class Topic:
-    """A skill id, or an agent that has no skills, with every text that describes it."""
+    """A skill id, an agent's description, its configured examples, or one taught example."""
 
-    skill: str
+    skill: str = ""
+    cards: frozenset[int] = frozenset()  # copies of one card have the same number
     agents: list[str] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
+    texts: dict[str, bool] = field(default_factory=dict)  # text: whether it is an example
+    counts_towards: list["Topic"] = field(default_factory=list)  # the best of these skills
+
+    @property
+    def has_examples(self) -> bool:
+        return sum(self.texts.values()) >= MIN_EXAMPLES
 
 
-def topics_of(agents: Iterable[Agent], taught: Mapping[str, Sequence[str]]) -> list[Topic]:
-    topics: dict[object, Topic] = {}
+class Topics:
+    """Every topic, in an order that does not depend on the registry's.
 
-    def add(key: object, skill: str, agent: Agent, texts: Iterable[str]) -> None:
-        topic = topics.setdefault(key, Topic(skill))
-        topic.agents.append(agent.name)
-        topic.texts += [text for text in texts if text.strip() and text not in topic.texts]
+    The first `contrasted` have enough examples to learn what sets each apart from the others.
+    """
 
-    for agent in sorted(agents, key=lambda agent: agent.name):
-        about = [*agent.examples]
-        if agent.card:
-            about.append(f"{_JOINT.sub(' ', agent.card.name)}: {agent.card.description}")
+    def __init__(self, agents: Iterable[Agent], taught: Mapping[str, Sequence[str]]) -> None:
+        found = _read_cards(sorted(agents, key=lambda agent: agent.name), taught)
+        rich = {topic for topic in found if topic.has_examples}
+        rich |= {topic for topic in found if not rich.isdisjoint(topic.counts_towards)}
+        if sum(len(topic.texts) for topic in rich) > MAX_CONTRASTED_TEXTS:
+            rich = set()
+        self.all = sorted(found, key=lambda topic: topic not in rich)
+        self.contrasted = len(rich)
+        self.texts = [text for topic in self.all for text in topic.texts]
+        self.sizes = np.array([len(topic.texts) for topic in self.all], np.intp)
+        self.topic_of_text = np.repeat(np.arange(len(self.all)), self.sizes)
+        self.contrasted_texts = int(self.sizes[: self.contrasted].sum())
+        self.example_rows = np.flatnonzero(
+            [
+                flag and enough
+                for t in self.all
+                for enough in [t.has_examples]
+                for flag in t.texts.values()
+            ]
+        )
+        groups: dict[frozenset[int], int] = {}
+        # Siblings are topics of exactly the same cards: mistaking one for another is harmless.
+        self.group = np.array([groups.setdefault(t.cards, len(groups)) for t in self.all], np.intp)
+
+
+def _read_cards(agents: list[Agent], taught: Mapping[str, Sequence[str]]) -> list[Topic]:
+    copies: dict[object, list[Agent]] = defaultdict(list)
+    for agent in agents:
+        copies[agent.profile].append(agent)
+    descriptions = Counter(first.card.description for first, *_ in copies.values() if first.card)
+    skills: dict[str, Topic] = {}
+    offering: dict[str, set[int]] = defaultdict(set)
+    others: list[Topic] = []
+    for number, alike in enumerate(copies.values()):
+        agent, names = alike[0], [each.name for each in alike]
+        own = []
         for skill in agent.all_skills:
-            skill_id = skill.id.casefold()
-            add(skill_id, skill_id, agent, [_heading(skill), *skill.examples])
-        first = agent.all_skills[0].id.casefold() if agent.all_skills else ""
-        add(agent.profile, first, agent, about)
-        for text in taught.get(agent.name, ()):
-            add((agent.name, text), "", agent, [text])
-    return [topic for topic in topics.values() if topic.texts]
+            key = skill.id.casefold()
+            topic = skills.setdefault(key, Topic(key))
+            topic.agents += names
+            topic.texts |= _texts([_heading(skill)], False) | _texts(skill.examples, True)
+            offering[key].add(number)
+            own.append(topic)
+        about = [_texts([text], False) for text in _introductions(agent.card, descriptions)]
+        card = frozenset([number])
+        others += [Topic("", card, names, t, own) for t in [*about, _texts(agent.examples, True)]]
+        for name in names:
+            lessons = sorted({passages_of(text)[0] for text in taught.get(name, ())})
+            others += [Topic("", card, [name], _texts([text], True)) for text in lessons]
+    for key, topic in skills.items():
+        topic.cards = frozenset(offering[key])
+        topic.texts = topic.texts or {key: False}
+    return [*skills.values(), *(topic for topic in others if topic.texts)]
+
+
+def _texts(texts: Iterable[str], are_examples: bool) -> dict[str, bool]:
+    cut = (text[:MAX_TEXT_CHARS] for text in texts)
+    return dict.fromkeys(filter(words_of, cut), are_examples)
 
 
 def _heading(skill: Skill) -> str:
-    parts = [skill.name or _JOINT.sub(" ", skill.id), skill.description, *skill.tags]
-    return ". ".join(dict.fromkeys(filter(None, parts)))
+    parts = [spaced(skill.name or skill.id), skill.description, *skill.tags]
+    return ". ".join(dict.fromkeys(filter(None, (part.rstrip(". ") for part in parts))))
+
+
+def _introductions(card: Card | None, descriptions: Counter[str]) -> list[str]:
+    if card is None:
+        return []
+    # Cards that describe themselves alike must tie, unless a text is about one's name.
+    if descriptions[card.description] > 1:
+        return [spaced(card.name), card.description]
+    return [f"{spaced(card.name)}: {card.description}"]

@@ -1,0 +1,31 @@
+"""What words and meaning each say about a text, in one shape so that the two can be blended."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from routebook.matching.sparse import Numbers
+
+Floats = NDArray[np.float32]
+
+WORDS_IN_CLOSENESS = 0.35
+WORDS_IN_CONTRAST = 0.2
+
+
+class Evidence(NamedTuple):
+    closeness: Floats  # to each topic, up to 1
+    contrast: Floats  # for each contrasted topic: near 1 for the right one, near 0 for the rest
+
+
+def blend(words: Evidence, meaning: Evidence) -> Evidence:
+    return Evidence(
+        WORDS_IN_CLOSENESS * words.closeness + (1 - WORDS_IN_CLOSENESS) * meaning.closeness,
+        WORDS_IN_CONTRAST * words.contrast + (1 - WORDS_IN_CONTRAST) * meaning.contrast,
+    )
+
+
+def held_out_cosine(with_sum: Numbers, sum_length: Numbers) -> Floats:
+    """A unit vector's cosine with the others in a sum, from its product with the whole sum."""
+    others_length = np.sqrt(np.maximum(sum_length**2 - 2 * with_sum + 1, 1e-6))
+    return np.asarray((with_sum - 1) / others_length, np.float32)

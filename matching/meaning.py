@@ -1,0 +1,45 @@
+"""Compares a text with every topic by a sentence model's vectors."""
+
+import numpy as np
+
+from routebook.matching.contrast import learn_contrast
+from routebook.matching.evidence import Evidence, Floats, held_out_cosine
+from routebook.matching.model import SentenceModel
+from routebook.matching.text import gist_of, trimmed
+from routebook.matching.topics import Topics
+
+RIDGE = 0.1
+SIBLING_SHARE = 0.25
+SHARPNESS = 2.0
+
+
+class MeaningIndex:
+    def __init__(self, topics: Topics, model: SentenceModel) -> None:
+        self._model = model
+        # A long description is met halfway: tasks of its length are read by their gist.
+        forms = [form(text) for text in topics.texts for form in (trimmed, gist_of)]
+        both = model.encode_cards(forms)
+        vectors = _unit(both[::2] + both[1::2])
+        sums = np.add.reduceat(vectors, topics.sizes.cumsum() - topics.sizes)
+        self._centres = _unit(sums)
+        own = sums[topics.topic_of_text]
+        closeness = held_out_cosine((vectors * own).sum(axis=1), np.linalg.norm(own, axis=1))
+        self._contrasted = vectors[: topics.contrasted_texts].copy()
+        similarity = _kernel(self._contrasted @ self._contrasted.T)
+        self._contrast, contrast = learn_contrast(topics, similarity, RIDGE, SIBLING_SHARE)
+        # For each of the cards' texts, the evidence for its topic had it been left out.
+        self.held_out = Evidence(closeness, contrast)
+
+    def compare(self, text: str) -> Evidence:
+        vector = self._model.encode(gist_of(text))
+        return Evidence(self._centres @ vector, _kernel(self._contrasted @ vector) @ self._contrast)
+
+
+def _kernel(cosines: Floats) -> Floats:
+    """Lets near examples count for much more than far ones."""
+    return np.exp(SHARPNESS * (cosines - 1)) - np.float32(np.exp(-SHARPNESS))
+
+
+def _unit(vectors: Floats) -> Floats:
+    lengths: Floats = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return vectors / np.maximum(lengths, 1e-9)

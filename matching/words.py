@@ -1,0 +1,119 @@
+"""Compares a text with every topic by the words that they share."""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+
+from routebook.matching.contrast import learn_contrast
+from routebook.matching.evidence import Evidence, Floats, held_out_cosine
+from routebook.matching.sparse import Numbers, Sparse, ranges
+from routebook.matching.text import fragments_of, is_content, stem_of, words_of
+from routebook.matching.topics import Topics
+
+COVERAGE_SHARE = 0.3  # of closeness; the rest is the cosine
+RIDGE = 1.0
+SIBLING_SHARE = 0.5
+FUNCTION_WEIGHT = 0.5
+FUNCTION_RARITY = 2.5  # a function word is never rarer than this, however few cards use it
+CACHE_BYTES = 64 << 20
+CACHE_WORDS = 50_000
+
+
+class WordIndex:
+    """TF-IDF over fragments of words.
+
+    Closeness is the cosine with a topic's centre, together with coverage: the share of the text's
+    content whose stems the topic has. Coverage lets two words find a long description.
+    Every score is a sum over the text's words, so each word's part is worked out once and kept.
+    """
+
+    def __init__(self, topics: Topics) -> None:
+        self._count = len(topics.all)
+        vocabulary: dict[str, int] = {}
+        self._fragments: dict[str, int] = {}
+        self._stems: dict[str, int] = {}
+        text, word = _number(map(words_of, topics.texts), vocabulary)
+        owner, fragment = _number(map(fragments_of, vocabulary), self._fragments)
+        _, stem = _number(([stem_of(each)] for each in vocabulary), self._stems)
+        content = np.array([is_content(each) for each in vocabulary], bool)
+
+        # From here on, an entry is one fragment of one word of one text.
+        sizes = np.bincount(owner, minlength=len(vocabulary))
+        entries = ranges((sizes.cumsum() - sizes)[word], sizes[word])
+        entry_text = text.repeat(sizes[word])
+        self._rarity = _rarity(fragment[entries], topics.group[topics.topic_of_text[entry_text]])
+        weights = _weights(self._rarity[fragment], sizes[owner], content[owner])
+        texts = Sparse(fragment[entries], entry_text, weights[entries], len(topics.texts))
+        texts.normalise_columns()
+
+        topic = topics.topic_of_text[texts.columns]
+        self._centres = Sparse(texts.rows, topic, texts.values, self._count)
+        with_sum = np.bincount(texts.columns, texts.values * self._centres.at(texts.rows, topic))
+        lengths = self._centres.normalise_columns()
+        cosine = held_out_cosine(with_sum, lengths[topics.topic_of_text])
+
+        topic = topics.topic_of_text[text]
+        self._stem_uses = Sparse(stem[word], topic, np.ones(len(word)), self._count)
+        mass = (np.bincount(owner, weights**2) * content)[word]
+        elsewhere = self._stem_uses.at(stem[word], topic) > 1
+        coverage = np.bincount(text, mass * elsewhere) / (np.bincount(text, mass) + 1e-9)
+        closeness = (1 - COVERAGE_SHARE) * cosine + COVERAGE_SHARE * coverage
+
+        self._contrasted = texts.first_columns(topics.contrasted_texts)
+        self._contrast, contrast = learn_contrast(
+            topics, self._contrasted.column_products(), RIDGE, SIBLING_SHARE
+        )
+        # For each of the cards' texts, the evidence for its topic had it been left out.
+        self.held_out = Evidence(closeness.astype(np.float32), contrast)
+        part_bytes = 4 * (2 * self._count + topics.contrasted + 3)
+        self._part = lru_cache(min(CACHE_WORDS, CACHE_BYTES // part_bytes))(self._work_out)
+
+    def compare(self, words: list[str]) -> tuple[Evidence, int]:
+        """The evidence of one or more words, and how many of them are content."""
+        total = np.add.reduce(list(map(self._part, words)))
+        mass, content_mass, content_words = total[-3:].tolist()
+        count, length = self._count, math.sqrt(mass)
+        closeness = total[:count] * ((1 - COVERAGE_SHARE) / length)
+        closeness += total[count : 2 * count] * (COVERAGE_SHARE / (content_mass or 1))
+        return Evidence(closeness, total[2 * count : -3] / length), int(content_words)
+
+    def _work_out(self, word: str) -> Floats:
+        """A word's part in each cosine, coverage and contrast, then in the three totals."""
+        count, content = self._count, is_content(word)
+        fragments = np.array([self._fragments.get(each, -1) for each in fragments_of(word)])
+        weights = _weights(self._rarity[fragments], len(fragments), content)
+        mass = weights @ weights
+        part = np.zeros(2 * count + self._contrast.shape[1] + 3, np.float32)
+        part[-3:] = mass, mass * content, content
+        if fragments.max() < 0:
+            return part
+        part[:count] = self._centres.add_rows(fragments, weights)
+        if content and (stem := self._stems.get(stem_of(word))) is not None:
+            start, stop = self._stem_uses.rows.searchsorted((stem, stem + 1))
+            part[count + self._stem_uses.columns[start:stop]] = mass
+        if self._contrast.size:
+            similarity = self._contrasted.add_rows(fragments, weights).astype(np.float32)
+            part[2 * count : -3] = similarity @ self._contrast
+        return part
+
+
+def _number(lists: Iterable[list[str]], numbers: dict[str, int]) -> tuple[Numbers, Numbers]:
+    """For each string in the lists: which list it is in, and its number, new or known."""
+    numbered = [[numbers.setdefault(each, len(numbers)) for each in one] for one in lists]
+    which = np.arange(len(numbered)).repeat([len(one) for one in numbered])
+    return which, np.array([number for one in numbered for number in one], np.intp)
+
+
+def _rarity(fragments: Numbers, groups: Numbers) -> Numbers:
+    """Each fragment's inverse frequency among groups of siblings; last, an unknown fragment's."""
+    group_count = groups.max() + 1
+    frequency = np.bincount(np.unique(fragments * group_count + groups) // group_count)
+    return np.asarray(1 + np.log((group_count + 1) / (np.append(frequency, 0) + 1)))
+
+
+def _weights(rarity: Numbers, word_size: Numbers | int, content: Numbers | bool) -> Numbers:
+    """A long word has more fragments, and must not weigh more for that."""
+    slight = FUNCTION_WEIGHT * np.minimum(rarity, FUNCTION_RARITY)
+    return np.where(content, rarity / np.sqrt(word_size), slight)
