@@ -60,9 +60,9 @@ Exit status: 0 fine, 1 the check or the task failed, 2 wrong use or bad input, 3
 """
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     try:
-        status = _run(sys.argv[1:])
+        status = _run(sys.argv[1:] if words is None else words)
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = 130

@@ -1,34 +1,32 @@
 """Durations and moments as people type them."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from typing import Literal
 
 from routebook.schemas.errors import InvalidInput
 
-_UNIT_S = {
-    **dict.fromkeys(("ms", "millisecond", "milliseconds"), 0.001),
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3_600),
-    **dict.fromkeys(("d", "day", "days"), 86_400),
-    **dict.fromkeys(("w", "week", "weeks"), 604_800),
+_UNIT_MS = {
+    **dict.fromkeys(("ms", "millisecond", "milliseconds"), 1),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1_000),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60_000),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3_600_000),
+    **dict.fromkeys(("d", "day", "days"), 86_400_000),
+    **dict.fromkeys(("w", "week", "weeks"), 604_800_000),
 }
-_TERM = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?) *([a-zA-Z]+) *")
+_TERM = r"([0-9]{1,20}(?:\.[0-9]{1,9})?) ?([a-zA-Z]+) ?"
 
 
 def parse_duration(text: str) -> timedelta:
-    """Reads `90s`, `1h30m` or `2 days`."""
-    terms = _TERM.findall(text[:100])
-    if any(unit == "M" for _, unit in terms):
-        raise InvalidInput(
-            f'"{text}" could mean months or minutes; use d for days or m for minutes'
-        )
-    if terms and not _TERM.sub("", text[:100]).strip() and len(text) <= 100:
-        try:
-            return timedelta(seconds=sum(float(n) * _UNIT_S[unit.lower()] for n, unit in terms))
-        except (KeyError, OverflowError):
-            pass
+    """Reads `90s`, `1h30m` or `2 days`. `6M` is refused: it may mean months."""
+    if re.fullmatch(f"({_TERM}){{1,6}}", text.strip()):
+        terms = re.findall(_TERM, text)
+        if len(terms) > 1 or terms[0][1] != "M":
+            with suppress(KeyError, OverflowError):
+                total_ms = sum(Decimal(number) * _UNIT_MS[unit.lower()] for number, unit in terms)
+                return timedelta(milliseconds=int(total_ms))
     raise InvalidInput(f'"{text}" is not a duration; use one such as 500ms, 30s, 5m, 2h or 7d')
 
 

@@ -1,0 +1,131 @@
+"""What every command shares. None of this needs a server."""
+
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import pytest
+
+from routebook.cli import COMMANDS
+from routebook.cli.files import read_lines
+from routebook.cli.printing import json_line, one_line, plain, print_table
+from routebook.schemas.errors import InvalidInput
+from routebook.schemas.times import parse_duration, parse_moment
+from tests.cli.running import run
+from tests.support.servers import free_port
+
+NAMES = [name for commands in COMMANDS.values() for name in commands]
+HOSTILE = "\x1b]0;x\x07 \x9b2J \r\u202e [bold]:smile:[/]"
+
+
+def test_the_first_help_page_lists_every_command_and_loads_none():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "routebook", "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert all(f"\n  {name} " in done.stdout for name in NAMES)
+    assert not any(library in done.stderr for library in ("cyclopts", "nats", "rich", "msgspec"))
+
+
+def test_send_loads_no_heavy_library():
+    words = ["send", "a", "--nats", f"nats://127.0.0.1:{free_port()}"]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "routebook", *words],
+        capture_output=True,
+        text=True,
+    )
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 3
+    assert "nats" in loaded
+    assert not loaded & {"aiohttp.client", "httpx", "pydantic", "numpy", "rich", "faststream"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_each_command_has_help(name):
+    done = await run(name, "--help")
+    assert done.status == 0
+    assert f"routebook {name}" in done.out
+
+
+async def test_version_and_completion():
+    assert (await run("--version")).out[0].isdigit()
+    assert "--trust-domain" in (await run("completion", "bash")).out
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["snd"], 'Did you mean "send"'),
+        (["send"], "give the task's text"),
+        (["send", " "], "text is missing or blank"),
+        (["send", "\udcff"], "cannot be written as JSON"),
+        (["send", "a", "--trust-domian", "x"], "--trust-domain"),
+        (["send", "a", "--context", "{a: 1}"], "--context is not JSON"),
+        (["send", "a", "--timeout", "soon"], "not a duration"),
+        (["send", "a", "--namespace", "A.b"], "the namespace is"),
+        (["send", "--file", "missing.jsonl"], "missing.jsonl: No such file"),
+        (["apply", "missing.toml"], "missing.toml: cannot read it"),
+        (["watch", "results", "--since", "01/02/2030"], "only one way"),
+        (["retry", "--status", "failed"], "both --status and --since"),
+        (["erase"], "id or --conversation"),
+    ],
+)
+async def test_wrong_use_is_one_line_and_status_2(words, cause):
+    done = await run(*words, "--nats", f"nats://127.0.0.1:{free_port()}")
+    assert (done.status, done.out) == (2, "")
+    assert cause in done.err
+    assert done.err.count("\n") == 1
+
+
+async def test_an_unreachable_server_is_status_3_and_shows_no_password():
+    done = await run("status", "--nats", f"nats://me:hunter2@127.0.0.1:{free_port()}")
+    assert done.status == 3
+    assert "cannot reach NATS" in done.err
+    assert "hunter2" not in done.err
+
+
+def test_text_stays_text(capsys):
+    assert plain(f"a\r\nb\t{HOSTILE}") == "a\nb\t\\x1b]0;x\\x07 \\x9b2J \\r\\u202e [bold]:smile:[/]"
+    assert one_line("ab\ncd", 4) == "ab …"
+    assert json_line(HOSTILE).isprintable()
+    assert json.loads(json_line(HOSTILE)) == HOSTILE
+    print_table(["name"], [[HOSTILE]])
+    assert one_line(HOSTILE) in capsys.readouterr().out
+
+
+def test_lines_are_read_as_people_save_them(tmp_path):
+    file = tmp_path / "rows.jsonl"
+    file.write_bytes(b"\xef\xbb\xbf1\r\n\r\n  \n2")
+    assert list(read_lines(file, msgspec.json.decode)) == [1, 2]
+    for content, cause in (b"1\n\n{", "line 3: "), ("1".encode("utf-16"), "is UTF-16"):
+        file.write_bytes(content)
+        with pytest.raises(InvalidInput, match=cause):
+            list(read_lines(file, msgspec.json.decode))
+
+
+@pytest.mark.parametrize("text", ["90m", "1h30m", "1H 30M", "1.5 hours", " 5400s"])
+def test_durations(text):
+    assert parse_duration(text) == timedelta(minutes=90)
+    span = parse_moment(text, "ahead") - parse_moment(text)
+    assert timedelta(minutes=179) < span < timedelta(minutes=181)
+
+
+@pytest.mark.parametrize(
+    "text", ["2030-01-31T17:00:00Z", "2030-01-31t17:00z", "2030-02-01 02:00+09:00"]
+)
+def test_times(text):
+    assert parse_moment(text) == datetime(2030, 1, 31, 17, tzinfo=UTC)
+
+
+def test_a_date_is_local_midnight():
+    assert parse_moment("2030-01-31") == datetime(2030, 1, 31).astimezone()
+
+
+@pytest.mark.parametrize("text", ["", "5", "6M", "-2h", "1.2.2030", "2030-02-30", "9" * 20 + "d"])
+def test_ambiguous_or_impossible_times_are_refused(text):
+    with pytest.raises(InvalidInput):
+        parse_moment(text)
