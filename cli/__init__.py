@@ -4,6 +4,7 @@ A command is a function, plain or async, whose docstring is its help. It returns
 (None is 0) or raises a RoutebookError. Its module is imported only when it runs.
 """
 
+import io
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -61,6 +62,8 @@ Exit status: 0 fine, 1 the check or the task failed, 2 wrong use or bad input, 3
 
 
 def main(words: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         status = _run(sys.argv[1:] if words is None else words)
         sys.stdout.flush()
@@ -73,6 +76,9 @@ def main(words: list[str] | None = None) -> None:
     except RoutebookError as error:
         warn(f"error: {error}")
         status = _exit_status(error)
+    except UnicodeEncodeError:
+        warn("error: an argument is not UTF-8 text")
+        status = 2
     except OSError as error:
         warn(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
         status = 2 if error.filename else 1

@@ -53,6 +53,7 @@ async def send(
     routebook send "And last week?" --conversation ticket-7
     routebook send --file tasks.jsonl --json > results.jsonl
 
+    A file is checked whole before anything is sent, and answered in its order.
     The exit status is 1 unless every task ends completed or input_required.
 
     Parameters
@@ -60,8 +61,7 @@ async def send(
     text
         What the agent gets.
     file
-        One JSON task on each line; - is standard input. Nothing is sent unless every line is
-        valid. Task fields given as options go into every task. Output is in the file's order.
+        One JSON task on each line; - is standard input. Field options go into every task.
     route
         A route from the configuration. Default: default.
     wait

@@ -53,8 +53,9 @@ async def retry(
     routebook retry 3f9c2a
     routebook retry --status undeliverable --since 2h
 
-    The second form leaves out tasks that have been retried, so it is safe to repeat. A retry
-    that has itself ended with that status is sent again. A deadline that has passed is dropped.
+    The second form leaves out tasks that have been retried, so it is safe to
+    repeat; a retry that has itself ended with that status is sent again.
+    A deadline that has passed is dropped.
 
     Parameters
     ----------
