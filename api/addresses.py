@@ -55,7 +55,7 @@ def endpoints(url: str, advertised: str = "") -> list[str]:
     """Where the endpoint that a card advertises may really be, likeliest first.
 
     Behind a proxy an agent knows neither its host nor its path prefix, and the same path
-    without the prefix may belong to another agent: so that comes last, and the root never.
+    without the prefix may be another agent's. It is tried only if the ports show no proxy.
     """
     home, offered = urlsplit(url), _split(advertised)
     prefix = _prefix(home)
@@ -70,28 +70,43 @@ def endpoints(url: str, advertised: str = "") -> list[str]:
     elif same_origin(url, advertised):
         paths = [path, prefix + path, own]
     else:
-        paths = [prefix + path, own, path]
+        paths = [prefix + path, own]
+    if advertised and offered.netloc.rpartition(":")[2] == home.netloc.rpartition(":")[2]:
+        paths.append(path)
     query = home.query or offered.query
     places = (home._replace(path=path, query=query, fragment="").geturl() for path in paths)
     return list(dict.fromkeys(places))
 
 
-def tls_trouble(error: BaseException | None) -> str | None:
+def tls_trouble(error: BaseException) -> str | None:
     """What to do about the TLS failure behind an error, if there is one."""
-    while error and not isinstance(error, ssl.SSLError):
-        error = error.__cause__ or error.__context__
-    if isinstance(error, ssl.SSLCertVerificationError):
+    failure = _tls_failure(error)
+    if isinstance(failure, ssl.SSLCertVerificationError):
         return (
-            f"its certificate is not trusted ({error.verify_message.rstrip('.')}); "
+            f"its certificate is not trusted ({failure.verify_message.rstrip('.')}); "
             "check the host name, and set ca_file if it comes from a private CA"
         )
+    if wants_certificate(error):
+        return "it wants a client certificate that it trusts; set client_cert and client_key"
     # An early end of the handshake has no reason, or this one: the agent went away.
-    reason = getattr(error, "reason", None)
+    reason = getattr(failure, "reason", None)
     if not reason or "EOF" in reason:
         return None
-    if any(word in reason for word in ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE")):
-        return "it wants a client certificate that it trusts; set client_cert and client_key"
     return f"the TLS handshake failed ({reason}); if the agent serves plain HTTP, use http://"
+
+
+def wants_certificate(error: BaseException) -> bool:
+    reason = getattr(_tls_failure(error), "reason", None) or ""
+    return "ALERT" in reason and any(word in reason for word in ("CERTIFICATE", "UNKNOWN_CA"))
+
+
+def _tls_failure(error: BaseException | None) -> ssl.SSLError | None:
+    """The innermost, since aiohttp's wrappers are TLS errors that have no details."""
+    found = None
+    while error:
+        found = error if isinstance(error, ssl.SSLError) else found
+        error = error.__cause__ or error.__context__
+    return found
 
 
 def _split(url: str) -> SplitResult:

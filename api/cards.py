@@ -9,7 +9,7 @@ import httpx
 from routebook import addresses
 from routebook.addresses import shown
 from routebook.card_shapes import CardProblem, parse_card, read_card_file
-from routebook.credentials import CredentialProblem, Credentials, read_up_to, tls_context
+from routebook.credentials import CredentialProblem, Credentials, read_up_to, refusal, tls_context
 from routebook.schemas import limits
 from routebook.schemas.agents import Access, Card
 
@@ -146,12 +146,7 @@ class CardFetcher:
 
 def _card_in(place: str, status: int, body: bytes, *, with_credentials: bool) -> Card:
     if status in (401, 403):
-        mend = (
-            "it refuses the credentials; check that they are current and meant for this agent"
-            if with_credentials
-            else "it wants credentials; set token_env, token_file, headers_env or oauth"
-        )
-        raise CardProblem(f"{shown(place)} answered HTTP {status}: {mend}")
+        raise CardProblem(f"{shown(place)} {refusal(status, with_credentials)}")
     if status != 200:
         raise CardProblem(f"{shown(place)} answered HTTP {status}; see the agent's own log")
     if body.lstrip().startswith(b"<"):

@@ -82,6 +82,15 @@ class Credentials:
         self._good_until = time.monotonic() + life_s
 
 
+def refusal(status: int, with_credentials: bool) -> str:
+    """Words for an agent's 401 or 403."""
+    if with_credentials:
+        mend = "it refuses the credentials; check that they are current and meant for this agent"
+    else:
+        mend = "it wants credentials; set token_env, token_file, headers_env or oauth"
+    return f"answered HTTP {status}: {mend}"
+
+
 def tls_context(access: Access) -> ssl.SSLContext:
     """Trusts the private CA alone, where one is named, and shows the client certificate."""
     try:

@@ -1,0 +1,243 @@
+"""One Order, from its arrival to its Result or its return to the coordinator."""
+
+import asyncio
+import logging
+import re
+from typing import Literal
+
+from routebook.log.bus import Bus, persist
+from routebook.log.results import find_result, stamp, store_refusal, store_result
+from routebook.schemas import limits
+from routebook.schemas.clock import now_ms, to_datetime
+from routebook.schemas.dispatch import Order, Report
+from routebook.schemas.messages import Problem, Result, Task
+from routebook.schemas.tasks import parse_task
+from routebook.services.a2a.answers import Answer
+from routebook.services.a2a.client import AgentClient
+from routebook.services.a2a.dialects import Outgoing
+from routebook.services.a2a.troubles import Failure, Trouble, Unreached
+from routebook.services.dispatcher import endings
+from routebook.services.dispatcher.endings import Halt
+from routebook.services.dispatcher.errand import Errand
+from routebook.services.dispatcher.progress import relay
+from routebook.services.dispatcher.tenure import Released, Tenure
+
+logger = logging.getLogger("routebook")
+
+_QUICK_S = 0.03  # a task that ends this soon is not worth an Accepted in the log
+_CANCEL_GRACE_S = 1.0  # how long a cancel's Result waits for the agent to name the task
+_CHASE_S = 30.0  # how long, after the Result, to go on waiting for that name to cancel it
+
+_is_header_value = re.compile(r"[ -~]{1,512}").fullmatch
+
+
+class Delivery:
+    def __init__(self, order: Order, client: AgentClient, tenure: Tenure, bus: Bus) -> None:
+        self._order = order
+        self._client = client
+        self._tenure = tenure
+        self._bus = bus
+        self._loop = asyncio.get_running_loop()
+        self._task: Task | None = None
+        self._errand: Errand | None = None
+        self._scope: asyncio.Timeout | None = None  # around the errand, to cut it short
+        self._why: Halt | Literal["handover"] | None = None
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._logged_task_id = order.accepted.task_id if order.accepted else ""
+        self._early_end: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        order = self._order
+        try:
+            await self._deliver()
+        except Exception as error:
+            # Its words might quote the task, which must not reach a service's log.
+            logger.error("delivering task %r failed with %s", order.task_id, type(error).__name__)
+            trouble = Trouble("internal_error", f"the dispatcher met an error: {error!r}")
+            ran = self._errand.may_have_run if self._errand else _was_sent_before(order)
+            await self._end(endings.troubled(order, Answer(""), trouble, may_have_run=ran))
+        finally:
+            self._stop_timers()
+
+    def halt(self, why: Halt) -> None:
+        if self._why:
+            return
+        self._why = why
+        if not (self._scope and self._errand):
+            return
+        self._errand.halted = True
+        if self._errand.awaits_name:
+            # Hanging up now would lose the name by which the agent can be told to stop.
+            self._scope.reschedule(self._loop.time() + _CHASE_S)
+            grace_s = _CANCEL_GRACE_S if why == "cancel" else 0
+            self._timers["early"] = self._loop.call_later(grace_s, self._end_early, why)
+        else:
+            self._cut_short()
+
+    def hand_over(self) -> None:
+        """Gives the attempt back, if another dispatcher can pick it up by the agent's task id."""
+        if not self._why and self._scope and self._note_acceptance():
+            self._why = "handover"
+            self._cut_short()
+
+    async def _deliver(self) -> None:
+        order = self._order
+        if order.in_doubt and await persist(
+            lambda: find_result(self._bus, order.task_id, whole=False)
+        ):
+            return
+        self._errand = errand = Errand(
+            order,
+            await self._message(),
+            self._client,
+            self._tenure,
+            on_send=self._on_send,
+            on_event=self._on_event,
+        )
+        if order.deadline is not None:
+            self._halt_at(order.deadline, "deadline")
+        if _was_sent_before(order):
+            self._halt_at(order.started_at + self._client.endpoint.timeout_ms, "timeout")
+        outcome: Trouble | Released | None = None
+        try:
+            if not self._why:
+                async with asyncio.timeout(None) as self._scope:
+                    await errand.carry_out()
+        except (Trouble, Released) as error:
+            outcome = error
+        except TimeoutError:
+            if not self._why:
+                raise
+        finally:
+            self._scope = None
+            self._stop_timers()
+        await self._conclude(errand, outcome)
+
+    async def _conclude(self, errand: Errand, outcome: Trouble | Released | None) -> None:
+        order, answer, why = self._order, errand.answer, self._why
+        if why and why != "handover" and not isinstance(outcome, Failure):
+            stopped = answer.final or not errand.may_have_run or await errand.call_off()
+            if self._early_end:
+                return await self._early_end
+            if not answer.final or answer.state in ("canceled", "rejected"):
+                return await self._end(self._halted(answer, why, stopped=stopped))
+        if self._early_end:
+            await self._early_end
+        elif answer.final:
+            await self._end(endings.answered(order, answer))
+        elif isinstance(outcome, Unreached):
+            self._report("unreachable")
+        elif isinstance(outcome, Trouble):
+            ran = errand.may_have_run
+            await self._end(endings.troubled(order, answer, outcome, may_have_run=ran))
+            if outcome.code.startswith("answer_too") and answer.task_id:
+                await errand.call_off()
+        else:
+            self._report("stopping")
+
+    async def _message(self) -> Outgoing:
+        order = self._order
+        data, headers = bytes(order.body), order.trace
+        if data == b"null":
+            stored = await persist(
+                lambda: self._bus.get(self._bus.names.task_stream, order.sequence)
+            )
+            if not stored:
+                raise LookupError("the task's message is no longer in its stream")
+            data, headers = stored.data, stored.headers or {}
+        self._task = task = parse_task(data)
+        parts = [{"text": task.text}] if task.text else []
+        trace = {
+            name.lower(): value
+            for name, value in headers.items()
+            if name.lower() in ("traceparent", "tracestate") and _is_header_value(value)
+        }
+        return Outgoing(
+            order.message_id,
+            order.context_id,
+            parts + task.parts if task.parts else parts,
+            task.metadata,
+            order.continues,
+            trace,
+        )
+
+    def _on_send(self, left: bool) -> None:
+        """The agent's timeout runs while the agent may have the task, not while it throttles."""
+        assert self._errand
+        if left:
+            if "timeout" not in self._timers:
+                timeout_s = self._client.endpoint.timeout_ms / 1000
+                self._timers["timeout"] = self._loop.call_later(timeout_s, self.halt, "timeout")
+        elif self._why:
+            self._cut_short()
+        elif not self._errand.in_doubt and (timer := self._timers.pop("timeout", None)):
+            timer.cancel()
+
+    async def _on_event(self) -> None:
+        assert self._errand
+        answer = self._errand.answer
+        if not answer.final and answer.task_id:
+            if self._why:
+                self._cut_short()
+            elif answer.task_id != self._logged_task_id and "accept" not in self._timers:
+                self._timers["accept"] = self._loop.call_later(_QUICK_S, self._note_acceptance)
+        if answer.news:
+            news, answer.news = answer.news, []
+            await relay(self._bus, self._order, news)
+
+    def _note_acceptance(self) -> bool:
+        """Reports the agent's task id, once. False if there is none that a successor could use."""
+        assert self._errand
+        if timer := self._timers.pop("accept", None):
+            timer.cancel()
+        answer = self._errand.answer
+        remote = endings.remote_of(self._order, answer)
+        too_long = max(len(remote.task_id), len(remote.context_id)) > limits.ID_CHARS
+        # A successor would take the question of the turn before for this turn's answer.
+        if not remote.task_id or too_long or answer.stale:
+            return False
+        if remote.task_id != self._logged_task_id:
+            self._logged_task_id = remote.task_id
+            self._tenure.report(Report(self._order.ticket, self._order.task_id, "accepted", remote))
+        return True
+
+    def _halt_at(self, time_ms: int, why: Halt) -> None:
+        if (left_ms := time_ms - now_ms()) <= 0:
+            self.halt(why)
+        else:
+            self._timers[why] = self._loop.call_later(left_ms / 1000, self.halt, why)
+
+    def _cut_short(self) -> None:
+        if self._scope and not self._scope.expired():
+            self._scope.reschedule(self._loop.time())
+
+    def _stop_timers(self) -> None:
+        while self._timers:
+            self._timers.popitem()[1].cancel()
+
+    def _end_early(self, why: Halt) -> None:
+        result = self._halted(Answer(""), why, stopped=False)
+        self._early_end = asyncio.create_task(self._end(result))
+
+    def _halted(self, answer: Answer, why: Halt, *, stopped: bool) -> Result:
+        timeout_ms = self._client.endpoint.timeout_ms
+        return endings.halted(self._order, answer, why, timeout_ms, stopped=stopped)
+
+    async def _end(self, result: Result) -> None:
+        order = self._order
+        stamp(result, self._task, order.route, order.sequence, order.received_at)
+        result.started_at = to_datetime(order.started_at)
+        if result.error:
+            result.error = Problem(result.error.code, self._client.redact(result.error.message))
+        if result.status == "rejected":
+            await store_refusal(self._bus, result)
+            self._report("declined")
+        else:
+            await store_result(self._bus, result)
+
+    def _report(self, kind: Literal["declined", "unreachable", "stopping"]) -> None:
+        self._tenure.report(Report(self._order.ticket, self._order.task_id, kind))
+
+
+def _was_sent_before(order: Order) -> bool:
+    return order.in_doubt or order.accepted is not None

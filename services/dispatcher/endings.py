@@ -1,0 +1,67 @@
+"""Says how an attempt ended, as a Result."""
+
+from typing import Literal, cast
+
+from routebook.schemas.dispatch import Order
+from routebook.schemas.messages import Problem, Remote, Result, Status
+from routebook.services.a2a.answers import Answer
+from routebook.services.a2a.troubles import Broken, Failure, Throttled, Trouble
+
+Halt = Literal["cancel", "deadline", "timeout"]
+
+_ERROR_CHARS = 4_000
+_UNHAPPY = {"failed": "agent_failed", "rejected": "declined"}
+
+
+def answered(order: Order, answer: Answer) -> Result:
+    result = _result(order, cast(Status, answer.state), answer)
+    if code := _UNHAPPY.get(answer.state):
+        words = answer.remark or f"the agent {answer.state} the task, and gave no reason"
+        result.error = Problem(code, words[:_ERROR_CHARS])
+    return result
+
+
+def troubled(order: Order, answer: Answer, trouble: Trouble, *, may_have_run: bool) -> Result:
+    status: Status
+    words = trouble.message[:_ERROR_CHARS]
+    if isinstance(trouble, Throttled):
+        words = f"the agent did not take the task within max_wait: {words}"
+    if isinstance(trouble, Failure):
+        status = "failed"
+    elif may_have_run or isinstance(trouble, Broken):
+        status, words = "unknown", f"{words}; the agent may have acted, so check before retrying"
+    else:
+        status = "undeliverable"
+    return _result(order, status, answer, Problem(trouble.code, words))
+
+
+def halted(order: Order, answer: Answer, why: Halt, timeout_ms: int, *, stopped: bool) -> Result:
+    """`stopped`: the agent never had the task, or has confirmed that it dropped it."""
+    doubt = "" if stopped else "; the agent has not confirmed that it stopped"
+    if why == "timeout":
+        words = f"the agent did not finish within its timeout of {timeout_ms / 1000:g} s{doubt}"
+        return _result(order, "failed", answer, Problem("timeout", words))
+    if why == "deadline":
+        return _result(order, "expired", answer, Problem("deadline", f"the deadline passed{doubt}"))
+    unconfirmed = Problem("cancel_unconfirmed", f"the task was canceled{doubt}")
+    return _result(order, "canceled", answer, None if stopped else unconfirmed)
+
+
+def remote_of(order: Order, answer: Answer) -> Remote:
+    return Remote(answer.task_id, answer.context_id or order.context_id)
+
+
+def _result(order: Order, status: Status, answer: Answer, error: Problem | None = None) -> Result:
+    """With whatever the agent had produced, even where the ending is not its own."""
+    heard_from = answer.task_id or answer.state
+    return Result(
+        task_id=order.task_id,
+        status=status,
+        agent=order.agent,
+        attempts=order.attempt,
+        text=answer.text,
+        artifacts=answer.artifacts,
+        message=answer.message,
+        error=error,
+        remote=remote_of(order, answer) if heard_from else None,
+    )

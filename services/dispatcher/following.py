@@ -1,0 +1,89 @@
+"""Follows a task at its agent by polling, and finds one whose id was lost."""
+
+import asyncio
+import time
+
+from routebook.services.a2a import troubles
+from routebook.services.a2a.answers import (
+    RUNNING,
+    Answer,
+    holds_message,
+    state_in,
+    still_asks_the_old_question,
+)
+from routebook.services.a2a.client import AgentClient, Heard
+from routebook.services.a2a.dialects import Outgoing
+from routebook.services.a2a.shapes import string
+from routebook.services.a2a.troubles import AgentError, Broken, NotRun, Throttled, WrongDialect
+from routebook.services.dispatcher.tenure import Tenure
+
+_SLOW_S = 1.0
+_MAX_PAUSE_S = 5.0
+_SLOW_POLLS_PER_S = 500  # shared by all long tasks, so that ten thousand of them stay cheap
+_LOST_S = 2.0  # a store may lag behind its agent for this long
+_SAME_QUESTION_S = 3.0
+
+
+async def follow(client: AgentClient, answer: Answer, heard: Heard, tenure: Tenure) -> None:
+    """Polls until the answer is final, through any outage. Raises Broken if the task is lost."""
+    began = time.monotonic()
+    lost_since: float | None = None
+    slow = False
+    try:
+        while True:
+            lost, pause_s = await _poll(client, answer)
+            now = time.monotonic()
+            if answer.stale and answer.replied and now > began + _SAME_QUESTION_S:
+                answer.stale = False  # the agent has really asked the same thing again
+            await heard()
+            if answer.final:
+                return
+            lost_since = (lost_since or now) if lost else None
+            if lost_since and now > lost_since + _LOST_S:
+                raise Broken("task_lost", f"the agent took the task, and {lost}")
+            if not slow and now > began + _SLOW_S:
+                slow = True
+                tenure.slow_polls += 1
+            # Polling delays an answer by a small share of the time that the agent took.
+            pause_s = max(pause_s, min((now - began) / (8 if slow else 3) + 0.005, _MAX_PAUSE_S))
+            await asyncio.sleep(max(pause_s, slow * tenure.slow_polls / _SLOW_POLLS_PER_S))
+    finally:
+        tenure.slow_polls -= slow
+
+
+async def _poll(client: AgentClient, answer: Answer) -> tuple[str, float]:
+    """How the task seems lost, if it does, and the least pause before the next poll."""
+    try:
+        answer.take(await client.get(answer.task_id))
+    except WrongDialect:
+        return "cannot be asked about it", 0.5
+    except AgentError as error:
+        if error.number == troubles.TASK_NOT_FOUND:
+            return "no longer knows it; it may have restarted", 0.5
+        return "cannot be asked about it" if error.number == troubles.UNSUPPORTED else "", 0.5
+    except Throttled as trouble:
+        return "", min(max(trouble.retry_after_s or 0, 1), 60)
+    except (NotRun, Broken):
+        return "", 0.25
+    known = answer.final or answer.stale or answer.state in RUNNING
+    return "" if known else f"gives its state as {answer.state[:40]!r}", 0
+
+
+async def find_task(client: AgentClient, message: Outgoing, answer: Answer) -> bool:
+    """Looks once for the task that took `message`. Not finding it proves nothing."""
+    if message.task_id:
+        task = await client.get(message.task_id)
+        if holds_message(task, message.message_id):
+            if still_asks_the_old_question(task, message.message_id):
+                answer.continue_from(task)
+            return answer.take(task)
+        if state_in(task) in RUNNING:  # turns run in order, so nothing else can have woken it
+            return answer.take(task)
+    if not message.context_id:
+        return False
+    for task in await client.tasks_in(message.context_id):
+        if holds_message(task, message.message_id) and string(task.get("id")):
+            answer.task_id = string(task["id"])  # a listing leaves the artifacts out
+            answer.context_id = string(task.get("contextId"))
+            return True
+    return False

@@ -1,0 +1,49 @@
+"""Relays what an agent says on the way. It is live and unacknowledged: the Result has it all."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from routebook.log.bus import Bus
+from routebook.schemas import limits
+from routebook.schemas.dispatch import Order
+from routebook.schemas.errors import RoutebookError
+from routebook.schemas.messages import Progress
+from routebook.schemas.subjects import key_of
+from routebook.services.a2a.answers import News
+from routebook.services.a2a.shapes import texts
+
+_PIECE_CHARS = limits.MESSAGE_BYTES // 8  # JSON spells a character in up to six bytes
+
+_encode = msgspec.json.Encoder().encode
+
+
+async def relay(bus: Bus, order: Order, news: list[News]) -> None:
+    subject = bus.names.progress(key_of(order.task_id))
+    with suppress(RoutebookError):
+        for item in news:
+            for message in _messages(order, item):
+                await bus.tell(subject, message)
+
+
+def _messages(order: Order, news: News) -> Iterator[bytes]:
+    text = ("\n" if news.artifact_id is None else "").join(texts(news.parts))
+    progress = Progress(
+        order.task_id,
+        order.agent,
+        "status" if news.artifact_id is None else "chunk",
+        news.state,
+        text,
+        news.parts,
+        news.artifact_id or "",
+        news.append,
+    )
+    if len(text) <= _PIECE_CHARS and len(whole := _encode(progress)) <= limits.MESSAGE_BYTES:
+        yield whole
+        return
+    progress.parts, progress.artifact_id = [], progress.artifact_id[: limits.ID_CHARS]
+    for start in range(0, min(len(text), limits.MESSAGE_BYTES), _PIECE_CHARS):
+        progress.text = text[start : start + _PIECE_CHARS]
+        yield _encode(progress)
+        progress.append = True
