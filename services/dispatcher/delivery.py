@@ -82,10 +82,10 @@ class Delivery:
 
     async def _deliver(self) -> None:
         order = self._order
-        if order.in_doubt and await persist(
-            lambda: find_result(self._bus, order.task_id, whole=False)
-        ):
-            return
+        if order.in_doubt:
+            stored = await persist(lambda: find_result(self._bus, order.task_id, whole=False))
+            if stored:
+                return
         self._errand = errand = Errand(
             order,
             await self._message(),
@@ -114,15 +114,13 @@ class Delivery:
         await self._conclude(errand, outcome)
 
     async def _conclude(self, errand: Errand, outcome: Trouble | Released | None) -> None:
-        order, answer, why = self._order, errand.answer, self._why
-        if why and why != "handover" and not isinstance(outcome, Failure):
-            stopped = answer.final or not errand.may_have_run or await errand.call_off()
-            if self._early_end:
-                return await self._early_end
-            if not answer.final or answer.state in ("canceled", "rejected"):
-                return await self._end(self._halted(answer, why, stopped=stopped))
+        order, answer = self._order, errand.answer
+        why = None if self._why == "handover" or isinstance(outcome, Failure) else self._why
+        stopped = not why or answer.final or not errand.may_have_run or await errand.call_off()
         if self._early_end:
             await self._early_end
+        elif why and (not answer.final or answer.state in ("canceled", "rejected")):
+            await self._end(self._halted(answer, why, stopped=stopped))
         elif answer.final:
             await self._end(endings.answered(order, answer))
         elif isinstance(outcome, Unreached):

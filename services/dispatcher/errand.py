@@ -140,9 +140,10 @@ class Errand:
     async def _send_patiently(self) -> None:
         for throttled in itertools.count():
             try:
-                return await self._send()
+                await self._send()
+                return
             except Throttled as trouble:
-                pause_s = _throttle_pause_s(throttled, trouble.retry_after_s)
+                pause_s = throttle_pause_s(throttled, trouble.retry_after_s)
                 left_s = (self._order.give_up_at - now_ms()) / 1000
                 await self._tenure.rest(min(pause_s, left_s))
                 if pause_s > left_s:
@@ -217,7 +218,7 @@ class Errand:
         return False
 
 
-def _throttle_pause_s(throttled: int, retry_after_s: float | None) -> float:
+def throttle_pause_s(throttled: int, retry_after_s: float | None) -> float:
     backoff_s = 2 << min(throttled, 10)
     if retry_after_s is None:
         pause_s = float(backoff_s)
