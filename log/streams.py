@@ -6,8 +6,8 @@ None has an age limit or discards old messages: that could remove an open task o
 from typing import Any
 
 from routebook.log.bus import Bus, NoStream
-from routebook.schemas.errors import Refused
-from routebook.schemas.rules import Storage
+from routebook.schemas.errors import InvalidConfig, Refused
+from routebook.schemas.limits import MIB
 from routebook.schemas.subjects import Names
 
 
@@ -38,24 +38,37 @@ def stream_configs(names: Names) -> dict[str, dict[str, Any]]:
     }
 
 
-async def declare(bus: Bus, storage: Storage | None = None) -> None:
-    """Makes the streams that are missing. Given `storage`, also sets their number of replicas."""
-    replicas = storage.replicas if storage else 1
-    version = bus.connection.connected_server_version
-    if replicas > 1 and (version.major, version.minor) < (2, 10):
-        raise Refused(
-            f"storage.replicas is {replicas}, but nats-server {version.major}.{version.minor} can "
-            "lose writes on a cluster; use 2.10 or later"
-        )
+async def declare(bus: Bus, replicas: int) -> None:
+    """Makes the streams that are missing."""
+    _check_server(bus, replicas)
     for name, particular in stream_configs(bus.names).items():
         try:
-            config = (await bus.api(f"STREAM.INFO.{name}"))["config"]
+            await bus.api(f"STREAM.INFO.{name}")
         except NoStream:
             config = {"name": name, "storage": "file", "discard": "new", "num_replicas": replicas}
             await bus.api(f"STREAM.CREATE.{name}", config | particular)
-        else:
-            if storage and config["num_replicas"] != replicas:
-                await bus.api(f"STREAM.UPDATE.{name}", config | {"num_replicas": replicas})
+
+
+async def set_replicas(bus: Bus, replicas: int) -> None:
+    _check_server(bus, replicas)
+    for name in stream_configs(bus.names):
+        config = (await bus.api(f"STREAM.INFO.{name}"))["config"]
+        if config["num_replicas"] != replicas:
+            await bus.api(f"STREAM.UPDATE.{name}", config | {"num_replicas": replicas})
+
+
+def _check_server(bus: Bus, replicas: int) -> None:
+    version = bus.connection.connected_server_version
+    clustered = "cluster" in bus.connection._server_info  # nats-py has no public way to it
+    if replicas > 1 and not clustered:
+        raise InvalidConfig(f"storage.replicas is {replicas}, but NATS is a single server; use 1")
+    if clustered and (version.major, version.minor) < (2, 10):
+        raise Refused(
+            f"a cluster of nats-server {version.major}.{version.minor} does not keep the "
+            "guarantees that Routebook needs; use 2.10 or later"
+        )
+    if bus.connection.max_payload < MIB:
+        raise Refused("the NATS server's max_payload is under 1 MiB; raise it to at least that")
 
 
 async def stored_bytes(bus: Bus) -> int:

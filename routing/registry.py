@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from routebook.schemas.agents import Agent, default_uri
 from routebook.schemas.events import AgentRegistered, AgentRemoved, Change, RouteRemoved, RouteSet
+from routebook.schemas.limits import ID_CHARS
 from routebook.schemas.rules import Route, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE
 
@@ -90,7 +91,7 @@ class Registry(Struct, frozen=True, dict=True):
         for route in self.routes.values():
             words.update(s.casefold() for s in (*route.required_skills, *route.preferred_skills))
             words.add(route.trust_domain or "")
-        return frozenset(words)
+        return frozenset(word for word in words if len(word) <= ID_CHARS)
 
     def peers(self, name: str) -> set[str]:
         """The other agents that share a skill or a card with this one."""

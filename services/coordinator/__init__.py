@@ -1,0 +1,1 @@
+"""The one writer of the log. `leader.py` shows the whole job."""

@@ -1,0 +1,53 @@
+"""The messages of open tasks. Recent ones are at hand; the rest are read from their stream."""
+
+from collections import OrderedDict
+
+from routebook.log.bus import Bus, Stored, persist
+from routebook.schemas.limits import MIB
+from routebook.schemas.messages import Task
+from routebook.schemas.tasks import InvalidTask, parse_task
+
+_KEPT_BYTES = 32 * MIB
+_OVERHEAD_BYTES = 1000
+
+
+class Contents:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._kept: OrderedDict[int, tuple[Stored, Task]] = OrderedDict()
+        self._size_bytes = 0
+
+    def keep(self, message: Stored, task: Task) -> None:
+        self._kept[message.sequence] = message, task
+        self._size_bytes += _cost(message)
+        while self._size_bytes > _KEPT_BYTES:
+            self.drop(next(iter(self._kept)))
+
+    def drop(self, sequence: int) -> Stored | None:
+        if kept := self._kept.pop(sequence, None):
+            self._size_bytes -= _cost(kept[0])
+            return kept[0]
+        return None
+
+    def at_hand(self, sequence: int) -> Task | None:
+        kept = self._kept.get(sequence)
+        return kept[1] if kept else None
+
+    async def message(self, sequence: int) -> Stored | None:
+        if kept := self._kept.get(sequence):
+            return kept[0]
+        return await persist(lambda: self._bus.get(self._bus.names.task_stream, sequence))
+
+    async def task(self, sequence: int) -> Task | None:
+        if task := self.at_hand(sequence):
+            return task
+        message = await self.message(sequence)
+        try:
+            return parse_task(message.data) if message else None
+        except InvalidTask:
+            return None
+
+
+def _cost(message: Stored) -> int:
+    headers = sum(len(k) + len(v) for k, v in message.headers.items()) if message.headers else 0
+    return 2 * len(message.data) + headers + _OVERHEAD_BYTES

@@ -1,0 +1,181 @@
+"""The control verbs. Each answers only once what it did is in the log."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from difflib import get_close_matches
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from nats.aio.msg import Msg
+
+from routebook.log.control import Parts, respond
+from routebook.log.keys import Keys
+from routebook.log.results import find_result
+from routebook.log.streams import set_replicas
+from routebook.routing.inputs import Cancellation
+from routebook.routing.revisions import describe, plan
+from routebook.schemas import control, limits
+from routebook.schemas.clock import now_ms
+from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError, Unreachable
+from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected
+from routebook.services.coordinator.health import Health
+from routebook.services.coordinator.ledger import Ledger
+from routebook.services.coordinator.matchers import Matchers
+from routebook.services.coordinator.notary import Notary
+from routebook.services.coordinator.status import agent_status, system_status
+
+_REMARK_CHARS = 2_000
+_CATCH_UP_S = 5.0
+
+
+class Control:
+    def __init__(
+        self,
+        ledger: Ledger,
+        keys: Keys,
+        health: Health,
+        notary: Notary,
+        matchers: Matchers,
+        group: asyncio.TaskGroup,
+    ) -> None:
+        self._ledger, self._bus, self._state = ledger, ledger.bus, ledger.state
+        self._keys, self._health, self._notary = keys, health, notary
+        self._matchers, self._group = matchers, group
+        self._parts = Parts()
+        self._applying = asyncio.Lock()
+        self._verbs: dict[str, tuple[type, Callable[[Any], Awaitable[object]]]] = {
+            "apply": (control.Apply, self.apply),
+            "cancel": (control.Cancel, self._cancel),
+            "feedback": (control.Feedback, self._feedback),
+            "pause": (control.Switch, self._pause),
+            "resume": (control.Switch, self._resume),
+            "status": (control.Command, self._status),
+            "checkpoint": (control.TakeCheckpoint, self._checkpoint),
+            "keys": (control.AskKeys, self._content_keys),
+        }
+
+    async def on_request(self, message: Msg) -> None:
+        if (body := self._parts.add(message.reply, message)) is not None:
+            verb = message.subject.rpartition(".")[2]
+            self._group.create_task(self._answer(verb, body, message.reply))
+
+    async def _answer(self, verb: str, body: bytes, reply: str) -> None:
+        answer: object = Unreachable("the coordinator stopped leading; try again")
+        try:
+            outcome = await self._carry_out(verb, body)
+            await self._ledger.committed()
+            answer = outcome
+        except RoutebookError as error:
+            answer = error
+        finally:
+            await respond(self._bus, reply, answer)
+
+    async def _carry_out(self, verb: str, body: bytes) -> object:
+        if verb not in self._verbs:
+            raise NotFound(f"there is no verb {verb!r}; use one of {', '.join(self._verbs)}")
+        shape, handler = self._verbs[verb]
+        try:
+            request = msgspec.json.decode(body or b"{}", type=shape)
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"the {verb} request cannot be read: {str(error)[:300]}") from None
+        return await handler(request)
+
+    async def apply(self, apply: control.Apply) -> control.Applied:
+        state = self._state
+        async with self._applying:
+            if apply.only_if_new and apply.source in state.sources:
+                return control.Applied(state.registry.revision, "applied_before")
+            _, settings = plan(state.registry, apply)
+            apply = replace(apply, agents=await self._health.with_cards(apply.agents))
+            _check_sizes(apply)
+            if settings.storage.replicas != state.registry.settings.storage.replicas:
+                await set_replicas(self._bus, settings.storage.replicas)
+            before = state.registry
+            changes = describe(before, *plan(before, apply))
+            self._ledger.submit(apply)
+            revision, problems = state.registry.revision, self._health.problems
+        unread = {a.name: problems[a.name] for a in apply.agents if a.name in problems}
+        for name in (name for name, problem in unread.items() if problem.down):
+            self._ledger.submit(AgentWentDown(now_ms(), name))
+        self._group.create_task(self._matchers.prepare(state))
+        reasons = {name: str(problem) for name, problem in unread.items()}
+        if revision == before.revision:
+            return control.Applied(revision, "unchanged", [], reasons)
+        return control.Applied(revision, "applied", changes, reasons)
+
+    async def _cancel(self, cancel: control.Cancel) -> control.Canceled:
+        await self._await_known(cancel.task_id)
+        task = self._state.tasks.get(cancel.task_id)
+        if task is None or (task.closed and not task.cancel_requested):
+            return control.Canceled(cancel.task_id, "already_finished")
+        self._ledger.submit(Cancellation(cancel.task_id))
+        is_over = task.closed is not None and task.closed[0] == "canceled"
+        return control.Canceled(cancel.task_id, "canceled" if is_over else "requested")
+
+    async def _feedback(self, feedback: control.Feedback) -> control.Noted:
+        task_id, right = feedback.task_id, self._known_agent(feedback.agent)
+        await self._await_known(task_id)
+        result = await find_result(self._bus, task_id, whole=False)
+        if result is None:
+            raise Refused(f"the task {task_id!r} is still open; wait for it, or cancel it first")
+        if result.status in ("erased", "invalid") or task_id in self._state.erasing:
+            raise Refused(f"the task {task_id!r} is invalid or erased, so it takes no feedback")
+        wrong = result.agent if result.agent != right else None
+        self._ledger.submit(
+            Corrected(now_ms(), task_id, result.task_sequence, right, wrong, feedback.teach)
+        )
+        return control.Noted(task_id, right, wrong, feedback.teach)
+
+    async def _pause(self, switch: control.Switch) -> control.AgentStatus:
+        self._ledger.submit(AgentPaused(now_ms(), self._known_agent(switch.agent)))
+        return agent_status(self._ledger, self._health, switch.agent)
+
+    async def _resume(self, switch: control.Switch) -> control.AgentStatus:
+        self._ledger.submit(AgentResumed(now_ms(), self._known_agent(switch.agent)))
+        return agent_status(self._ledger, self._health, switch.agent)
+
+    async def _status(self, _: control.Command) -> control.SystemStatus:
+        return await system_status(self._ledger, self._health, self._matchers.name)
+
+    async def _checkpoint(self, request: control.TakeCheckpoint) -> control.Checkpoint:
+        if request.rotate_key:
+            self._notary.rotate_key()
+        return await self._notary.checkpoint()
+
+    async def _content_keys(self, request: control.AskKeys) -> control.ContentKeys:
+        known = (task_id for task_id in request.task_ids if task_id in self._state.used)
+        return control.ContentKeys({name: self._keys.task_key(name).hex() for name in known})
+
+    def _known_agent(self, name: str) -> str:
+        agents = self._state.registry.agents
+        if name not in agents:
+            nearest = get_close_matches(name[: limits.NAME_CHARS], agents, n=1)
+            mend = f"did you mean {nearest[0]}?" if nearest else "`routebook agents` lists them"
+            raise NotFound(f"there is no agent {name[: limits.NAME_CHARS]!r}; {mend}")
+        return name
+
+    async def _await_known(self, task_id: str) -> None:
+        """A task that was published a moment ago may not have been read yet."""
+        state, loop = self._state, asyncio.get_running_loop()
+        if task_id in state.used:
+            return
+        end = await self._bus.last_sequence(self._bus.names.task_stream)
+        give_up = loop.time() + _CATCH_UP_S
+        while task_id not in state.used:
+            if state.tasks_read >= end:
+                raise NotFound(f"no task has the id {task_id[: limits.ID_CHARS]!r}")
+            if loop.time() > give_up:
+                raise Refused(f"{end - state.tasks_read:,} tasks have not been read yet; try again")
+            await asyncio.sleep(0.01)
+
+
+def _check_sizes(apply: control.Apply) -> None:
+    """Each part of a revision must fit in one message of the log."""
+    if max(map(len, (apply.by, apply.message, apply.source or ""))) > _REMARK_CHARS:
+        raise InvalidInput(f"the author and the message may each have {_REMARK_CHARS} characters")
+    most_bytes = limits.MESSAGE_BYTES - 64 * limits.KIB
+    for part in (*apply.agents, *apply.routes, apply.matcher):
+        if len(msgspec.json.encode(part)) > most_bytes:
+            name = getattr(part, "name", "matcher")
+            raise InvalidInput(f"the settings of {name} take over {most_bytes:,} bytes; trim them")

@@ -1,0 +1,81 @@
+"""Writes the Results that no agent gave."""
+
+import asyncio
+
+from routebook.log.bus import persist
+from routebook.log.results import find_refusal, stamp, store_result
+from routebook.routing.state import OpenTask
+from routebook.schemas.messages import Problem, Result, Task
+from routebook.schemas.tasks import InvalidTask, parse_task
+from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.ledger import Effect, Ledger
+
+_WRITERS = 32
+_BACKLOG = 4096
+
+_MESSAGES = {
+    "no_candidates": "no agent fits this task; its Decision says why",
+    "canceled": "the task was cancelled",
+    "deadline": "the deadline passed",
+    "declined": "{agent} declined the task, and no other agent takes it",
+    "agent_down": "{agent} stayed down for longer than the route's max_wait",
+    "queue_full": "the queue of {agent} is full",
+    "agent_removed": "{agent} may have started the task, and was then removed",
+    "not_permitted": "{agent} may have started the task, and is no longer permitted to run it",
+    "content_lost": "the task's message is no longer in its stream",
+}
+
+
+class Endings:
+    def __init__(self, ledger: Ledger, contents: Contents) -> None:
+        self._bus, self._state, self._contents = ledger.bus, ledger.state, contents
+        self._owed: asyncio.Queue[str] = asyncio.Queue()
+        for task_id, task in self._state.tasks.items():
+            if task.closed:
+                self._owed.put_nowait(task_id)
+
+    def write(self, task_id: str) -> Effect:
+        return lambda _: self._owed.put_nowait(task_id)
+
+    async def room(self) -> None:
+        while self._owed.qsize() > _BACKLOG:
+            await asyncio.sleep(0.01)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(_WRITERS):
+                group.create_task(self._write_owed())
+
+    async def _write_owed(self) -> None:
+        while True:
+            task_id = await self._owed.get()
+            if task := self._state.tasks.get(task_id):
+                await store_result(self._bus, await self._result(task_id, task))
+
+    async def _result(self, task_id: str, task: OpenTask) -> Result:
+        assert task.closed
+        status, code = task.closed
+        route, content, problem = await self._read(task)
+        result = None
+        if code == "declined":
+            result = await persist(lambda: find_refusal(self._bus, task_id))
+        if result is None:
+            agent = task.agent or (task.declined[-1] if code == "declined" else None)
+            if status != "invalid":
+                problem = Problem(code, _MESSAGES[code].format(agent=agent))
+            result = Result(task_id=task_id, status=status, agent=agent, error=problem)
+        result.attempts, result.body_ref = task.attempt, None
+        return stamp(result, content, route, task.sequence, task.received_at)
+
+    async def _read(self, task: OpenTask) -> tuple[str, Task | None, Problem]:
+        """The task's route and content, and what is wrong with them if it was found invalid."""
+        message = await self._contents.message(task.sequence)
+        if message is None:
+            return task.request.route, None, Problem("content_lost", _MESSAGES["content_lost"])
+        route = self._bus.names.route_of(message.subject)
+        try:
+            content = parse_task(message.data)
+        except InvalidTask as error:
+            return route, None, Problem("invalid_task", str(error))
+        known = ", ".join(sorted(self._state.registry.routes)[:20])
+        return route, content, Problem("unknown_route", f'there is no route "{route}"; use {known}')

@@ -1,0 +1,98 @@
+"""Reads the task and result streams, each from where the log says that it has been read."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+
+import msgspec
+
+from routebook.log.bus import Stored
+from routebook.log.keys import Keys
+from routebook.log.reader import follow
+from routebook.routing.inputs import Arrival, Outcome
+from routebook.routing.requests import request_of
+from routebook.schemas.limits import ID_CHARS
+from routebook.schemas.messages import Remote, Status
+from routebook.schemas.subjects import key_of
+from routebook.schemas.tasks import InvalidTask, parse_task
+from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.ledger import Ledger
+
+logger = logging.getLogger("routebook")
+
+
+class _Ending(msgspec.Struct, gc=False):
+    """The little of a Result that the machine needs."""
+
+    task_id: str
+    status: Status
+    remote: Remote | None = None
+
+
+_decode_ending = msgspec.json.Decoder(_Ending).decode
+
+
+class Intake:
+    def __init__(self, ledger: Ledger, keys: Keys, contents: Contents) -> None:
+        self._ledger, self._keys, self._contents = ledger, keys, contents
+        self._bus, self._state = ledger.bus, ledger.state
+
+    async def read_tasks(self, room: Callable[[], Awaitable[None]]) -> None:
+        """Tasks wait in their stream while there is no `room` for them here."""
+        pages = follow(self._bus, self._bus.names.task_stream, self._state.tasks_read)
+        async with aclosing(pages):
+            async for page in pages:
+                for message in page:
+                    self._ledger.submit(self._arrival(message))
+                await self._ledger.room()
+                await room()
+                await asyncio.sleep(0)
+
+    async def read_results(self) -> None:
+        pages = follow(self._bus, self._bus.names.result_stream, self._state.results_read)
+        async with aclosing(pages):
+            async for page in pages:
+                for message in page:
+                    if outcome := self._outcome(message):
+                        self._ledger.submit(outcome)
+                await self._ledger.room()
+
+    def _arrival(self, message: Stored) -> Arrival:
+        registry, request = self._state.registry, None
+        try:
+            task = parse_task(message.data)
+        except InvalidTask as error:
+            task_id = error.task_id or _default_id(message)
+        else:
+            task_id, route = task.id or _default_id(message), self._bus.names.route_of(message.subject)
+            if route in registry.routes and task_id not in self._state.used:
+                conversation = task.conversation and self._keys.conversation(task.conversation)
+                request = request_of(task, route, registry, conversation)
+                self._contents.keep(message, task)
+        digest = self._keys.digest(task_id, message.data)
+        return Arrival(task_id, message.sequence, message.time_ms, digest, request)
+
+    def _outcome(self, message: Stored) -> Outcome | None:
+        try:
+            ending = _decode_ending(message.data)
+        except (ValueError, RecursionError):
+            ending = None
+        if (
+            ending is None
+            or len(ending.task_id) > ID_CHARS
+            or message.subject != self._bus.names.results(key_of(ending.task_id))
+        ):
+            logger.warning("message %d of the result stream is not a Result", message.sequence)
+            return None
+        if task := self._state.tasks.get(ending.task_id):
+            self._contents.drop(task.sequence)
+        remote = ending.remote
+        if remote and max(len(remote.task_id), len(remote.context_id)) > ID_CHARS:
+            remote = None
+        digest = self._keys.digest(ending.task_id, message.data)
+        return Outcome(ending.task_id, message.sequence, digest, ending.status, remote)
+
+
+def _default_id(message: Stored) -> str:
+    return f"t{message.sequence}-{message.time_ms}"

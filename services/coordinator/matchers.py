@@ -1,0 +1,83 @@
+"""Keeps the matcher that suits the state, and runs it off the event loop."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from routebook.log.bus import Bus
+from routebook.matching.matcher import Matcher
+from routebook.matching.model import ModelUnavailable, SentenceModel, load_model
+from routebook.routing.registry import Registry
+from routebook.routing.state import State
+from routebook.schemas.choices import Match
+from routebook.schemas.tasks import text_of
+from routebook.services.coordinator.contents import Contents
+
+T = TypeVar("T")
+
+
+
+class Matchers:
+    """Outlives a change of role, so that a standby takes over with its matcher built."""
+
+    def __init__(self, bus: Bus, notify: Callable[[str], None]) -> None:
+        self._contents, self._notify = Contents(bus), notify
+        self._thread = ThreadPoolExecutor(1, "matcher")
+        self._building = asyncio.Lock()
+        self._model: tuple[str, SentenceModel | None] = "none", None
+        self._matcher = Matcher([], None)
+        self._registry = Registry()
+        self._taught: dict[str, tuple[str, int]] = {}
+        self._lessons: dict[int, str] = {}
+
+    @property
+    def name(self) -> str:
+        return self._matcher.name
+
+    async def prepare(self, state: State) -> None:
+        async with self._building:
+            registry, built = state.registry, self._registry
+            if state.taught != self._taught or (
+                registry is not built and _studied(registry) != _studied(built)
+            ):
+                await self._build(registry, dict(state.taught))
+            self._registry = registry
+
+    async def match(
+        self, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
+    ) -> list[Match]:
+        return await self._in_thread(lambda: self._matcher.match_many(texts, allowed))
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _build(self, registry: Registry, taught: dict[str, tuple[str, int]]) -> None:
+        lessons, by_agent = {}, defaultdict(list)
+        for agent, sequence in taught.values():
+            if sequence in self._lessons:
+                lessons[sequence] = self._lessons[sequence]
+            elif task := await self._contents.task(sequence):
+                lessons[sequence] = text_of(task)
+            if sequence in lessons and agent in registry.agents:
+                by_agent[agent].append(lessons[sequence])
+        setting = registry.settings.matcher.model
+        if setting != self._model[0]:
+            try:
+                self._model = setting, await self._in_thread(lambda: load_model(setting))
+            except ModelUnavailable as error:
+                self._model = setting, None
+                self._notify(f"{error}; routing on words alone")
+        agents, model = list(registry.agents.values()), self._model[1]
+        self._matcher = await self._in_thread(lambda: Matcher(agents, model, by_agent))
+        self._taught, self._lessons = taught, lessons
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+
+def _studied(registry: Registry) -> object:
+    """What a matcher is built from."""
+    profiles = {name: agent.profile for name, agent in registry.agents.items()}
+    return profiles, registry.settings.matcher

@@ -1,0 +1,198 @@
+"""Gets each committed Dispatched to its dispatcher, in order, and answers heartbeats."""
+
+import asyncio
+from collections import defaultdict, deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+
+import msgspec
+from nats.aio.msg import Msg
+
+from routebook.log.bus import Stored
+from routebook.log.control import respond
+from routebook.routing.state import OpenTask
+from routebook.schemas.agents import Endpoint
+from routebook.schemas.clock import now_ms
+from routebook.schemas.dispatch import Heartbeat, Lease, Order, Orders
+from routebook.schemas.errors import Unreachable
+from routebook.schemas.limits import KIB
+from routebook.schemas.rules import Route
+from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.ledger import Effect, Ledger
+
+_INLINE_BYTES = 8 * KIB
+_ORDERS_PER_MESSAGE = 48
+_RESEND_MS = 500
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_NO_BODY = msgspec.Raw(b"null")
+
+_encode = msgspec.json.Encoder().encode
+_decode_heartbeat = msgspec.json.Decoder(Heartbeat).decode
+
+
+@dataclass
+class _Channel:
+    unacknowledged: deque[tuple[Order, Endpoint]] = field(default_factory=deque)
+    sent: int = 0  # how many of those have been sent
+    after: int = 0  # the last ticket sent
+    sent_at: int = 0  # when the oldest was, or a later time at which there was progress
+    cancel: dict[int, str] = field(default_factory=dict)  # ticket: task
+    cancel_unsent: bool = False
+
+
+class OrderDesk:
+    def __init__(self, ledger: Ledger, contents: Contents, group: asyncio.TaskGroup) -> None:
+        self._ledger, self._contents, self._group = ledger, contents, group
+        self._state = ledger.state
+        self._channels: defaultdict[str, _Channel] = defaultdict(_Channel)
+        self._due = asyncio.Event()
+
+    def resume(self) -> None:
+        """Owes every held attempt its order again; a dispatcher skips those that it has seen."""
+        held = [(task.ticket, name) for name, task in self._state.tasks.items() if task.holder]
+        for _, task_id in sorted(held):
+            self.order(task_id)(0)
+
+    def order(self, task_id: str) -> Effect:
+        """The order is made now, under the revision that allowed it, and sent after the commit."""
+        task = self._state.tasks[task_id]
+        agent = self._state.registry.agents.get(task.agent or "")
+        # Held under an agent that has since been removed: only its holder knew the address.
+        endpoint = agent.endpoint if agent else Endpoint("")
+        order, holder = self._order_for(task_id, task), task.holder or ""
+        cancel = self.cancel(task_id) if task.cancel_requested else None
+
+        def send(position: int) -> None:
+            self._channels[holder].unacknowledged.append((order, endpoint))
+            if cancel:
+                cancel(position)
+            self._due.set()
+
+        return send
+
+    def cancel(self, task_id: str) -> Effect | None:
+        task = self._state.tasks[task_id]
+        holder, ticket = task.holder, task.ticket
+        if holder is None:
+            return None
+
+        def send(_: int) -> None:
+            self._channels[holder].cancel[ticket] = task_id
+            self._channels[holder].cancel_unsent = True
+            self._due.set()
+
+        return send
+
+    def forget(self, dispatcher: str) -> None:
+        self._channels.pop(dispatcher, None)
+
+    async def run(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            for dispatcher, channel in list(self._channels.items()):
+                while channel.sent < len(channel.unacknowledged) or channel.cancel_unsent:
+                    subject = self._ledger.bus.names.orders(dispatcher)
+                    with suppress(Unreachable):  # the next heartbeat shows what was lost
+                        await self._ledger.bus.tell(subject, _encode(self._next_message(channel)))
+
+    async def on_heartbeat(self, message: Msg) -> None:
+        try:
+            heartbeat = _decode_heartbeat(message.data)
+        except ValueError:
+            return
+        self._ledger.submit(heartbeat)
+        self._group.create_task(self._answer(heartbeat, message.reply))
+
+    async def _answer(self, heartbeat: Heartbeat, reply: str) -> None:
+        # A plain renewal waits for no append, so that a slow disk lapses no lease.
+        if heartbeat.reports or heartbeat.phase != "working":
+            await self._ledger.committed()
+        lease = Lease(granted=False)
+        if heartbeat.dispatcher in self._state.dispatchers:
+            channel = self._channels[heartbeat.dispatcher]
+            self._acknowledge(channel, heartbeat.seen)
+            lease = Lease(granted=True, cancel=self._to_cancel(channel))
+        await respond(self._ledger.bus, reply, lease)
+
+    def _acknowledge(self, channel: _Channel, seen: int) -> None:
+        waiting, now = channel.unacknowledged, now_ms()
+        while waiting and waiting[0][0].ticket <= seen:
+            waiting.popleft()
+            channel.sent, channel.sent_at = max(0, channel.sent - 1), now
+        if waiting and now - channel.sent_at > _RESEND_MS:
+            channel.sent, channel.after = 0, seen
+            self._due.set()
+
+    def _to_cancel(self, channel: _Channel) -> list[int]:
+        tasks = self._state.tasks
+        channel.cancel = {
+            ticket: task_id
+            for ticket, task_id in channel.cancel.items()
+            if task_id in tasks and tasks[task_id].holder and tasks[task_id].ticket == ticket
+        }
+        return list(channel.cancel)
+
+    def _next_message(self, channel: _Channel) -> Orders:
+        waiting = channel.unacknowledged
+        # Counted from the right, since the unsent are few and the unacknowledged may be many.
+        unsent = list(islice(reversed(waiting), len(waiting) - channel.sent))
+        entries = unsent[: -_ORDERS_PER_MESSAGE - 1 : -1]
+        message = Orders(
+            channel.after,
+            [order for order, _ in entries],
+            {order.agent: endpoint for order, endpoint in entries},
+            self._to_cancel(channel) if channel.cancel else [],
+        )
+        if not channel.sent:
+            channel.sent_at = now_ms()
+        channel.sent += len(entries)
+        channel.after = entries[-1][0].ticket if entries else channel.after
+        channel.cancel_unsent = False
+        return message
+
+    def _order_for(self, task_id: str, task: OpenTask) -> Order:
+        request, state = task.request, self._state
+        route = state.registry.routes.get(request.route) or Route(request.route)
+        message_id = _as_uuid(f"{task.digest[:28]}{task.attempt:04x}")
+        context_id, continues = message_id, None
+        if request.conversation:
+            conversation = state.conversations[request.conversation]
+            context_id = _as_uuid(request.conversation)
+            if conversation.agent == task.agent:
+                context_id, continues = conversation.context_id or context_id, conversation.question
+        body, trace = _inline(self._contents.drop(task.sequence))
+        return Order(
+            task.ticket,
+            task_id,
+            task.attempt,
+            request.route,
+            task.agent or "",
+            task.sequence,
+            task.received_at,
+            task.started_at,
+            task.started_at + route.max_wait_ms,
+            message_id,
+            context_id,
+            request.deadline,
+            continues,
+            task.accepted,
+            task.in_doubt,
+            body,
+            trace,
+        )
+
+
+def _inline(message: Stored | None) -> tuple[msgspec.Raw, dict[str, str]]:
+    # A leading brace rules out a byte-order mark, which is not JSON.
+    if message is None or len(message.data) > _INLINE_BYTES or not message.data.startswith(b"{"):
+        return _NO_BODY, {}
+    headers = message.headers or {}
+    trace = {k.lower(): v[:512] for k, v in headers.items() if k.lower() in _TRACE_HEADERS}
+    return msgspec.Raw(message.data), trace
+
+
+def _as_uuid(digits: str) -> str:
+    """Some agents insist on this form for their ids."""
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"

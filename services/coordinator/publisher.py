@@ -1,0 +1,130 @@
+"""Publishes Decisions: number n at sequence n of their stream, so each is stored exactly once."""
+
+import asyncio
+from collections import deque
+from contextlib import aclosing
+from itertools import islice
+
+import msgspec
+
+from routebook.log.batches import decode_batch
+from routebook.log.bus import Conflict, persist
+from routebook.log.reader import scan
+from routebook.routing.decisions import decision_of, note_of
+from routebook.routing.registry import Registry
+from routebook.schemas.errors import DamagedLog, Unreachable
+from routebook.schemas.events import Decided
+from routebook.services.coordinator.ledger import Effect, Ledger
+
+_WINDOW = 256
+_OWED_IN_MEMORY = 20_000  # past this they are read from the log again
+
+_encode = msgspec.json.Encoder().encode
+
+_Owed = tuple[Decided, int, Registry]  # with its position, and the revision in force
+
+
+class DecisionPublisher:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._bus = ledger, ledger.bus
+        self._owed: deque[_Owed] = deque(maxlen=_OWED_IN_MEMORY)
+        self._logged = ledger.state.decisions
+        self._published: int | None = None  # None: ask the stream
+        self._due = asyncio.Event()
+        self._progress = asyncio.Condition()
+        self._due.set()
+
+    def publish(self, event: Decided) -> Effect:
+        registry = self._ledger.state.registry
+
+        def owe(position: int) -> None:
+            self._owed.append((event, position, registry))
+            self._logged = event.number
+            self._due.set()
+
+        return owe
+
+    def recheck(self) -> None:
+        """Call when the server may have lost some."""
+        self._published = None
+        self._due.set()
+
+    async def published(self, number: int) -> None:
+        async with self._progress:
+            await self._progress.wait_for(lambda: (self._published or 0) >= number)
+
+    async def room(self) -> None:
+        await self.published(self._logged - _OWED_IN_MEMORY // 2)
+
+    async def run(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            await persist(self._catch_up)
+
+    async def _catch_up(self) -> None:
+        try:
+            if self._published is None:
+                self._published = await self._bus.last_sequence(self._bus.names.decision_stream)
+            while (done := self._published) is not None:
+                async with self._progress:
+                    self._progress.notify_all()
+                while self._owed and self._owed[0][0].number <= done:
+                    self._owed.popleft()
+                if done >= self._logged:
+                    return
+                if self._owed and self._owed[0][0].number == done + 1:
+                    await self._send(list(islice(self._owed, _WINDOW)))
+                else:
+                    await self._send_from_log(done + 1)
+        except BaseException:
+            self._published = None
+            raise
+
+    async def _send(self, owed: list[_Owed]) -> None:
+        bus, replies = self._bus, []
+        try:
+            for event, position, registry in owed:
+                words = await self._words(event) if event.observed.verdict or event.observed.advice else ""
+                data = _encode(decision_of(event, position, registry, words))
+                fence = {"Nats-Expected-Last-Sequence": str(event.number - 1)}
+                replies.append(await bus.send(bus.names.decisions(event.route), data, fence))
+            for reply in replies:
+                bus.acknowledged(await reply)
+        except Conflict:
+            raise Unreachable("the decision stream is not where it was thought to be") from None
+        finally:
+            for reply in replies:
+                if not reply.cancel() and not reply.cancelled():
+                    reply.exception()  # the first error speaks for all
+        if self._published is not None:
+            self._published = owed[-1][0].number
+
+    async def _words(self, event: Decided) -> str:
+        note = note_of(event.observed)
+        stored = await self._bus.get(self._bus.names.note_stream, note.sequence) if note else None
+        return stored.data.decode(errors="replace") if stored else ""
+
+    async def _send_from_log(self, first: int) -> None:
+        """After a takeover, or where the stream has lost its tail."""
+        registry, end, back = self._ledger.state.registry, self._ledger.chain.position, 16
+        while True:
+            start, sent = max(0, end - back), False
+            async with aclosing(scan(self._bus, self._bus.names.log_stream, start)) as pages:
+                async for page in pages:
+                    owed = [
+                        (event, stored.sequence, registry)
+                        for stored in page
+                        for event in decode_batch(stored.sequence, stored.data).events
+                        if isinstance(event, Decided) and first <= event.number <= self._logged
+                    ]
+                    if owed and not sent and owed[0][0].number != first:
+                        break
+                    for at in range(0, len(owed), _WINDOW):
+                        await self._send(owed[at : at + _WINDOW])
+                        sent = True
+            if sent:
+                return
+            if start == 0:
+                raise DamagedLog(f"Decision {first} is owed, and the log does not hold it")
+            back *= 8

@@ -1,0 +1,165 @@
+"""A coordinator's life: follow the log, and lead when nobody else does."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import aclosing
+from pathlib import Path
+from typing import Literal
+
+from routebook.cards import CardFetcher
+from routebook.log.batches import Chain
+from routebook.log.bus import NoResponders, persist
+from routebook.log.control import command
+from routebook.log.keys import Keys
+from routebook.log.reader import follow
+from routebook.log.streams import declare
+from routebook.log.writer import Deposed
+from routebook.replay.states import catch_up, nearest_state
+from routebook.routing.fold import fold
+from routebook.routing.state import State
+from routebook.schemas.control import Applied, Apply
+from routebook.schemas.errors import Unreachable
+from routebook.services.app import App
+from routebook.services.coordinator.leader import Equipment, Leader
+from routebook.services.coordinator.matchers import Matchers
+from routebook.services.coordinator.snapshots import EVERY_EVENTS
+from routebook.services.coordinator.tiebreaker import Judge
+
+_PING_S = 0.25
+_PING_TIMEOUT_S = 1.0
+_SILENCE_S = 2.5
+_CARD_TIMEOUT_S = 5.0
+
+logger = logging.getLogger("routebook")
+
+
+class _TermOver(Exception):
+    """Raised inside a task group to end its jobs."""
+
+
+class Coordinator:
+    """`first` is applied before any task is read. `notify` gets lines meant for the operator."""
+
+    def __init__(
+        self,
+        app: App,
+        keys_folder: Path,
+        first: Apply | None = None,
+        notify: Callable[[str], None] = logger.warning,
+        snapshot_every_events: int = EVERY_EVENTS,
+    ) -> None:
+        self._bus, self._first = app.bus, first
+        keys = Keys(keys_folder, app.bus.names.namespace)
+        matchers, fetcher = Matchers(app.bus, notify), CardFetcher(_CARD_TIMEOUT_S)
+        self._kit = Equipment(app, keys, matchers, Judge(), fetcher, snapshot_every_events)
+        self._stopping = asyncio.Event()
+        self.ready = asyncio.Event()
+        self.role: Literal["starting", "standby", "leader"] = "starting"
+        self.applied: Applied | None = None  # what came of `first`
+
+    def stop(self) -> None:
+        """Makes `run` return, with the log signed if this one leads."""
+        self._stopping.set()
+
+    async def run(self) -> None:
+        try:
+            async with self._kit.fetcher, asyncio.TaskGroup() as group:
+                group.create_task(self._serve())
+                await self._stopping.wait()
+                if self.role != "leader":
+                    raise _TermOver
+        except ExceptionGroup as failures:
+            failure: Exception = failures
+            while isinstance(failure, ExceptionGroup):
+                failure = failure.exceptions[0]
+            if not isinstance(failure, _TermOver):
+                raise failure from failure.__cause__
+        finally:
+            self._kit.matchers.close()
+            await self._kit.judge.close()
+
+    async def _serve(self) -> None:
+        storage = self._first.storage if self._first else None
+        await persist(lambda: declare(self._bus, storage.replicas if storage else 1))
+        while not self._stopping.is_set():
+            state, chain = await persist(self._load)
+            if await self._leader_answers() is not False:
+                await self._stand_by(state, chain)
+            await persist(lambda: catch_up(self._bus, state, chain))  # noqa: B023
+            self._check_keys(state)
+            try:
+                async with asyncio.TaskGroup() as group:
+                    leader = Leader(self._kit, state, chain, group)
+                    await leader.lead(self._first, self._on_leading, self._stopping)
+                    raise _TermOver
+            except* (Deposed, _TermOver):
+                self.role = "standby"
+
+    async def _load(self) -> tuple[State, Chain]:
+        state, chain = await nearest_state(self._bus, with_ids=True)
+        await catch_up(self._bus, state, chain)
+        self._check_keys(state)
+        return state, chain
+
+    def _check_keys(self, state: State) -> None:
+        if state.secret_check not in ("", self._kit.keys.secret_check):
+            raise self._kit.keys.mismatch()
+
+    def _on_leading(self, applied: Applied | None) -> None:
+        self.role, self.applied, self._first = "leader", applied or self.applied, None
+        self.ready.set()
+
+    async def _stand_by(self, state: State, chain: Chain) -> None:
+        """Returns when the leader has fallen silent."""
+        self.role = "standby"
+        logger.info("standing by")
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._follow(state, chain))
+                group.create_task(self._get_ready(state))
+                await self._await_silence()
+                raise _TermOver
+        except* _TermOver:
+            pass
+
+    async def _follow(self, state: State, chain: Chain) -> None:
+        async with aclosing(follow(self._bus, self._bus.names.log_stream, chain.position)) as pages:
+            async for page in pages:
+                for stored in page:
+                    for event in chain.read(stored.data).events:
+                        fold(state, event)
+                self._check_keys(state)
+
+    async def _get_ready(self, state: State) -> None:
+        if first := self._first:
+            self.applied = await persist(lambda: command(self._bus, "apply", first, Applied))
+            self._first = None
+        while True:
+            if state.registry.agents:
+                await self._kit.matchers.prepare(state)
+            self.ready.set()
+            await asyncio.sleep(1)
+
+    async def _await_silence(self) -> None:
+        """A leader that is gone is known at once; one that is frozen, only by waiting."""
+        clock, absences = asyncio.get_running_loop().time, 0
+        heard_at = clock()
+        while absences < 2 and clock() - heard_at < _SILENCE_S:
+            await asyncio.sleep(_PING_S)
+            asked_at, answer = clock(), await self._leader_answers()
+            absences = absences + 1 if answer is False else 0
+            # Our own freeze, or that of NATS, says nothing about the leader.
+            we_stalled = clock() - asked_at > 2 * _PING_TIMEOUT_S
+            if answer or we_stalled or not self._bus.connection.is_connected:
+                heard_at = clock()
+
+    async def _leader_answers(self) -> bool | None:
+        """None where a leader is connected, and silent."""
+        try:
+            await self._bus.request(self._bus.names.leader, b"", timeout_s=_PING_TIMEOUT_S)
+        except NoResponders:
+            return False
+        except Unreachable:
+            return None
+        return True

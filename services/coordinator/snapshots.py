@@ -1,0 +1,52 @@
+"""Takes snapshots, so that a start and an `explain` fold only a short stretch of the log."""
+
+import asyncio
+from itertools import islice
+
+from routebook.log.batches import hash_of
+from routebook.log.bus import persist
+from routebook.log.snapshots import Snapshot, read_catalogue, store_snapshot
+from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
+from routebook.schemas.clock import now_ms
+from routebook.schemas.events import SnapshotTaken
+from routebook.services.coordinator.ledger import Ledger
+
+EVERY_EVENTS = 20_000
+# A large state is taken less often, so that snapshots stay a small share of what is stored.
+_BYTES_PER_EVENT = 50
+_POLL_S = 0.5
+
+
+class Snapshots:
+    def __init__(self, ledger: Ledger, every_events: int) -> None:
+        self._ledger, self._every_events = ledger, every_events
+        self._position = 0
+        self._size_bytes = 0
+
+    def taken_at(self, position: int) -> None:
+        self._position = position
+
+    async def run(self) -> None:
+        bus, state = self._ledger.bus, self._ledger.state
+        catalogue = await persist(lambda: read_catalogue(bus))
+        ids_stored = catalogue.ids_stored
+        # Counting from the last snapshot, so that short terms of office add up to one too.
+        tasks_since = state.used_ids - max((s.used_ids for s in catalogue.snapshots), default=0)
+        taken = -4 * tasks_since
+        while True:
+            await asyncio.sleep(_POLL_S)
+            due = max(self._every_events, self._size_bytes // _BYTES_PER_EVENT)
+            if self._ledger.emitted - taken >= due:
+                taken = self._ledger.emitted
+                ids_stored = await self._take(ids_stored)
+
+    async def _take(self, ids_stored: int) -> int:
+        ledger, state, now = self._ledger, self._ledger.state, now_ms()
+        data, tasks_read, used_ids = encode_state(state), state.tasks_read, state.used_ids
+        new_ids = list(islice(reversed(state.used), max(0, used_ids - ids_stored)))[::-1]
+        self._size_bytes = len(data)
+        ledger.submit(SnapshotTaken(now, SNAPSHOT_FORMAT, hash_of(data)))
+        await ledger.committed()
+        snapshot = Snapshot(self._position, tasks_read, now, used_ids)
+        await persist(lambda: store_snapshot(ledger.bus, snapshot, data, new_ids))
+        return max(used_ids, ids_stored)

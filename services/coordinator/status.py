@@ -1,0 +1,50 @@
+"""The answer to `status`."""
+
+from typing import Literal
+
+from routebook.log.streams import stored_bytes
+from routebook.schemas.clock import now_ms
+from routebook.schemas.control import AgentStatus, SystemStatus
+from routebook.schemas.rules import ONE
+from routebook.services.coordinator.health import Health
+from routebook.services.coordinator.ledger import Ledger
+
+
+async def system_status(ledger: Ledger, health: Health, matcher: str) -> SystemStatus:
+    bus, state = ledger.bus, ledger.state
+    size_bytes = await stored_bytes(bus)
+    tasks_end = await bus.last_sequence(bus.names.task_stream)
+    return SystemStatus(
+        namespace=state.namespace,
+        leader=state.leader,
+        position=ledger.chain.position,
+        revision=state.registry.revision,
+        matcher=matcher,
+        dispatchers=len(state.dispatchers),
+        unread_tasks=max(0, tasks_end - state.tasks_read),
+        open_tasks=len(state.tasks),
+        decisions=state.decisions,
+        finished=dict(state.finished),
+        agents=[agent_status(ledger, health, name) for name in sorted(state.registry.agents)],
+        stored_bytes=size_bytes,
+        accepting=True,
+    )
+
+
+def agent_status(ledger: Ledger, health: Health, name: str) -> AgentStatus:
+    state, lifecycle = ledger.state, ledger.machine.lifecycle
+    agent, queue = state.registry.agents[name], lifecycle.queues[name]
+    carded: Literal["up", "no_card"] = "up" if agent.card else "no_card"
+    now = now_ms()
+    oldest = min((state.tasks[task_id].received_at for task_id in queue.heads()), default=now)
+    return AgentStatus(
+        name=name,
+        url=agent.url,
+        state=state.outage(name) or carded,
+        queued=len(queue),
+        in_flight=lifecycle.in_flight.counts[name],
+        concurrency=agent.concurrency,
+        oldest_queued_ms=max(0, now - oldest),
+        history=state.history.rate(name) / ONE,
+        problem=str(health.problems[name]) if name in health.problems else None,
+    )
