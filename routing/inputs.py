@@ -47,11 +47,27 @@ class Cancellation(Struct, frozen=True):
     task: str
 
 
+class Bounce(Struct, frozen=True):
+    """NATS had nobody to give these orders to, and they were sent only that once."""
+
+    dispatcher: str
+    orders: list[tuple[int, str]]  # (ticket, task)
+
+
 class Tick(Struct, frozen=True):
     stalled: bool = False  # we could not have heard a heartbeat, so no lease may lapse yet
 
 
 # An Event is an input where the fact needs no judgement: it is logged, and its consequences follow.
 Input = (
-    Arrival | Outcome | Observation | ContentLost | Cancellation | Tick | Heartbeat | Apply | Event
+    Arrival
+    | Outcome
+    | Observation
+    | ContentLost
+    | Cancellation
+    | Bounce
+    | Tick
+    | Heartbeat
+    | Apply
+    | Event
 )

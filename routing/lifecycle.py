@@ -80,7 +80,7 @@ class Lifecycle:
         self.awaiting_cards.pop(task_id, None)
         if task.holder:
             self.shifts[task.holder].held.discard(task_id)
-        elif task.agent in self.queues:
+        elif task.agent:
             self.queues[task.agent].discard(task.request.route, task_id)
         if agent := self.in_flight.discard(task_id):
             self.stir(agent)
@@ -181,7 +181,16 @@ class Lifecycle:
             return None
         attempt, number, request = task.attempt + 1, state.decisions + 1, task.request
         self._emit(
-            Decided(self.now, task_id, attempt, number, registry.revision, request.route, choice, observed)
+            Decided(
+                self.now,
+                task_id,
+                attempt,
+                number,
+                registry.revision,
+                request.route,
+                choice,
+                observed,
+            )
         )
         if choice.agent is None:
             return None

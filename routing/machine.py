@@ -7,6 +7,7 @@ from routebook.routing.decide import Want
 from routebook.routing.fold import fold
 from routebook.routing.inputs import (
     Arrival,
+    Bounce,
     Cancellation,
     ContentLost,
     Input,
@@ -42,6 +43,7 @@ class Machine:
             ContentLost: self._on_content_lost,
             Cancellation: self._on_cancellation,
             Heartbeat: self._on_heartbeat,
+            Bounce: self._on_bounce,
             Apply: self._on_apply,
             Tick: self._on_tick,
             events.AgentWentDown: self._on_outage,
@@ -53,7 +55,7 @@ class Machine:
     def step(self, given: Input, now: int) -> list[Event]:
         """Returns the events, which are already folded into `state`."""
         self.lifecycle.now = now
-        self._handlers.get(type(given), self._emit)(given)  # type: ignore[arg-type]
+        self._handlers.get(type(given), self._emit)(given)
         if not isinstance(given, events.SnapshotTaken):  # which must end its batch
             self.lifecycle.dispatch()
         emitted, self._events = self._events, []
@@ -124,6 +126,7 @@ class Machine:
             lifecycle.shifts[name] = Shift(heartbeat.capacity, lifecycle.now)
         shift = lifecycle.shifts[name]
         shift.renew(lifecycle.now)
+        shift.heard_at = lifecycle.now
         shift.draining |= heartbeat.phase in ("draining", "gone")
         for report in heartbeat.reports:
             self._on_report(name, report)
@@ -132,6 +135,12 @@ class Machine:
                 if (ticket := self.state.tasks[task_id].ticket) > heartbeat.seen:
                     self._on_report(name, Report(ticket, task_id, "stopping"))
             self._dismiss(name, lapsed=False)
+
+    def _on_bounce(self, bounce: Bounce) -> None:
+        if shift := self.lifecycle.shifts.get(bounce.dispatcher):
+            shift.heard_at = None
+            for ticket, task_id in reversed(bounce.orders):
+                self._on_report(bounce.dispatcher, Report(ticket, task_id, "stopping"))
 
     def _on_report(self, dispatcher: str, report: Report) -> None:
         task_id, now = report.task_id, self.lifecycle.now

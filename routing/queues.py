@@ -3,7 +3,9 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
-from routebook.schemas.dispatch import LEASE_MS
+from routebook.schemas.dispatch import HEARTBEAT_MS, LEASE_MS
+
+_SILENCE_MS = HEARTBEAT_MS * 5 // 2
 
 Line = OrderedDict[str, None]  # an ordered set, quick at both ends
 
@@ -58,6 +60,7 @@ class Shift:
         self.capacity = capacity
         self.held: set[str] = set()
         self.draining = False
+        self.heard_at: int | None = None
         self.renew(now)
 
     def renew(self, now: int) -> None:
@@ -65,7 +68,7 @@ class Shift:
 
     def room(self, now: int) -> int:
         """None for one that has missed heartbeats: what it took would only end in doubt."""
-        silent = self.lease_ends - now < LEASE_MS * 3 // 4
+        silent = self.heard_at is None or now - self.heard_at > _SILENCE_MS
         return 0 if self.draining or silent else self.capacity - len(self.held)
 
 

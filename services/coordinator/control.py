@@ -76,7 +76,7 @@ class Control:
             raise NotFound(f"there is no verb {verb!r}; use one of {', '.join(self._verbs)}")
         shape, handler = self._verbs[verb]
         try:
-            request = msgspec.json.decode(body or b"{}", type=shape)
+            request: object = msgspec.json.decode(body or b"{}", type=shape)
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"the {verb} request cannot be read: {str(error)[:300]}") from None
         return await handler(request)

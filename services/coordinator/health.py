@@ -21,7 +21,6 @@ _PROBE_MS = 2_000
 _SPACING_MS = 100  # for each agent, so that a large registry is not asked more often in all
 
 
-
 class Health:
     def __init__(self, ledger: Ledger, fetcher: CardFetcher) -> None:
         self._ledger, self._state, self._fetcher = ledger, ledger.state, fetcher

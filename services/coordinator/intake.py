@@ -65,7 +65,10 @@ class Intake:
         except InvalidTask as error:
             task_id = error.task_id or _default_id(message)
         else:
-            task_id, route = task.id or _default_id(message), self._bus.names.route_of(message.subject)
+            task_id, route = (
+                task.id or _default_id(message),
+                self._bus.names.route_of(message.subject),
+            )
             if route in registry.routes and task_id not in self._state.used:
                 conversation = task.conversation and self._keys.conversation(task.conversation)
                 request = request_of(task, route, registry, conversation)

@@ -54,13 +54,17 @@ class Equipment:
 class Leader:
     """Its jobs run in `group`. The first of them to fail, as with `Deposed`, ends them all."""
 
-    def __init__(self, kit: Equipment, state: State, chain: Chain, group: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, kit: Equipment, state: State, chain: Chain, group: asyncio.TaskGroup
+    ) -> None:
         self._kit, self._group = kit, group
         ledger = self._ledger = Ledger(kit.app.bus, state, chain, secrets.token_hex(8))
         if not state.public_key:
             namespace, public_key = kit.app.bus.names.namespace, kit.keys.new_signing_key()
             ledger.submit(
-                events.LogOpened(now_ms(), events.LOG_FORMAT, namespace, public_key, kit.keys.secret_check)
+                events.LogOpened(
+                    now_ms(), events.LOG_FORMAT, namespace, public_key, kit.keys.secret_check
+                )
             )
         contents, self._health = Contents(ledger.bus), Health(ledger, kit.fetcher)
         self._intake = Intake(ledger, kit.keys, contents)
@@ -89,7 +93,8 @@ class Leader:
             await ledger.committed()
             logger.info("leading from position %d", ledger.chain.position)
             self._start(self._intake.read_results(), self._orders.run(), self._decisions.run())
-            self._start(self._endings.run(), self._notary.run(), self._watchdog.watch())
+            self._start(self._endings.run(), self._orders.take_back_bounces())
+            self._start(self._notary.run(), self._watchdog.watch())
             async with app.serving(names.heartbeats, self._orders.on_heartbeat):
                 # Before any task is read, so that those already waiting meet the configuration.
                 applied = await self._control.apply(first) if first else None

@@ -18,7 +18,6 @@ from routebook.services.coordinator.contents import Contents
 T = TypeVar("T")
 
 
-
 class Matchers:
     """Outlives a change of role, so that a standby takes over with its matcher built."""
 

@@ -9,8 +9,9 @@ from itertools import islice
 import msgspec
 from nats.aio.msg import Msg
 
-from routebook.log.bus import Stored
+from routebook.log.bus import NoResponders, Stored
 from routebook.log.control import respond
+from routebook.routing.inputs import Bounce
 from routebook.routing.state import OpenTask
 from routebook.schemas.agents import Endpoint
 from routebook.schemas.clock import now_ms
@@ -37,6 +38,8 @@ class _Channel:
     sent: int = 0  # how many of those have been sent
     after: int = 0  # the last ticket sent
     sent_at: int = 0  # when the oldest was, or a later time at which there was progress
+    sent_once: int = 0  # tickets above this have been sent at most once, and by this leader
+    bounces: int = 0  # while one is on its way into the log, nothing is sent
     cancel: dict[int, str] = field(default_factory=dict)  # ticket: task
     cancel_unsent: bool = False
 
@@ -47,12 +50,15 @@ class OrderDesk:
         self._state = ledger.state
         self._channels: defaultdict[str, _Channel] = defaultdict(_Channel)
         self._due = asyncio.Event()
+        self._bounced: asyncio.Queue[tuple[str, list[tuple[int, str]]]] = asyncio.Queue()
 
     def resume(self) -> None:
         """Owes every held attempt its order again; a dispatcher skips those that it has seen."""
         held = [(task.ticket, name) for name, task in self._state.tasks.items() if task.holder]
         for _, task_id in sorted(held):
             self.order(task_id)(0)
+        for channel in self._channels.values():
+            channel.sent_once = self._state.tickets
 
     def order(self, task_id: str) -> Effect:
         """The order is made now, under the revision that allowed it, and sent after the commit."""
@@ -92,10 +98,40 @@ class OrderDesk:
             await self._due.wait()
             self._due.clear()
             for dispatcher, channel in list(self._channels.items()):
-                while channel.sent < len(channel.unacknowledged) or channel.cancel_unsent:
-                    subject = self._ledger.bus.names.orders(dispatcher)
+                while not channel.bounces and (
+                    channel.sent < len(channel.unacknowledged) or channel.cancel_unsent
+                ):
                     with suppress(Unreachable):  # the next heartbeat shows what was lost
-                        await self._ledger.bus.tell(subject, _encode(self._next_message(channel)))
+                        await self._send(dispatcher, channel)
+
+    async def _send(self, dispatcher: str, channel: _Channel) -> None:
+        bus, message = self._ledger.bus, self._next_message(channel)
+        sent = [(order.ticket, order.task_id) for order in message.orders]
+
+        def on_reply(reply: asyncio.Future[Msg]) -> None:
+            if isinstance(reply.exception(), NoResponders):
+                self._bounced.put_nowait((dispatcher, sent))
+
+        # Only NATS ever replies, to say that the dispatcher is not there.
+        reply = await bus.send(bus.names.orders(dispatcher), _encode(message), timeout_s=1)
+        reply.add_done_callback(on_reply)
+
+    async def take_back_bounces(self) -> None:
+        """Without this, what is sent to a dispatcher just killed would end in doubt."""
+        while True:
+            self._group.create_task(self._take_back(*await self._bounced.get()))
+
+    async def _take_back(self, dispatcher: str, sent: list[tuple[int, str]]) -> None:
+        if channel := self._channels.get(dispatcher):
+            unseen = [order for order in sent if order[0] > channel.sent_once]
+            channel.bounces += 1
+            self._ledger.submit(Bounce(dispatcher, unseen))
+            await self._ledger.committed()
+            tickets, waiting = {ticket for ticket, _ in unseen}, channel.unacknowledged
+            channel.unacknowledged = deque(e for e in waiting if e[0].ticket not in tickets)
+            channel.sent -= len(waiting) - len(channel.unacknowledged)
+            channel.bounces -= 1
+            self._due.set()
 
     async def on_heartbeat(self, message: Msg) -> None:
         try:
@@ -121,7 +157,10 @@ class OrderDesk:
         while waiting and waiting[0][0].ticket <= seen:
             waiting.popleft()
             channel.sent, channel.sent_at = max(0, channel.sent - 1), now
-        if waiting and now - channel.sent_at > _RESEND_MS:
+        if not channel.sent and not channel.bounces:
+            channel.after = seen
+        elif not channel.bounces and now - channel.sent_at > _RESEND_MS:
+            channel.sent_once = max(channel.sent_once, channel.after)
             channel.sent, channel.after = 0, seen
             self._due.set()
 

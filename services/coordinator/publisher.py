@@ -85,7 +85,11 @@ class DecisionPublisher:
         bus, replies = self._bus, []
         try:
             for event, position, registry in owed:
-                words = await self._words(event) if event.observed.verdict or event.observed.advice else ""
+                words = (
+                    await self._words(event)
+                    if event.observed.verdict or event.observed.advice
+                    else ""
+                )
                 data = _encode(decision_of(event, position, registry, words))
                 fence = {"Nats-Expected-Last-Sequence": str(event.number - 1)}
                 replies.append(await bus.send(bus.names.decisions(event.route), data, fence))

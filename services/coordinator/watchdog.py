@@ -59,7 +59,11 @@ class Watchdog:
 
     async def _fault(self) -> str | None:
         bus, names, state = self._bus, self._bus.names, self._state
-        tasks_read, last_task_at, results_read = state.tasks_read, state.last_task_at, state.results_read
+        tasks_read, last_task_at, results_read = (
+            state.tasks_read,
+            state.last_task_at,
+            state.results_read,
+        )
         position = self._ledger.chain.position
         try:
             log_end = await bus.last_sequence(names.log_stream)
