@@ -31,17 +31,21 @@ class Contest:
         fit = None if self.fits is None else self.fits.get(name, 0)
         return self._terms.scorer.marks(name, fit, self._state.history)
 
-    def enter(
-        self,
-        names: list[str],
-        others: Reason = "not_relevant",
-        composites: Mapping[str, int] | None = None,
-    ) -> None:
+    def enter(self, names: list[str], others: Reason = "not_relevant") -> None:
         """These are in the running; the rest of the pool is out, for the reason `others`."""
         self.marks = {name: self.score(name) for name in names}
-        for name, composite in composites.items() if composites else ():
-            self.marks[name] = replace(self.marks[name], composite=composite)
         self.ranking, self._left_out_for = rank(self.marks), others
+        if self._rejected:  # by a strategy, which then left nobody
+            self._rejected = [entry for entry in self._rejected if entry[0] not in names]
+            self.marks |= {name: self.score(name) for name, _ in self._rejected}
+
+    def overrule(self, composites: Mapping[str, int], pick: str | None = None) -> None:
+        """A strategy's candidates take the place of those in the running."""
+        kept = {name: replace(self.score(name), composite=c) for name, c in composites.items()}
+        if pick and pick not in kept:
+            kept[pick] = self.score(pick)
+        self._rejected = [(name, "strategy") for _, name in self.ranking if name not in kept]
+        self.marks, self.ranking = self.marks | kept, rank(kept)
 
     def enter_all(self) -> None:
         """The whole pool is in the running, and the text is ignored."""
@@ -60,6 +64,9 @@ class Contest:
         if 0 < len(ready) < len(self.ranking):
             self._rejected += [(name, out[name]) for _, name in self.ranking if name in out]
             self.ranking = ready
+
+    def is_running(self, name: str | None) -> bool:
+        return name in self.marks and all(name != out for out, _ in self._rejected)
 
     def reject(self, names: list[str], reason: Reason) -> None:
         already = {name for name, _ in self._rejected}
@@ -136,8 +143,10 @@ class Contest:
         for _, reason in self._rejected:
             counts[reason] = counts.get(reason, 0) + 1
         entered = len(marks)
-        if entered == 1 and not marks.keys() <= pool.members:  # a fallback whose card is unread
-            entered, barred = 0, [rejection for rejection in barred if rejection[0] not in marks]
+        fallback = self._terms.route.fallback
+        if fallback in marks and fallback not in pool.members:  # its card is unread
+            barred = [rejection for rejection in barred if rejection[0] != fallback]
+            entered -= 1
             counts["no_card"] -= 1
         near: list[Rejection] = []
         far: list[Rejection] = []

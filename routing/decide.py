@@ -105,10 +105,12 @@ def _settle(
         if verdict is None:
             return WantVerdict(tiebreaker, tied)
         # History may have moved while the LLM thought, so the tie is the one that it was shown.
-        if verdict.pick in verdict.among and verdict.pick in contest.marks:
-            contest.reject([n for n in verdict.among if n != verdict.pick], "tiebreak")
-            return contest.choose(verdict.pick, "llm_tiebreaker")
-        return contest.choose(best, "tiebreaker_failed", cause=verdict.failure or "outside_tie")
+        if verdict.pick not in verdict.among:
+            return contest.choose(best, "tiebreaker_failed", cause=verdict.failure or "outside_tie")
+        if not contest.is_running(verdict.pick):
+            return contest.choose(best, "tiebreaker_failed", cause="overtaken")
+        contest.reject([name for name in verdict.among if name != verdict.pick], "tiebreak")
+        return contest.choose(verdict.pick, "llm_tiebreaker")
     if explores and len(contest.ranking) > 1 and (runner_up := _explored(contest, best)):
         return contest.choose(runner_up, "explore")
     return contest.choose(best, "structured")
@@ -166,12 +168,10 @@ def _advised(contest: Contest, terms: Terms, observed: Observations) -> Choice |
             return replace(built_in, method="strategy_failed", cause=cause)
         return built_in
 
-    composites = dict(advice.ranking)
     if advice.decided and advice.pick is None:
-        contest.enter([], others="strategy")
+        contest.overrule({})
         return _when_none_fits(contest, terms, observed)
-    entrants = list(composites) + [advice.pick] * (advice.decided and advice.pick not in composites)
-    contest.enter([name for name in entrants if name], others="strategy", composites=composites)
+    contest.overrule(dict(advice.ranking), advice.pick)
     if advice.decided:
         return contest.choose(advice.pick, "strategy", advice.confidence)
     settled = _settle(contest, terms, observed, explores=False)
