@@ -155,7 +155,8 @@ def _when_none_fits(contest: Contest, terms: Terms, observed: Observations) -> C
 
 def _advised(contest: Contest, terms: Terms, observed: Observations) -> Choice | Want:
     advice = observed.advice
-    if advice is None:
+    # A pick that went down while the strategy thought is put to it again.
+    if advice is None or (advice.pick and not advice.insists and advice.pick in contest.outages()):
         found = contest.leaders(STRATEGY_CANDIDATES)
         rest = [name for name in contest.by_fit() if name not in contest.marks]
         others = map(contest.score, rest[: STRATEGY_CANDIDATES - len(found)])

@@ -13,7 +13,7 @@ _DAY_MS = 86_400_000
 _PLAIN_REQUEST = Request()
 _SUCCEEDED = {"completed": True, "input_required": True, "failed": False}
 _REACHED_AGENT = {"completed", "failed", "input_required", "auth_required", "rejected"}
-_BOUND = {"pinned", "conversation", "fallback", "strategy"}
+_BOUND = {"pinned", "conversation", "fallback"}
 
 
 def fold(state: State, event: events.Event) -> None:
@@ -99,7 +99,9 @@ def _decided(state: State, event: events.Decided) -> None:
     if choice.agent is None:
         task.closed = "unroutable", "no_candidates"
     else:
-        task.equals = None if choice.method in _BOUND else _equals(choice)
+        advice = event.observed.advice
+        insisted = choice.method == "strategy" and advice and advice.insists
+        task.equals = None if insisted or choice.method in _BOUND else _equals(choice)
 
 
 def _equals(choice: Choice) -> tuple[str, ...]:

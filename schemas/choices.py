@@ -81,6 +81,7 @@ class Advice(Struct, frozen=True, omit_defaults=True):
     confidence: int = 0
     failure: str | None = None  # a code, such as absent or timeout
     tokens: Tokens | None = None
+    insists: bool = False  # it was told that its pick is down or paused
     note: Note | None = None
 
 

@@ -39,7 +39,7 @@ async def consult(
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         words = f"The reply of {name} is not an answer: {error}."
         return Advice(failure="bad_reply"), clip(words, WORDS_CHARS)
-    return _advice(answer, registry), clip(answer.reasoning, WORDS_CHARS)
+    return _advice(answer, want, registry), clip(answer.reasoning, WORDS_CHARS)
 
 
 async def _put(bus: Bus, subject: str, question: Question, timeout_s: float) -> Answer:
@@ -87,22 +87,24 @@ def _question(want: WantAdvice, task: Task, route: Route, registry: Registry) ->
     )
 
 
-def _advice(answer: Answer, registry: Registry) -> Advice:
+def _advice(answer: Answer, want: WantAdvice, registry: Registry) -> Advice:
     """Holds configured names and bounded numbers alone, since it enters the log."""
 
     def name_of(uri: str) -> str:
         return registry.by_uri.get(uri) or (uri if uri in registry.agents else UNKNOWN_NAME)
 
     ranking: dict[str, int] = {}
-    for uri, composite in answer.ranking[:STRATEGY_CANDIDATES]:
-        ranking.setdefault(name_of(uri), _fraction(composite))
-    picked, spent = answer.selected_uri if answer.decided else None, answer.tiebreaker_tokens
+    for ranked, composite in answer.ranking[:STRATEGY_CANDIDATES]:
+        ranking.setdefault(name_of(ranked), _fraction(composite))
+    uri, spent = answer.selected_uri, answer.tiebreaker_tokens
+    pick = name_of(uri) if answer.decided and uri is not None else None
     return Advice(
         tuple(ranking.items()),
         answer.decided,
-        None if picked is None else name_of(picked),
+        pick,
         _fraction(answer.confidence),
         tokens=Tokens.of(spent.get("input"), spent.get("output")) if spent else None,
+        insists=pick in want.unavailable,
     )
 
 

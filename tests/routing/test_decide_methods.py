@@ -189,6 +189,13 @@ def test_a_strategy_decides():
     assert choose(rivals(strategy="s"), X, advice=beyond_the_gate).agent == "other"
 
 
+def test_a_strategy_whose_pick_went_down_is_asked_again_and_may_insist():
+    state, advice = rivals(strategy="s"), Advice(decided=True, pick="dear")
+    state.down["dear"] = 1
+    assert isinstance(choose(state, X, advice=advice), WantAdvice)
+    assert choose(state, X, advice=replace(advice, insists=True)).agent == "dear"
+
+
 def test_a_strategy_may_pick_nobody():
     nobody = Advice(decided=True)
     assert outcome(choose(rivals(strategy="s"), X, advice=nobody)) == (None, "no_candidates")

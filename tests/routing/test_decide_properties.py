@@ -102,7 +102,8 @@ class Case:
         named = anyone if dice.random() < 0.3 else offered
         ranking = tuple((name, dice.choice((0, 5000, ONE))) for name in self.some(named, 0.6))
         decided = dice.random() < 0.5
-        return {"advice": Advice(ranking, decided, self.maybe(named, 0.8 * decided), 5000)}
+        pick = self.maybe(named, 0.8 * decided)
+        return {"advice": Advice(ranking, decided, pick, 5000, insists=pick in want.unavailable)}
 
     def decided(self, state):
         return decide(state, self.task, self.request, self.observed, self.declined)
