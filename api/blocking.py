@@ -68,6 +68,8 @@ class BlockingClient:
     retry = _call(Client.retry)
     feedback = _call(Client.feedback)
     erase = _call(Client.erase)
+    replay = _call(Client.replay)
+    explain = _call(Client.explain)
     pause = _call(Client.pause)
     resume = _call(Client.resume)
     status = _call(Client.status)

@@ -5,8 +5,9 @@ import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
 from nats.aio.msg import Msg
@@ -32,6 +33,10 @@ from routebook.schemas.messages import Decision, Progress, Result
 from routebook.schemas.subjects import key_of
 from routebook.schemas.tasks import check_id, task_sha256
 from routebook.waiting import Waiters
+
+if TYPE_CHECKING:
+    from routebook.replay.explain import Explanation
+    from routebook.replay.recompute import ReplayReport
 
 logger = logging.getLogger("routebook")
 
@@ -193,6 +198,28 @@ class Client:
             raise InvalidInput("name a task's id or a conversation to erase, and not both")
         request = control.Erase(task_id and check_id(task_id), conversation)
         return await command(self._bus, "erase", request, control.Erasure)
+
+    async def replay(
+        self,
+        task_id: str | None = None,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        rematch: bool = False,
+    ) -> "ReplayReport":
+        """Makes one task's decisions again from the log, or every task's, and compares."""
+        from routebook.replay.recompute import replay
+        from routebook.replay.sources import LiveLog
+
+        task_id = task_id if task_id is None else check_id(task_id)
+        return await replay(LiveLog(self._bus), task_id, since=since, until=until, rematch=rematch)
+
+    async def explain(self, task_id: str) -> "Explanation":
+        """Why the task went where it did, and what became of it."""
+        from routebook.replay.explain import explain
+        from routebook.replay.sources import LiveLog
+
+        return await explain(LiveLog(self._bus), check_id(task_id))
 
     async def pause(self, agent: str) -> None:
         """Sends the agent no more tasks until `resume`. Those that it has begun go on."""

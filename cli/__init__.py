@@ -36,7 +36,8 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "resume": ("status:resume", "Send a paused agent tasks again"),
     },
     "Audit": {
-        # explain, replay, export, report, checkpoint, verify, erase
+        "explain": ("explain:explain", "Tell why a task went where it did"),
+        "replay": ("replay:replay", "Recompute past decisions, or try another configuration"),
         "erase": ("tasks:erase", "Remove a task's content; its decisions still replay"),
     },
     "Tools": {

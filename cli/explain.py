@@ -1,0 +1,114 @@
+"""`routebook explain`."""
+
+from routebook.cli.options import NATS, Json, Nats
+from routebook.cli.printing import one_line, print_json, print_table, say
+from routebook.cli.sources import From, open_source, print_caveats, print_problems, reading
+from routebook.replay import explain as explaining
+from routebook.replay.explain import Attempt, Explanation
+from routebook.replay.wording import utc
+from routebook.schemas.tasks import check_id
+
+_COLUMNS = {
+    "composite": "composite",
+    "capability_fit": "capability",
+    "cost_fit": "cost",
+    "latency_fit": "latency",
+    "trust_compatibility": "trust",
+    "historical_performance": "history",
+}
+
+
+async def explain(
+    task_id: str, /, *, file: From = None, json: Json = False, nats: Nats = NATS
+) -> int:
+    """Tell why a task went where it did, and what would have sent it elsewhere.
+
+    routebook explain ticket-7
+    routebook explain ticket-7 --from audit.jsonl
+
+    Parameters
+    ----------
+    task_id
+        The task's id.
+    """
+    check_id(task_id)
+    async with open_source(file, nats) as source, reading(source, "Reading") as progress:
+        explanation = await explaining.explain(source, task_id, progress)
+    (print_json if json else print_explanation)(explanation)
+    return 0 if explanation.ok else 1
+
+
+def print_explanation(told: Explanation) -> None:
+    say(one_line(told.summary))
+    if told.erased:
+        say("Its content has been erased.")
+    elif told.text:
+        say(f"Text: {one_line(told.text, 300)}")
+    for attempt in told.attempts:
+        _print_attempt(attempt)
+    if told.timeline:
+        say()
+        rows = [(utc(step.time), step.position, step.what) for step in told.timeline]
+        print_table(("Time", "Position", "What happened"), rows)
+    print_problems(told.problems)
+    print_caveats(told.caveats)
+
+
+def _print_attempt(attempt: Attempt) -> None:
+    decision = attempt.decision
+    facts = [
+        utc(decision.time) if decision.time else "",
+        f"route {decision.route}",
+        f"revision {decision.revision}",
+    ]
+    say("\n" + one_line(f"Attempt {decision.attempt}: {', '.join(facts)}"))
+    verdict = f"Method {decision.method}, confidence {decision.confidence:.2f}."
+    for line in (f"{decision.reasoning} {verdict}", *attempt.consulted):
+        say(one_line(line))
+    if attempt.words:
+        say(f"In its words: {one_line(attempt.words, 1000)}")
+    if attempt.asked:
+        say(one_line(f"Asked for {'; '.join(attempt.asked)}."))
+    _print_scores(attempt)
+    _print_rejections(attempt)
+    if rival := attempt.runner_up:
+        say("\n" + one_line(rival.heading))
+        for claim in rival.would_have_won:
+            say(f"  - {one_line(claim)}")
+    if not attempt.differences:
+        return say("\nRecomputed from the log, the decision is the same.")
+    say("\nDIVERGED: recomputed from the log, the decision is not the same.")
+    for difference in attempt.differences:
+        say(f"  {one_line(difference)}")
+    return None
+
+
+def _print_scores(attempt: Attempt) -> None:
+    if not attempt.decision.scores:
+        return
+    rows: list[list[str | None]] = [
+        [
+            score.agent + " *" * (score.agent == attempt.decision.selected_agent),
+            _fit(attempt.text_fits.get(score.agent)),
+            *(f"{getattr(score, field):.3f}" for field in _COLUMNS),
+        ]
+        for score in attempt.decision.scores
+    ]
+    if set(attempt.weights.values()) - {1.0}:
+        rows.append(["(weight)", "", "", *(f"{weight:g}" for weight in attempt.weights.values())])
+    say()
+    print_table(("Candidate", "text fit", *_COLUMNS.values()), rows)
+
+
+def _print_rejections(attempt: Attempt) -> None:
+    if attempt.rejections:
+        say()
+        rows = [(r.agent, _fit(r.text_fit), f"{r.why} ({r.reason})") for r in attempt.rejections]
+        print_table(("Rejected", "text fit", "Reason"), rows)
+    if attempt.unlisted_rejections > 0:
+        counts = attempt.decision.rejected_counts.items()
+        say(f"Rejected in all: {', '.join(f'{number:,} {reason}' for reason, number in counts)}")
+
+
+def _fit(fit: float | None) -> str | None:
+    return None if fit is None else f"{fit:.3f}"

@@ -1,0 +1,167 @@
+"""Checks stored messages against the digests that the log holds."""
+
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+
+from msgspec import Struct
+
+from routebook.log.audit_file import Content
+from routebook.log.batches import hash_of
+from routebook.log.results import decode_result, find_result
+from routebook.log.signatures import content_digest
+from routebook.replay.sources import Digest, LiveLog
+from routebook.replay.walk import Progress, Walk, Watchers
+from routebook.replay.wording import count
+from routebook.schemas.events import Decided, Duplicated, Erased, Finished, Received
+
+_NAMES = {"task": "message", "result": "Result", "note": "LLM's or strategy's note"}
+
+
+class ContentCounts(Struct):
+    """Of messages: tasks, Results and notes."""
+
+    checked: int = 0
+    altered: int = 0
+    erased: int = 0
+    missing: int = 0  # gone, and the log knows of no erasure
+    unchecked: int = 0  # there, but its key is not to be had
+
+
+class ContentCheck:
+    def __init__(
+        self,
+        walk: Walk,
+        on_content: Callable[[Content], None] | None = None,
+        on_page: Callable[[list[bytes]], None] | None = None,
+    ) -> None:
+        self._walk, self._on_content, self._on_page = walk, on_content, on_page
+        self.counts = ContentCounts()
+        self._wanted: list[Digest] = []
+        self._gone: dict[str, list[Digest]] = {}  # until an Erased accounts for them
+        self._erased: set[str] = set()
+
+    @property
+    def watchers(self) -> Watchers:
+        """For a check of every message."""
+        if not self._walk.source.has_content:
+            return {}
+        return {
+            Received: self.want_task,
+            Duplicated: self.want_task,
+            Decided: self.want_notes,
+            Finished: self.want_result,
+            Erased: self.on_erased,
+        }
+
+    def want_task(self, event: Received | Duplicated) -> None:
+        self.want(Digest("task", event.sequence, event.task, event.digest, self._walk.position))
+
+    def want_result(self, event: Finished) -> None:
+        self.want(Digest("result", event.sequence, event.task, event.digest, self._walk.position))
+
+    def want_notes(self, event: Decided) -> None:
+        for said in (event.observed.advice, event.observed.verdict):
+            if said and (note := said.note):
+                position = self._walk.position
+                self.want(Digest("note", note.sequence, event.task, note.digest, position))
+
+    def want(self, digest: Digest) -> None:
+        self._wanted.append(digest)
+
+    def on_erased(self, event: Erased) -> None:
+        self._erased.add(event.task)
+        self.counts.erased += len(self._gone.pop(event.task, ()))
+
+    async def after_page(self, page: list[bytes]) -> None:
+        wanted, self._wanted = self._wanted, []
+        if wanted:
+            async with aclosing(self._walk.source.contents(wanted)) as contents:
+                async for digest, content in contents:
+                    self._check(digest, content)
+        if self._on_page:
+            self._on_page(page)
+
+    async def run(
+        self,
+        watchers: Watchers,
+        progress: Progress | None,
+        until: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Walks the log, and reports what is gone without an erasure to account for it."""
+        walk = self._walk
+        await walk.run(watchers, after_page=self.after_page, until=until, progress=progress)
+        if self._gone and isinstance(walk.source, LiveLog):
+            if walk.at_end:  # it may have been erased since the walk began
+                await walk.run(watchers, after_page=self.after_page)
+            else:
+                await self._ask_results(walk.source)
+        for digests in self._gone.values():
+            for each in digests:
+                self.counts.missing += 1
+                walk.complain(f"{_name(each)} is gone, and no erasure is logged", each.position)
+
+    def caveats(self) -> list[str]:
+        source = self._walk.source
+        if not source.has_content:
+            return ["The file holds no content, so its digests were not checked."]
+        if isinstance(source, LiveLog) and source.keyless and self.counts.unchecked:
+            messages = count(self.counts.unchecked, "stored message")
+            return [f"No coordinator gave the keys, so {messages} could not be checked."]
+        return []
+
+    async def _ask_results(self, source: LiveLog) -> None:
+        """An erasure that the walk did not reach has left its marker."""
+        for task_id in list(self._gone):
+            with suppress(ValueError):
+                result = await find_result(source.bus, task_id, whole=False)
+                if result and result.status == "erased":
+                    self.counts.erased += len(self._gone.pop(task_id))
+
+    def _check(self, digest: Digest, content: Content | None) -> None:
+        counts = self.counts
+        if content is None:
+            if digest.task in self._erased:
+                counts.erased += 1
+            else:
+                self._gone.setdefault(digest.task, []).append(digest)
+        elif not content.key and isinstance(self._walk.source, LiveLog):
+            if self._walk.source.keyless:
+                counts.unchecked += 1
+                if self._on_content:
+                    self._on_content(content)
+            else:  # a coordinator withholds only the keys of erased tasks
+                self._check(digest, None)
+        else:
+            if is_intact(digest, content):
+                counts.checked += 1
+            else:
+                counts.altered += 1
+                self._walk.complain(f"{_name(digest)} does not match its digest", digest.position)
+            if self._on_content:
+                self._on_content(content)
+
+
+def is_intact(digest: Digest, content: Content) -> bool:
+    data = content.data
+    try:
+        if content_digest(bytes.fromhex(content.key), data) != digest.digest:
+            return False
+    except ValueError:
+        return False
+    return content.task == digest.task and _body_sha256(digest, data) == (
+        None if content.body is None else hash_of(content.body.encode())
+    )
+
+
+def _body_sha256(digest: Digest, data: bytes) -> str | None:
+    if digest.kind != "result" or b'"body_ref":{' not in data:
+        return None
+    try:
+        ref = decode_result(data).body_ref
+    except (ValueError, RecursionError):
+        return None
+    return ref.sha256 if ref else None
+
+
+def _name(digest: Digest) -> str:
+    return f"the {_NAMES[digest.kind]} of task {digest.task!r}"

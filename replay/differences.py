@@ -1,0 +1,86 @@
+"""Names each field in which a logged decision differs from its recomputation."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from routebook.replay.wording import fraction
+from routebook.routing.decide import WantAdvice, WantMatch, WantVerdict, decide
+from routebook.routing.state import OpenTask, State
+from routebook.schemas.choices import Choice, Marks
+from routebook.schemas.events import Decided
+
+_OBSERVATIONS = {WantMatch: "match", WantVerdict: "verdict", WantAdvice: "advice"}
+
+# What a pure function can raise when it is fed values that no coordinator would have logged.
+NONSENSE = (ArithmeticError, LookupError, ValueError, TypeError, StopIteration)
+
+
+class Difference(Struct, frozen=True):
+    field: str  # as the public Decision names it
+    logged: Any
+    recomputed: Any
+
+    def __str__(self) -> str:
+        logged, recomputed = ("none" if v is None else v for v in (self.logged, self.recomputed))
+        return f"{self.field}: logged {logged}, recomputed {recomputed}"
+
+
+def differences(state: State, event: Decided) -> list[Difference]:
+    """`state` is the fold of every event before this one."""
+    task = state.tasks.get(event.task)
+    if task is None:
+        return [Difference("task_id", event.task, "no open task has this id")]
+    logged = event.revision, event.route, event.attempt, event.number
+    due = state.registry.revision, task.request.route, task.attempt + 1, state.decisions + 1
+    found: list[Difference] = []
+    if logged != due:
+        found += _unequal(("revision", "route", "attempt", "number"), logged, due)
+    if task.agent is not None or task.closed:
+        found.append(Difference("attempt", event.attempt, _why_not_due(task)))
+    try:
+        choice = decide(state, event.task, task.request, event.observed, task.declined)
+    except NONSENSE as error:
+        return [*found, Difference("choice", event.choice.agent, f"impossible ({error!r})")]
+    if choice == event.choice:
+        return found
+    if isinstance(choice, Choice):
+        return [*found, *_in_choice(event.choice, choice)]
+    return [*found, Difference(f"observed.{_OBSERVATIONS[type(choice)]}", None, "needed")]
+
+
+def _why_not_due(task: OpenTask) -> str:
+    return "none is due: the task " + ("has ended" if task.closed else f"is with {task.agent}")
+
+
+def _unequal(
+    fields: tuple[str, ...], logged: tuple[Any, ...], recomputed: tuple[Any, ...]
+) -> Iterator[Difference]:
+    for field, old, new in zip(fields, logged, recomputed, strict=True):
+        if old != new:
+            yield Difference(field, old, new)
+
+
+def _in_choice(logged: Choice, recomputed: Choice) -> Iterator[Difference]:
+    for field, name in (("agent", "selected_agent"), ("method", "method"), ("cause", "cause")):
+        if (old := getattr(logged, field)) != (new := getattr(recomputed, field)):
+            yield Difference(name, old, new)
+    names = [marks.agent for marks in logged.scores], [marks.agent for marks in recomputed.scores]
+    if names[0] != names[1]:
+        yield Difference("scores", *names)
+    by_agent = {marks.agent: marks for marks in recomputed.scores}
+    for marks in logged.scores:
+        for field in Marks.__struct_fields__[1:] if marks.agent in by_agent else ():
+            if (old := getattr(marks, field)) != (new := getattr(by_agent[marks.agent], field)):
+                yield Difference(f"scores.{marks.agent}.{field}", fraction(old), fraction(new))
+    if logged.confidence != recomputed.confidence:
+        yield Difference("confidence", fraction(logged.confidence), fraction(recomputed.confidence))
+    for field in ("rejected", "rejected_counts"):
+        old, new = getattr(logged, field), getattr(recomputed, field)
+        if old != new:
+            was, now = dict(old), dict(new)
+            keys = [key for key in was | now if was.get(key) != now.get(key)]
+            yield from (Difference(f"{field}.{key}", was.get(key), now.get(key)) for key in keys)
+            if not keys:
+                yield Difference(field, [key for key, _ in old], [key for key, _ in new])

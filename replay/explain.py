@@ -1,0 +1,236 @@
+"""Why a task went where it did, and what became of it."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import get_args
+
+from msgspec import Struct
+
+from routebook.log.audit_file import Content
+from routebook.log.batches import Chain
+from routebook.replay.content import ContentCheck
+from routebook.replay.differences import NONSENSE, Difference, differences
+from routebook.replay.runner_up import RunnerUp, runner_up, shown_name
+from routebook.replay.sources import LiveLog, Source, no_such_task
+from routebook.replay.timeline import TaskEvent, in_words
+from routebook.replay.walk import Problem, Progress, Walk, Watcher
+from routebook.replay.wording import count, fraction, listing, moment
+from routebook.routing.decisions import REASONS, decision_of, note_of
+from routebook.routing.discover import share_fits
+from routebook.routing.state import State
+from routebook.schemas import events
+from routebook.schemas.choices import Observations, Request
+from routebook.schemas.messages import Decision
+from routebook.schemas.rules import Route, Weights
+from routebook.schemas.tasks import InvalidTask, parse_task, text_of
+
+# How far past a task's end the live log is searched for feedback, duplicates and erasure.
+_AFTERMATH_EVENTS = 10_000
+
+
+class Step(Struct, frozen=True):
+    time: datetime
+    position: int
+    event: str
+    what: str
+
+
+class Rejection(Struct, frozen=True):
+    agent: str
+    reason: str
+    why: str
+    text_fit: float | None  # None where the matcher did not rank it
+
+
+class Attempt(Struct, kw_only=True):
+    decision: Decision
+    differences: list[Difference]  # from its recomputation; none if it follows from the rules
+    asked: list[str] = []  # the limits and wishes of the task and its route
+    weights: dict[str, float] = {}
+    text_fits: dict[str, float] = {}  # of the agents that are listed
+    rejections: list[Rejection] = []
+    unlisted_rejections: int = 0
+    consulted: list[str] = []  # what a strategy or an LLM was asked, and answered
+    words: str | None = None  # theirs, where the content is there
+    runner_up: RunnerUp | None = None
+
+
+class Explanation(Struct, kw_only=True):
+    task_id: str
+    ok: bool = True  # each decision follows from the rules, and the log showed no problem
+    summary: str = ""
+    status: str = "open"
+    selected_agent: str | None = None  # these two are of the last attempt
+    method: str | None = None
+    text: str | None = None  # where the content is there
+    erased: bool = False
+    attempts: list[Attempt] = []
+    timeline: list[Step] = []
+    problems: list[Problem] = []
+    caveats: list[str] = []
+
+
+async def explain(source: Source, task_id: str, progress: Progress | None = None) -> Explanation:
+    walk = await Walk.begin(source, task_id)
+    story = await _Story(walk, task_id).read(progress)
+    if walk.began_after and not (story.timeline and story.timeline[0].event == "Received"):
+        # The Result pointed to the wrong place.
+        story = await _Story(Walk(source, State(), Chain()), task_id).read(progress)
+    if not story.timeline and not story.problems:
+        raise no_such_task(task_id)
+    return story
+
+
+class _Story:
+    def __init__(self, walk: Walk, task_id: str) -> None:
+        self._walk, self._state, self._task_id = walk, walk.state, task_id
+        self._told = Explanation(task_id=task_id)
+        self._content = ContentCheck(walk, self._on_content)
+        self._noted: dict[int, list[Attempt]] = {}
+        self._ended_at_event: int | None = None
+
+    async def read(self, progress: Progress | None) -> Explanation:
+        walk, told = self._walk, self._told
+        watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), self._on_event)
+        watchers[events.DispatcherLeft] = self._on_dispatcher_left
+        await self._content.run(watchers, progress, self._has_read_enough)
+        told.erased |= self._content.counts.erased > 0
+        if told.erased:
+            told.text = None
+            for attempt in told.attempts:
+                attempt.words = None
+        told.problems, told.summary = walk.problems, _summary(told)
+        told.ok = not told.problems and not any(each.differences for each in told.attempts)
+        if not walk.at_end:
+            told.caveats.append(
+                f"The log was read up to position {walk.position}; later feedback and duplicates "
+                "show with --from an exported file."
+            )
+        if walk.source.has_content:
+            told.caveats += self._content.caveats()
+        return told
+
+    def _has_read_enough(self) -> bool:
+        ended, walk = self._ended_at_event, self._walk
+        live = isinstance(walk.source, LiveLog)
+        return live and ended is not None and walk.events > ended + _AFTERMATH_EVENTS
+
+    def _on_event(self, event: TaskEvent) -> None:
+        if event.task != self._task_id:
+            return
+        told, has_content = self._told, self._walk.source.has_content
+        self._add_step(event, in_words(self._state, event))
+        match event:
+            case events.Received() if has_content:
+                self._content.want_task(event)
+            case events.Decided():
+                told.selected_agent, told.method = event.choice.agent, event.choice.method
+                self._add_attempt(event)
+                if has_content:
+                    self._content.want_notes(event)
+            case events.Finished():
+                told.status, self._ended_at_event = event.status, self._walk.events
+            case events.Adopted():
+                told.status = "adopted"
+            case events.Erased():
+                told.erased = True
+                self._content.on_erased(event)
+
+    def _on_dispatcher_left(self, event: events.DispatcherLeft) -> None:
+        task = self._state.tasks.get(self._task_id)
+        if task and task.holder == event.dispatcher:
+            self._add_step(event, f"Dispatcher {event.dispatcher} was lost, and may have sent it")
+
+    def _add_step(self, event: events.Event, what: str) -> None:
+        step = Step(moment(event.at), self._walk.position, type(event).__name__, what)
+        self._told.timeline.append(step)
+
+    def _add_attempt(self, event: events.Decided) -> None:
+        state = self._state
+        try:
+            decision = decision_of(event, self._walk.position, state.registry)
+        except NONSENSE:
+            self._walk.complain(f"the decision of task {event.task!r} makes no sense")
+            return
+        attempt = Attempt(decision=decision, differences=differences(state, event))
+        self._told.attempts.append(attempt)
+        if note := note_of(event.observed):
+            self._noted.setdefault(note.sequence, []).append(attempt)
+        with suppress(*NONSENSE):  # an altered decision, which `differences` has reported
+            _describe(attempt, state, event)
+            if not attempt.differences:
+                attempt.runner_up = runner_up(state, event)
+
+    def _on_content(self, content: Content) -> None:
+        if content.content == "note":
+            for attempt in self._noted.get(content.sequence, ()):
+                attempt.words = content.text
+        else:
+            with suppress(InvalidTask):
+                self._told.text = text_of(parse_task(content.data))
+
+
+def _describe(attempt: Attempt, state: State, event: events.Decided) -> None:
+    choice, registry = event.choice, state.registry
+    fits: dict[str, float] = {}
+    if match := event.observed.match:
+        listed = frozenset([m.agent for m in choice.scores] + [n for n, _ in choice.rejected])
+        fits = {name: fraction(fit) for name, fit in share_fits(registry, match, listed).items()}
+    attempt.text_fits = fits
+    attempt.rejections = [
+        Rejection(n, why, REASONS[why], fits.get(n)) for n, why in choice.rejected
+    ]
+    attempt.unlisted_rejections = sum(n for _, n in choice.rejected_counts) - len(choice.rejected)
+    attempt.consulted = _consulted(event.observed)
+    route = registry.routes[event.route]
+    attempt.asked = _asked(route, state.tasks[event.task].request)
+    attempt.weights = {f: fraction(getattr(route.weights, f)) for f in Weights.__struct_fields__}
+
+
+def _asked(route: Route, request: Request) -> list[str]:
+    wishes = {
+        "required skills": route.required_skills + request.required_skills,
+        "preferred skills": route.preferred_skills + request.preferred_skills,
+        "trust domain": (route.trust_domain, request.trust_domain),
+        "reasoning modes": request.modes,
+        "pinned to": (request.pin,),
+    }
+    return [
+        f"{label}: {', '.join(shown)}"
+        for label, names in wishes.items()
+        if (shown := [shown_name(name) for name in dict.fromkeys(names) if name])
+    ]
+
+
+def _consulted(observed: Observations) -> list[str]:
+    sentences = []
+    if advice := observed.advice:
+        if advice.failure:
+            answer = f"failed ({advice.failure})"
+        elif advice.decided:
+            answer = f"picked {advice.pick or 'no agent'}"
+        else:
+            answer = f"ranked {count(len(advice.ranking), 'agent')}"
+        sentences.append(f"The route's strategy {answer}.")
+    if verdict := observed.verdict:
+        answer = f"picked {verdict.pick or 'none'}"
+        if verdict.failure:
+            answer = f"failed ({verdict.failure})"
+        model = f" ({verdict.model})" if verdict.model else ""
+        spent = verdict.tokens and f", for {verdict.tokens.input} + {verdict.tokens.output} tokens"
+        sentences.append(
+            f"The tiebreaker{model} was shown {listing(verdict.among)}, and "
+            f"{answer}{spent or ''}."
+        )
+    return sentences
+
+
+def _summary(told: Explanation) -> str:
+    ending = "is still open" if told.status == "open" else f"ended as {told.status}"
+    if told.status == "adopted":
+        return f"No task has the id {told.task_id}, but a Result does."
+    if not told.timeline:
+        return f"Task {told.task_id} is not in what can be read of the log."
+    if not told.attempts:
+        return f"Task {told.task_id} has no decision, and {ending}."
+    return f"Task {told.task_id} went to {told.selected_agent or 'no agent'}, and {ending}."

@@ -1,0 +1,218 @@
+"""The two places that a log is read from: the live system, and an audit file."""
+
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+from routebook.log.audit_file import PAGE_BYTES, AuditReader, Content, Kind
+from routebook.log.batches import Chain
+from routebook.log.bus import Bus, Stored
+from routebook.log.control import call
+from routebook.log.objects import get_object
+from routebook.log.reader import scan
+from routebook.log.results import decode_result, find_result
+from routebook.replay.states import load_state, nearest_state
+from routebook.routing.state import State
+from routebook.schemas.control import AskKeys, ContentKeys
+from routebook.schemas.errors import DamagedLog, NotFound, RoutebookError
+
+_KEYS_AT_ONCE = 2_000
+_KEYS_TIMEOUT_S = 5
+_FEW = 8  # messages that are quicker to get one by one than to scan for
+
+
+class Digest(Struct, frozen=True, gc=False):
+    """A message that the log holds the digest of."""
+
+    kind: Kind
+    sequence: int
+    task: str
+    digest: str
+    position: int = 0
+
+
+class Source(Protocol):
+    @property
+    def has_content(self) -> bool: ...
+
+    @property
+    def damage(self) -> list[tuple[int | None, str]]:
+        """What is wrong with the container, once every page has been read."""
+
+    async def length(self) -> int | None:
+        """How many batches there are, if that is known."""
+
+    async def start(self, task_id: str | None, since_ms: int | None) -> tuple[State, Chain]:
+        """A point before the task was received, or before the time. With neither, the beginning."""
+
+    def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
+        """The batches past the position that `start` gave."""
+
+    def contents(self, wanted: list[Digest]) -> AsyncGenerator[tuple[Digest, Content | None], None]:
+        """The messages that the current page refers to; None for each that is gone."""
+
+    async def message(self, kind: Kind, sequence: int) -> bytes | None:
+        """Any one message, unchecked."""
+
+
+class AuditFile:
+    def __init__(self, reader: AuditReader) -> None:
+        self.reader = reader
+        self.has_content = bool(reader.header and reader.header.with_content)
+
+    @property
+    def damage(self) -> list[tuple[int | None, str]]:
+        return self.reader.damage
+
+    async def length(self) -> int | None:
+        return self.reader.length
+
+    async def start(self, task_id: str | None, since_ms: int | None) -> tuple[State, Chain]:
+        return State(), Chain()
+
+    async def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
+        for page in self.reader.pages():
+            yield page
+
+    async def contents(
+        self, wanted: list[Digest]
+    ) -> AsyncGenerator[tuple[Digest, Content | None], None]:
+        for each in wanted:
+            yield each, self.reader.content((each.kind, each.sequence))
+
+    async def message(self, kind: Kind, sequence: int) -> bytes | None:
+        content = self.reader.content_anywhere((kind, sequence)) if self.has_content else None
+        return content.data if content else None
+
+
+@contextmanager
+def open_file(path: str | Path) -> Iterator[AuditFile]:
+    with Path(path).open("rb", buffering=PAGE_BYTES) as file:
+        yield AuditFile(AuditReader(file, str(path)))
+
+
+class LiveLog:
+    """Needs NATS alone. Without a coordinator, content comes without its keys."""
+
+    has_content = True
+
+    def __init__(self, bus: Bus) -> None:
+        self.bus = bus
+        self.damage: list[tuple[int | None, str]] = []
+        self.keyless: RoutebookError | None = None  # why no keys were given
+        names = bus.names
+        self._streams: dict[Kind, str] = {
+            "task": names.task_stream,
+            "result": names.result_stream,
+            "note": names.note_stream,
+        }
+
+    async def length(self) -> int:
+        return await self.bus.last_sequence(self.bus.names.log_stream)
+
+    async def start(self, task_id: str | None, since_ms: int | None) -> tuple[State, Chain]:
+        with suppress(DamagedLog):  # reading from the beginning will say where
+            if task_id is not None:
+                sequence = await self._sequence_of(task_id)
+                return await nearest_state(self.bus, lambda s: s.tasks_read < sequence)
+            if since_ms is not None:
+                return await nearest_state(self.bus, lambda s: s.time_ms < since_ms)
+        return State(), Chain()
+
+    async def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
+        page: list[bytes] = []
+        size_bytes = 0
+        async with aclosing(scan(self.bus, self.bus.names.log_stream, after)) as arrivals:
+            async for messages in arrivals:
+                for stored in messages:
+                    page.append(stored.data)
+                    if (size_bytes := size_bytes + len(stored.data)) > PAGE_BYTES:
+                        yield page
+                        page, size_bytes = [], 0
+        if page:
+            yield page
+
+    async def contents(
+        self, wanted: list[Digest]
+    ) -> AsyncGenerator[tuple[Digest, Content | None], None]:
+        keys = await self._keys(list({each.task for each in wanted}))
+        for kind, stream in self._streams.items():
+            unseen = {each.sequence: each for each in wanted if each.kind == kind}
+            async with aclosing(self.stored(stream, unseen)) as pages:
+                async for page in pages:
+                    for stored in page:
+                        each = unseen.pop(stored.sequence)
+                        large = kind == "result" and b'"body_ref":{' in stored.data
+                        body = await self._body(stored.data) if large else None
+                        yield each, _content(each, keys.get(each.task, ""), stored.data, body)
+            for each in unseen.values():
+                yield each, None
+
+    async def message(self, kind: Kind, sequence: int) -> bytes | None:
+        stored = await self._get(self._streams[kind], sequence)
+        return stored.data if stored else None
+
+    async def stored(
+        self, stream: str, sequences: Iterable[int]
+    ) -> AsyncGenerator[list[Stored], None]:
+        """Those of the messages that the stream still has. They should lie close together."""
+        wanted = {sequence for sequence in sequences if 0 < sequence < 2**63}
+        if len(wanted) <= _FEW:
+            yield [found for each in sorted(wanted) if (found := await self._get(stream, each))]
+            return
+        last = max(wanted)
+        async with aclosing(scan(self.bus, stream, min(wanted) - 1)) as pages:
+            async for page in pages:
+                yield [stored for stored in page if stored.sequence in wanted]
+                if page[-1].sequence >= last:
+                    return
+
+    async def _get(self, stream: str, sequence: int) -> Stored | None:
+        return await self.bus.get(stream, sequence) if 0 < sequence < 2**63 else None
+
+    async def _sequence_of(self, task_id: str) -> int:
+        """Where the task is in its stream; 0 if only a search of the log can tell."""
+        try:
+            if not (result := await find_result(self.bus, task_id, whole=False)):
+                if task := (await load_state(self.bus)).tasks.get(task_id):
+                    return task.sequence
+                result = await find_result(self.bus, task_id, whole=False)  # it may just have ended
+        except ValueError:
+            return 0
+        if not result:
+            raise no_such_task(task_id)
+        return result.task_sequence
+
+    async def _keys(self, task_ids: list[str]) -> dict[str, str]:
+        keys: dict[str, str] = {}
+        subject = self.bus.names.control("keys")
+        try:
+            for start in range(0, 0 if self.keyless else len(task_ids), _KEYS_AT_ONCE):
+                request = AskKeys(task_ids[start : start + _KEYS_AT_ONCE])
+                keys |= (await call(self.bus, subject, request, ContentKeys, _KEYS_TIMEOUT_S)).keys
+        except RoutebookError as error:
+            self.keyless = error
+        return keys
+
+    async def _body(self, result: bytes) -> str | None:
+        with suppress(ValueError, DamagedLog):
+            if (ref := decode_result(result).body_ref) and ref.bucket == self.bus.names.body_bucket:
+                body = await get_object(self.bus, ref.bucket, ref.name)
+                return body.decode() if body else None
+        return None
+
+
+def no_such_task(task_id: str) -> NotFound:
+    error = NotFound(f"the log has no task with the id {task_id!r}; check the id and the namespace")
+    error.task_id = task_id
+    return error
+
+
+def _content(of: Digest, key: str, data: bytes, body: str | None) -> Content:
+    try:
+        return Content(of.kind, of.sequence, of.task, key, data.decode(), b"", body)
+    except UnicodeDecodeError:
+        return Content(of.kind, of.sequence, of.task, key, "", data, body)

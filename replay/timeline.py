@@ -1,0 +1,73 @@
+"""A task's events, in words."""
+
+from routebook.replay.wording import NO_AGENT
+from routebook.routing.state import State
+from routebook.schemas import events
+
+TaskEvent = (
+    events.Received
+    | events.Duplicated
+    | events.Decided
+    | events.Withdrawn
+    | events.Dispatched
+    | events.Accepted
+    | events.Returned
+    | events.Declined
+    | events.CancelRequested
+    | events.Closed
+    | events.Finished
+    | events.Adopted
+    | events.Corrected
+    | events.Erased
+    | events.Wiped
+)
+
+_WITHDRAWN = {
+    "unavailable": "was unavailable",
+    "removed": "was removed",
+    "not_permitted": "was no longer permitted to take it",
+}
+_RETURNED = {
+    "unreachable": "the agent could not be reached",
+    "cut_off": "the call was cut off, and may have arrived",
+    "stopping": "the dispatcher was stopping",
+}
+
+
+def in_words(state: State, event: TaskEvent) -> str:
+    """`state` is the fold of every event before this one."""
+    task = state.tasks.get(event.task)
+    agent = (task and task.agent) or NO_AGENT
+    match event:
+        case events.Received(request=request):
+            return f"Received on route {request.route}" if request else "Received, but not a task"
+        case events.Duplicated():
+            return "Sent again under the same id, and not run again"
+        case events.Decided(choice=choice):
+            return f"Attempt {event.attempt} decided: {choice.agent or NO_AGENT} ({choice.method})"
+        case events.Withdrawn():
+            return f"Withdrawn unsent from {agent}, which {_WITHDRAWN[event.reason]}"
+        case events.Dispatched():
+            purpose = "follow up at" if task and task.may_have_run else "deliver to"
+            return f"Handed to dispatcher {event.dispatcher}, to {purpose} {agent}"
+        case events.Accepted():
+            return f"Accepted by {agent}"
+        case events.Returned():
+            return f"Handed back: {_RETURNED[event.reason]}"
+        case events.Declined():
+            return f"Declined by {agent}"
+        case events.CancelRequested():
+            return "Asked to cancel"
+        case events.Closed():
+            return f"Ended by the coordinator as {event.status} ({event.code})"
+        case events.Finished():
+            return f"Finished: {event.status}"
+        case events.Adopted():
+            return "A Result was found under this id, which no task had used"
+        case events.Corrected():
+            taught = ", and its text was kept as an example" if event.taught else ""
+            return f"Feedback: it belonged with {event.right}{taught}"
+        case events.Erased():
+            return "Erasure " + ("requested" if event.reason == "request" else "due by age")
+        case events.Wiped():
+            return "Content overwritten"

@@ -1,0 +1,166 @@
+"""One pass over a log, which reports damage and reads on, so that one fault hides no other."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from routebook.log.batches import Chain, hash_of
+from routebook.replay.differences import NONSENSE
+from routebook.replay.sources import Source
+from routebook.routing.fold import fold
+from routebook.routing.state import State
+from routebook.schemas.errors import DamagedLog
+from routebook.schemas.events import Batch, Event
+
+LISTED = 100  # of any kind of finding; the rest are only counted
+
+Watcher = Callable[[Any], Awaitable[None] | None]
+Watchers = Mapping[type, Watcher]
+Progress = Callable[[int], None]  # told how many more batches have been read
+
+
+class Problem(Struct, frozen=True):
+    position: int | None  # None: no one batch is to blame
+    message: str
+
+    def __str__(self) -> str:
+        return f"position {self.position}: {self.message}" if self.position else self.message
+
+
+class _LooseBatch(Struct):
+    position: int
+    previous: str
+    events: list[msgspec.Raw]
+
+
+_decode_batch = msgspec.json.Decoder(Batch).decode
+_decode_event = msgspec.json.Decoder(Event).decode
+
+
+class Walk:
+    def __init__(self, source: Source, state: State, chain: Chain) -> None:
+        self.source, self.state = source, state
+        self.began_after = chain.position
+        self.position, self.head = chain.position, chain.head
+        self.events = 0
+        self.at_end = False
+        self._problems: list[Problem] = []
+        self._unreadable = False
+
+    @classmethod
+    async def begin(
+        cls, source: Source, task_id: str | None = None, since_ms: int | None = None
+    ) -> "Walk":
+        return cls(source, *await source.start(task_id, since_ms))
+
+    @property
+    def problems(self) -> list[Problem]:
+        """The earliest few."""
+        ordered = sorted(self._problems, key=lambda p: (p.position is None, p.position))
+        return ordered[:LISTED]
+
+    def complain(self, message: str, position: int | None = None) -> None:
+        """About the current batch, unless another is named."""
+        self.note(Problem(position or self.position, message))
+
+    def note(self, problem: Problem) -> None:
+        self._problems.append(problem)
+        if len(self._problems) > 10 * LISTED:
+            self._problems = self.problems
+
+    async def run(
+        self,
+        watchers: Watchers,
+        *,
+        after_page: Callable[[list[bytes]], Awaitable[None]] | None = None,
+        until: Callable[[], bool] = lambda: False,
+        progress: Progress | None = None,
+    ) -> None:
+        """Shows each event to its watcher, and then folds it. A second call goes on from there."""
+        state, watcher_of = self.state, watchers.get
+        if progress and self.position == self.began_after:
+            progress(self.position)
+        async with aclosing(self.source.pages(self.position)) as pages:
+            async for page in pages:
+                if until():
+                    return
+                for data in page:
+                    events = self._read(data)
+                    self.events += len(events)
+                    for event in events:
+                        if (watch := watcher_of(type(event))) and (pending := watch(event)):
+                            await pending
+                        try:
+                            fold(state, event)
+                        except (DamagedLog, *NONSENSE) as error:
+                            self.complain(f"an event cannot follow those before it: {error}")
+                if after_page:
+                    await after_page(page)
+                if progress:
+                    progress(len(page))
+        self.at_end = True
+        for position, message in self.source.damage:
+            self.note(Problem(position, message))
+
+    def _read(self, data: bytes) -> list[Event]:
+        self.position += 1
+        try:
+            batch: Batch | None = _decode_batch(data)
+        except (ValueError, RecursionError) as error:
+            self.complain(
+                f"the batch cannot be read ({error}); it is damaged, or from a newer Routebook"
+            )
+            batch = _salvage(data)
+        if batch and (batch.position != self.position or batch.previous != self.head):
+            self._broken_link(batch)
+        self.head, self._unreadable = hash_of(data), batch is None
+        return batch.events if batch else []
+
+    def _broken_link(self, batch: Batch) -> None:
+        if batch.previous == self.head:
+            self.complain(f"the batch was altered: it gives its position as {batch.position}")
+        elif batch.position != self.position:
+            fault = "dropped or moved" if batch.position > self.position else "inserted or moved"
+            self.complain(f"a batch was {fault}: the one here is number {batch.position}")
+            self.position = max(batch.position, 1)
+        elif self.position == 1 or sum(map(str.__eq__, batch.previous, self.head)) > 32:
+            # No change to the batch before could leave its hash nearly the same.
+            self.complain("the batch was altered: it misquotes the hash of the one before")
+        elif not self._unreadable:
+            altered = "the batch was altered: its hash is not the one that the next batch holds"
+            self.complain(altered, self.position - 1)
+
+
+def _salvage(data: bytes) -> Batch | None:
+    """The batch without those of its events that cannot be read."""
+    try:
+        loose = msgspec.json.decode(data, type=_LooseBatch)
+    except (ValueError, RecursionError):
+        return None
+    events = []
+    for raw in loose.events:
+        try:
+            events.append(_decode_event(raw))
+        except (ValueError, RecursionError):
+            continue
+    return Batch(loose.position, loose.previous, "", events)
+
+
+def together(*all_watchers: Watchers) -> dict[type, Watcher]:
+    """Where two watch one event, only the later may return something to await."""
+
+    def both(first: Watcher, second: Watcher) -> Watcher:
+        def watch(event: Event) -> Awaitable[None] | None:
+            first(event)
+            return second(event)
+
+        return watch
+
+    merged: dict[type, Watcher] = {}
+    for watchers in all_watchers:
+        for kind, watcher in watchers.items():
+            merged[kind] = both(merged[kind], watcher) if kind in merged else watcher
+    return merged
