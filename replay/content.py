@@ -14,7 +14,7 @@ from routebook.replay.walk import Progress, Walk, Watchers
 from routebook.replay.wording import count
 from routebook.schemas.events import Decided, Duplicated, Erased, Finished, Received
 
-_NAMES = {"task": "message", "result": "Result", "note": "LLM's or strategy's note"}
+_NAMES = {"task": "message", "result": "Result", "note": "note", "decision": "stored Decision"}
 
 
 class ContentCounts(Struct):
@@ -39,6 +39,7 @@ class ContentCheck:
         self._wanted: list[Digest] = []
         self._gone: dict[str, list[Digest]] = {}  # until an Erased accounts for them
         self._erased: set[str] = set()
+        walk.after_page.append(self._after_page)
 
     @property
     def watchers(self) -> Watchers:
@@ -68,18 +69,24 @@ class ContentCheck:
     def want(self, digest: Digest) -> None:
         self._wanted.append(digest)
 
+    def is_gone(self, digest: Digest) -> None:
+        if digest.task in self._erased:
+            self.counts.erased += 1
+        else:
+            self._gone.setdefault(digest.task, []).append(digest)
+
     def on_erased(self, event: Erased) -> None:
         self._erased.add(event.task)
         self.counts.erased += len(self._gone.pop(event.task, ()))
 
-    async def after_page(self, page: list[bytes]) -> None:
+    async def _after_page(self) -> None:
         wanted, self._wanted = self._wanted, []
         if wanted:
             async with aclosing(self._walk.source.contents(wanted)) as contents:
                 async for digest, content in contents:
                     self._check(digest, content)
         if self._on_page:
-            self._on_page(page)
+            self._on_page(self._walk.page)
 
     async def run(
         self,
@@ -89,10 +96,10 @@ class ContentCheck:
     ) -> None:
         """Walks the log, and reports what is gone without an erasure to account for it."""
         walk = self._walk
-        await walk.run(watchers, after_page=self.after_page, until=until, progress=progress)
+        await walk.run(watchers, until=until, progress=progress)
         if self._gone and isinstance(walk.source, LiveLog):
             if walk.at_end:  # it may have been erased since the walk began
-                await walk.run(watchers, after_page=self.after_page)
+                await walk.run(watchers)
             else:
                 await self._ask_results(walk.source)
         for digests in self._gone.values():
@@ -120,17 +127,14 @@ class ContentCheck:
     def _check(self, digest: Digest, content: Content | None) -> None:
         counts = self.counts
         if content is None:
-            if digest.task in self._erased:
-                counts.erased += 1
-            else:
-                self._gone.setdefault(digest.task, []).append(digest)
+            self.is_gone(digest)
         elif not content.key and isinstance(self._walk.source, LiveLog):
             if self._walk.source.keyless:
                 counts.unchecked += 1
                 if self._on_content:
                     self._on_content(content)
             else:  # a coordinator withholds only the keys of erased tasks
-                self._check(digest, None)
+                self.is_gone(digest)
         else:
             if is_intact(digest, content):
                 counts.checked += 1

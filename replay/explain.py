@@ -219,8 +219,7 @@ def _consulted(observed: Observations) -> list[str]:
         model = f" ({verdict.model})" if verdict.model else ""
         spent = verdict.tokens and f", for {verdict.tokens.input} + {verdict.tokens.output} tokens"
         sentences.append(
-            f"The tiebreaker{model} was shown {listing(verdict.among)}, and "
-            f"{answer}{spent or ''}."
+            f"The tiebreaker{model} was shown {listing(verdict.among)}, and {answer}{spent or ''}."
         )
     return sentences
 

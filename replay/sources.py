@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
@@ -27,7 +27,7 @@ _FEW = 8  # messages that are quicker to get one by one than to scan for
 class Digest(Struct, frozen=True, gc=False):
     """A message that the log holds the digest of."""
 
-    kind: Kind
+    kind: Kind | Literal["decision"]
     sequence: int
     task: str
     digest: str
@@ -147,7 +147,7 @@ class LiveLog:
                         each = unseen.pop(stored.sequence)
                         large = kind == "result" and b'"body_ref":{' in stored.data
                         body = await self._body(stored.data) if large else None
-                        yield each, _content(each, keys.get(each.task, ""), stored.data, body)
+                        yield each, _content(kind, each, keys.get(each.task, ""), stored.data, body)
             for each in unseen.values():
                 yield each, None
 
@@ -211,8 +211,8 @@ def no_such_task(task_id: str) -> NotFound:
     return error
 
 
-def _content(of: Digest, key: str, data: bytes, body: str | None) -> Content:
+def _content(kind: Kind, of: Digest, key: str, data: bytes, body: str | None) -> Content:
     try:
-        return Content(of.kind, of.sequence, of.task, key, data.decode(), b"", body)
+        return Content(kind, of.sequence, of.task, key, data.decode(), b"", body)
     except UnicodeDecodeError:
-        return Content(of.kind, of.sequence, of.task, key, "", data, body)
+        return Content(kind, of.sequence, of.task, key, "", data, body)

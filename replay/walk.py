@@ -47,6 +47,9 @@ class Walk:
         self.position, self.head = chain.position, chain.head
         self.events = 0
         self.at_end = False
+        self.page: list[bytes] = []
+        self.after_batch: Callable[[], None] | None = None
+        self.after_page: list[Callable[[], Awaitable[None]]] = []
         self._problems: list[Problem] = []
         self._unreadable = False
 
@@ -62,6 +65,10 @@ class Walk:
         ordered = sorted(self._problems, key=lambda p: (p.position is None, p.position))
         return ordered[:LISTED]
 
+    @property
+    def has_problems(self) -> bool:
+        return bool(self._problems)
+
     def complain(self, message: str, position: int | None = None) -> None:
         """About the current batch, unless another is named."""
         self.note(Problem(position or self.position, message))
@@ -75,7 +82,6 @@ class Walk:
         self,
         watchers: Watchers,
         *,
-        after_page: Callable[[list[bytes]], Awaitable[None]] | None = None,
         until: Callable[[], bool] = lambda: False,
         progress: Progress | None = None,
     ) -> None:
@@ -87,6 +93,7 @@ class Walk:
             async for page in pages:
                 if until():
                     return
+                self.page = page
                 for data in page:
                     events = self._read(data)
                     self.events += len(events)
@@ -97,8 +104,10 @@ class Walk:
                             fold(state, event)
                         except (DamagedLog, *NONSENSE) as error:
                             self.complain(f"an event cannot follow those before it: {error}")
-                if after_page:
-                    await after_page(page)
+                    if self.after_batch:
+                        self.after_batch()
+                for finish_page in self.after_page:
+                    await finish_page()
                 if progress:
                     progress(len(page))
         self.at_end = True

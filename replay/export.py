@@ -1,0 +1,91 @@
+"""Writes the live log as one audit file."""
+
+import os
+import tempfile
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec import Struct
+
+from routebook.log.audit_file import AuditWriter, Content, End
+from routebook.log.batches import Chain
+from routebook.log.control import call
+from routebook.replay.content import ContentCheck
+from routebook.replay.sources import LiveLog
+from routebook.replay.walk import Problem, Progress, Walk
+from routebook.routing.state import State
+from routebook.schemas.control import Checkpoint, TakeCheckpoint
+from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable
+
+_SIGNING_TIMEOUT_S = 3
+
+
+class Exported(Struct, frozen=True):
+    file: str
+    size_bytes: int
+    batches: int
+    head: str
+    with_content: bool
+    messages: int
+    checkpoint: Checkpoint | None  # None: no coordinator signed the head for this file
+    problems: list[Problem]
+
+
+async def export(
+    log: LiveLog, path: Path, *, with_content: bool = False, progress: Progress | None = None
+) -> Exported:
+    """The file appears whole or not at all, and only its owner can read it."""
+    if not path.parent.is_dir():
+        raise InvalidInput(f"cannot write {path}: the folder {path.parent} does not exist")
+    if path.exists() and not _may_replace(path):
+        raise InvalidInput(f"{path} exists and is not an audit file; choose another name")
+    checkpoint = None
+    with suppress(RoutebookError):  # the file is then as good, but for an unsigned tail
+        subject = log.bus.names.control("checkpoint")
+        checkpoint = await call(log.bus, subject, TakeCheckpoint(), Checkpoint, _SIGNING_TIMEOUT_S)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".routebook-") as folder:
+        draft = Path(folder, "draft")
+        draft.touch(0o600)
+        with draft.open("wb") as file:
+            end, messages, problems = await _write(log, file, with_content, progress)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    size_bytes = path.stat().st_size
+    return Exported(
+        str(path), size_bytes, end.end, end.head, with_content, messages, checkpoint, problems
+    )
+
+
+def _may_replace(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(b'{"routebook_audit"')) in (b"", b'{"routebook_audit"')
+
+
+async def _write(
+    log: LiveLog, file: BinaryIO, with_content: bool, progress: Progress | None
+) -> tuple[End, int, list[Problem]]:
+    writer = AuditWriter(file, log.bus.names.namespace, with_content)
+    if not with_content:
+        async with aclosing(log.pages(0)) as pages:
+            async for page in pages:
+                writer.add_batches(page)
+                if progress:
+                    progress(len(page))
+        return writer.finish(), 0, []
+
+    def add(content: Content) -> None:
+        if log.keyless:
+            raise Unreachable(
+                f"--with-content needs the tasks' keys from a coordinator ({log.keyless}); "
+                "start one with `routebook up`, or export without content"
+            )
+        writer.add_content(content)
+
+    walk = Walk(log, State(), Chain())
+    check = ContentCheck(walk, add, writer.add_batches)
+    await check.run(check.watchers, progress)
+    return writer.finish(), check.counts.checked + check.counts.altered, walk.problems

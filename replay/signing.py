@@ -1,0 +1,112 @@
+"""Follows the log's keys and signatures, and holds it against what the auditor brought along."""
+
+from collections.abc import Sequence
+
+from routebook.log.signatures import head_statement, is_signed, key_statement
+from routebook.replay.walk import Problem, Walk, Watchers
+from routebook.schemas.control import Checkpoint
+from routebook.schemas.events import KeyRotated, LogOpened, Signed
+
+_REMEMBERED_HEADS = 10_000  # a signature follows its batch closely
+
+
+class Signatures:
+    def __init__(self, walk: Walk, key: str | None, checkpoints: Sequence[Checkpoint]) -> None:
+        self._walk, self._checkpoints = walk, checkpoints
+        self._trusted = {each.public_key for each in checkpoints} if key is None else {key}
+        self._awaited = {each.position for each in checkpoints}
+        self._found: dict[int, str] = {}
+        self._heads: dict[int, tuple[str, int]] = {}  # position: hash, and events up to there
+        self._signed_events = 0
+        self._covered_events = 0
+        self._trusted_seen = False
+        self.keys: list[str] = []
+        self.count = 0
+        self.signed_through = 0
+        self.trusted_through = 0  # by a trusted key, or by one that a trusted key endorsed
+
+    @property
+    def watchers(self) -> Watchers:
+        return {LogOpened: self._opened, KeyRotated: self._rotated, Signed: self._signed}
+
+    @property
+    def unsigned_events(self) -> int:
+        return self._walk.events - self._signed_events - self._covered_events
+
+    def after_batch(self) -> None:
+        walk = self._walk
+        self._heads[walk.position] = walk.head, walk.events - self._signed_events
+        self._heads.pop(walk.position - _REMEMBERED_HEADS, None)
+        if walk.position in self._awaited:
+            self._found[walk.position] = walk.head
+
+    def finish(self) -> None:
+        for checkpoint in self._checkpoints:
+            self._compare(checkpoint)
+        if self._trusted and not self.trusted_through:
+            cause = "has signed nothing in this log" if self._trusted_seen else "is not this log's"
+            self._walk.note(Problem(None, f"the trusted key {cause}"))
+
+    def _opened(self, event: LogOpened) -> None:
+        if self.keys or self._walk.position != 1:
+            self._walk.complain("the log is opened a second time")
+            self._trusted_seen = False
+        self._adopt(event.public_key)
+
+    def _rotated(self, event: KeyRotated) -> None:
+        state = self._walk.state
+        statement = key_statement(state.namespace, event.public_key)
+        if not is_signed(state.public_key, event.endorsement, statement):
+            self._walk.complain("a new signing key is not endorsed by the one before it")
+            self._trusted_seen = False
+        self._adopt(event.public_key)
+
+    def _adopt(self, public_key: str) -> None:
+        self.keys.append(public_key)
+        self._trusted_seen |= public_key in self._trusted
+
+    def _signed(self, event: Signed) -> None:
+        walk, state = self._walk, self._walk.state
+        self._signed_events += 1
+        head, events = self._heads.get(event.position, (None, 0))
+        statement = head_statement(state.namespace, event.position, event.head)
+        if not is_signed(state.public_key, event.signature, statement):
+            walk.complain("a signature was not made by the log's key")
+        elif head != event.head:
+            self._mismatch(event.position, f"the signature at position {walk.position}")
+        else:
+            self.count += 1
+            self._cover(event.position, events)
+
+    def _cover(self, position: int, events: int) -> None:
+        if position >= self.signed_through:
+            self.signed_through, self._covered_events = position, events
+        if self._trusted_seen:
+            self.trusted_through = max(self.trusted_through, position)
+
+    def _mismatch(self, position: int, witness: str) -> None:
+        """Where the chain itself shows a break, that names the place better."""
+        walk = self._walk
+        if not walk.has_problems:
+            first = self.signed_through + 1 if self.signed_through < position else 1
+            walk.complain(
+                f"the log was rewritten between here and position {position}: its hash there is "
+                f"not the one in {witness}",
+                first,
+            )
+
+    def _compare(self, checkpoint: Checkpoint) -> None:
+        walk, position = self._walk, checkpoint.position
+        statement = head_statement(checkpoint.namespace, position, checkpoint.head)
+        if not is_signed(checkpoint.public_key, checkpoint.signature, statement):
+            walk.note(Problem(None, f"the checkpoint of position {position} is not validly signed"))
+        elif checkpoint.namespace != walk.state.namespace:
+            walk.note(Problem(None, f"the checkpoint is of the namespace {checkpoint.namespace}"))
+        elif position > walk.position:
+            shortened = f"the log was shortened: a checkpoint shows that it reached {position}"
+            walk.complain(shortened, walk.position + 1)
+        elif self._found.get(position) != checkpoint.head:
+            rewritten = "the log was rewritten here or earlier: its hash is not the checkpoint's"
+            walk.complain(rewritten, position)
+        elif checkpoint.public_key in self._trusted:
+            self.trusted_through = max(self.trusted_through, position)

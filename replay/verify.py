@@ -1,0 +1,194 @@
+"""Was anything altered or left out? Checks the chain, signatures, content and completeness."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from routebook.replay.content import ContentCheck, ContentCounts
+from routebook.replay.signing import Signatures
+from routebook.replay.sources import AuditFile, LiveLog, Source
+from routebook.replay.stored import StreamCheck
+from routebook.replay.walk import LISTED, Problem, Progress, Walk, Watchers, together
+from routebook.replay.wording import count, listing
+from routebook.schemas.control import Checkpoint
+from routebook.schemas.events import Adopted, Duplicated, Erased, Received
+
+
+class TaskCounts(Struct):
+    """Each message that was received is finished, open or a duplicate."""
+
+    received: int = 0
+    finished: int = 0
+    open: int = 0
+    duplicate: int = 0
+    erased: int = 0  # these stay counted above
+    by_status: dict[str, int] = {}
+    open_ids: list[str] = []  # the oldest hundred
+    unread: int | None = None  # live: in the task stream, and not yet in the log
+
+
+class Verification(Struct, kw_only=True, frozen=True):
+    ok: bool
+    verdict: str
+    first_bad_position: int | None
+    problems: list[Problem]
+    namespace: str
+    batches: int
+    events: int
+    head: str
+    public_keys: list[str]  # oldest first
+    signatures: int
+    signer_checked: bool
+    signed_through: int
+    unsigned_tail: int  # events, other than signatures, that no signature covers
+    checkpoints: int
+    tasks: TaskCounts
+    content: ContentCounts
+    stored_decisions: int | None  # live: compared with the log
+    caveats: list[str]
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        """What was checked, as a heading and a sentence each."""
+        tasks, content = self.tasks, self.content
+        signed = f"up to position {self.signed_through}" if self.signatures else "so far"
+        facts = {
+            "Log": f"{count(self.events, 'event')} in {count(self.batches, 'batch', 'batches')}",
+            "Head": self.head or "none",
+            "Key": ", then ".join(self.public_keys) or "none",
+            "Signatures": f"{self.signatures:,} valid {signed}",
+            "Unsigned tail": count(self.unsigned_tail, "event"),
+            "Checkpoints": self.checkpoints and f"{self.checkpoints:,} compared",
+            "Tasks": f"{tasks.received:,} received: {tasks.finished:,} finished, "
+            f"{tasks.open:,} open, {tasks.duplicate:,} duplicate",
+            "Endings": ", ".join(f"{n:,} {status}" for status, n in tasks.by_status.items()),
+            "Not read yet": tasks.unread and count(tasks.unread, "task"),
+            "Erased": tasks.erased and count(tasks.erased, "task"),
+            "Content": content.checked and f"{content.checked:,} matching their digests",
+            "Decisions": self.stored_decisions
+            and f"{self.stored_decisions:,} stored, and compared",
+        }
+        return [(heading, str(fact)) for heading, fact in facts.items() if fact]
+
+
+async def verify(
+    source: Source,
+    *,
+    key: str | None = None,
+    checkpoints: Sequence[Checkpoint] = (),
+    progress: Progress | None = None,
+) -> Verification:
+    """`key` is a public key that the caller trusts; without one, those of the checkpoints are."""
+    walk = await Walk.begin(source)
+    signatures, ledger = Signatures(walk, key, checkpoints), _Ledger(walk)
+    walk.after_batch = signatures.after_batch
+    content = ContentCheck(walk)
+    watchers = together(signatures.watchers, ledger.watchers, content.watchers)
+    streams = StreamCheck(walk, source, content) if isinstance(source, LiveLog) else None
+    if streams:
+        await streams.begin()
+        watchers = together(watchers, streams.watchers)
+        walk.after_page.append(streams.after_page)
+    await content.run(watchers, progress)
+    signatures.finish()
+    tasks = ledger.close()
+    if streams:
+        await streams.finish()
+        tasks.unread = streams.unread_tasks
+    elif isinstance(source, AuditFile):
+        _check_file(walk, source)
+    if not signatures.keys:
+        walk.complain("the log does not begin with its opening", 1)
+
+    problems, trusted = walk.problems, signatures.trusted_through > 0
+    first_bad = problems[0].position if problems else None
+    return Verification(
+        ok=not problems,
+        verdict=_verdict(problems, signatures),
+        first_bad_position=first_bad,
+        problems=problems,
+        namespace=walk.state.namespace,
+        batches=walk.position,
+        events=walk.events,
+        head=walk.head,
+        public_keys=signatures.keys,
+        signatures=signatures.count,
+        signer_checked=trusted,
+        signed_through=signatures.signed_through,
+        unsigned_tail=signatures.unsigned_events,
+        checkpoints=len(checkpoints),
+        tasks=tasks,
+        content=content.counts,
+        stored_decisions=streams.decisions_compared if streams else None,
+        caveats=content.caveats() + _unchecked(key, checkpoints),
+    )
+
+
+class _Ledger:
+    """Accounts for every message that was received."""
+
+    def __init__(self, walk: Walk) -> None:
+        self._walk, self._counts = walk, TaskCounts()
+
+    @property
+    def watchers(self) -> Watchers:
+        return {
+            Received: self._received,
+            Duplicated: self._received,
+            Adopted: self._adopted,
+            Erased: self._erased,
+        }
+
+    def close(self) -> TaskCounts:
+        counts, state = self._counts, self._walk.state
+        counts.by_status, counts.finished = dict(state.finished), sum(state.finished.values())
+        counts.open, counts.open_ids = len(state.tasks), list(state.tasks)[:LISTED]
+        return counts
+
+    def _received(self, event: Received | Duplicated) -> None:
+        state, is_duplicate = self._walk.state, isinstance(event, Duplicated)
+        self._counts.received += 1
+        self._counts.duplicate += is_duplicate
+        if is_duplicate != (event.task in state.used):
+            fault = "called a duplicate, and its id is new" if is_duplicate else "received twice"
+            self._walk.complain(f"task {event.task!r} is {fault}")
+        if event.sequence <= state.tasks_read:
+            self._walk.complain(f"message {event.sequence} of the task stream is read out of order")
+
+    def _adopted(self, event: Adopted) -> None:
+        if event.task in self._walk.state.used:
+            self._walk.complain(f"task {event.task!r} has a second Result")
+
+    def _erased(self, event: Erased) -> None:
+        self._counts.erased += 1
+
+
+def _check_file(walk: Walk, file: AuditFile) -> None:
+    reader = file.reader
+    if reader.header and reader.header.namespace != walk.state.namespace:
+        walk.note(Problem(None, "the file's header names another namespace than its log does"))
+    if reader.unclaimed:
+        lines = count(reader.unclaimed, "line")
+        walk.note(Problem(None, f"the file has {lines} of content that the log does not vouch for"))
+    if reader.resaved:
+        resaved = f"the file was saved again, with {listing(sorted(reader.resaved))}"
+        walk.note(Problem(None, f"{resaved}; use it as it was exported, or undo that"))
+
+
+def _verdict(problems: list[Problem], signatures: Signatures) -> str:
+    if problems:
+        position = problems[0].position
+        return f"not sound: the first bad position is {position}" if position else "not sound"
+    if signatures.trusted_through:
+        return f"verified: signed by the trusted key up to position {signatures.trusted_through}"
+    return "consistent, signer not checked"
+
+
+def _unchecked(key: str | None, checkpoints: Sequence[Checkpoint]) -> list[str]:
+    if checkpoints:
+        return []
+    if key:
+        return [
+            "Only a --checkpoint shows that the key's holder did not rewrite or shorten the log."
+        ]
+    return ["Anyone can write a consistent log. Give --key or --checkpoint to check who wrote it."]
