@@ -71,6 +71,10 @@ class _ApiError(msgspec.Struct):
             return Absent(text)
         if self.err_code == 10059:
             return NoStream("no Routebook has run in this namespace; start one with `routebook up`")
+        if self.err_code == 10054:  # see set_accepting
+            return NoRoom(
+                "storage is nearly full, so new tasks are refused; see `routebook status`"
+            )
         if any(word in text for word in ("maximum bytes", "resource", "space left")):
             return NoRoom(f"NATS has no room: {text}")
         if self.code >= 500 or self.err_code in (10158, 10164) or self.code == 429:

@@ -1,7 +1,6 @@
 """Writes and reads Results, and the notes that hold words which may not enter the log."""
 
 import hashlib
-from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from routebook.log.bus import Bus, Conflict, persist
 from routebook.log.objects import get_object, put_object
+from routebook.log.wiping import wipe_objects
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.limits import MESSAGE_BYTES
@@ -56,8 +56,18 @@ async def _as_message(bus: Bus, result: Result) -> bytes:
 async def store_result(bus: Bus, result: Result) -> None:
     """Returns once the task has a stored Result: this one, unless another came first."""
     subject, data = bus.names.results(key_of(result.task_id)), await _as_message(bus, result)
-    with suppress(Conflict):
+    try:
         await persist(lambda: bus.publish(subject, data, _CREATE_ONCE))
+    except Conflict:
+        await persist(lambda: _wipe_unused_body(bus, decode_result(data)))
+
+
+async def _wipe_unused_body(bus: Bus, ours: Result) -> None:
+    """It could otherwise outlive an erasure. The winner may be our own earlier try."""
+    if ours.body_ref:
+        stored = await find_result(bus, ours.task_id, whole=False)
+        if stored and stored.body_ref != ours.body_ref:
+            await wipe_objects(bus, ours.body_ref.bucket, ours.body_ref.name)
 
 
 async def whole_result(bus: Bus, data: bytes) -> Result:

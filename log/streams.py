@@ -57,6 +57,14 @@ async def set_replicas(bus: Bus, replicas: int) -> None:
             await bus.api(f"STREAM.UPDATE.{name}", config | {"num_replicas": replicas})
 
 
+async def set_accepting(bus: Bus, accepting: bool) -> None:
+    """Shuts the task stream by the size of a message: lowering max_bytes could drop old tasks."""
+    name, size = bus.names.task_stream, -1 if accepting else 1
+    config = (await bus.api(f"STREAM.INFO.{name}"))["config"]
+    if config["max_msg_size"] != size:
+        await bus.api(f"STREAM.UPDATE.{name}", config | {"max_msg_size": size})
+
+
 def _check_server(bus: Bus, replicas: int) -> None:
     version = bus.connection.connected_server_version
     clustered = "cluster" in bus.connection._server_info  # nats-py has no public way to it

@@ -192,6 +192,8 @@ def _corrected(state: State, event: events.Corrected) -> None:
 def _erased(state: State, event: events.Erased) -> None:
     state.taught.pop(event.task, None)
     state.erasing[event.task] = event
+    if event.reason == "request":
+        state.erased_on_request[event.task] = event.at
 
 
 def _wiped(state: State, event: events.Wiped) -> None:

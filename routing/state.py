@@ -65,6 +65,7 @@ class State(Struct, dict=True):
     history: History = field(default_factory=History)
     taught: dict[str, tuple[str, int]] = {}  # task: (agent, sequence in the task stream)
     erasing: dict[str, Erased] = {}
+    erased_on_request: dict[str, int] = {}  # task: when
 
     down: dict[str, int] = {}  # agent: since when
     paused: dict[str, int] = {}

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
+from routebook.log.bus import persist
 from routebook.log.control import Parts, respond
 from routebook.log.keys import Keys
 from routebook.log.results import find_result
@@ -19,6 +20,8 @@ from routebook.schemas import control, limits
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError, Unreachable
 from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected
+from routebook.services.coordinator.erasure import Eraser
+from routebook.services.coordinator.gate import Gate
 from routebook.services.coordinator.health import Health
 from routebook.services.coordinator.ledger import Ledger
 from routebook.services.coordinator.matchers import Matchers
@@ -37,17 +40,20 @@ class Control:
         health: Health,
         notary: Notary,
         matchers: Matchers,
+        eraser: Eraser,
+        gate: Gate,
         group: asyncio.TaskGroup,
     ) -> None:
         self._ledger, self._bus, self._state = ledger, ledger.bus, ledger.state
         self._keys, self._health, self._notary = keys, health, notary
-        self._matchers, self._group = matchers, group
+        self._matchers, self._eraser, self._gate, self._group = matchers, eraser, gate, group
         self._parts = Parts()
         self._applying = asyncio.Lock()
         self._verbs: dict[str, tuple[type, Callable[[Any], Awaitable[object]]]] = {
             "apply": (control.Apply, self.apply),
             "cancel": (control.Cancel, self._cancel),
             "feedback": (control.Feedback, self._feedback),
+            "erase": (control.Erase, self._erase),
             "pause": (control.Switch, self._pause),
             "resume": (control.Switch, self._resume),
             "status": (control.Command, self._status),
@@ -99,6 +105,8 @@ class Control:
         for name in (name for name, problem in unread.items() if problem.down):
             self._ledger.submit(AgentWentDown(now_ms(), name))
         self._group.create_task(self._matchers.prepare(state))
+        if settings.storage != before.settings.storage:
+            await persist(self._gate.check)
         reasons = {name: str(problem) for name, problem in unread.items()}
         if revision == before.revision:
             return control.Applied(revision, "unchanged", [], reasons)
@@ -127,6 +135,15 @@ class Control:
         )
         return control.Noted(task_id, right, wrong, feedback.teach)
 
+    async def _erase(self, erase: control.Erase) -> control.Erasure:
+        if (erase.task_id is None) == (erase.conversation is None):
+            raise InvalidInput("name either a task_id or a conversation to erase")
+        await self._await_read(lambda: False)  # so that no duplicate or turn is missed
+        if erase.task_id is None:
+            return control.Erasure(await self._eraser.erase_conversation(erase.conversation or ""))
+        await self._await_known(erase.task_id)
+        return control.Erasure(await self._eraser.erase_task(erase.task_id))
+
     async def _pause(self, switch: control.Switch) -> control.AgentStatus:
         self._ledger.submit(AgentPaused(now_ms(), self._known_agent(switch.agent)))
         return agent_status(self._ledger, self._health, switch.agent)
@@ -136,7 +153,9 @@ class Control:
         return agent_status(self._ledger, self._health, switch.agent)
 
     async def _status(self, _: control.Command) -> control.SystemStatus:
-        return await system_status(self._ledger, self._health, self._matchers.name)
+        await self._gate.check()
+        accepting = bool(self._gate.accepting)
+        return await system_status(self._ledger, self._health, self._matchers.name, accepting)
 
     async def _checkpoint(self, request: control.TakeCheckpoint) -> control.Checkpoint:
         if request.rotate_key:
@@ -144,7 +163,8 @@ class Control:
         return await self._notary.checkpoint()
 
     async def _content_keys(self, request: control.AskKeys) -> control.ContentKeys:
-        known = (task_id for task_id in request.task_ids if task_id in self._state.used)
+        used, erased = self._state.used, self._state.erased_on_request
+        known = (name for name in request.task_ids if name in used and name not in erased)
         return control.ContentKeys({name: self._keys.task_key(name).hex() for name in known})
 
     def _known_agent(self, name: str) -> str:
@@ -156,15 +176,18 @@ class Control:
         return name
 
     async def _await_known(self, task_id: str) -> None:
+        await self._await_read(lambda: task_id in self._state.used)
+        if task_id not in self._state.used:
+            raise NotFound(f"no task has the id {task_id[: limits.ID_CHARS]!r}")
+
+    async def _await_read(self, enough: Callable[[], bool]) -> None:
         """A task that was published a moment ago may not have been read yet."""
-        state, loop = self._state, asyncio.get_running_loop()
-        if task_id in state.used:
+        if enough():
             return
+        state, loop = self._state, asyncio.get_running_loop()
         end = await self._bus.last_sequence(self._bus.names.task_stream)
         give_up = loop.time() + _CATCH_UP_S
-        while task_id not in state.used:
-            if state.tasks_read >= end:
-                raise NotFound(f"no task has the id {task_id[: limits.ID_CHARS]!r}")
+        while state.tasks_read < end and not enough():
             if loop.time() > give_up:
                 raise Refused(f"{end - state.tasks_read:,} tasks have not been read yet; try again")
             await asyncio.sleep(0.01)

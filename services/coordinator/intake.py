@@ -17,6 +17,7 @@ from routebook.schemas.messages import Remote, Status
 from routebook.schemas.subjects import key_of
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.gate import Gate
 from routebook.services.coordinator.ledger import Ledger
 
 logger = logging.getLogger("routebook")
@@ -34,8 +35,8 @@ _decode_ending = msgspec.json.Decoder(_Ending).decode
 
 
 class Intake:
-    def __init__(self, ledger: Ledger, keys: Keys, contents: Contents) -> None:
-        self._ledger, self._keys, self._contents = ledger, keys, contents
+    def __init__(self, ledger: Ledger, keys: Keys, contents: Contents, gate: Gate) -> None:
+        self._ledger, self._keys, self._contents, self._gate = ledger, keys, contents, gate
         self._bus, self._state = ledger.bus, ledger.state
 
     async def read_tasks(self, room: Callable[[], Awaitable[None]]) -> None:
@@ -45,6 +46,7 @@ class Intake:
             async for page in pages:
                 for message in page:
                     self._ledger.submit(self._arrival(message))
+                self._gate.spend(_size_bytes(page), tasks=len(page))
                 await self._ledger.room()
                 await room()
                 await asyncio.sleep(0)
@@ -56,6 +58,7 @@ class Intake:
                 for message in page:
                     if outcome := self._outcome(message):
                         self._ledger.submit(outcome)
+                self._gate.spend(_size_bytes(page))
                 await self._ledger.room()
 
     def _arrival(self, message: Stored) -> Arrival:
@@ -95,6 +98,10 @@ class Intake:
             remote = None
         digest = self._keys.digest(ending.task_id, message.data)
         return Outcome(ending.task_id, message.sequence, digest, ending.status, remote)
+
+
+def _size_bytes(page: list[Stored]) -> int:
+    return sum([len(message.data) for message in page])
 
 
 def _default_id(message: Stored) -> str:

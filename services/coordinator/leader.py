@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from nats.aio.msg import Msg
 
@@ -22,6 +23,8 @@ from routebook.services.app import App
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.control import Control
 from routebook.services.coordinator.endings import Endings
+from routebook.services.coordinator.erasure import Eraser
+from routebook.services.coordinator.gate import Gate
 from routebook.services.coordinator.health import Health
 from routebook.services.coordinator.intake import Intake
 from routebook.services.coordinator.ledger import Effect, Ledger
@@ -49,6 +52,7 @@ class Equipment:
     judge: Judge
     fetcher: CardFetcher
     snapshot_every_events: int
+    disk: Path | None
 
 
 class Leader:
@@ -67,7 +71,8 @@ class Leader:
                 )
             )
         contents, self._health = Contents(ledger.bus), Health(ledger, kit.fetcher)
-        self._intake = Intake(ledger, kit.keys, contents)
+        self._gate = Gate(ledger, kit.disk)
+        self._intake = Intake(ledger, kit.keys, contents, self._gate)
         self._observers = Observers(ledger, kit.keys, contents, kit.matchers, kit.judge, group)
         self._orders = OrderDesk(ledger, contents, group)
         self._decisions = DecisionPublisher(ledger)
@@ -75,7 +80,17 @@ class Leader:
         self._notary = Notary(ledger, kit.keys)
         self._snapshots = Snapshots(ledger, kit.snapshot_every_events)
         self._watchdog = Watchdog(ledger, self._decisions.recheck)
-        self._control = Control(ledger, kit.keys, self._health, self._notary, kit.matchers, group)
+        self._eraser = Eraser(ledger, kit.keys, self._decisions, group)
+        self._control = Control(
+            ledger,
+            kit.keys,
+            self._health,
+            self._notary,
+            kit.matchers,
+            self._eraser,
+            self._gate,
+            group,
+        )
         ledger.effect_of, ledger.on_want = self._effect_of, self._observers.want
 
     async def lead(
@@ -94,12 +109,14 @@ class Leader:
             logger.info("leading from position %d", ledger.chain.position)
             self._start(self._intake.read_results(), self._orders.run(), self._decisions.run())
             self._start(self._endings.run(), self._orders.take_back_bounces())
-            self._start(self._notary.run(), self._watchdog.watch())
+            self._start(self._notary.run(), self._watchdog.watch(), self._gate.run())
+            self._eraser.resume()
             async with app.serving(names.heartbeats, self._orders.on_heartbeat):
                 # Before any task is read, so that those already waiting meet the configuration.
                 applied = await self._control.apply(first) if first else None
                 self._start(self._intake.read_tasks(self._room), self._watchdog.tick())
                 self._start(self._observers.run(), self._health.run(), self._snapshots.run())
+                self._start(self._eraser.run())
                 async with app.serving(names.control("*"), self._control.on_request):
                     if ledger.state.registry.agents:
                         await self._kit.matchers.prepare(ledger.state)
@@ -125,6 +142,8 @@ class Leader:
                 return self._decisions.publish(event)
             case events.CancelRequested():
                 return self._orders.cancel(event.task)
+            case events.Erased():
+                return self._eraser.wipe(event)
             case events.SnapshotTaken():
                 return self._snapshots.taken_at
             case events.DispatcherLeft(dispatcher=dispatcher):

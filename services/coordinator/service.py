@@ -39,7 +39,10 @@ class _TermOver(Exception):
 
 
 class Coordinator:
-    """`first` is applied before any task is read. `notify` gets lines meant for the operator."""
+    """`first` is applied before any task is read. `notify` gets lines meant for the operator.
+
+    `disk` is a folder on the NATS server's disk, where that is on this machine.
+    """
 
     def __init__(
         self,
@@ -48,11 +51,12 @@ class Coordinator:
         first: Apply | None = None,
         notify: Callable[[str], None] = logger.warning,
         snapshot_every_events: int = EVERY_EVENTS,
+        disk: Path | None = None,
     ) -> None:
         self._bus, self._first = app.bus, first
         keys = Keys(keys_folder, app.bus.names.namespace)
         matchers, fetcher = Matchers(app.bus, notify), CardFetcher(_CARD_TIMEOUT_S)
-        self._kit = Equipment(app, keys, matchers, Judge(), fetcher, snapshot_every_events)
+        self._kit = Equipment(app, keys, matchers, Judge(), fetcher, snapshot_every_events, disk)
         self._stopping = asyncio.Event()
         self.ready = asyncio.Event()
         self.role: Literal["starting", "standby", "leader"] = "starting"

@@ -10,7 +10,9 @@ from routebook.services.coordinator.health import Health
 from routebook.services.coordinator.ledger import Ledger
 
 
-async def system_status(ledger: Ledger, health: Health, matcher: str) -> SystemStatus:
+async def system_status(
+    ledger: Ledger, health: Health, matcher: str, accepting: bool
+) -> SystemStatus:
     bus, state = ledger.bus, ledger.state
     size_bytes = await stored_bytes(bus)
     tasks_end = await bus.last_sequence(bus.names.task_stream)
@@ -27,7 +29,7 @@ async def system_status(ledger: Ledger, health: Health, matcher: str) -> SystemS
         finished=dict(state.finished),
         agents=[agent_status(ledger, health, name) for name in sorted(state.registry.agents)],
         stored_bytes=size_bytes,
-        accepting=True,
+        accepting=accepting,
     )
 
 

@@ -1,0 +1,73 @@
+"""Overwrites content on disk. Only deleting by sequence does that; a purge leaves the bytes."""
+
+from contextlib import aclosing, suppress
+
+import msgspec
+
+from routebook.log.bus import Absent, Bus
+from routebook.log.objects import chunk_subject, info_subject
+from routebook.log.reader import scan
+from routebook.log.streams import object_stream
+from routebook.schemas.clock import to_datetime
+from routebook.schemas.events import Erased
+from routebook.schemas.messages import Result
+from routebook.schemas.subjects import key_of
+
+
+class _Marked(msgspec.Struct):
+    status: str
+    task_sequence: int = 0
+
+
+async def wipe_task(bus: Bus, erased: Erased) -> None:
+    """Safe to repeat from any point."""
+    names, key = bus.names, key_of(erased.task)
+    await _replace_result(bus, erased)
+    await wipe_objects(bus, names.body_bucket, f"{key}.*")
+    await _wipe_subject(bus, names.note_stream, names.notes(key, "*"))
+    for number in erased.decisions:
+        await _wipe(bus, names.decision_stream, number)
+    for sequence in erased.sequences:
+        await _wipe(bus, names.task_stream, sequence)
+
+
+async def wipe_objects(bus: Bus, bucket: str, name: str) -> None:
+    """`name` may end in a wildcard."""
+    stream = object_stream(bucket)
+    while chunk := await bus.get(stream, chunk_subject(bucket, name)):
+        found = chunk.subject.removeprefix(chunk_subject(bucket, ""))
+        await _wipe_subject(bus, stream, info_subject(bucket, found))
+        await _wipe_subject(bus, stream, chunk.subject)
+
+
+async def _replace_result(bus: Bus, erased: Erased) -> None:
+    """The marker comes first: an empty subject would let a late writer bring the Result back."""
+    stream, subject = bus.names.result_stream, bus.names.results(key_of(erased.task))
+    last = await bus.get(stream, subject)
+    known = msgspec.json.decode(last.data, type=_Marked) if last else _Marked("")
+    if known.status != "erased":
+        marker = Result(
+            task_id=erased.task,
+            status="erased",
+            task_sequence=known.task_sequence,
+            finished_at=to_datetime(erased.at),
+        )
+        await bus.publish(subject, msgspec.json.encode(marker))
+        if last:
+            await _wipe(bus, stream, last.sequence)
+        return
+    # An earlier try may have stopped between the two steps.
+    async with aclosing(scan(bus, stream, subject=subject)) as pages:
+        sequences = [message.sequence async for page in pages for message in page]
+    for sequence in sequences[:-1]:
+        await _wipe(bus, stream, sequence)
+
+
+async def _wipe_subject(bus: Bus, stream: str, subject: str) -> None:
+    while message := await bus.get(stream, subject):
+        await _wipe(bus, stream, message.sequence)
+
+
+async def _wipe(bus: Bus, stream: str, sequence: int) -> None:
+    with suppress(Absent):
+        await bus.api(f"STREAM.MSG.DELETE.{stream}", {"seq": sequence})

@@ -1,0 +1,182 @@
+"""Erases content, on request and by age. The log says where each task's messages are."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from routebook.log.batches import decode_batch
+from routebook.log.bus import Stored, persist
+from routebook.log.keys import Keys
+from routebook.log.reader import follow, scan
+from routebook.log.results import find_result
+from routebook.log.snapshots import read_catalogue
+from routebook.log.wiping import wipe_task
+from routebook.schemas.clock import now_ms
+from routebook.schemas.errors import NotFound, Refused
+from routebook.schemas.events import Decided, Duplicated, Erased, Event, Finished, Received, Wiped
+from routebook.services.coordinator.ledger import Effect, Ledger
+from routebook.services.coordinator.publisher import DecisionPublisher
+
+_AT_ONCE = 16
+_SEQUENCES_PER_EVENT = 10_000
+_POLL_S = 0.5
+
+
+@dataclass
+class _Traces:
+    """Where one task's messages are."""
+
+    sequences: list[int] = field(default_factory=list)
+    decisions: list[int] = field(default_factory=list)
+
+    def note(self, event: Event) -> None:
+        if isinstance(event, Received | Duplicated):
+            self.sequences.append(event.sequence)
+        elif isinstance(event, Decided):
+            self.decisions.append(event.number)
+
+
+class Eraser:
+    def __init__(
+        self, ledger: Ledger, keys: Keys, decisions: DecisionPublisher, group: asyncio.TaskGroup
+    ) -> None:
+        self._ledger, self._bus, self._state = ledger, ledger.bus, ledger.state
+        self._keys, self._decisions, self._group = keys, decisions, group
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._wiped = asyncio.Condition()
+
+    def resume(self) -> None:
+        for erased in self._state.erasing.values():
+            self.wipe(erased)(0)
+
+    def wipe(self, erased: Erased) -> Effect:
+        def start(_: int) -> None:
+            self._group.create_task(self._wipe(erased))
+
+        return start
+
+    async def erase_task(self, task_id: str) -> list[str]:
+        await self._refuse_if_open(task_id)
+        result = await find_result(self._bus, task_id, whole=False)
+        start = await self._position_before(result.task_sequence if result else 0)
+        found = await self._trace(start, task_id, msgspec.json.encode(task_id))
+        await self._erase(task_id, found.get(task_id, _Traces()), "request")
+        return [task_id]
+
+    async def erase_conversation(self, name: str) -> list[str]:
+        digest = self._keys.conversation(name)
+        found = await self._trace(0, None, digest.encode())
+        if not found:
+            raise NotFound("no task belongs to that conversation")
+        for task_id in found:
+            await self._refuse_if_open(task_id)
+        await asyncio.gather(*(self._erase(*entry, "request") for entry in found.items()))
+        return list(found)
+
+    async def run(self) -> None:
+        """Trails the log by `content_retention`, and erases each task that ended there."""
+        await self._await_age(0)
+        stream = await persist(lambda: self._bus.api(f"STREAM.INFO.{self._bus.names.task_stream}"))
+        oldest_kept = stream["state"]["first_seq"]
+        start = await persist(lambda: self._position_before(oldest_kept))
+        open_then: dict[str, _Traces] = {}
+        async with aclosing(follow(self._bus, self._bus.names.log_stream, start)) as pages:
+            async for page in pages:
+                for event in (event for stored in page for event in _events(stored)):
+                    if isinstance(event, Received) and event.sequence >= oldest_kept:
+                        open_then[event.task] = _Traces()
+                    if not isinstance(event, Received | Duplicated | Decided | Finished):
+                        continue
+                    traces = open_then.get(event.task) or _Traces()
+                    traces.note(event)
+                    if isinstance(event, Finished):
+                        open_then.pop(event.task, None)
+                    if traces.sequences and event.task not in open_then:
+                        await self._await_age(event.at)
+                        await self._age_out(event.task, traces)
+
+    async def _await_age(self, time_ms: int) -> None:
+        while True:
+            kept_ms = self._state.registry.settings.storage.content_retention_ms
+            if kept_ms is not None and time_ms + kept_ms <= now_ms():
+                return
+            await asyncio.sleep(_POLL_S)
+
+    async def _age_out(self, task_id: str, traces: _Traces) -> None:
+        stream, last = self._bus.names.task_stream, traces.sequences[-1]
+        is_there = await persist(lambda: self._bus.get(stream, last))  # if not, erased before
+        if is_there and task_id not in self._state.tasks:
+            async with self._wiped:
+                await self._wiped.wait_for(lambda: len(self._state.erasing) < _AT_ONCE)
+            await self._log(task_id, traces, "retention")
+
+    async def _erase(
+        self, task_id: str, traces: _Traces, reason: Literal["request", "retention"]
+    ) -> None:
+        await self._log(task_id, traces, reason)
+        await self._await_wiped(task_id)
+
+    async def _log(
+        self, task_id: str, traces: _Traces, reason: Literal["request", "retention"]
+    ) -> None:
+        for start in range(0, len(traces.sequences) or 1, _SEQUENCES_PER_EVENT):
+            await self._await_wiped(task_id)
+            sequences = tuple(traces.sequences[start : start + _SEQUENCES_PER_EVENT])
+            self._ledger.submit(
+                Erased(now_ms(), task_id, sequences, tuple(traces.decisions), reason)
+            )
+
+    async def _await_wiped(self, task_id: str) -> None:
+        async with self._wiped:
+            await self._wiped.wait_for(lambda: task_id not in self._state.erasing)
+
+    async def _wipe(self, erased: Erased) -> None:
+        await self._decisions.published(max(erased.decisions, default=0))
+        async with self._slots:
+            await persist(lambda: wipe_task(self._bus, erased))
+        self._ledger.submit(Wiped(now_ms(), erased.task))
+        async with self._wiped:
+            self._wiped.notify_all()
+
+    async def _refuse_if_open(self, task_id: str) -> None:
+        if task_id in self._state.tasks and not await find_result(self._bus, task_id, whole=False):
+            raise Refused(f"the task {task_id!r} is still open; wait for it, or cancel it first")
+        while task_id in self._state.tasks:  # its Result is stored, and about to be read
+            await asyncio.sleep(0.01)
+
+    async def _position_before(self, task_sequence: int) -> int:
+        snapshots = (await read_catalogue(self._bus)).snapshots
+        return max((s.position for s in snapshots if s.tasks_read < task_sequence), default=0)
+
+    async def _trace(self, start: int, task_id: str | None, needle: bytes) -> dict[str, _Traces]:
+        """Finds a task or, with no `task_id`, the conversation whose digest is `needle`."""
+        await self._ledger.committed()
+        found = {task_id: _Traces()} if task_id else {}
+        unfinished: set[str] = set()
+        async for stored in self._log_from(start):
+            if not (unfinished or needle in stored.data or b'"Duplicated"' in stored.data):
+                continue
+            for event in _events(stored):
+                if isinstance(event, Received) and not task_id:
+                    if event.request and event.request.conversation == needle.decode():
+                        found[event.task] = _Traces()
+                        unfinished.add(event.task)
+                elif isinstance(event, Finished):
+                    unfinished.discard(event.task)
+                if isinstance(event, Received | Duplicated | Decided) and event.task in found:
+                    found[event.task].note(event)
+        return found
+
+    async def _log_from(self, start: int) -> AsyncGenerator[Stored, None]:
+        async with aclosing(scan(self._bus, self._bus.names.log_stream, start)) as pages:
+            async for page in pages:
+                for stored in page:
+                    yield stored
+
+
+def _events(stored: Stored) -> list[Event]:
+    return decode_batch(stored.sequence, stored.data).events
