@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     "Start": {
         # demo, init, up
+        "init": ("init:init", "Write a first configuration from running agents"),
     },
     "Tasks": {
         "send": ("send:send", "Publish a task, or a file of them, and print the answers"),
@@ -31,6 +32,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     "Operate": {
         "apply": ("config:apply", "Put a file's agents and routes in force"),
         "config": ("config:config", "Print the agents and routes in force"),
+        "agents": ("agents:agents", "List the agents, or check what is wrong with them"),
         "status": ("status:status", "Show health, backlog, disk use and durability"),
         "pause": ("status:pause", "Send an agent no more tasks for now"),
         "resume": ("status:resume", "Send a paused agent tasks again"),

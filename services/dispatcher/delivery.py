@@ -124,14 +124,15 @@ class Delivery:
         elif answer.final:
             await self._end(endings.answered(order, answer))
         elif isinstance(outcome, Unreached):
-            self._report("unreachable")
+            self._report("cut_off" if errand.may_have_run else "unreachable")
         elif isinstance(outcome, Trouble):
             ran = errand.may_have_run
             await self._end(endings.troubled(order, answer, outcome, may_have_run=ran))
             if outcome.code.startswith("answer_too") and answer.task_id:
                 await errand.call_off()
-        else:
+        elif self._why == "handover" or not errand.may_have_run or _was_sent_before(order):
             self._report("stopping")
+        # Else it stays held, and so is in doubt once this dispatcher has gone.
 
     async def _message(self) -> Outgoing:
         order = self._order
@@ -233,7 +234,7 @@ class Delivery:
         else:
             await store_result(self._bus, result)
 
-    def _report(self, kind: Literal["declined", "unreachable", "stopping"]) -> None:
+    def _report(self, kind: Literal["declined", "unreachable", "cut_off", "stopping"]) -> None:
         self._tenure.report(Report(self._order.ticket, self._order.task_id, kind))
 
 

@@ -39,6 +39,7 @@ class Dispatcher:
         self._clients: dict[str, AgentClient] = {}
         self._held: dict[tuple[Tenure, int], tuple[Delivery, asyncio.Task[None]]] = {}
         self._draining = False
+        self._leaving = False
         self._serving: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
@@ -67,6 +68,7 @@ class Dispatcher:
         await self._let_finish(timeout_s)
         if self._held:
             logger.warning("stopping with %d calls unanswered", len(self._held))
+        self._leaving = True
         if self.ready.is_set():
             await self._say_farewell(tenure, serving)
         serving.cancel()
@@ -86,11 +88,9 @@ class Dispatcher:
             async with asyncio.timeout(_FAREWELL_S):
                 while tenure.reports and not serving.done():
                     await asyncio.sleep(0.01)
-                # "Gone" vouches that whatever is unaccounted for was never sent.
-                if not any(holder is tenure for holder, _ in self._held):
-                    tenure.phase = "gone"
-                    tenure.beat_now()
-                    await asyncio.wait([serving])
+                tenure.phase = "gone"
+                tenure.beat_now()
+                await asyncio.wait([serving])
 
     async def _serve(self, session: aiohttp.ClientSession) -> None:
         while not self._draining:
@@ -106,6 +106,8 @@ class Dispatcher:
                 await asyncio.sleep(0.05)
 
     async def _take(self, session: aiohttp.ClientSession, tenure: Tenure, message: Msg) -> None:
+        if self._leaving:
+            return  # an order that was never taken counts as never sent
         batch = _decode_orders(message.data)
         if batch.after > tenure.seen:
             tenure.beat_now()  # shows the gap, and so brings what is missing

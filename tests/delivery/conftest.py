@@ -12,7 +12,7 @@ from tests.support.scripted_agent import ScriptedAgent
 @pytest.fixture
 async def desk(nats_url, namespace):
     async with open_bus(NatsSettings(nats_url, namespace)) as bus:
-        await declare(bus)
+        await declare(bus, replicas=1)
         async with Desk(bus).open() as opened:
             yield opened
 

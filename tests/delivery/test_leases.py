@@ -101,14 +101,13 @@ async def test_stopping_hands_back_what_it_can_and_waits_for_the_rest(desk, star
     assert agents["working"].asked("cancel") == []
 
 
-async def test_a_call_still_out_at_the_end_is_not_vouched_for(desk, start_agent):
+async def test_a_call_still_out_at_the_end_is_not_handed_back(desk, start_agent):
     agent = await start_agent(hang)
     await desk.order(agent)
     await eventually(lambda: agent.sends)
     await desk.dispatcher.drain(timeout_s=0.1)
     await desk.running
-    assert "gone" not in {beat.phase for beat in desk.heartbeats}
-    assert desk.reports == []
+    assert (desk.heartbeats[-1].phase, desk.heartbeats[-1].seen, desk.reports) == ("gone", 1, [])
 
 
 async def test_an_accepted_task_is_only_followed(desk, start_agent, version):

@@ -15,6 +15,7 @@ from tests.support.scripted_agent import (
     decline,
     echo,
     error,
+    hang,
     in_turn,
     keep_working,
     raw_result,
@@ -119,6 +120,14 @@ async def test_a_lost_call_is_sent_again_to_an_idempotent_agent(desk, start_agen
     assert (await desk.ask(await endpoint_of(agent.url, idempotent=True))).status == "completed"
     first, second = agent.sends
     assert first.message == second.message
+
+
+async def test_an_idempotent_agent_that_dies_in_a_call_is_cut_off(desk, start_agent):
+    agent = await start_agent(hang)
+    order = await desk.order(await endpoint_of(agent.url, idempotent=True))
+    await eventually(lambda: agent.sends)
+    await agent.stop()
+    await desk.report(order, "cut_off")
 
 
 async def test_an_idempotent_agent_is_not_tried_for_ever(desk, start_agent):
