@@ -20,6 +20,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     "Start": {
         # demo, init, up
         "init": ("init:init", "Write a first configuration from running agents"),
+        "up": ("up:up", "Run the services, on a NATS server of their own or on yours"),
     },
     "Tasks": {
         "send": ("send:send", "Publish a task, or a file of them, and print the answers"),

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from routebook.log.durability import SYNCING_SINCE, SYNCS_EACH_WRITE
-from routebook.schemas.errors import InvalidInput, Refused, Unreachable
+from routebook.schemas.errors import InvalidInput, Unreachable
 
 LOOPBACK = "127.0.0.1"
 DEBIAN_FOLDER = "/usr/sbin"  # not on an ordinary user's PATH
@@ -128,7 +128,7 @@ def _claim(store: Path, stack: ExitStack) -> IO[bytes]:
     The server inherits the log with its lock, so the lock shows when an earlier one has gone.
     """
     if not _lock(stack.enter_context((store / "owner.lock").open("ab"))):
-        raise Refused(
+        raise InvalidInput(
             f"another `routebook up` is using {store.parent}; stop it, choose another folder "
             "with --data, or join its server with --nats URL"
         )
@@ -136,7 +136,9 @@ def _claim(store: Path, stack: ExitStack) -> IO[bytes]:
     deadline = time.monotonic() + STOP_TIMEOUT_S
     while not _lock(log):
         if time.monotonic() > deadline:
-            raise Refused(f"an earlier nats-server still uses {store}; its id is in {log.name}")
+            raise InvalidInput(
+                f"an earlier nats-server still uses {store}; its id is in {log.name}"
+            )
         time.sleep(POLL_S)
     return log
 
@@ -177,7 +179,7 @@ def _await_port(process: "subprocess.Popen[bytes]", log: Path, start: int, addre
                 break
             time.sleep(POLL_S)
     if "address already in use" in said:
-        raise Refused(
+        raise InvalidInput(
             f"{address} is in use; choose another port with --port, "
             f"or, if that is a NATS server, use it with --nats nats://{address}"
         )

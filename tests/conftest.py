@@ -2,6 +2,7 @@ import os
 
 pytest_plugins = [
     "tests.support.servers",
+    "tests.support.system",
 ]
 
 # A developer's own settings must not point the tests at a real system.

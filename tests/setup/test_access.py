@@ -60,7 +60,7 @@ def client_of(url, role):
 @pytest.fixture
 async def service(url):
     async with bus_of(url, "service") as bus:
-        await declare(bus)
+        await declare(bus, replicas=1)
         yield bus
 
 

@@ -8,7 +8,7 @@ import nats
 import pytest
 
 from routebook.log.durability import durability_of
-from routebook.schemas.errors import InvalidInput, Refused, Unreachable
+from routebook.schemas.errors import InvalidInput, Unreachable
 from routebook.services import local_server as module
 from routebook.services.local_server import local_server
 from tests.support.waiting import wait_until
@@ -36,10 +36,13 @@ async def test_data_is_private_synced_and_outlives_the_server(tmp_path):
 
 def test_a_folder_and_a_port_serve_one_server(tmp_path):
     with local_server(tmp_path / "a") as first:
-        with pytest.raises(Refused, match="another `routebook up`"), local_server(tmp_path / "a"):
+        with (
+            pytest.raises(InvalidInput, match="another `routebook up`"),
+            local_server(tmp_path / "a"),
+        ):
             pass
         with (
-            pytest.raises(Refused, match=f"{first.port} is in use"),
+            pytest.raises(InvalidInput, match=f"{first.port} is in use"),
             local_server(tmp_path / "b", port=first.port),
         ):
             pass

@@ -1,0 +1,75 @@
+"""A coordinator, a dispatcher or both, on one connection: started together, stopped in order."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from routebook.log.connection import NatsSettings
+from routebook.schemas.control import Apply
+from routebook.services.app import App, open_app
+from routebook.services.coordinator.service import Coordinator
+from routebook.services.dispatcher import Dispatcher
+
+logger = logging.getLogger("routebook")
+
+
+@dataclass
+class System:
+    app: App
+    coordinator: Coordinator | None = None
+    dispatcher: Dispatcher | None = None
+    jobs: list[asyncio.Task[None]] = field(default_factory=list)
+
+    async def until(self, condition: Awaitable[object]) -> None:
+        """Waits for `condition`, and raises what ends a service meanwhile."""
+        waiting = asyncio.ensure_future(condition)
+        try:
+            done, _ = await asyncio.wait([waiting, *self.jobs], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            waiting.cancel()
+        for job in done:
+            job.result()
+
+    async def ready(self) -> None:
+        """Returns once the coordinator leads or stands by, and the dispatcher has its lease."""
+        for service in (self.coordinator, self.dispatcher):
+            if service:
+                await self.until(service.ready.wait())
+
+    async def _stop(self) -> None:
+        try:
+            # The dispatcher goes first: it hands its attempts back to the coordinator.
+            if self.dispatcher:
+                await self.dispatcher.drain()
+            if self.coordinator:
+                self.coordinator.stop()
+            await asyncio.gather(*self.jobs)
+        finally:
+            for job in self.jobs:
+                job.cancel()
+            await asyncio.gather(*self.jobs, return_exceptions=True)
+
+
+@asynccontextmanager
+async def open_system(
+    settings: NatsSettings,
+    keys: Path,
+    first: Apply | None = None,
+    *,
+    only: str | None = None,
+    notify: Callable[[str], None] = logger.warning,
+) -> AsyncIterator[System]:
+    """Starts the services without waiting for them. `first` and `notify` are the coordinator's."""
+    async with AsyncExitStack() as stack:
+        system = System(await stack.enter_async_context(open_app(settings)))
+        stack.push_async_callback(system._stop)
+        if only in (None, "coordinator"):
+            system.coordinator = Coordinator(system.app, keys, first, notify)
+            system.jobs.append(asyncio.create_task(system.coordinator.run()))
+        if only in (None, "dispatcher"):
+            system.dispatcher = Dispatcher(system.app.bus)
+            system.jobs.append(asyncio.create_task(system.dispatcher.run()))
+        yield system
