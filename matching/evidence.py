@@ -25,7 +25,6 @@ def blend(words: Evidence, meaning: Evidence) -> Evidence:
     )
 
 
-def held_out_cosine(with_sum: Numbers, sum_length: Numbers) -> Floats:
-    """A unit vector's cosine with the others in a sum, from its product with the whole sum."""
-    others_length = np.sqrt(np.maximum(sum_length**2 - 2 * with_sum + 1, 1e-6))
-    return np.asarray((with_sum - 1) / others_length, np.float32)
+def length_without(with_rest: Numbers, sum_length: Numbers) -> Numbers:
+    """The length of a sum without one of its unit vectors, from that one's product with the rest."""
+    return np.asarray(np.sqrt(np.maximum(sum_length**2 - 2 * with_rest - 1, 1e-6)))

@@ -10,6 +10,7 @@ _ENGLISH = """
     provide re s shall she should so some such sure t tell than thank thanks that the their them
     then there these they this those to us ve very want was we were what when where which who why
     will with would yeah yes you your
+    another first instead last next now one other previous same second still too
 """
 _KOREAN = """
     가 과 그 그거 그럼 그리고 나 내 네 는 도 를 및 뭐야 부탁드립니다 부탁해 싶어 싶어요 수 아니 아니요

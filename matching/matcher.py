@@ -10,17 +10,17 @@ from routebook.matching.evidence import blend
 from routebook.matching.meaning import MeaningIndex
 from routebook.matching.model import SentenceModel
 from routebook.matching.passages import passages_of
-from routebook.matching.ranking import NOTHING, Allowed, Ranked, Ranking
+from routebook.matching.ranking import NOTHING, Allowed, Ranked, Ranking, Tuning
 from routebook.matching.text import words_of
 from routebook.matching.topics import Topics
 from routebook.matching.words import WordIndex
 from routebook.schemas.agents import Agent
 from routebook.schemas.choices import Match
 
-WORDS_FLOORS = (0.08, 0.25)
-BLEND_FLOORS = (0.17, 0.35)
+BY_WORDS = Tuning(lenient_floor=0.08, strictest_floor=0.25, closeness_in_order=0.5, few_texts_bonus=0.05)
+BY_BOTH = Tuning(lenient_floor=0.17, strictest_floor=0.30, closeness_in_order=0.3, few_texts_bonus=0.15)
 DECISIVE_FIT = 5_500
-DECISIVE_LEAD = 0.35
+DECISIVE_LEAD = 0.4
 
 
 class Matcher:
@@ -37,16 +37,14 @@ class Matcher:
         self.name = f"words/1+{model.name}" if model else "words/1"
         self._topics = topics = Topics(agents, taught)
         self._allowed = lru_cache(256)(self._work_out_allowed)
-        self._meaning = None
         if not topics.all:
             return
         self._words = WordIndex(topics)
-        self._by_words = Ranking(topics, self._words.held_out, WORDS_FLOORS)
-        if model and any(map(model.can_read, topics.texts)):
-            self._model = model
-            self._meaning = MeaningIndex(topics, model)
+        self._by_words = Ranking(topics, self._words.held_out, BY_WORDS)
+        self._meaning = MeaningIndex(topics, model) if model else None
+        if self._meaning:
             held_out = blend(self._words.held_out, self._meaning.held_out)
-            self._by_both = Ranking(topics, held_out, BLEND_FLOORS)
+            self._by_both = Ranking(topics, held_out, BY_BOTH)
 
     def match_many(
         self, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
@@ -60,20 +58,25 @@ class Matcher:
     def _match(self, text: str, allowed: Allowed | None) -> Ranked:
         if not self._topics.all:
             return NOTHING
-        best = NOTHING
-        for passage in passages_of(text):
-            words = words_of(passage)
-            if not words:
-                continue
-            evidence, content = self._words.compare(words)
-            ranked = self._by_words.rank(evidence, content, allowed)
-            decisive = ranked.best >= DECISIVE_FIT and ranked.lead >= DECISIVE_LEAD
-            if self._meaning and not decisive and self._model.can_read(passage):
-                both = blend(evidence, self._meaning.compare(passage))
-                ranked = self._by_both.rank(both, content, allowed)
-            if ranked.best > best.best:
-                best = ranked
-        return best
+        passages = passages_of(text)
+        if len(passages) == 1:
+            return self._read(passages[0], allowed)
+        # The model is spent on the whole, its two ends, and the one sentence that words favour.
+        likeliest = max(passages[1:], key=lambda one: self._read(one, allowed, skim=True).best)
+        chosen = dict.fromkeys([*passages[:2], passages[-1], likeliest])
+        return max((self._read(one, allowed) for one in chosen), key=lambda ranked: ranked.best)
+
+    def _read(self, passage: str, allowed: Allowed | None, *, skim: bool = False) -> Ranked:
+        words = words_of(passage)
+        if not words:
+            return NOTHING
+        evidence, content_words = self._words.compare(words)
+        ranked = self._by_words.rank(evidence, content_words, allowed)
+        decisive = ranked.best >= DECISIVE_FIT and ranked.lead >= DECISIVE_LEAD
+        if skim or decisive or not self._meaning or not self._meaning.can_read(words):
+            return ranked
+        both = blend(evidence, self._meaning.compare(passage))
+        return self._by_both.rank(both, content_words, allowed)
 
     def _work_out_allowed(self, agents: frozenset[str] | None) -> Allowed | None:
         if agents is None:

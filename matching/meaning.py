@@ -3,9 +3,9 @@
 import numpy as np
 
 from routebook.matching.contrast import learn_contrast
-from routebook.matching.evidence import Evidence, Floats, held_out_cosine
+from routebook.matching.evidence import Evidence, Floats, length_without
 from routebook.matching.model import SentenceModel
-from routebook.matching.text import gist_of, trimmed
+from routebook.matching.text import gist_of, trimmed, words_of
 from routebook.matching.topics import Topics
 
 RIDGE = 0.1
@@ -17,21 +17,28 @@ class MeaningIndex:
     def __init__(self, topics: Topics, model: SentenceModel) -> None:
         self._model = model
         # A long description is met halfway: tasks of its length are read by their gist.
-        forms = [form(text) for text in topics.texts for form in (trimmed, gist_of)]
+        forms = [form(text) for text in map(model.legible, topics.texts) for form in (trimmed, gist_of)]
         both = model.encode_cards(forms)
+        both[[not words_of(form) for form in forms]] = 0
         vectors = _unit(both[::2] + both[1::2])
         sums = np.add.reduceat(vectors, topics.sizes.cumsum() - topics.sizes)
         self._centres = _unit(sums)
         own = sums[topics.topic_of_text]
-        closeness = held_out_cosine((vectors * own).sum(axis=1), np.linalg.norm(own, axis=1))
+        with_rest = (vectors * (own - vectors)).sum(axis=1)
+        closeness = with_rest / length_without(with_rest, np.linalg.norm(own, axis=1))
         self._contrasted = vectors[: topics.contrasted_texts].copy()
         similarity = _kernel(self._contrasted @ self._contrasted.T)
         self._contrast, contrast = learn_contrast(topics, similarity, RIDGE, SIBLING_SHARE)
         # For each of the cards' texts, the evidence for its topic had it been left out.
         self.held_out = Evidence(closeness, contrast)
 
+    def can_read(self, words: list[str]) -> bool:
+        """Whether most of the words, numbers aside, are in a script that the model knows."""
+        known = [self._model.knows(word[-1]) for word in words if word[-1].isalpha()]
+        return 2 * sum(known) > len(known)
+
     def compare(self, text: str) -> Evidence:
-        vector = self._model.encode(gist_of(text))
+        vector = self._model.encode(gist_of(self._model.legible(text)))
         return Evidence(self._centres @ vector, _kernel(self._contrasted @ vector) @ self._contrast)
 
 

@@ -51,17 +51,17 @@ class SentenceModel:
         self._card_vectors: dict[str, Floats] = {}
         self.dimensions = len(self.encode("a first call shows that the files belong together"))
 
-    def can_read(self, text: str) -> bool:
-        """Whether most of the text's words are in a script that the model has words for."""
+    def knows(self, letter: str) -> bool:
+        """Whether the model has words in this letter's script."""
+        return _script(letter) in self._scripts
+
+    def legible(self, text: str) -> str:
+        """The text without the letters of scripts that the model does not know."""
         if text.isascii():
-            return "LATIN" in self._scripts
-        letters = [letter for letter in text if letter.isalpha()]
-        # A character of a wide script is a syllable or a word.
-        sizes = [3 if unicodedata.east_asian_width(letter) == "W" else 1 for letter in letters]
-        known = (
-            size for size, one in zip(sizes, letters, strict=True) if _script(one) in self._scripts
-        )
-        return 2 * sum(known) > sum(sizes)
+            return text
+        letters = unicodedata.normalize("NFKC", text)
+        kept = (self.knows(one) if one.isalpha() else one.isprintable() for one in letters)
+        return "".join(one if keep else " " for one, keep in zip(letters, kept, strict=True))
 
     def encode(self, text: str) -> Floats:
         # One text a call: in a batch, int8 scaling would make a vector depend on its neighbours.

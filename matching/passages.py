@@ -30,12 +30,16 @@ def passages_of(text: str) -> list[str]:
     return list(dict.fromkeys([whole[: 3 * PASSAGE_CHARS], *ends]))
 
 
+def sentences_of(text: str) -> list[str]:
+    return [part for part in map(str.strip, _SENTENCE_END.split(text)) if part]
+
+
 def _sentences(*pieces: str) -> list[str]:
     """Of a sentence too long to be one, only the two ends."""
     half = PASSAGE_CHARS // 4
     found: list[str] = []
     for piece in pieces:
-        parts = [part for part in map(str.strip, _SENTENCE_END.split(piece)) if part]
+        parts = sentences_of(piece)
         # A piece that was cut from a longer text has a broken sentence at its inner end.
         if len(pieces) > 1 and len(parts) > 1:
             parts.pop(0 if found else -1)

@@ -13,10 +13,8 @@ from routebook.schemas.rules import ONE
 MAX_FITS = 5
 MAX_TOPICS_READ = 64
 FLOOR_FIT = 0.30  # what the least acceptable closeness maps to
-REFUSED_SHARE = 0.04  # of the cards' own examples, each taken as a new task
+REFUSED_SHARE = 0.03  # of the cards' own examples, each taken as a new task
 MIN_CALIBRATION_EXAMPLES = 50
-FEW_TEXTS_BONUS = 0.15  # the centre of a few texts is further from any task than that of many
-CLOSENESS_IN_CONTRAST = 0.3
 CONTRAST_IN_LEVEL = 0.35
 STRETCH = 2.0  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
@@ -41,22 +39,31 @@ class Allowed(NamedTuple):
     barred: NDArray[np.intp]  # the topics that none of them has
 
 
-class Ranking:
-    """`floors` bounds the least acceptable closeness; within it, the cards' examples decide."""
+class Tuning(NamedTuple):
+    """What differs between evidence from words alone and evidence with meaning."""
 
-    def __init__(self, topics: Topics, held_out: Evidence, floors: tuple[float, float]) -> None:
-        self._topics = topics
+    lenient_floor: float  # the least acceptable level, unless the cards' examples ask for more
+    strictest_floor: float
+    closeness_in_order: float  # its weight beside contrast, among contrasted topics
+    few_texts_bonus: float  # the centre of a few texts is further from any task than that of many
+
+
+class Ranking:
+    def __init__(self, topics: Topics, held_out: Evidence, tuning: Tuning) -> None:
+        self._topics, self._tuning = topics, tuning
         levels = held_out.closeness.copy()
         contrasted = levels[: topics.contrasted_texts]
         contrasted += CONTRAST_IN_LEVEL * (held_out.contrast - contrasted)
-        examples = levels[topics.example_rows]
-        lenient = calibrated = floors[0]
-        if len(examples) >= MIN_CALIBRATION_EXAMPLES:
-            calibrated = float(np.clip(np.quantile(examples, REFUSED_SHARE), *floors))
+        has_examples = np.array([topic.has_examples for topic in topics.all])
+        examples = levels[topics.is_example & has_examples[topics.topic_of_text]]
+        lenient = calibrated = tuning.lenient_floor
+        self._trusts_contrast = len(examples) >= MIN_CALIBRATION_EXAMPLES
+        if self._trusts_contrast:
+            calibrated = float(np.clip(np.quantile(examples, REFUSED_SHARE), lenient, tuning.strictest_floor))
         self._floors = [calibrated if topic.has_examples else lenient for topic in topics.all]
         self._floors[: topics.contrasted] = [calibrated] * topics.contrasted
         sizes = topics.sizes.astype(np.float32)
-        self._bonus = FEW_TEXTS_BONUS / np.sqrt(sizes)
+        self._bonus = tuning.few_texts_bonus / np.sqrt(sizes)
         if topics.contrasted:
             self._bonus[: topics.contrasted] = self._bonus[: topics.contrasted].min()
         place = {topic: at for at, topic in enumerate(topics.all)}
@@ -77,7 +84,7 @@ class Ranking:
             if own == -np.inf:
                 break
             level = evidence.closeness.item(at)
-            if at < contrasted:
+            if at < contrasted and self._trusts_contrast:
                 level += CONTRAST_IN_LEVEL * (evidence.contrast.item(at) - level)
             fit = _on_scale(level, self._floors[at])
             if not fits:
@@ -108,7 +115,7 @@ class Ranking:
         own = strength[: self._topics.contrasted]
         if not len(own) or (closest := own.item(own.argmax())) == -np.inf:
             return strength
-        order = evidence.contrast + CLOSENESS_IN_CONTRAST * own
+        order = evidence.contrast + self._tuning.closeness_in_order * own
         np.add(order, closest - order.item(order.argmax()), out=own)
         return strength
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from routebook.matching.passages import passages_of
+from routebook.matching.passages import passages_of, sentences_of
 from routebook.matching.text import spaced, words_of
 from routebook.schemas.agents import Agent, Card, Skill
 
 MAX_TEXT_CHARS = 2_000
+MIN_DUTIES, MAX_DUTIES = 3, 20
 MIN_EXAMPLES = 3  # what a topic needs to be contrasted with others
 MAX_CONTRASTED_TEXTS = 4_000  # learning the contrast takes cubic time
 
@@ -48,14 +49,7 @@ class Topics:
         self.sizes = np.array([len(topic.texts) for topic in self.all], np.intp)
         self.topic_of_text = np.repeat(np.arange(len(self.all)), self.sizes)
         self.contrasted_texts = int(self.sizes[: self.contrasted].sum())
-        self.example_rows = np.flatnonzero(
-            [
-                flag and enough
-                for t in self.all
-                for enough in [t.has_examples]
-                for flag in t.texts.values()
-            ]
-        )
+        self.is_example = np.array([flag for t in self.all for flag in t.texts.values()], bool)
         groups: dict[frozenset[int], int] = {}
         # Siblings are topics of exactly the same cards: mistaking one for another is harmless.
         self.group = np.array([groups.setdefault(t.cards, len(groups)) for t in self.all], np.intp)
@@ -87,7 +81,7 @@ def _read_cards(agents: list[Agent], taught: Mapping[str, Sequence[str]]) -> lis
             others += [Topic("", card, [name], _texts([text], True)) for text in lessons]
     for key, topic in skills.items():
         topic.cards = frozenset(offering[key])
-        topic.texts = topic.texts or {key: False}
+        topic.texts = topic.texts or {"skill": False}  # its id has no letter or digit
     return [*skills.values(), *(topic for topic in others if topic.texts)]
 
 
@@ -106,5 +100,9 @@ def _introductions(card: Card | None, descriptions: Counter[str]) -> list[str]:
         return []
     # Cards that describe themselves alike must tie, unless a text is about one's name.
     if descriptions[card.description] > 1:
-        return [spaced(card.name), card.description]
-    return [f"{spaced(card.name)}: {card.description}"]
+        whole = [spaced(card.name), card.description]
+    else:
+        whole = [f"{spaced(card.name)}: {card.description}"]
+    # A description of many sentences is a list of duties, and a task is about one of them.
+    duties = sentences_of(card.description[:MAX_TEXT_CHARS])
+    return whole + duties[:MAX_DUTIES] if len(duties) >= MIN_DUTIES else whole

@@ -7,15 +7,15 @@ from functools import lru_cache
 import numpy as np
 
 from routebook.matching.contrast import learn_contrast
-from routebook.matching.evidence import Evidence, Floats, held_out_cosine
+from routebook.matching.evidence import Evidence, Floats, length_without
 from routebook.matching.sparse import Numbers, Sparse, ranges
 from routebook.matching.text import fragments_of, is_content, stem_of, words_of
 from routebook.matching.topics import Topics
 
-COVERAGE_SHARE = 0.3  # of closeness; the rest is the cosine
+COVERAGE_SHARE = 0.45  # of closeness; the rest is the cosine
 RIDGE = 1.0
 SIBLING_SHARE = 0.5
-FUNCTION_WEIGHT = 0.5
+FUNCTION_WEIGHT = 0.65
 FUNCTION_RARITY = 2.5  # a function word is never rarer than this, however few cards use it
 CACHE_BYTES = 64 << 20
 CACHE_WORDS = 50_000
@@ -50,9 +50,11 @@ class WordIndex:
 
         topic = topics.topic_of_text[texts.columns]
         self._centres = Sparse(texts.rows, topic, texts.values, self._count)
-        with_sum = np.bincount(texts.columns, texts.values * self._centres.at(texts.rows, topic))
-        lengths = self._centres.normalise_columns()
-        cosine = held_out_cosine(with_sum, lengths[topics.topic_of_text])
+        shared = texts.values * (self._centres.at(texts.rows, topic) - texts.values)
+        counted = np.bincount(fragment, content[owner])[texts.rows] > 0
+        lengths = self._centres.normalise_columns()[topics.topic_of_text]
+        rest = length_without(np.bincount(texts.columns, shared), lengths)
+        cosine = np.bincount(texts.columns, shared * counted) / rest
 
         topic = topics.topic_of_text[text]
         self._stem_uses = Sparse(stem[word], topic, np.ones(len(word)), self._count)
@@ -75,6 +77,8 @@ class WordIndex:
         total = np.add.reduce(list(map(self._part, words)))
         mass, content_mass, content_words = total[-3:].tolist()
         count, length = self._count, math.sqrt(mass)
+        if not content_words:  # as in "who are you?": there is nothing else to go by
+            total[:count] = sum(self._centres.add_rows(*self._vector(word)) for word in words)
         closeness = total[:count] * ((1 - COVERAGE_SHARE) / length)
         closeness += total[count : 2 * count] * (COVERAGE_SHARE / (content_mass or 1))
         return Evidence(closeness, total[2 * count : -3] / length), int(content_words)
@@ -82,14 +86,14 @@ class WordIndex:
     def _work_out(self, word: str) -> Floats:
         """A word's part in each cosine, coverage and contrast, then in the three totals."""
         count, content = self._count, is_content(word)
-        fragments = np.array([self._fragments.get(each, -1) for each in fragments_of(word)])
-        weights = _weights(self._rarity[fragments], len(fragments), content)
+        fragments, weights = self._vector(word)
         mass = weights @ weights
         part = np.zeros(2 * count + self._contrast.shape[1] + 3, np.float32)
         part[-3:] = mass, mass * content, content
         if fragments.max() < 0:
             return part
-        part[:count] = self._centres.add_rows(fragments, weights)
+        if content:
+            part[:count] = self._centres.add_rows(fragments, weights)
         if content and (stem := self._stems.get(stem_of(word))) is not None:
             start, stop = self._stem_uses.rows.searchsorted((stem, stem + 1))
             part[count + self._stem_uses.columns[start:stop]] = mass
@@ -97,6 +101,11 @@ class WordIndex:
             similarity = self._contrasted.add_rows(fragments, weights).astype(np.float32)
             part[2 * count : -3] = similarity @ self._contrast
         return part
+
+    def _vector(self, word: str) -> tuple[Numbers, Numbers]:
+        """The word's fragments, -1 for one that no card has, and their weights."""
+        fragments = np.array([self._fragments.get(each, -1) for each in fragments_of(word)])
+        return fragments, _weights(self._rarity[fragments], len(fragments), is_content(word))
 
 
 def _number(lists: Iterable[list[str]], numbers: dict[str, int]) -> tuple[Numbers, Numbers]:
@@ -110,7 +119,7 @@ def _rarity(fragments: Numbers, groups: Numbers) -> Numbers:
     """Each fragment's inverse frequency among groups of siblings; last, an unknown fragment's."""
     group_count = groups.max() + 1
     frequency = np.bincount(np.unique(fragments * group_count + groups) // group_count)
-    return np.asarray(1 + np.log((group_count + 1) / (np.append(frequency, 0) + 1)))
+    return np.asarray(1 + np.log((group_count + 1) / (np.append(frequency, 1) + 1)))
 
 
 def _weights(rarity: Numbers, word_size: Numbers | int, content: Numbers | bool) -> Numbers:
