@@ -44,6 +44,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "erase": ("tasks:erase", "Remove a task's content; its decisions still replay"),
     },
     "Tools": {
+        "eval": ("evaluate:evaluate", "Measure routing on labelled tasks, with no server"),
         "completion": ("completion:completion", "Print a script for tab completion in a shell"),
     },
 }

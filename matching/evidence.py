@@ -9,7 +9,7 @@ from routebook.matching.sparse import Numbers
 
 Floats = NDArray[np.float32]
 
-WORDS_IN_CLOSENESS = 0.35
+WORDS_IN_CLOSENESS = 0.3
 WORDS_IN_CONTRAST = 0.2
 
 
@@ -26,5 +26,5 @@ def blend(words: Evidence, meaning: Evidence) -> Evidence:
 
 
 def length_without(with_rest: Numbers, sum_length: Numbers) -> Numbers:
-    """The length of a sum without one of its unit vectors, from that one's product with the rest."""
+    """The length of a sum without one of its unit vectors, given its product with the rest."""
     return np.asarray(np.sqrt(np.maximum(sum_length**2 - 2 * with_rest - 1, 1e-6)))

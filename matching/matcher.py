@@ -1,7 +1,9 @@
 """Text to fits: words first, and a sentence model where words leave a doubt."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
@@ -15,12 +17,19 @@ from routebook.matching.text import words_of
 from routebook.matching.topics import Topics
 from routebook.matching.words import WordIndex
 from routebook.schemas.agents import Agent
-from routebook.schemas.choices import Match
+from routebook.schemas.choices import Fit, Match
 
-BY_WORDS = Tuning(lenient_floor=0.08, strictest_floor=0.25, closeness_in_order=0.5, few_texts_bonus=0.05)
-BY_BOTH = Tuning(lenient_floor=0.17, strictest_floor=0.30, closeness_in_order=0.3, few_texts_bonus=0.15)
+BY_WORDS = Tuning(lenient_floor=0.08, strictest_floor=0.25, few_texts_bonus=0.05)
+BY_BOTH = Tuning(lenient_floor=0.17, strictest_floor=0.30, few_texts_bonus=0.15)
+# Words settle a text by themselves with this fit, and this lead over any other agent.
 DECISIVE_FIT = 5_500
 DECISIVE_LEAD = 0.4
+
+
+class Overlap(NamedTuple):
+    agent: str
+    text: str  # from that agent's card
+    rival: Fit
 
 
 class Matcher:
@@ -54,6 +63,20 @@ class Matcher:
             Match(self.name, self._match(text, self._allowed(among)).fits)
             for text, among in zip(texts, allowed, strict=True)
         ]
+
+    def overlaps(self) -> Iterator[Overlap]:
+        """Each skill and description, taken as a task that only other cards may have."""
+        topics = self._topics.all
+        topics_of_card = defaultdict(list)
+        for at, topic in enumerate(topics):
+            for card in topic.cards:
+                topics_of_card[card].append(at)
+        everyone = frozenset(name for topic in topics for name in topic.agents)
+        for topic in topics:
+            text, is_example = next(iter(topic.texts.items()))
+            own = np.array([at for card in topic.cards for at in topics_of_card[card]])
+            if not is_example and (fits := self._read(text, Allowed(everyone, own)).fits):
+                yield Overlap(topic.agents[0], text, fits[0])
 
     def _match(self, text: str, allowed: Allowed | None) -> Ranked:
         if not self._topics.all:

@@ -1,5 +1,7 @@
 """Compares a text with every topic by a sentence model's vectors."""
 
+import math
+
 import numpy as np
 
 from routebook.matching.contrast import learn_contrast
@@ -17,7 +19,9 @@ class MeaningIndex:
     def __init__(self, topics: Topics, model: SentenceModel) -> None:
         self._model = model
         # A long description is met halfway: tasks of its length are read by their gist.
-        forms = [form(text) for text in map(model.legible, topics.texts) for form in (trimmed, gist_of)]
+        forms = [
+            form(text) for text in map(model.legible, topics.texts) for form in (trimmed, gist_of)
+        ]
         both = model.encode_cards(forms)
         both[[not words_of(form) for form in forms]] = 0
         vectors = _unit(both[::2] + both[1::2])
@@ -44,9 +48,8 @@ class MeaningIndex:
 
 def _kernel(cosines: Floats) -> Floats:
     """Lets near examples count for much more than far ones."""
-    return np.exp(SHARPNESS * (cosines - 1)) - np.float32(np.exp(-SHARPNESS))
+    return np.asarray(np.exp(SHARPNESS * (cosines - 1)) - math.exp(-SHARPNESS))
 
 
 def _unit(vectors: Floats) -> Floats:
-    lengths: Floats = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return vectors / np.maximum(lengths, 1e-9)
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9))

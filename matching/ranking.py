@@ -1,5 +1,6 @@
 """From evidence to the best few fits, on the one scale that the routing rules assume."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,9 @@ from routebook.schemas.rules import ONE
 MAX_FITS = 5
 MAX_TOPICS_READ = 64
 FLOOR_FIT = 0.30  # what the least acceptable closeness maps to
-REFUSED_SHARE = 0.03  # of the cards' own examples, each taken as a new task
+REFUSED_SHARE = 0.035  # of the cards' own examples, each taken as a new task
 MIN_CALIBRATION_EXAMPLES = 50
+CLOSENESS_IN_ORDER = 0.5
 CONTRAST_IN_LEVEL = 0.35
 STRETCH = 2.0  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
@@ -44,13 +46,12 @@ class Tuning(NamedTuple):
 
     lenient_floor: float  # the least acceptable level, unless the cards' examples ask for more
     strictest_floor: float
-    closeness_in_order: float  # its weight beside contrast, among contrasted topics
     few_texts_bonus: float  # the centre of a few texts is further from any task than that of many
 
 
 class Ranking:
     def __init__(self, topics: Topics, held_out: Evidence, tuning: Tuning) -> None:
-        self._topics, self._tuning = topics, tuning
+        self._topics = topics
         levels = held_out.closeness.copy()
         contrasted = levels[: topics.contrasted_texts]
         contrasted += CONTRAST_IN_LEVEL * (held_out.contrast - contrasted)
@@ -59,7 +60,9 @@ class Ranking:
         lenient = calibrated = tuning.lenient_floor
         self._trusts_contrast = len(examples) >= MIN_CALIBRATION_EXAMPLES
         if self._trusts_contrast:
-            calibrated = float(np.clip(np.quantile(examples, REFUSED_SHARE), lenient, tuning.strictest_floor))
+            calibrated = float(
+                np.clip(np.quantile(examples, REFUSED_SHARE), lenient, tuning.strictest_floor)
+            )
         self._floors = [calibrated if topic.has_examples else lenient for topic in topics.all]
         self._floors[: topics.contrasted] = [calibrated] * topics.contrasted
         sizes = topics.sizes.astype(np.float32)
@@ -109,23 +112,23 @@ class Ranking:
         Contrast knows nothing of topics without examples. So it only orders its own, and its
         winner stands against the rest with the closeness of the closest.
         """
-        strength = evidence.closeness + self._bonus
+        strength: Floats = evidence.closeness + self._bonus
         if allowed:
             strength[allowed.barred] = -np.inf
         own = strength[: self._topics.contrasted]
         if not len(own) or (closest := own.item(own.argmax())) == -np.inf:
             return strength
-        order = evidence.contrast + self._tuning.closeness_in_order * own
+        order = evidence.contrast + CLOSENESS_IN_ORDER * own
         np.add(order, closest - order.item(order.argmax()), out=own)
         return strength
 
 
-def _strongest(strength: Floats) -> list[int]:
+def _strongest(strength: Floats) -> Iterator[int]:
     weakness = -strength
     if len(strength) <= 4 * MAX_TOPICS_READ:
-        return weakness.argsort(kind="stable")[:MAX_TOPICS_READ].tolist()
+        return map(int, weakness.argsort(kind="stable")[:MAX_TOPICS_READ])
     few = np.sort(weakness.argpartition(MAX_TOPICS_READ)[:MAX_TOPICS_READ])
-    return few[weakness[few].argsort(kind="stable")].tolist()
+    return map(int, few[weakness[few].argsort(kind="stable")])
 
 
 def _on_scale(closeness: float, floor: float) -> float:

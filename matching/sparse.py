@@ -14,13 +14,13 @@ class Sparse:
     def __init__(self, rows: Numbers, columns: Numbers, values: Numbers, width: int) -> None:
         cells, cell_of_entry = np.unique(rows * width + columns, return_inverse=True)
         self.rows, self.columns = np.divmod(cells, width)
-        self.values = np.bincount(cell_of_entry, values, len(cells))
+        self.values: Numbers = np.bincount(cell_of_entry, values, len(cells))
         self.width = width
 
     def at(self, rows: Numbers, columns: Numbers) -> Numbers:
         """The values of cells that exist."""
         cells = self.rows * self.width + self.columns
-        return self.values[cells.searchsorted(rows * self.width + columns)]
+        return np.take(self.values, cells.searchsorted(rows * self.width + columns))
 
     def normalise_columns(self) -> Numbers:
         """Scales each column to length 1, and returns the lengths that they had."""
