@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # heading: {command: ("module:function" in this package, summary)}
 COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     "Start": {
-        # demo, init, up
+        "demo": ("demo:demo", "See the whole story on a throw-away server"),
         "init": ("init:init", "Write a first configuration from running agents"),
         "up": ("up:up", "Run the services, on a NATS server of their own or on yours"),
     },

@@ -1,0 +1,85 @@
+"""Runs the demo: a throw-away system, two agents, nine requests, and an audit of them."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from msgspec import Struct
+
+from routebook.client import open_client
+from routebook.log.connection import NatsSettings
+from routebook.replay.explain import Explanation
+from routebook.replay.recompute import ReplayReport
+from routebook.schemas.config import parse_agent
+from routebook.schemas.control import Apply
+from routebook.schemas.messages import Result
+from routebook.schemas.rules import Matching
+from routebook.services.demo.canned import serve
+from routebook.services.demo.netops import AGENTS, CONNECTIVITY, PERFORMANCE
+from routebook.services.local_server import local_server
+from routebook.services.system import open_system
+
+# Each request, and where it belongs. Routebook is sent the text alone; the rest marks its work.
+REQUESTS = {
+    "check connectivity": CONNECTIVITY.name,
+    "DNS resolution": CONNECTIVITY.name,
+    "cannot connect": CONNECTIVITY.name,
+    "retransmission": PERFORMANCE.name,
+    "slow connection": PERFORMANCE.name,
+    "traffic mirroring": PERFORMANCE.name,
+    "flow monitor": PERFORMANCE.name,
+    "Fix retransmission issues for ExampleCorp": PERFORMANCE.name,
+    "Book a table for two on Friday": None,
+}
+_ANSWER_TIMEOUT_S = 60
+
+
+class Errand(Struct, frozen=True):
+    text: str
+    expected_agent: str | None
+    result: Result
+    explanation: Explanation
+
+    @property
+    def went_right(self) -> bool:
+        status = "completed" if self.expected_agent else "unroutable"
+        return (self.result.agent, self.result.status) == (self.expected_agent, status)
+
+
+class Story(Struct, frozen=True):
+    agents: dict[str, str]  # name: URL
+    requests: list[Errand]
+    replay: ReplayReport
+
+    @property
+    def ok(self) -> bool:
+        replayed = self.replay.ok and self.replay.matched == len(self.requests)
+        return replayed and all(request.went_right for request in self.requests)
+
+
+async def play() -> Story:
+    async with AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="routebook-demo-")))
+        settings = NatsSettings(stack.enter_context(local_server(folder)).url)
+        urls = {agent.name: await stack.enter_async_context(serve(agent)) for agent in AGENTS}
+        config = Apply(
+            agents=tuple(parse_agent(name, {"url": url}) for name, url in urls.items()),
+            matcher=Matching("none"),  # words alone, so that nothing is downloaded
+            by="demo",
+        )
+        system = await stack.enter_async_context(open_system(settings, folder / "keys", config))
+        await system.ready()
+        book = await stack.enter_async_context(open_client(settings))
+
+        results = [
+            await book.ask(text, id=f"task-{number}", timeout=_ANSWER_TIMEOUT_S)
+            for number, text in enumerate(REQUESTS, 1)
+        ]
+        while (await book.status()).open_tasks:  # the log hears of a Result just after we do
+            await asyncio.sleep(0.01)
+        errands = [
+            Errand(text, expected_agent, result, await book.explain(result.task_id))
+            for (text, expected_agent), result in zip(REQUESTS.items(), results, strict=True)
+        ]
+        return Story(urls, errands, await book.replay())
