@@ -59,7 +59,7 @@ async def init(
             f"{output} exists; name another file with -o, or replace it with --force"
         )
     access = {"token_env": token_env, "ca_file": ca_file}
-    options = {key: value for key, value in access.items() if value}
+    options: dict[str, object] = {key: value for key, value in access.items() if value}
     wanted = {agent.url.rstrip("/"): agent for agent in (_at(url, options) for url in urls)}
     async with CardFetcher() as fetcher:
         found = await asyncio.gather(*(_with_card(agent, fetcher) for agent in wanted.values()))

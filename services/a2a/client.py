@@ -54,11 +54,9 @@ class AgentClient:
             stream = self._streaming
             try:
                 await self._send(way, way.send(message, stream=stream, wait=wait), *listeners)
-            except (WrongDialect, NoEndpoint, AgentError) as trouble:
-                unsupported = getattr(trouble, "number", troubles.UNSUPPORTED)
-                if not stream or answer.task_id or unsupported != troubles.UNSUPPORTED:
+            except Trouble as trouble:
+                if not stream or answer.task_id or not _may_lack_streaming(way, trouble):
                     raise
-                # The card may claim streaming falsely.
                 await self._send(way, way.send(message, stream=False, wait=wait), *listeners)
                 self._streaming = False
 
@@ -174,6 +172,14 @@ class AgentClient:
         with suppress(Trouble, aiohttp.ClientError, OSError):  # the status alone says enough
             document = Decoder().decode(await _error_body(response))
         raise _trouble(response, document)
+
+
+def _may_lack_streaming(way: Way, trouble: Trouble) -> bool:
+    """A card may claim it falsely. The older SDKs then answer with an internal error."""
+    if isinstance(trouble, AgentError):
+        words = trouble.message.lower()
+        return trouble.number == troubles.UNSUPPORTED or "streaming is not supported" in words
+    return isinstance(trouble, WrongDialect) or (way.rest and isinstance(trouble, NoEndpoint))
 
 
 def _is_stream(response: aiohttp.ClientResponse) -> bool:
