@@ -57,7 +57,8 @@ class Credentials:
     def redact(self, text: str) -> str:
         """Agents like to quote the key that they refuse."""
         for secret in self._secrets:
-            text = text.replace(secret, "[secret]")
+            if len(secret) > 3:  # a shorter value would match ordinary words
+                text = text.replace(secret, "[secret]")
         return text
 
     async def _read(self) -> None:

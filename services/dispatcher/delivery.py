@@ -27,6 +27,7 @@ logger = logging.getLogger("routebook")
 _QUICK_S = 0.03  # a task that ends this soon is not worth an Accepted in the log
 _CANCEL_GRACE_S = 1.0  # how long a cancel's Result waits for the agent to name the task
 _CHASE_S = 30.0  # how long, after the Result, to go on waiting for that name to cancel it
+_ERROR_CHARS = 4_000
 
 _is_header_value = re.compile(r"[ -~]{1,512}").fullmatch
 
@@ -227,7 +228,8 @@ class Delivery:
         stamp(result, self._task, order.route, order.sequence, order.received_at)
         result.started_at = to_datetime(order.started_at)
         if result.error:
-            result.error = Problem(result.error.code, self._client.redact(result.error.message))
+            words = self._client.redact(result.error.message)[:_ERROR_CHARS]
+            result.error = Problem(result.error.code, words)
         if result.status == "rejected":
             await store_refusal(self._bus, result)
             self._report("declined")

@@ -9,7 +9,6 @@ from routebook.services.a2a.troubles import Broken, Failure, Throttled, Trouble
 
 Halt = Literal["cancel", "deadline", "timeout"]
 
-_ERROR_CHARS = 4_000
 _UNHAPPY = {"failed": "agent_failed", "rejected": "declined"}
 
 
@@ -17,19 +16,19 @@ def answered(order: Order, answer: Answer) -> Result:
     result = _result(order, cast(Status, answer.state), answer)
     if code := _UNHAPPY.get(answer.state):
         words = answer.remark or f"the agent {answer.state} the task, and gave no reason"
-        result.error = Problem(code, words[:_ERROR_CHARS])
+        result.error = Problem(code, words)
     return result
 
 
 def troubled(order: Order, answer: Answer, trouble: Trouble, *, may_have_run: bool) -> Result:
     status: Status
-    words = trouble.message[:_ERROR_CHARS]
+    words = trouble.message
     if isinstance(trouble, Throttled):
         words = f"the agent did not take the task within max_wait: {words}"
     if isinstance(trouble, Failure):
         status = "failed"
     elif may_have_run or isinstance(trouble, Broken):
-        status, words = "unknown", f"{words}; the agent may have acted, so check before retrying"
+        status, words = "unknown", f"the agent may have acted, so check before retrying: {words}"
     else:
         status = "undeliverable"
     return _result(order, status, answer, Problem(trouble.code, words))

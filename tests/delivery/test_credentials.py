@@ -105,7 +105,7 @@ async def test_a_redirect_takes_nothing_to_another_origin(desk, start_agent, sta
 async def token_service(key_file, unused_tcp_port):
     class Service:
         place, life_s, outages = "header", 3600, 0
-        tokens, forms = [], []  # noqa: RUF012
+        tokens, forms = [], []
         url = f"http://127.0.0.1:{unused_tcp_port}/token"
         access = Access(oauth=OAuth(url, "me", "KEY", scopes=("a", "b"), audience="agents"))
 
