@@ -3,6 +3,7 @@ import os
 pytest_plugins = [
     "tests.support.servers",
     "tests.support.system",
+    "tests.support.office",
 ]
 
 # A developer's own settings must not point the tests at a real system.

@@ -43,7 +43,7 @@ class Desk:
 @pytest.fixture
 async def desk(nats_url, namespace):
     async with open_bus(NatsSettings(nats_url, namespace)) as bus:
-        await declare(bus)
+        await declare(bus, replicas=1)
         yield Desk(bus)
 
 

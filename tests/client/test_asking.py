@@ -148,7 +148,7 @@ async def test_asks_outlast_a_restart_of_the_server(tmp_path):
     first.__enter__()
     async with routebook.connect(settings.url) as book:
         async with open_bus(settings) as bus:
-            await declare(bus)
+            await declare(bus, replicas=1)
             before = asyncio.create_task(book.ask("before"))
             [message] = await Desk(bus).tasks(1)
         first.__exit__(None, None, None)
@@ -179,7 +179,7 @@ authorization { users = [
 async def test_a_producer_needs_few_permissions_and_is_told_which_it_lacks(tmp_path):
     with local_server(tmp_path, sync=False, extra_config=USERS) as server:
         async with open_bus(NatsSettings(server.url, user="admin", password="p")) as bus:
-            await declare(bus)
+            await declare(bus, replicas=1)
             desk = Desk(bus)
             for number, user in enumerate(("producer", "poller"), 1):
                 async with routebook.connect(server.url, user=user, password="p") as book:
@@ -203,7 +203,7 @@ async def test_the_environment_is_read_only_without_a_url(monkeypatch, desk, nat
     async with routebook.connect() as book:
         await book.publish("a")
     assert len(await desk.tasks()) == 1
-    assert routebook.connect(nats_url)._settings.token is None
+    assert routebook.connect(nats_url).settings.token is None
 
 
 async def test_the_blocking_client_works_inside_a_running_loop(desk, nats_url, namespace):
