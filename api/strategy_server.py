@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any, Self
@@ -56,13 +57,16 @@ class StrategyServer:
         self._strategies[name] = strategy
 
     def run(self) -> None:
-        """Serves until Ctrl-C."""
+        """Serves until Ctrl-C. Like `routebook up`, it prints a line that starts with "ready"."""
+        names, address = ", ".join(self._strategies), self._settings.address
+        line = f"ready: {names} in the namespace {self._settings.namespace} at {address}"
         with suppress(KeyboardInterrupt):
-            asyncio.run(self.serve())
+            asyncio.run(self.serve(lambda: print(line, flush=True)))
 
-    async def serve(self) -> None:
+    async def serve(self, on_ready: Callable[[], object] = lambda: None) -> None:
         """Serves until it is cancelled."""
         async with self:
+            on_ready()
             await asyncio.Future()
 
     async def __aenter__(self) -> Self:
