@@ -13,6 +13,7 @@ ACCOUNT_ACCESS = AgentSkill(
     id="account-access",
     name="Account access",
     description="Unlocks accounts that are locked or suspended.",
+    tags=["account", "login"],
     examples=["My account is locked", "Why has my account been suspended?"],
 )
 
@@ -25,6 +26,7 @@ AGENTS = [
                 id="refunds",
                 name="Charges and refunds",
                 description="Explains invoices and refunds wrong charges.",
+                tags=["billing", "invoice"],
                 examples=["I was charged twice", "Please refund last month's invoice"],
             ),
             ACCOUNT_ACCESS,
@@ -39,6 +41,7 @@ AGENTS = [
                 id="troubleshooting",
                 name="Troubleshooting",
                 description="Diagnoses crashes, error messages and failed API calls.",
+                tags=["bug", "api"],
                 examples=["The app crashes on start", "The API returns error 500"],
             ),
             ACCOUNT_ACCESS,
@@ -53,6 +56,7 @@ AGENTS = [
                 id="information",
                 name="General information",
                 description="Gives opening hours, office addresses and contact details.",
+                tags=["hours", "contact"],
                 examples=["When are you open?", "Where is your office?"],
             )
         ],

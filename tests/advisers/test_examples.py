@@ -8,12 +8,13 @@ from pathlib import Path
 from tests.support.system import Process
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+LOCAL_URL = re.compile(r"http://127\.0\.0\.1:\d+")
 
 
 def configuration(example, urls):
     urls = iter(urls)
     toml = (EXAMPLES / example / "routebook.toml").read_text()
-    return re.sub(r"http://127\.0\.0\.1:\d+", lambda _: next(urls), toml)
+    return LOCAL_URL.sub(lambda _: next(urls), toml)
 
 
 def shown(example):
@@ -45,7 +46,7 @@ async def test_support_desk(start_system, tmp_path, nats_url, namespace):
     here = tmp_path, nats_url, namespace
     with script("support_desk/agents.py", *here, 0) as agents:
         await asyncio.to_thread(agents.wait_for, r"general\n")
-        await start_system(configuration("support_desk", re.findall(r"http\S+", agents.output)))
+        await start_system(configuration("support_desk", LOCAL_URL.findall(agents.output)))
         with script("support_desk/strategy.py", *here) as strategy:
             await asyncio.to_thread(strategy.wait_for, "^ready")
             lines = await printed(script("support_desk/tickets.py", *here))

@@ -52,12 +52,10 @@ def server(nats_url, namespace):
 
 
 async def decision_for(book, text, **fields):
-    """The last Decision of a task that has run to its end."""
+    """The Decision of a task that has run to its end."""
     result = await book.ask(text, timeout=60, **fields)
     async with aclosing(book.decisions()) as decisions:
-        async for decision in decisions:
-            if (decision.task_id, decision.selected_agent) == (result.task_id, result.agent):
-                return decision
+        return await anext(d async for d in decisions if d.task_id == result.task_id)
 
 
 async def test_required_skills_and_trust_domain(book, hire):
