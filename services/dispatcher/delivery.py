@@ -97,8 +97,8 @@ class Delivery:
         )
         if order.deadline is not None:
             self._halt_at(order.deadline, "deadline")
-        if _was_sent_before(order):
-            self._halt_at(order.started_at + self._client.endpoint.timeout_ms, "timeout")
+        if order.accepted:
+            self._resume_timeout()
         outcome: Trouble | Released | None = None
         try:
             if not self._why:
@@ -177,6 +177,8 @@ class Delivery:
         assert self._errand
         answer = self._errand.answer
         if not answer.final and answer.task_id:
+            if "timeout" not in self._timers:  # an earlier holder's call has been found
+                self._resume_timeout()
             if self._why:
                 self._cut_short()
             elif answer.task_id != self._logged_task_id and "accept" not in self._timers:
@@ -200,6 +202,9 @@ class Delivery:
             self._logged_task_id = remote.task_id
             self._tenure.report(Report(self._order.ticket, self._order.task_id, "accepted", remote))
         return True
+
+    def _resume_timeout(self) -> None:
+        self._halt_at(self._order.started_at + self._client.endpoint.timeout_ms, "timeout")
 
     def _halt_at(self, time_ms: int, why: Halt) -> None:
         if (left_ms := time_ms - now_ms()) <= 0:

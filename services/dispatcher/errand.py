@@ -23,6 +23,7 @@ from routebook.services.a2a.troubles import (
     NotRun,
     Throttled,
     Trouble,
+    TurnedAway,
     Withheld,
     WrongDialect,
 )
@@ -73,6 +74,8 @@ class Errand:
 
     async def carry_out(self) -> None:
         """Returns with a final answer, or raises Trouble or Released."""
+        if not self._client.endpoint.url:
+            raise TurnedAway("agent_removed", "the agent has been removed from the configuration")
         inherited = self.in_doubt
         for pause_s in (*_RESEND_PAUSES_S, None):
             try:

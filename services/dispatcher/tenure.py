@@ -100,7 +100,7 @@ class Tenure:
             self.close()
             return Lease(granted=False)
         if self.phase == "joining":
-            self.phase = "working"
+            self.phase = "draining" if self._closed.is_set() else "working"
         if not self._closed.is_set():
             safe_s = LEASE_MS / 1000 - _SAFETY_S
             self._safe_until, self._safe_until_wall = sent_at + safe_s, sent_at_wall + safe_s
