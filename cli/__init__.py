@@ -123,6 +123,8 @@ def _run(words: list[str]) -> int:
     except CycloptsError as error:
         command = f"routebook {words[0]}" if words[0] in app else "routebook"
         cause = one_line(error).removesuffix(".")
+        if any(word.startswith("-") and " " in word and word in cause for word in words):
+            cause = "a text that starts with a hyphen goes last, after --"
         raise InvalidInput(f"{cause} (see `{command} --help`)") from None
 
 

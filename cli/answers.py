@@ -1,14 +1,16 @@
 """Shows Results to a person."""
 
+import os
+import shlex
 import sys
 
 from routebook.cli.printing import json_line, one_line, print_json, say, warn
 from routebook.schemas.messages import Progress, Result
 
 _NEXT_STEP = {
-    "unroutable": "`routebook explain` with its id shows why each agent was left out",
-    "undeliverable": "no agent received it, so `routebook retry` is safe",
-    "unknown": "the agent may have acted; check before `routebook retry`",
+    "unroutable": "See: routebook explain {}",
+    "undeliverable": "No agent received it, so this is safe: routebook retry {}",
+    "unknown": "The agent may have acted; check that before: routebook retry {}",
 }
 
 
@@ -35,7 +37,7 @@ class Answer:
     def __init__(self, *, json: bool) -> None:
         self._json = json
         # A chunk can be missed. A pipe gets only the Result, so that what it holds is whole.
-        self._streams = sys.stdout.isatty() and not json
+        self._streams = not json and (sys.stdout.isatty() or _outputs_are_merged())
         self._write_chunk = say if self._streams else warn
         self._chunks: list[str] = []
         self._in_line = False
@@ -67,6 +69,13 @@ class Answer:
             self._in_line = False
 
 
+def _outputs_are_merged() -> bool:
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except OSError:
+        return False
+
+
 def _print_other_parts(result: Result) -> None:
     for holder in [*result.artifacts, result.message or {}]:
         for part in holder.get("parts") or ():
@@ -86,8 +95,10 @@ def _ending(result: Result) -> str:
         lines.append(result.error.message)
     if result.status in ("input_required", "auth_required"):
         lines.append(
-            f"answer with --conversation {one_line(result.conversation)}"
+            f"Answer with: routebook send TEXT --conversation {shlex.quote(result.conversation)}"
             if result.conversation
-            else "to be able to answer an agent's question, send with --conversation NAME"
+            else "To be able to answer an agent's question, send with --conversation NAME."
         )
-    return "\n".join(filter(None, [*lines, _NEXT_STEP.get(result.status)]))
+    if step := _NEXT_STEP.get(result.status):
+        lines.append(step.format(shlex.quote(result.task_id)))
+    return "\n".join(lines)

@@ -30,7 +30,10 @@ def read_lines(path: str | Path, parse: Callable[[bytes], Row]) -> Iterator[Row]
                     raise ValueError("it is longer than 16 MiB; put one JSON object on each line")
                 if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                     raise ValueError("the file is UTF-16; save it as UTF-8")
-                if content := line.removeprefix(codecs.BOM_UTF8).strip():
+                content = line.removeprefix(codecs.BOM_UTF8).strip()
+                if content == b"{" or content.startswith(b"["):
+                    raise ValueError("put one whole JSON object on each line, in no list")
+                if content:
                     yield parse(content)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
                 raise InvalidInput(f"{name}, line {number}: {error}") from None

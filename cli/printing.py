@@ -80,12 +80,14 @@ def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None
 
     from rich import progress
 
+    screen = console(stderr=True)
+    screen.soft_wrap = True  # for what is printed while the bar shows
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
-        console=console(stderr=True),
+        console=screen,
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
     ) as bar:

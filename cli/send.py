@@ -13,7 +13,7 @@ from cyclopts import Group, Parameter
 
 from routebook.cli.answers import Answer
 from routebook.cli.options import NATS, Deadline, Json, Nats, Seconds
-from routebook.cli.printing import print_json, say, warn
+from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.task_files import checked_tasks, send_all
 from routebook.client import Client
 from routebook.publishing import prepare
@@ -160,23 +160,33 @@ async def result(
 
 @asynccontextmanager
 async def _watching_services(book: Client) -> AsyncIterator[None]:
-    """Says why nothing happens, where that is because a service is not running."""
+    """Says why nothing happens, where a service or an agent is away."""
 
     async def watch() -> None:
+        pause_s = PATIENCE_S
         with suppress(Refused):  # a producer need not be allowed to ask
             while True:
-                await asyncio.sleep(PATIENCE_S)
-                try:
-                    if not (await book.status()).dispatchers:
-                        return warn("Waiting: no dispatcher runs; start one with `routebook up`.")
-                except Unreachable as error:
-                    return warn(f"Waiting: {error}.")
+                await asyncio.sleep(pause_s)
+                if reason := await _hold_up(book):
+                    return warn(one_line(f"Waiting: {reason}."))
+                pause_s = min(60, 2 * pause_s)
 
     watcher = asyncio.create_task(watch())
     try:
         yield
     finally:
         watcher.cancel()
+
+
+async def _hold_up(book: Client) -> str:
+    try:
+        system = await book.status()
+    except Unreachable as error:
+        return str(error)
+    if not system.dispatchers:
+        return "no dispatcher runs; start one with `routebook up`"
+    away = [agent for agent in system.agents if agent.queued and agent.state != "up"]
+    return "; ".join(f"{a.name} is {a.state} with {a.queued:,} queued" for a in away[:3])
 
 
 def _split(lists: list[str] | None) -> list[str] | None:

@@ -27,7 +27,7 @@ WAIT = Parameter(negative="--no-wait", show_default=False)
 _CANCELED = {
     "canceled": "Canceled {}.",
     "requested": "Asked the agent to stop {}; its Result will say how it ended.",
-    "already_finished": "{} had already ended.",
+    "already_finished": "The task {} had already ended.",
 }
 
 

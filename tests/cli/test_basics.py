@@ -13,6 +13,7 @@ from routebook.cli.files import read_lines
 from routebook.cli.printing import json_line, one_line, plain, print_table
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.times import parse_duration, parse_moment
+from routebook.services.local_server import local_server
 from tests.cli.running import run
 from tests.support.servers import free_port
 
@@ -61,6 +62,7 @@ async def test_version_and_completion():
     [
         (["snd"], 'Did you mean "send"'),
         (["send"], "give the task's text"),
+        (["send", "- a list"], "goes last, after --"),
         (["send", " "], "text is missing or blank"),
         (["send", "\udcff"], "cannot be written as JSON"),
         (["send", "a", "--trust-domian", "x"], "--trust-domain"),
@@ -101,7 +103,7 @@ def test_lines_are_read_as_people_save_them(tmp_path):
     file = tmp_path / "rows.jsonl"
     file.write_bytes(b"\xef\xbb\xbf1\r\n\r\n  \n2")
     assert list(read_lines(file, msgspec.json.decode)) == [1, 2]
-    for content, cause in (b"1\n\n{", "line 3: "), ("1".encode("utf-16"), "is UTF-16"):
+    for content, cause in (b"1\n\n{", "line 3: put one whole"), ("1".encode("utf-16"), "is UTF-16"):
         file.write_bytes(content)
         with pytest.raises(InvalidInput, match=cause):
             list(read_lines(file, msgspec.json.decode))
@@ -129,3 +131,13 @@ def test_a_date_is_local_midnight():
 def test_ambiguous_or_impossible_times_are_refused(text):
     with pytest.raises(InvalidInput):
         parse_moment(text)
+
+
+async def test_credentials_come_from_options_or_the_environment(tmp_path, monkeypatch):
+    with local_server(
+        tmp_path, sync=False, authorization={"user": "me", "password": "pw"}
+    ) as server:
+        words = ("send", "a", "--nats", server.url, "--user", "me")
+        assert "check the NATS credentials" in (await run(*words, "--password", "wrong")).err
+        monkeypatch.setenv("NATS_PASSWORD", "pw")
+        assert "no Routebook has run" in (await run(*words)).err

@@ -85,6 +85,17 @@ def test_a_terminal_gets_a_streamed_answer_once_unless_some_was_missed(
     assert capsys.readouterr().out == shown
 
 
+async def test_send_says_which_agent_it_waits_for(office, monkeypatch):
+    said = []
+    monkeypatch.setattr("routebook.cli.send.PATIENCE_S", 0.01)
+    monkeypatch.setattr("routebook.cli.send.warn", said.append)
+    await office.book.pause("network")
+    sending = asyncio.create_task(run("send", DNS))
+    assert await eventually(lambda: said) == ["Waiting: network is paused with 1 queued."]
+    await office.book.resume("network")
+    assert (await sending).status == 0
+
+
 async def test_a_task_outlives_the_wait_and_is_fetched_later(office):
     await office.book.pause("network")
     assert (await run("send", DNS, "--id", "late", "--no-wait")).out == "late\n"

@@ -222,7 +222,7 @@ async def test_the_blocking_client_works_inside_a_running_loop(desk, nats_url, n
 
 def test_both_clients_have_the_same_methods():
     def public(client):
-        return {name for name in vars(client) if not name.startswith("_")} - {"close", "aclose"}
+        return {name for name in dir(client) if not name.startswith("_")} - {"close", "aclose"}
 
     assert public(routebook.BlockingClient) == public(routebook.Client)
 
