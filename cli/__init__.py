@@ -34,6 +34,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "apply": ("config:apply", "Put a file's agents and routes in force"),
         "config": ("config:config", "Print the agents and routes in force"),
         "agents": ("agents:agents", "List the agents, or check what is wrong with them"),
+        "history": ("history:history", "List who changed the rules, when and why"),
         "status": ("status:status", "Show health, backlog, disk use and durability"),
         "pause": ("status:pause", "Send an agent no more tasks for now"),
         "resume": ("status:resume", "Send a paused agent tasks again"),
@@ -41,6 +42,9 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     "Audit": {
         "explain": ("explain:explain", "Tell why a task went where it did"),
         "replay": ("replay:replay", "Recompute past decisions, or try another configuration"),
+        "export": ("proof:export", "Write the log as one audit file"),
+        "checkpoint": ("proof:checkpoint", "Print the log's signed head and public key"),
+        "verify": ("proof:verify", "Check that nothing was altered or left out"),
         "erase": ("tasks:erase", "Remove a task's content; its decisions still replay"),
     },
     "Tools": {

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from routebook.cli.options import NATS, Json, Nats
@@ -40,7 +41,7 @@ async def apply(
     prune
         Also remove every agent, route and setting that the file leaves out.
     dry_run
-        Show what would change, and change nothing.
+        Show what would change, and which recent tasks would have moved. Change nothing.
     by
         Who makes the change. Default: your user name.
     message
@@ -61,16 +62,26 @@ async def apply(
 
 
 async def _preview(wanted: Apply, *, json: bool, nats: Nats) -> None:
+    from routebook.cli.what_if import print_what_if
+    from routebook.replay.sources import LiveLog
+    from routebook.replay.what_if import what_if_lately
+
     async with open_bus(nats.settings) as bus:
         registry = (await load_state(bus)).registry
-    wanted, unread_cards = await with_live_cards(wanted, registry)
-    changes = describe(registry, *plan(registry, wanted))
+        wanted, unread_cards = await with_live_cards(wanted, registry)
+        planned = plan(registry, wanted)
+        effect = await what_if_lately(LiveLog(bus), registry.revised(*planned))
+    changes = describe(registry, *planned)
     if json:
-        outcome = {"revision": registry.revision, "outcome": "dry_run"}
+        outcome = {"revision": registry.revision, "outcome": "dry_run", **to_builtins(effect)}
         return print_json({**outcome, "changes": changes, "unread_cards": unread_cards})
     verdict = "would make these changes to" if changes else "would change nothing in"
     say(one_line(f"The file {verdict} revision {registry.revision}{':' if changes else '.'}"))
-    return _print_changes(changes, unread_cards)
+    _print_changes(changes, unread_cards)
+    if changes:
+        say("\nTried on recent traffic:")
+        print_what_if(effect)
+    return None
 
 
 def _print_changes(changes: list[str], unread_cards: Mapping[str, str]) -> None:

@@ -1,5 +1,8 @@
 """`routebook replay`."""
 
+from datetime import datetime
+from pathlib import Path
+
 from routebook.cli.options import NATS, Json, Nats, Since, Until
 from routebook.cli.printing import one_line, print_json, say
 from routebook.cli.sources import SHOWN, From, open_source, print_caveats, print_problems, reading
@@ -7,6 +10,7 @@ from routebook.replay import recompute
 from routebook.replay.recompute import ReplayReport
 from routebook.replay.rematch import Rematched
 from routebook.replay.wording import count, utc
+from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id
 
 
@@ -16,6 +20,7 @@ async def replay(
     *,
     since: Since = None,
     until: Until = None,
+    what_if: Path | None = None,
     rematch: bool = False,
     skip_content: bool = False,
     file: From = None,
@@ -26,11 +31,14 @@ async def replay(
 
     routebook replay
     routebook replay ticket-7 --from audit.jsonl
+    routebook replay --since 7d --what-if routebook.toml
 
     Parameters
     ----------
     task_id
         One task's id. Default: every task.
+    what_if
+        A routebook.toml. Show which past tasks it would have sent elsewhere.
     rematch
         Also rerun the matcher, where the text and the model are at hand, and report drift.
     skip_content
@@ -38,6 +46,10 @@ async def replay(
     """
     if task_id is not None:
         check_id(task_id)
+    if what_if:
+        if rematch:
+            raise InvalidInput("--what-if reruns the matcher where it must; leave out --rematch")
+        return await _try_config(what_if, task_id, since, until, file, json, nats)
     async with open_source(file, nats) as source, reading(source, "Replaying") as progress:
         report = await recompute.replay(
             source,
@@ -49,6 +61,30 @@ async def replay(
             progress=progress,
         )
     (print_json if json else print_replay)(report)
+    return 0 if report.ok else 1
+
+
+async def _try_config(
+    path: Path,
+    task_id: str | None,
+    since: datetime | None,
+    until: datetime | None,
+    file: Path | None,
+    json: bool,
+    nats: Nats,
+) -> int:
+    from routebook.cli.what_if import print_what_if, registry_for
+    from routebook.configs import read_config
+    from routebook.replay.what_if import what_if
+
+    config = read_config(path)
+    async with open_source(file, nats) as source:
+        other = await registry_for(source, config)
+        async with reading(source, "Trying") as progress:
+            report = await what_if(
+                source, other, task_id, since=since, until=until, progress=progress
+            )
+    (print_json if json else print_what_if)(report)
     return 0 if report.ok else 1
 
 

@@ -102,6 +102,8 @@ class ContentCheck:
                 await walk.run(watchers)
             else:
                 await self._ask_results(walk.source)
+        if any(position for position, _ in walk.source.damage):
+            return  # the erasure may be in what was cut off
         for digests in self._gone.values():
             for each in digests:
                 self.counts.missing += 1

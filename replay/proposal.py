@@ -1,0 +1,56 @@
+"""From a configuration file to the registry that a what-if tries."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from routebook.replay.sources import LiveLog, Source
+from routebook.replay.states import load_state
+from routebook.replay.walk import Walk
+from routebook.routing.registry import Registry
+from routebook.routing.revisions import applied
+from routebook.schemas.agents import Agent, Card
+from routebook.schemas.control import Apply
+from routebook.schemas.events import AgentRegistered
+
+
+class Proposal(Struct, frozen=True):
+    latest: Registry  # at the end of the log
+    config: Apply
+
+    @property
+    def registry(self) -> Registry:
+        """The file's agents and routes are all there are, unless it names no agent.
+
+        A section of settings that it leaves out stays as it is.
+        """
+        config, settings = self.config, self.latest.settings
+        whole = replace(
+            config,
+            prune=bool(config.agents),
+            matcher=config.matcher or settings.matcher,
+            storage=config.storage or settings.storage,
+            rules=config.rules or settings.rules,
+        )
+        return applied(self.latest, whole)
+
+
+async def propose(source: Source, config: Apply) -> Proposal:
+    """Gives each agent that lacks a card the last that the log has from its address."""
+    cards: dict[tuple[str, str], Card] = {}
+
+    def remember(agent: Agent) -> None:
+        if agent.card:
+            cards[agent.name, agent.url] = cards["", agent.url] = agent.card
+
+    def completed(agent: Agent) -> Agent:
+        known = cards.get((agent.name, agent.url)) or cards.get(("", agent.url))
+        return replace(agent, card=agent.card or known)
+
+    latest = (await load_state(source.bus)).registry if isinstance(source, LiveLog) else None
+    for agent in latest.agents.values() if latest else ():
+        remember(agent)
+    if latest is None or not all(completed(agent).card for agent in config.agents):
+        walk = await Walk.begin(source)
+        await walk.run({AgentRegistered: lambda event: remember(event.agent)})
+        latest = walk.state.registry
+    return Proposal(latest, replace(config, agents=tuple(map(completed, config.agents))))

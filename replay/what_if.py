@@ -1,0 +1,159 @@
+"""Which past tasks another configuration would have sent elsewhere."""
+
+from collections import Counter
+from collections.abc import Awaitable
+from datetime import datetime
+
+from msgspec import Struct
+
+from routebook.replay.differences import NONSENSE
+from routebook.replay.recompute import Window
+from routebook.replay.sources import LiveLog, Source, no_such_task
+from routebook.replay.states import nearest_state
+from routebook.replay.supposing import Supposer
+from routebook.replay.texts import Texts
+from routebook.replay.walk import Problem, Progress, Walk
+from routebook.replay.wording import count
+from routebook.routing.decisions import REASONS, reasoning_of
+from routebook.routing.registry import Registry
+from routebook.routing.state import OpenTask
+from routebook.schemas.choices import Choice
+from routebook.schemas.events import Decided, Received
+
+HISTORY_FIXED = (
+    "History is held fixed: agents' records, outages and conversations are as they really were."
+)
+RECENT_TASKS = 1_000
+
+_EXAMPLES = 3
+
+
+class Example(Struct, frozen=True):
+    task_id: str
+    reason: str
+
+
+class Move(Struct, rename={"origin": "from", "destination": "to"}):
+    origin: str | None  # None: no agent
+    destination: str | None
+    count: int
+    examples: list[Example]
+
+
+class WhatIf(Struct, kw_only=True):
+    """Of each task's first decision. Each that is checked is in one of the five counts after."""
+
+    ok: bool = True  # the log showed no problem
+    checked: int = 0
+    moved: int = 0
+    unchanged: int = 0
+    would_tie: int = 0  # an LLM would have to be asked anew
+    needs_text: int = 0  # the text would have to be matched anew, and cannot be
+    needs_strategy: int = 0  # a strategy would have to be asked anew
+    moves: list[Move] = []  # the commonest first
+    problems: list[Problem] = []
+    caveats: list[str] = []
+
+    @property
+    def summary(self) -> str:
+        if not self.checked:
+            return "There is no past decision to try it on."
+        tasks = count(self.checked, "past task")
+        return f"Of {tasks}, {self.moved:,} would have moved and {self.unchanged:,} stayed."
+
+    @property
+    def unknowns(self) -> list[str]:
+        """What it cannot know, in sentences."""
+        causes = {
+            "would have been a new question for the LLM": self.would_tie,
+            "cannot be judged without matching the text again, and it, a card or the model is "
+            "not at hand": self.needs_text,
+            "would have been a new question for a strategy": self.needs_strategy,
+        }
+        return [f"{count(n, 'task')} {cause}." for cause, n in causes.items() if n]
+
+
+async def what_if(
+    source: Source,
+    other: Registry,
+    task_id: str | None = None,
+    *,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    progress: Progress | None = None,
+) -> WhatIf:
+    window = Window(task_id, since, until)
+    walk = await Walk.begin(source, task_id, window.since_ms)
+    return await _Trial(walk, other, window).run(progress)
+
+
+async def what_if_lately(log: LiveLog, other: Registry) -> WhatIf:
+    """For the last `RECENT_TASKS` tasks."""
+    before = await log.bus.last_sequence(log.bus.names.task_stream) - RECENT_TASKS
+    walk = Walk(log, *await nearest_state(log.bus, lambda taken: taken.tasks_read <= before))
+    return await _Trial(walk, other, Window(None, None, None), before).run(None)
+
+
+class _Trial:
+    def __init__(self, walk: Walk, other: Registry, window: Window, after: int = 0) -> None:
+        self._walk, self._other, self._window, self._after = walk, other, window, after
+        self._texts = Texts(walk.source)
+        self._supposer = Supposer(walk.state, other, self._texts)
+        self._report = WhatIf()
+        self._moves: dict[tuple[str | None, str | None], Move] = {}
+        self._seen = window.task_id is None
+        self._revisions: Counter[int] = Counter()
+
+    async def run(self, progress: Progress | None) -> WhatIf:
+        walk, report = self._walk, self._report
+        await walk.run({Received: self._received, Decided: self._decided}, progress=progress)
+        if not self._seen and not walk.has_problems:
+            raise no_such_task(self._window.task_id or "")
+        report.moves = sorted(self._moves.values(), key=lambda move: -move.count)
+        report.ok, report.problems = not walk.has_problems, walk.problems
+        report.caveats = [f"{why}." for why in self._texts.unavailable.values()]
+        if report.needs_text and not walk.source.has_content:
+            report.caveats.append("`routebook export --with-content` keeps the tasks' text.")
+        if older := report.checked - self._revisions[walk.state.registry.revision]:
+            report.caveats.append(
+                f"{count(older, 'task')} came before the latest revision, so changes that have "
+                "been applied since count too."
+            )
+        report.caveats += [HISTORY_FIXED] * (report.checked > 0)
+        return report
+
+    def _received(self, event: Received) -> None:
+        self._seen |= event.task == self._window.task_id
+
+    def _decided(self, event: Decided) -> Awaitable[None] | None:
+        task = self._walk.state.tasks.get(event.task)
+        if task and not task.attempt and task.sequence > self._after and self._window.holds(event):
+            return self._try(event, task)
+        return None
+
+    async def _try(self, event: Decided, task: OpenTask) -> None:
+        report, was = self._report, event.choice.agent
+        try:
+            outcome = await self._supposer.suppose(event, task)
+        except NONSENSE as error:
+            return self._walk.complain(f"task {event.task!r} cannot be decided again ({error!r})")
+        report.checked += 1
+        self._revisions[event.revision] += 1
+        if not isinstance(outcome, Choice):
+            setattr(report, outcome, getattr(report, outcome) + 1)
+        elif outcome.agent == was:
+            report.unchanged += 1
+        else:
+            report.moved += 1
+            move = self._moves.setdefault((was, outcome.agent), Move(was, outcome.agent, 0, []))
+            move.count += 1
+            if len(move.examples) < _EXAMPLES:
+                move.examples.append(Example(event.task, self._reason(was, outcome)))
+        return None
+
+    def _reason(self, was: str | None, choice: Choice) -> str:
+        if was is not None and was not in self._other.agents:
+            return f"{was} is not in this configuration. {reasoning_of(choice)}"
+        if why := dict(choice.rejected).get(was or ""):
+            return f"{was} is rejected: {REASONS[why]}. {reasoning_of(choice)}"
+        return reasoning_of(choice)
