@@ -4,20 +4,19 @@ A few cards are too little text to learn them from, so they are listed.
 """
 
 _ENGLISH = """
-    a about after again all also am an and any are as at be been being but by can could d did do
-    does don for from get give had has have he help her here him his how i if in into is it its
-    just know let like ll m may me might more much must my need no not of ok okay on or our please
-    provide re s shall she should so some such sure t tell than thank thanks that the their them
-    then there these they this those to us ve very want was we were what when where which who why
-    will with would yeah yes you your
-    another first instead last next now one other previous same second still too
-    able actually assist dear hello hey hi including kindly looking possible really regarding
-    specifically trying wondering
+    a able about actually after again all also am an and another any are as assist at be been being
+    but by can could d dear did do does don first for from get give had has have he hello help her
+    here hey hi him his how i if in including instead into is it its just kindly know last let like
+    ll looking m may me might more much must my need next no not now of ok okay on one or other our
+    please possible previous provide re really regarding s same second shall she should so some
+    specifically still such sure t tell than thank thanks that the their them then there these they
+    this those to too trying us ve very want was we were what when where which who why will with
+    wondering would yeah yes you your
 """
 _KOREAN = """
-    가 과 그 그거 그럼 그리고 나 내 네 는 도 를 및 뭐야 부탁드립니다 부탁해 싶어 싶어요 수
-    아니 아니요 알려 알려주세요 알려줘 어떻게 에 에서 예 와 은 을 응 의 이 있나요 있습니다 있어 있어요
-    저 제 좀 주세요 줘 합니다 해 해요 해주세요 해줘
+    가 과 그 그거 그럼 그리고 나 내 네 는 도 를 및 뭐야 부탁드립니다 부탁해 싶어
+    싶어요 수 아니 아니요 알려 알려주세요 알려줘 어떻게 에 에서 예 와 은 을 응 의 이
+    있나요 있습니다 있어 있어요 저 제 좀 주세요 줘 합니다 해 해요 해주세요 해줘
 """
 _FRENCH_GERMAN_SPANISH_PORTUGUESE = """
     au avec ce dans de des du en est et il j je l la le les ma mes mon ne non oui pas pour que qui

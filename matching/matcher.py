@@ -1,6 +1,5 @@
 """Text to fits: words first, and a sentence model where words leave a doubt."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -67,14 +66,10 @@ class Matcher:
     def overlaps(self) -> Iterator[Overlap]:
         """Each skill and description, taken as a task that only other cards may have."""
         topics = self._topics.all
-        topics_of_card = defaultdict(list)
-        for at, topic in enumerate(topics):
-            for card in topic.cards:
-                topics_of_card[card].append(at)
         everyone = frozenset(name for topic in topics for name in topic.agents)
-        for topic in topics:
+        for at, topic in enumerate(topics):
             text, is_example = next(iter(topic.texts.items()))
-            own = np.array([at for card in topic.cards for at in topics_of_card[card]])
+            own = np.array(self._topics.sharing_a_card_with(at))
             if not is_example and (fits := self._read(text, Allowed(everyone, own)).fits):
                 yield Overlap(topic.agents[0], text, fits[0])
 

@@ -27,9 +27,9 @@ class MeaningIndex:
         vectors = _unit(both[::2] + both[1::2])
         sums = np.add.reduceat(vectors, topics.sizes.cumsum() - topics.sizes)
         self._centres = _unit(sums)
-        own = sums[topics.topic_of_text]
-        with_rest = (vectors * (own - vectors)).sum(axis=1)
-        closeness = with_rest / length_without(with_rest, np.linalg.norm(own, axis=1))
+        with_rest = np.vecdot(vectors, sums[topics.topic_of_text]) - np.vecdot(vectors, vectors)
+        lengths = np.linalg.norm(sums, axis=1)[topics.topic_of_text]
+        closeness = with_rest / length_without(with_rest, lengths)
         self._contrasted = vectors[: topics.contrasted_texts].copy()
         similarity = _kernel(self._contrasted @ self._contrasted.T)
         self._contrast, contrast = learn_contrast(topics, similarity, RIDGE, SIBLING_SHARE)

@@ -1,27 +1,27 @@
 """From evidence to the best few fits, on the one scale that the routing rules assume."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from routebook.matching.evidence import Evidence, Floats
+from routebook.matching.evidence import Evidence
+from routebook.matching.sparse import Numbers
 from routebook.matching.topics import Topics
 from routebook.schemas.choices import Fit
 from routebook.schemas.rules import ONE
 
 MAX_FITS = 5
-MAX_TOPICS_READ = 64
-FLOOR_FIT = 0.30  # what the least acceptable closeness maps to
+FLOOR_FIT = 0.30  # what the least acceptable level maps to
 REFUSED_SHARE = 0.035  # of the cards' own examples, each taken as a new task
 MIN_CALIBRATION_EXAMPLES = 50
 CLOSENESS_IN_ORDER = 0.5
 CONTRAST_IN_LEVEL = 0.35
 STRETCH = 2.0  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
-# A text with no content word, or only one, may be routed but is too slight to end a conversation.
+# With no content word, or only one, a text may be routed but says too little to be sure of.
 CEILINGS = (0.38, 0.48)
+
+_OUT = -np.inf
 
 
 class Ranked(NamedTuple):
@@ -38,7 +38,7 @@ NOTHING = Ranked((), 0.0)
 
 class Allowed(NamedTuple):
     agents: frozenset[str]
-    barred: NDArray[np.intp]  # the topics that none of them has
+    barred: Numbers  # the topics that none of them has
 
 
 class Tuning(NamedTuple):
@@ -50,89 +50,68 @@ class Tuning(NamedTuple):
 
 
 class Ranking:
+    """Two questions are kept apart. Strength: which topic is best? Level: is it good enough?"""
+
     def __init__(self, topics: Topics, held_out: Evidence, tuning: Tuning) -> None:
         self._topics = topics
-        levels = held_out.closeness.copy()
-        contrasted = levels[: topics.contrasted_texts]
-        contrasted += CONTRAST_IN_LEVEL * (held_out.contrast - contrasted)
+        self._bonus = (tuning.few_texts_bonus / np.sqrt(topics.sizes)).astype(np.float32)
+        self._bonus[: topics.contrasted] = self._bonus[: topics.contrasted].min(initial=1)
+
+        self._floors = [tuning.lenient_floor] * len(topics.all)
+        self._levels_with_contrast = 0
         has_examples = np.array([topic.has_examples for topic in topics.all])
-        examples = levels[topics.is_example & has_examples[topics.topic_of_text]]
-        lenient = calibrated = tuning.lenient_floor
-        self._trusts_contrast = len(examples) >= MIN_CALIBRATION_EXAMPLES
-        if self._trusts_contrast:
-            calibrated = float(
-                np.clip(np.quantile(examples, REFUSED_SHARE), lenient, tuning.strictest_floor)
-            )
-        self._floors = [calibrated if topic.has_examples else lenient for topic in topics.all]
-        self._floors[: topics.contrasted] = [calibrated] * topics.contrasted
-        sizes = topics.sizes.astype(np.float32)
-        self._bonus = tuning.few_texts_bonus / np.sqrt(sizes)
-        if topics.contrasted:
-            self._bonus[: topics.contrasted] = self._bonus[: topics.contrasted].min()
-        place = {topic: at for at, topic in enumerate(topics.all)}
-        self._skills_of = [[place[each] for each in topic.counts_towards] for topic in topics.all]
+        examples = topics.is_example & has_examples[topics.topic_of_text]
+        if examples.sum() >= MIN_CALIBRATION_EXAMPLES:
+            levels = held_out.closeness.copy()
+            contrasted = levels[: topics.contrasted_texts]
+            contrasted += CONTRAST_IN_LEVEL * (held_out.contrast - contrasted)
+            floor = min(np.quantile(levels[examples], REFUSED_SHARE), tuning.strictest_floor)
+            has_examples[: topics.contrasted] = True
+            self._floors = np.maximum(has_examples * floor, tuning.lenient_floor).tolist()
+            self._levels_with_contrast = topics.contrasted
 
     def rank(self, evidence: Evidence, content_words: int, allowed: Allowed | None) -> Ranked:
-        strength = self._strengths(evidence, allowed)
-        ceiling = CEILINGS[content_words] if content_words < len(CEILINGS) else 1.0
-        topics, contrasted = self._topics.all, self._topics.contrasted
+        topics, strength = self._topics, self._strengths(evidence, allowed)
         fits: list[Fit] = []
-        covered: set[int] = set()
         top = best = lead = 0.0
-        for at in _strongest(strength):
-            topic = topics[at]
-            if topic.cards <= covered:
-                continue
-            own = strength.item(at)
-            if own == -np.inf:
-                break
+        while len(fits) < MAX_FITS and (own := strength.item(at := int(strength.argmax()))) > _OUT:
             level = evidence.closeness.item(at)
-            if at < contrasted and self._trusts_contrast:
+            if at < self._levels_with_contrast:
                 level += CONTRAST_IN_LEVEL * (evidence.contrast.item(at) - level)
             fit = _on_scale(level, self._floors[at])
             if not fits:
+                ceiling = CEILINGS[content_words] if content_words < len(CEILINGS) else 1
                 top, best, lead = own, min(fit, ceiling), level
             elif len(fits) == 1:
                 lead = top - own
-            fit = min(fit, best - min(STRETCH * (top - own), MAX_SETBACK))
-            if fit <= 0 or (fit < FLOOR_FIT and len(fits) > 1):
+            value = round(ONE * min(fit, best - min(STRETCH * (top - own), MAX_SETBACK)))
+            # The runner-up is kept even if it is not relevant: it helps to explain a decision.
+            if value <= 0 or (value < FLOOR_FIT * ONE and len(fits) > 1):
                 break
-            agent = next(a for a in topic.agents if allowed is None or a in allowed.agents)
-            if skills := self._skills_of[at]:
-                topic = topics[max(skills, key=strength.item)]
-            fits.append(Fit(agent, topic.skill, round(fit * ONE)))
-            covered |= topic.cards
-            if len(fits) == MAX_FITS:
-                break
+            names = topics.all[at].agents
+            agent = next(name for name in names if name in allowed.agents) if allowed else names[0]
+            at = max(topics.counts_towards[at], key=strength.item, default=at)
+            fits.append(Fit(agent, topics.all[at].skill, value))
+            strength[topics.covered_by(at)] = _OUT
         return Ranked(tuple(sorted(fits, key=lambda fit: -fit.value)), lead)
 
-    def _strengths(self, evidence: Evidence, allowed: Allowed | None) -> Floats:
-        """What topics are ranked by.
+    def _strengths(self, evidence: Evidence, allowed: Allowed | None) -> Numbers:
+        """Contrast knows nothing of topics without examples, and would swamp them.
 
-        Contrast knows nothing of topics without examples. So it only orders its own, and its
-        winner stands against the rest with the closeness of the closest.
+        So it only orders its own, and its winner meets the rest with the closeness of the closest.
         """
-        strength: Floats = evidence.closeness + self._bonus
+        strength: Numbers = evidence.closeness + self._bonus
         if allowed:
-            strength[allowed.barred] = -np.inf
+            strength[allowed.barred] = _OUT
         own = strength[: self._topics.contrasted]
-        if not len(own) or (closest := own.item(own.argmax())) == -np.inf:
-            return strength
-        order = evidence.contrast + CLOSENESS_IN_ORDER * own
-        np.add(order, closest - order.item(order.argmax()), out=own)
+        if len(own) and (closest := own.item(own.argmax())) > _OUT:
+            order = evidence.contrast + CLOSENESS_IN_ORDER * own
+            np.add(order, closest - order.item(order.argmax()), out=own)
         return strength
 
 
-def _strongest(strength: Floats) -> Iterator[int]:
-    weakness = -strength
-    if len(strength) <= 4 * MAX_TOPICS_READ:
-        return map(int, weakness.argsort(kind="stable")[:MAX_TOPICS_READ])
-    few = np.sort(weakness.argpartition(MAX_TOPICS_READ)[:MAX_TOPICS_READ])
-    return map(int, few[weakness[few].argsort(kind="stable")])
-
-
-def _on_scale(closeness: float, floor: float) -> float:
+def _on_scale(level: float, floor: float) -> float:
     """0 stays 0, the floor becomes `FLOOR_FIT`, and from there a curve rises to 1."""
-    if closeness < floor:
-        return FLOOR_FIT * closeness / floor
-    return 1 - (1 - FLOOR_FIT) * (max(0.0, 1 - closeness) / (1 - floor)) ** 2
+    if level < floor:
+        return FLOOR_FIT * level / floor
+    return 1 - (1 - FLOOR_FIT) * (max(0.0, 1 - level) / (1 - floor)) ** 2

@@ -20,7 +20,7 @@ class Sparse:
     def at(self, rows: Numbers, columns: Numbers) -> Numbers:
         """The values of cells that exist."""
         cells = self.rows * self.width + self.columns
-        return np.take(self.values, cells.searchsorted(rows * self.width + columns))
+        return np.asarray(self.values[cells.searchsorted(rows * self.width + columns)])
 
     def normalise_columns(self) -> Numbers:
         """Scales each column to length 1, and returns the lengths that they had."""

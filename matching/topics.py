@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from routebook.matching.passages import passages_of, sentences_of
+from routebook.matching.sparse import Numbers
 from routebook.matching.text import spaced, words_of
 from routebook.schemas.agents import Agent, Card, Skill
 
@@ -35,6 +36,8 @@ class Topics:
     """Every topic, in an order that does not depend on the registry's.
 
     The first `contrasted` have enough examples to learn what sets each apart from the others.
+    Siblings are topics of exactly the same cards, and form a group: to mistake one for another
+    is harmless.
     """
 
     def __init__(self, agents: Iterable[Agent], taught: Mapping[str, Sequence[str]]) -> None:
@@ -45,14 +48,33 @@ class Topics:
             rich = set()
         self.all = sorted(found, key=lambda topic: topic not in rich)
         self.contrasted = len(rich)
-        self.texts = [text for topic in self.all for text in topic.texts]
         self.sizes = np.array([len(topic.texts) for topic in self.all], np.intp)
-        self.topic_of_text = np.repeat(np.arange(len(self.all)), self.sizes)
+        place = {topic: at for at, topic in enumerate(self.all)}
+        self.counts_towards = [[place[one] for one in topic.counts_towards] for topic in self.all]
+
+        self.texts = [text for topic in self.all for text in topic.texts]
+        self.is_example = np.array([one for topic in self.all for one in topic.texts.values()])
+        self.topic_of_text = np.arange(len(self.all)).repeat(self.sizes)
         self.contrasted_texts = int(self.sizes[: self.contrasted].sum())
-        self.is_example = np.array([flag for t in self.all for flag in t.texts.values()], bool)
+
         groups: dict[frozenset[int], int] = {}
-        # Siblings are topics of exactly the same cards: mistaking one for another is harmless.
-        self.group = np.array([groups.setdefault(t.cards, len(groups)) for t in self.all], np.intp)
+        self.group = np.array([groups.setdefault(one.cards, len(groups)) for one in self.all])
+        self._covered: dict[int, Numbers] = {}
+        self._of_card: dict[int, list[int]] = defaultdict(list)
+        for at, topic in enumerate(self.all):
+            for card in topic.cards:
+                self._of_card[card].append(at)
+
+    def sharing_a_card_with(self, at: int) -> list[int]:
+        return list({other for card in self.all[at].cards for other in self._of_card[card]})
+
+    def covered_by(self, at: int) -> Numbers:
+        """The topics that could add no agent to a list of fits that has this one."""
+        group = self.group.item(at)
+        if group not in self._covered:
+            cards, near = self.all[at].cards, self.sharing_a_card_with(at)
+            self._covered[group] = np.array([one for one in near if self.all[one].cards <= cards])
+        return self._covered[group]
 
 
 def _read_cards(agents: list[Agent], taught: Mapping[str, Sequence[str]]) -> list[Topic]:
@@ -61,33 +83,32 @@ def _read_cards(agents: list[Agent], taught: Mapping[str, Sequence[str]]) -> lis
         copies[agent.profile].append(agent)
     descriptions = Counter(first.card.description for first, *_ in copies.values() if first.card)
     skills: dict[str, Topic] = {}
-    offering: dict[str, set[int]] = defaultdict(set)
+    offering: dict[Topic, set[int]] = defaultdict(set)
     others: list[Topic] = []
     for number, alike in enumerate(copies.values()):
-        agent, names = alike[0], [each.name for each in alike]
+        agent, names, card = alike[0], [each.name for each in alike], frozenset([number])
         own = []
         for skill in agent.all_skills:
-            key = skill.id.casefold()
-            topic = skills.setdefault(key, Topic(key))
+            topic = skills.setdefault(skill.id.casefold(), Topic(skill.id.casefold()))
             topic.agents += names
-            topic.texts |= _texts([_heading(skill)], False) | _texts(skill.examples, True)
-            offering[key].add(number)
+            topic.texts |= _texts([_heading(skill)], examples=False)
+            topic.texts |= _texts(skill.examples, examples=True)
+            offering[topic].add(number)
             own.append(topic)
-        about = [_texts([text], False) for text in _introductions(agent.card, descriptions)]
-        card = frozenset([number])
-        others += [Topic("", card, names, t, own) for t in [*about, _texts(agent.examples, True)]]
+        about = [_texts([one], examples=False) for one in _introductions(agent.card, descriptions)]
+        about.append(_texts(agent.examples, examples=True))
+        others += [Topic("", card, names, texts, own) for texts in about]
         for name in names:
             lessons = sorted({passages_of(text)[0] for text in taught.get(name, ())})
-            others += [Topic("", card, [name], _texts([text], True)) for text in lessons]
-    for key, topic in skills.items():
-        topic.cards = frozenset(offering[key])
+            others += [Topic("", card, [name], _texts([one], examples=True)) for one in lessons]
+    for topic, cards in offering.items():
+        topic.cards = frozenset(cards)
         topic.texts = topic.texts or {"skill": False}  # its id has no letter or digit
     return [*skills.values(), *(topic for topic in others if topic.texts)]
 
 
-def _texts(texts: Iterable[str], are_examples: bool) -> dict[str, bool]:
-    cut = (text[:MAX_TEXT_CHARS] for text in texts)
-    return dict.fromkeys(filter(words_of, cut), are_examples)
+def _texts(texts: Iterable[str], *, examples: bool) -> dict[str, bool]:
+    return dict.fromkeys(filter(words_of, (text[:MAX_TEXT_CHARS] for text in texts)), examples)
 
 
 def _heading(skill: Skill) -> str:

@@ -77,8 +77,10 @@ class WordIndex:
         total = np.add.reduce(list(map(self._part, words)))
         mass, content_mass, content_words = total[-3:].tolist()
         count, length = self._count, math.sqrt(mass)
-        if not content_words:  # as in "who are you?": there is nothing else to go by
-            total[:count] = sum(self._centres.add_rows(*self._vector(word)) for word in words)
+        if not content_words:
+            # "Who are you?" has nothing else to go by. Squared, only a near copy counts.
+            product = sum(self._centres.add_rows(*self._vector(word)) for word in words)
+            total[:count] = product**2 / length
         closeness = total[:count] * ((1 - COVERAGE_SHARE) / length)
         closeness += total[count : 2 * count] * (COVERAGE_SHARE / (content_mass or 1))
         return Evidence(closeness, total[2 * count : -3] / length), int(content_words)
