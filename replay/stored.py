@@ -7,15 +7,18 @@ import msgspec
 from msgspec.structs import replace
 
 from routebook.log.bus import Stored
-from routebook.log.reader import scan
 from routebook.log.results import decode_result
 from routebook.replay.content import ContentCheck
 from routebook.replay.differences import NONSENSE
 from routebook.replay.sources import Digest, LiveLog
 from routebook.replay.walk import Walk, Watchers
+from routebook.replay.wording import count
 from routebook.routing.decisions import decision_of
 from routebook.schemas.events import Adopted, Decided, Duplicated, Finished, Received
 from routebook.schemas.messages import Decision
+from routebook.schemas.subjects import key_of
+
+_GAP_MESSAGES = 100_000
 
 _decode_decision = msgspec.json.Decoder(Decision).decode
 
@@ -51,11 +54,22 @@ class StreamCheck:
         await self._compare_decisions()
         for stored, position in await self._in_gaps(names.task_stream, self._task_gaps):
             walk.complain(f"message {stored.sequence} of the task stream was skipped", position)
+        await self._check_result_gaps()
+
+    async def _check_result_gaps(self) -> None:
+        walk, names, state = self._walk, self._names, self._walk.state
         for stored, position in await self._in_gaps(names.result_stream, self._result_gaps):
             with suppress(
                 ValueError, RecursionError
             ):  # not a Result, so no client takes it for one
-                if (result := decode_result(stored.data)).status != "erased":
+                result = decode_result(stored.data)
+                # One for an open task or an unused id is only waiting to be read.
+                is_late = result.task_id in state.used and result.task_id not in state.tasks
+                if (
+                    is_late
+                    and result.status != "erased"
+                    and stored.subject == names.results(key_of(result.task_id))
+                ):
                     unlogged = f"a stored Result of task {result.task_id!r} is not the logged one"
                     walk.complain(unlogged, position)
 
@@ -63,9 +77,14 @@ class StreamCheck:
         bus, state = self._log.bus, self._walk.state
         if (extra := self._last_decision - state.decisions) > 0:
             self._walk.complain(
-                f"the decision stream has {extra:,} more messages than the log has decisions",
+                f"the decision stream has {count(extra, 'message')} that the log does not",
                 self._walk.position + 1,
             )
+        last_result = await bus.last_sequence(self._names.result_stream)
+        self._result_gaps.append(
+            (range(state.results_read + 1, last_result + 1), self._walk.position + 1)
+        )
+        await self._check_result_gaps()
         last_task = await bus.last_sequence(self._names.task_stream)
         self.unread_tasks = max(0, last_task - state.tasks_read)
 
@@ -103,16 +122,12 @@ class StreamCheck:
     async def _in_gaps(
         self, stream: str, gaps: list[tuple[range, int]]
     ) -> list[tuple[Stored, int]]:
-        """The first page of what is stored in each gap. Empties `gaps`."""
+        """What is stored at the start of each gap. Empties `gaps`."""
         found = []
         while gaps:
             gap, position = gaps.pop()
-            if gap.stop - gap.start == 1:
-                page = await anext(self._log.stored(stream, gap))
-            else:
-                async with aclosing(scan(self._log.bus, stream, max(0, gap.start - 1))) as pages:
-                    page = await anext(pages, [])
-            found += [(stored, position) for stored in page if stored.sequence in gap]
+            async with aclosing(self._log.stored(stream, gap[:_GAP_MESSAGES])) as pages:
+                found += [(stored, position) async for page in pages for stored in page]
         return found
 
 

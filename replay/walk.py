@@ -52,6 +52,7 @@ class Walk:
         self.after_page: list[Callable[[], Awaitable[None]]] = []
         self._problems: list[Problem] = []
         self._unreadable = False
+        self._fell_back_at = 0  # what goes wrong in a repeated batch is not the original's fault
 
     @classmethod
     async def begin(
@@ -71,7 +72,7 @@ class Walk:
 
     def complain(self, message: str, position: int | None = None) -> None:
         """About the current batch, unless another is named."""
-        self.note(Problem(position or self.position, message))
+        self.note(Problem(position or max(self.position, self._fell_back_at), message))
 
     def note(self, problem: Problem) -> None:
         self._problems.append(problem)
@@ -134,6 +135,7 @@ class Walk:
         elif batch.position != self.position:
             fault = "dropped or moved" if batch.position > self.position else "inserted or moved"
             self.complain(f"a batch was {fault}: the one here is number {batch.position}")
+            self._fell_back_at = max(self._fell_back_at, self.position)
             self.position = max(batch.position, 1)
         elif self.position == 1 or sum(map(str.__eq__, batch.previous, self.head)) > 32:
             # No change to the batch before could leave its hash nearly the same.

@@ -10,7 +10,7 @@ from routebook.replay.differences import NONSENSE
 from routebook.replay.recompute import Window
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.states import nearest_state
-from routebook.replay.supposing import Supposer
+from routebook.replay.supposing import Supposer, Unknown
 from routebook.replay.texts import Texts
 from routebook.replay.walk import Problem, Progress, Walk
 from routebook.replay.wording import count
@@ -132,11 +132,13 @@ class _Trial:
         return None
 
     async def _try(self, event: Decided, task: OpenTask) -> None:
-        report, was = self._report, event.choice.agent
         try:
-            outcome = await self._supposer.suppose(event, task)
+            self._count(event, await self._supposer.suppose(event, task))
         except NONSENSE as error:
-            return self._walk.complain(f"task {event.task!r} cannot be decided again ({error!r})")
+            self._walk.complain(f"task {event.task!r} cannot be decided again ({error!r})")
+
+    def _count(self, event: Decided, outcome: Choice | Unknown) -> None:
+        report, was = self._report, event.choice.agent
         report.checked += 1
         self._revisions[event.revision] += 1
         if not isinstance(outcome, Choice):
@@ -145,11 +147,11 @@ class _Trial:
             report.unchanged += 1
         else:
             report.moved += 1
-            move = self._moves.setdefault((was, outcome.agent), Move(was, outcome.agent, 0, []))
+            move = self._moves.get((was, outcome.agent)) or Move(was, outcome.agent, 0, [])
             move.count += 1
             if len(move.examples) < _EXAMPLES:
                 move.examples.append(Example(event.task, self._reason(was, outcome)))
-        return None
+            self._moves[was, outcome.agent] = move
 
     def _reason(self, was: str | None, choice: Choice) -> str:
         if was is not None and was not in self._other.agents:

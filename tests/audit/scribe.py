@@ -39,7 +39,7 @@ class Scribe:
         self.dispatcher = None
         self.outbox = []  # (subject, message)
         self.erased = set()
-        self._match = match or self._match_words
+        self.match = match or self._match_words
         self._events, self._snapshots, self._wipes = [], [], []
         self._tasks, self._stored, self._taught = {}, {}, {}
         self._sequences = dict.fromkeys(("task", "result", "note"), 0)
@@ -78,9 +78,7 @@ class Scribe:
         self.send_bytes(task_id, data, route, llm, strategy)
 
     def send_bytes(self, task_id, data, route="default", llm=None, strategy=None):
-        sequence = self._store(
-            "task", self.names.task_stream, self.names.tasks(route), task_id, data
-        )
+        sequence = self.store("task", self.names.tasks(route), task_id, data)
         try:
             task = parse_task(data)
             conversation = task.conversation and self.keys.conversation(task.conversation)
@@ -96,7 +94,7 @@ class Scribe:
             for task_id, want in wants:
                 text, _, llm, strategy = self._tasks[task_id]
                 if isinstance(want, WantMatch):
-                    answer = self._match(text, want.allowed)
+                    answer = self.match(text, want.allowed)
                 else:
                     answer = strategy if isinstance(want, WantAdvice) else llm
                     answer = answer(want) if callable(answer) else answer
@@ -104,7 +102,7 @@ class Scribe:
 
     def note(self, task_id, words):
         subject, data = self.names.notes(key_of(task_id), "llm"), words.encode()
-        sequence = self._store("note", self.names.note_stream, subject, task_id, data)
+        sequence = self.store("note", subject, task_id, data)
         return Note(sequence, self.keys.digest(task_id, data))
 
     def report(self, task_id, kind, remote=None):
@@ -205,12 +203,12 @@ class Scribe:
     def _store_result(self, result):
         task_id, data = result.task_id, encode(result)
         subject = self.names.results(key_of(task_id))
-        return self._store("result", self.names.result_stream, subject, task_id, data), data
+        return self.store("result", subject, task_id, data), data
 
-    def _store(self, kind, stream, subject, task_id, data):
+    def store(self, kind, subject, task_id, data):
         self._sequences[kind] += 1
         self.outbox.append((subject, data))
-        self._keep(task_id, stream, self._sequences[kind])
+        self._keep(task_id, getattr(self.names, f"{kind}_stream"), self._sequences[kind])
         return self._sequences[kind]
 
     def _keep(self, task_id, stream, sequence):
