@@ -13,6 +13,7 @@ import msgspec
 
 from routebook.log.bus import Bus, NoResponders, NoStream
 from routebook.schemas.errors import InvalidInput, Refused, RoutebookError, Unreachable
+from routebook.schemas.headers import carried
 from routebook.schemas.limits import MESSAGE_BYTES, NAME_CHARS, NESTING
 from routebook.schemas.messages import Task
 from routebook.schemas.subjects import DEFAULT_ROUTE, is_plain
@@ -24,7 +25,6 @@ Trace = Mapping[str, str] | None
 # Beyond this many unacknowledged publishes, the last would time out while waiting for the disk.
 _WINDOW = 512
 _RETRY_S = 15.0
-_TRACE_HEADERS = ("traceparent", "tracestate")
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
@@ -100,8 +100,7 @@ def _trace_headers(trace: Trace) -> dict[str, str] | None:
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
         TraceContextTextMapPropagator().inject(trace := {})
-    headers = {name.lower(): value for name, value in trace.items()}
-    return {name: headers[name] for name in _TRACE_HEADERS if 0 < len(headers.get(name, "")) <= 512}
+    return carried(trace)
 
 
 class Publisher:
@@ -112,8 +111,10 @@ class Publisher:
 
     async def publish(self, task: Outgoing, trace: Trace) -> None:
         """Returns once the task is stored. Repeats are safe, since an id runs once."""
-        subject, headers = self._bus.names.tasks(task.route), _trace_headers(trace) or None
-        asked_at = time.monotonic()
+        await self.publish_with(task, _trace_headers(trace) or None)
+
+    async def publish_with(self, task: Outgoing, headers: dict[str, str] | None) -> None:
+        subject, asked_at = self._bus.names.tasks(task.route), time.monotonic()
         try:
             async with self._window:
                 # Those who queued behind a publish that gave up need not wait as long again.

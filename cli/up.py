@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import os
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -23,6 +23,7 @@ from routebook.schemas.subjects import Names
 from routebook.services.local_server import LOOPBACK, LocalServer, local_server
 
 if TYPE_CHECKING:
+    from routebook.services.http.host import Host
     from routebook.services.system import System
 
 DEFAULT_PORT = 4222
@@ -37,7 +38,8 @@ def up(
     keys: Path | None = None,
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = DEFAULT_PORT,
     host: str = LOOPBACK,
-    only: Literal["coordinator", "dispatcher"] | None = None,
+    only: Literal["coordinator", "dispatcher", "http"] | None = None,
+    http: str | None = None,
     by: str | None = None,
     message: Annotated[str, Parameter(alias="-m", show_default=False)] = "",
     nats: Nats = NATS,
@@ -45,6 +47,7 @@ def up(
     """Run a coordinator and a dispatcher until stopped, on a NATS server of their own.
 
     routebook up -c routebook.toml
+    routebook up --http 127.0.0.1:8080
     routebook up --nats nats://broker:4222 --only dispatcher
 
     Given a URL, it starts no server. A second coordinator stands by, and takes over if the first
@@ -66,6 +69,9 @@ def up(
         The server's address. Beyond loopback it needs a token, or a user and a password.
     only
         Run just this service.
+    http
+        Also serve the console, the A2A front door, /healthz and /metrics, at HOST:PORT.
+        Beyond loopback it needs a token in ROUTEBOOK_HTTP_TOKEN.
     by
         Who applies the file. Default: your user name.
     message
@@ -77,6 +83,9 @@ def up(
         warn(f"{config} is left unapplied: only a coordinator applies a file")
     start_logging()
     with ExitStack() as stack:
+        web = None
+        if http is not None or only == "http":
+            web = stack.enter_context(closing(_http_host(http)))
         server, settings = None, nats.settings
         if nats.url:
             if (host, port) != (LOOPBACK, DEFAULT_PORT):
@@ -87,7 +96,7 @@ def up(
             )
             settings = dataclasses.replace(settings, url=server.url)
         with suppress(asyncio.CancelledError):  # a second signal
-            uvloop.run(_serve(settings, keys or data / "keys", first, only, server))
+            uvloop.run(_serve(settings, keys or data / "keys", first, only, server, web))
 
 
 def _first_revision(file: Path, by: str | None, message: str) -> Apply:
@@ -96,6 +105,13 @@ def _first_revision(file: Path, by: str | None, message: str) -> Apply:
     by = os.environ.get("USER", "") if by is None else by
     message = message or f"routebook up -c {file.name}"
     return replace(read_config(file), only_if_new=True, by=by, message=message)
+
+
+def _http_host(address: str | None) -> "Host":
+    from routebook.services.http.address import DEFAULT_ADDRESS, HttpSettings
+    from routebook.services.http.host import Host
+
+    return Host(HttpSettings.read(DEFAULT_ADDRESS if address is None else address))
 
 
 def _sign_in(nats: Nats) -> dict[str, str]:
@@ -118,11 +134,12 @@ async def _serve(
     first: Apply | None,
     only: str | None,
     server: LocalServer | None,
+    http: "Host | None",
 ) -> None:
     from routebook.services.system import open_system
 
     stop = _stop_on_signals()
-    async with open_system(settings, keys, first, only=only) as system:
+    async with open_system(settings, keys, first, only=only, http=http) as system:
         announcing = asyncio.create_task(_announce(system, settings))
         try:
             await system.until(_told_to_stop(stop, server))
@@ -163,6 +180,8 @@ async def _announce(system: "System", settings: NatsSettings) -> None:
             await asyncio.wait_for(dispatcher.ready.wait(), None if coordinator else _LEASE_WAIT_S)
         waiting = "" if dispatcher.ready.is_set() else " (waiting for a coordinator)"
         roles.append(f"dispatcher{waiting}")
+    if system.http:
+        roles.append(f"http ({system.http.url})")
     say(f"ready: {' and '.join(roles)} in the namespace {settings.namespace} at {settings.address}")
 
 

@@ -32,7 +32,8 @@ class Order(Struct, frozen=True, omit_defaults=True):
     accepted: Remote | None = None  # follow this task; send nothing
     in_doubt: bool = False  # an earlier holder may have sent it
     body: Raw = Raw(b"null")  # the task, where it is small and at hand; else read `sequence`
-    trace: dict[str, str] = {}  # W3C trace context, where `body` is given
+    trace: dict[str, str] = {}  # the task's carried headers, where `body` is given
+    via: str = ""  # this Routebook's identity, by which its front door knows a loop
 
 
 class Orders(Struct, frozen=True, omit_defaults=True):

@@ -138,3 +138,4 @@ class Progress(Struct, omit_defaults=True):
     parts: list[dict[str, Any]] = []
     artifact_id: str = ""
     append: bool = False
+    artifact_name: str = ""

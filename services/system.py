@@ -1,4 +1,4 @@
-"""A coordinator, a dispatcher or both, on one connection: started together, stopped in order."""
+"""The services of one process, on one connection: started together, stopped in order."""
 
 import asyncio
 import logging
@@ -6,12 +6,17 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from routebook.log.connection import NatsSettings
 from routebook.schemas.control import Apply
 from routebook.services.app import App, open_app
 from routebook.services.coordinator.service import Coordinator
 from routebook.services.dispatcher import Dispatcher
+from routebook.services.tracing import exporting
+
+if TYPE_CHECKING:
+    from routebook.services.http.host import Host
 
 logger = logging.getLogger("routebook")
 
@@ -21,6 +26,7 @@ class System:
     app: App
     coordinator: Coordinator | None = None
     dispatcher: Dispatcher | None = None
+    http: "Host | None" = None
     jobs: list[asyncio.Task[None]] = field(default_factory=list)
 
     async def until(self, condition: Awaitable[object]) -> None:
@@ -44,8 +50,9 @@ class System:
             # The dispatcher goes first: it hands its attempts back to the coordinator.
             if self.dispatcher:
                 await self.dispatcher.drain()
-            if self.coordinator:
-                self.coordinator.stop()
+            for service in (self.http, self.coordinator):
+                if service:
+                    service.stop()
             await asyncio.gather(*self.jobs)
         finally:
             for job in self.jobs:
@@ -60,12 +67,18 @@ async def open_system(
     first: Apply | None = None,
     *,
     only: str | None = None,
+    http: "Host | None" = None,
     notify: Callable[[str], None] = logger.warning,
 ) -> AsyncIterator[System]:
     """Starts the services without waiting for them. `first` and `notify` are the coordinator's."""
     async with AsyncExitStack() as stack:
-        system = System(await stack.enter_async_context(open_app(settings)))
+        stack.enter_context(exporting())
+        system = System(await stack.enter_async_context(open_app(settings)), http=http)
         stack.push_async_callback(system._stop)
+        if http:
+            from routebook.services.http.sites import all_sites  # a2a-sdk is slow to import
+
+            system.jobs.append(asyncio.create_task(http.run(all_sites(system.app.bus))))
         if only in (None, "coordinator"):
             system.coordinator = Coordinator(system.app, keys, first, notify)
             system.jobs.append(asyncio.create_task(system.coordinator.run()))

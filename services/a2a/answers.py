@@ -20,6 +20,7 @@ class News(NamedTuple):
     state: str = ""
     artifact_id: str | None = None
     append: bool = False
+    artifact_name: str = ""
 
 
 class Answer:
@@ -145,7 +146,7 @@ class Answer:
                 known = before[name]["parts"] if name in before else []
                 grown = bool(known) and artifact["parts"][: len(known)] == known
                 if parts := artifact["parts"][len(known) if grown else 0 :]:
-                    self.news.append(News(parts, artifact_id=name, append=grown))
+                    self.news.append(News(parts, "", name, grown, string(artifact.get("name"))))
 
     def _take_status(self, status: Json, *, stale: bool) -> None:
         state, message = state_of(status), _message_in(status)
@@ -162,7 +163,7 @@ class Answer:
         name, parts = string(chunk.get("artifactId")), chunk["parts"]
         known = self._artifacts.get(name)
         if not known or append or parts != known["parts"]:  # a repeat is no news
-            self.news.append(News(list(parts), artifact_id=name, append=append))
+            self.news.append(News(list(parts), "", name, append, string(chunk.get("name"))))
         if known and append:
             _extend(known, chunk)
         else:

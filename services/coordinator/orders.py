@@ -17,6 +17,7 @@ from routebook.schemas.agents import Endpoint
 from routebook.schemas.clock import now_ms
 from routebook.schemas.dispatch import Heartbeat, Lease, Order, Orders
 from routebook.schemas.errors import Unreachable
+from routebook.schemas.headers import carried, identity_of
 from routebook.schemas.limits import KIB
 from routebook.schemas.rules import Route
 from routebook.services.coordinator.contents import Contents
@@ -25,7 +26,6 @@ from routebook.services.coordinator.ledger import Effect, Ledger
 _INLINE_BYTES = 8 * KIB
 _ORDERS_PER_MESSAGE = 48
 _RESEND_MS = 500
-_TRACE_HEADERS = ("traceparent", "tracestate")
 _NO_BODY = msgspec.Raw(b"null")
 
 _encode = msgspec.json.Encoder().encode
@@ -220,6 +220,7 @@ class OrderDesk:
             task.in_doubt,
             body,
             trace,
+            identity_of(state.public_key),
         )
 
 
@@ -227,9 +228,7 @@ def _inline(message: Stored | None) -> tuple[msgspec.Raw, dict[str, str]]:
     # A leading brace rules out a byte-order mark, which is not JSON.
     if message is None or len(message.data) > _INLINE_BYTES or not message.data.startswith(b"{"):
         return _NO_BODY, {}
-    headers = message.headers or {}
-    trace = {k.lower(): v[:512] for k, v in headers.items() if k.lower() in _TRACE_HEADERS}
-    return msgspec.Raw(message.data), trace
+    return msgspec.Raw(message.data), carried(message.headers)
 
 
 def _as_uuid(digits: str) -> str:

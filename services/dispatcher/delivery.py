@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from typing import Literal
 
 from routebook.log.bus import Bus, persist
@@ -10,6 +9,7 @@ from routebook.log.results import find_result, stamp, store_refusal, store_resul
 from routebook.schemas import limits
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.dispatch import Order, Report
+from routebook.schemas.headers import VIA, carried
 from routebook.schemas.messages import Problem, Result, Task
 from routebook.schemas.tasks import parse_task
 from routebook.services.a2a.answers import Answer
@@ -21,6 +21,7 @@ from routebook.services.dispatcher.endings import Halt
 from routebook.services.dispatcher.errand import Errand
 from routebook.services.dispatcher.progress import relay
 from routebook.services.dispatcher.tenure import Released, Tenure
+from routebook.services.tracing import Span, start_attempt_span
 
 logger = logging.getLogger("routebook")
 
@@ -28,8 +29,6 @@ _QUICK_S = 0.03  # a task that ends this soon is not worth an Accepted in the lo
 _CANCEL_GRACE_S = 1.0  # how long a cancel's Result waits for the agent to name the task
 _CHASE_S = 30.0  # how long, after the Result, to go on waiting for that name to cancel it
 _ERROR_CHARS = 4_000
-
-_is_header_value = re.compile(r"[ -~]{1,512}").fullmatch
 
 
 class Delivery:
@@ -46,6 +45,7 @@ class Delivery:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._logged_task_id = order.accepted.task_id if order.accepted else ""
         self._early_end: asyncio.Task[None] | None = None
+        self._span: Span | None = None
 
     async def run(self) -> None:
         order = self._order
@@ -59,6 +59,8 @@ class Delivery:
             await self._end(endings.troubled(order, Answer(""), trouble, may_have_run=ran))
         finally:
             self._stop_timers()
+            if self._span:
+                self._span.end()
 
     def halt(self, why: Halt) -> None:
         if self._why:
@@ -147,11 +149,10 @@ class Delivery:
             data, headers = stored.data, stored.headers or {}
         self._task = task = parse_task(data)
         parts = [{"text": task.text}] if task.text else []
-        trace = {
-            name.lower(): value
-            for name, value in headers.items()
-            if name.lower() in ("traceparent", "tracestate") and _is_header_value(value)
-        }
+        trace = carried(headers)
+        if order.via:
+            trace[VIA] = f"{trace[VIA]},{order.via}" if VIA in trace else order.via
+        self._span = start_attempt_span(order, trace)
         return Outgoing(
             order.message_id,
             order.context_id,
@@ -232,6 +233,8 @@ class Delivery:
         order = self._order
         stamp(result, self._task, order.route, order.sequence, order.received_at)
         result.started_at = to_datetime(order.started_at)
+        if self._span:
+            self._span.note(status=result.status, error=result.error.code if result.error else None)
         if result.error:
             words = self._client.redact(result.error.message)[:_ERROR_CHARS]
             result.error = Problem(result.error.code, words)

@@ -38,6 +38,7 @@ def _messages(order: Order, news: News) -> Iterator[bytes]:
         news.parts,
         news.artifact_id or "",
         news.append,
+        news.artifact_name[: limits.ID_CHARS],
     )
     if len(text) <= _PIECE_CHARS and len(whole := _encode(progress)) <= limits.MESSAGE_BYTES:
         yield whole

@@ -91,6 +91,7 @@ class Host:
             ],
             exception_handlers={RoutebookError: _explain, ClientDisconnect: _explain},
         )
+        app.state.guarded = self._settings.token is not None
         return uvicorn.Config(
             app,
             log_config=None,

@@ -34,11 +34,11 @@ async def start_system(nats_url, namespace, tmp_path):
     """`book = await start_system(toml)` runs a coordinator and a dispatcher in this process."""
     async with AsyncExitStack() as stack:
 
-        async def start(toml="", only=None):
+        async def start(toml="", only=None, http=None):
             settings = NatsSettings(nats_url, namespace)
             first = read_config(write_config(tmp_path / "routebook.toml", toml))
             system = open_system(
-                settings, tmp_path / "keys", replace(first, only_if_new=True), only=only
+                settings, tmp_path / "keys", replace(first, only_if_new=True), only=only, http=http
             )
             await (await stack.enter_async_context(system)).ready()
             return await stack.enter_async_context(open_client(settings))

@@ -1,0 +1,1 @@
+"""Routebook as an A2A agent."""
