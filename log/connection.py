@@ -18,6 +18,13 @@ from routebook.schemas.subjects import DEFAULT_NAMESPACE, Names
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
 
+_MENDS = {
+    "uthoriz": "check the NATS credentials",
+    "CERTIFICATE_VERIFY": "check the host's name, and name a private CA with --tls-ca",
+    "secure connection": "TLS was asked for, and the server does not offer it",
+}
+_CREDENTIALS = rb"(?s)BEGIN NATS USER JWT-+\n\S+\n.*BEGIN USER NKEY SEED-+\nSU[A-Z2-7]{56}\n"
+
 logger = logging.getLogger("routebook")
 
 
@@ -55,6 +62,19 @@ class NatsSettings:
         return context
 
 
+def _check_credentials(file: Path) -> None:
+    """nats-py crashes or spins on a file of another shape."""
+    try:
+        text = file.read_bytes()
+    except OSError as error:
+        raise InvalidInput(f"cannot read the NATS credentials {file}: {error.strerror}") from None
+    if not re.search(_CREDENTIALS, text):
+        raise InvalidInput(
+            f"{file} is not a NATS credentials file: it needs a user's JWT and seed, "
+            "as nsc writes them, with LF line ends"
+        )
+
+
 class Link:
     """One connection's options, and the callbacks that tie it to its Bus."""
 
@@ -63,8 +83,8 @@ class Link:
         self.names = Names(settings.namespace)
         self.bus: Bus | None = None
         self._last_error: Exception | None = None
-        if settings.creds and not Path(settings.creds).is_file():
-            raise InvalidInput(f"the NATS credentials file {settings.creds} does not exist")
+        if settings.creds:
+            _check_credentials(Path(settings.creds))
 
     def options(self) -> dict[str, Any]:
         """What nats-py and FastStream both take."""
@@ -92,7 +112,10 @@ class Link:
 
     def failure(self, error: Exception) -> Unreachable:
         cause = str(self._last_error or error).removeprefix("nats: ").strip("'") or "no answer"
-        mend = "check the NATS credentials" if "uthoriz" in cause else "is `routebook up` running?"
+        mend = "is `routebook up` running?"
+        if self.settings.tls() and not self.settings.tls_cert:  # such a server just hangs up
+            mend = "is it running, and does it want a TLS client certificate (--tls-cert)?"
+        mend = next((better for sign, better in _MENDS.items() if sign in cause), mend)
         return Unreachable(f"cannot reach NATS at {self.settings.address} ({cause}); {mend}")
 
     async def _on_error(self, error: Exception) -> None:
