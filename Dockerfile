@@ -1,0 +1,12 @@
+FROM python:3.12-slim AS build
+COPY . /source
+RUN python -m venv /opt/routebook && /opt/routebook/bin/pip install --no-cache-dir "/source[openai]"
+
+FROM python:3.12-slim
+COPY --from=build /opt/routebook /opt/routebook
+# A new volume takes its owner and mode from the folder that it is mounted on.
+RUN useradd --create-home --uid 10001 routebook && install -d -o routebook -m 700 /keys /models
+USER routebook
+WORKDIR /home/routebook
+ENV PATH=/opt/routebook/bin:$PATH HF_HOME=/models
+CMD ["routebook", "--help"]
