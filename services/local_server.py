@@ -98,7 +98,7 @@ def find_program() -> str:
     raise Unreachable(
         "nats-server is not installed; get it with `brew install nats-server`, "
         "`sudo apt install nats-server` or from https://nats.io/download/, "
-        "or name a running server with --nats URL"
+        "or give `routebook up` a running one with --nats URL"
     )
 
 
