@@ -123,12 +123,10 @@ class StreamCheck:
         self, stream: str, gaps: list[tuple[range, int]]
     ) -> list[tuple[Stored, int]]:
         """What is stored at the start of each gap. Empties `gaps`."""
-        found = []
-        while gaps:
-            gap, position = gaps.pop()
-            async with aclosing(self._log.stored(stream, gap[:_GAP_MESSAGES])) as pages:
-                found += [(stored, position) async for page in pages for stored in page]
-        return found
+        positions = {number: position for gap, position in gaps for number in gap[:_GAP_MESSAGES]}
+        gaps.clear()
+        async with aclosing(self._log.stored(stream, positions)) as pages:
+            return [(each, positions[each.sequence]) async for page in pages for each in page]
 
 
 def _differing(logged: Decision, data: bytes) -> Iterator[str]:

@@ -129,6 +129,7 @@ class _Ledger:
 
     def __init__(self, walk: Walk) -> None:
         self._walk, self._counts = walk, TaskCounts()
+        self._erased_ids: set[str] = set()
 
     @property
     def watchers(self) -> Watchers:
@@ -143,6 +144,7 @@ class _Ledger:
         counts, state = self._counts, self._walk.state
         counts.by_status, counts.finished = dict(state.finished), sum(state.finished.values())
         counts.open, counts.open_ids = len(state.tasks), list(state.tasks)[:LISTED]
+        counts.erased = len(self._erased_ids)
         return counts
 
     def _received(self, event: Received | Duplicated) -> None:
@@ -160,7 +162,7 @@ class _Ledger:
             self._walk.complain(f"task {event.task!r} has a second Result")
 
     def _erased(self, event: Erased) -> None:
-        self._counts.erased += 1
+        self._erased_ids.add(event.task)
 
 
 def _check_file(walk: Walk, file: AuditFile) -> None:
