@@ -86,6 +86,9 @@ class Feeds:
             if durable is None:
                 messages = self._follow(stream, subject, after)
             else:
+                # A loop that was just left may still be handing its messages back.
+                for leaving in [other for other in self._durables if other.closed]:
+                    await leaving.close()
                 self._durables.add(consumer := _Durable(self._bus, stream, durable, subject, since))
                 stack.callback(self._durables.discard, consumer)
                 stack.push_async_callback(consumer.close)
@@ -133,7 +136,7 @@ class _Durable:
         self._heard: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stack = AsyncExitStack()
         self._closing = asyncio.Lock()
-        self._closed = False
+        self.closed = False
 
     async def messages(self) -> AsyncGenerator[bytes, None]:
         """Acknowledge each before asking for the next."""
@@ -145,15 +148,15 @@ class _Durable:
             yield await self._peek()
 
     async def close(self) -> None:
-        self._closed = True
+        self.closed = True
         async with self._closing:
             with suppress(nats.errors.Error, Unreachable, TimeoutError):
                 async with asyncio.timeout(_SILENCE_S):
                     await self._stack.aclose()
 
     async def _peek(self) -> bytes:
-        while self._closed or not self._held:
-            if self._closed:
+        while self.closed or not self._held:
+            if self.closed:
                 raise Unreachable("the client was closed")
             self._heard = asyncio.get_running_loop().create_future()
             try:

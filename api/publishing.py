@@ -5,9 +5,10 @@ import secrets
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -25,6 +26,7 @@ Trace = Mapping[str, str] | None
 # Beyond this many unacknowledged publishes, the last would time out while waiting for the disk.
 _WINDOW = 512
 _RETRY_S = 15.0
+_AT_ONCE = nullcontext()
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
@@ -107,6 +109,7 @@ class Publisher:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._window = asyncio.Semaphore(_WINDOW)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._failure: tuple[float, Unreachable] | None = None
 
     async def publish(self, task: Outgoing, trace: Trace) -> None:
@@ -116,7 +119,7 @@ class Publisher:
     async def publish_with(self, task: Outgoing, headers: dict[str, str] | None) -> None:
         subject, asked_at = self._bus.names.tasks(task.route), time.monotonic()
         try:
-            async with self._window:
+            async with self._turn(task.task.conversation), self._window:
                 # Those who queued behind a publish that gave up need not wait as long again.
                 if self._failure and self._failure[0] > asked_at:
                     raise Unreachable(str(self._failure[1]))
@@ -124,6 +127,10 @@ class Publisher:
         except RoutebookError as error:
             error.task_id = task.task_id
             raise
+
+    def _turn(self, conversation: str | None) -> AbstractAsyncContextManager[None]:
+        """A turn waits for the one before, or it could overtake one that has to be repeated."""
+        return self._turns.setdefault(conversation, asyncio.Lock()) if conversation else _AT_ONCE
 
     async def _persist(self, subject: str, data: bytes, headers: dict[str, str] | None) -> None:
         give_up, pause_s = time.monotonic() + _RETRY_S, 0.05

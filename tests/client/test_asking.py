@@ -77,6 +77,16 @@ async def test_many_asks_go_out_in_order_and_each_gets_its_own_result(book, desk
     assert len(book._bus.connection._subs) == 1  # only the inbox is left
 
 
+async def test_a_turn_never_overtakes_one_whose_publish_was_lost(book, desk, monkeypatch):
+    async def lose_one(*_):
+        monkeypatch.undo()
+        raise routebook.Unreachable("lost")
+
+    monkeypatch.setattr(book._bus, "publish", lose_one)
+    await asyncio.gather(*(book.publish(text, conversation="c") for text in ("one", "two")))
+    assert [parse_task(message.data).text for message in await desk.tasks()] == ["one", "two"]
+
+
 async def test_a_used_id_gives_the_first_result_or_a_conflict(book, desk):
     asks = asyncio.gather(book.ask("a", id="주문 1"), book.ask("a", id="주문 1"))
     await desk.answer((await desk.tasks(2))[0], text="first")

@@ -57,6 +57,14 @@ async def test_leaving_with_a_request_open_keeps_the_order(book, desk):
     assert await ids(book.results("reader", count=2)) == ["b", "c"]
 
 
+async def test_a_loop_that_follows_a_break_starts_where_that_one_stopped(book, desk):
+    await desk.store("a", "b")
+    async for _ in book.results("reader"):
+        await desk.store(*map(str, range(70)))
+        break
+    assert await ids(book.results("reader", count=3)) == ["a", "b", "0"]
+
+
 async def test_a_slow_reader_gets_nothing_twice(book, desk, monkeypatch):
     monkeypatch.setattr(feeds, "_ACK_WAIT_S", 2)
     monkeypatch.setattr(feeds, "_HOLD_S", 0.05)
