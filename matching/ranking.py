@@ -18,6 +18,8 @@ CLOSENESS_IN_ORDER = 0.5
 CONTRAST_IN_LEVEL = 0.35
 STRETCH = 2.0  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
+# A taught example is an exception to the cards: it must win its paraphrases, and only those.
+TAUGHT_REACH, TAUGHT_BOOST = 0.55, 0.5
 # With no content word, or only one, a text may be routed but says too little to be sure of.
 CEILINGS = (0.38, 0.48)
 
@@ -56,6 +58,7 @@ class Ranking:
         self._topics = topics
         self._bonus = (tuning.few_texts_bonus / np.sqrt(topics.sizes)).astype(np.float32)
         self._bonus[: topics.contrasted] = self._bonus[: topics.contrasted].min(initial=1)
+        self._bonus[topics.first_taught :] = 0
 
         self._floors = [tuning.lenient_floor] * len(topics.all)
         self._levels_with_contrast = 0
@@ -101,6 +104,8 @@ class Ranking:
         So it only orders its own, and its winner meets the rest with the closeness of the closest.
         """
         strength: Numbers = evidence.closeness + self._bonus
+        if len(taught := strength[self._topics.first_taught :]):
+            taught += TAUGHT_BOOST * np.maximum(taught - TAUGHT_REACH, 0)
         if allowed:
             strength[allowed.barred] = _OUT
         own = strength[: self._topics.contrasted]

@@ -26,6 +26,7 @@ class Topic:
     agents: list[str] = field(default_factory=list)
     texts: dict[str, bool] = field(default_factory=dict)  # text: whether it is an example
     counts_towards: list["Topic"] = field(default_factory=list)  # the best of these skills
+    taught: bool = False
 
     @property
     def has_examples(self) -> bool:
@@ -46,8 +47,9 @@ class Topics:
         rich |= {topic for topic in found if not rich.isdisjoint(topic.counts_towards)}
         if sum(len(topic.texts) for topic in rich) > MAX_CONTRASTED_TEXTS:
             rich = set()
-        self.all = sorted(found, key=lambda topic: topic not in rich)
+        self.all = sorted(found, key=lambda topic: (topic not in rich, topic.taught))
         self.contrasted = len(rich)
+        self.first_taught = sum(not topic.taught for topic in found)
         self.sizes = np.array([len(topic.texts) for topic in self.all], np.intp)
         place = {topic: at for at, topic in enumerate(self.all)}
         self.counts_towards = [[place[one] for one in topic.counts_towards] for topic in self.all]
@@ -100,7 +102,8 @@ def _read_cards(agents: list[Agent], taught: Mapping[str, Sequence[str]]) -> lis
         others += [Topic("", card, names, texts, own) for texts in about]
         for name in names:
             lessons = sorted({passages_of(text)[0] for text in taught.get(name, ())})
-            others += [Topic("", card, [name], _texts([one], examples=True)) for one in lessons]
+            for lesson in lessons:
+                others.append(Topic("", card, [name], _texts([lesson], examples=True), taught=True))
     for topic, cards in offering.items():
         topic.cards = frozenset(cards)
         topic.texts = topic.texts or {"skill": False}  # its id has no letter or digit

@@ -1,0 +1,93 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import try_to_load_from_cache
+
+from routebook.matching.matcher import Matcher
+from routebook.matching.model import DEFAULT_MODEL, ModelUnavailable, load_model
+from tests.matching.registries import DESK, KOREAN, agent
+
+
+def python(code, **variables):
+    command, environment = [sys.executable, "-c", code], os.environ | variables
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+
+
+@pytest.fixture
+def dead_hub():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{deaf.getsockname()[1]}"
+
+
+@pytest.fixture
+def encoded(model, monkeypatch):
+    texts, encode = [], model.encode
+    monkeypatch.setattr(model, "encode", lambda text: texts.append(text) or encode(text))
+    return texts
+
+
+def test_words_alone_import_no_model_library():
+    code = """
+import sys
+from routebook.matching.matcher import Matcher
+from routebook.matching.model import load_model
+name = Matcher([], load_model("none")).name
+print(name, {"onnxruntime", "tokenizers", "huggingface_hub"} & set(sys.modules))
+"""
+    assert python(code).stdout == "words/1 set()\n"
+
+
+LOAD = """
+from routebook.matching.model import ModelUnavailable, load_model
+try:
+    print(load_model("default").name)
+except ModelUnavailable as error:
+    print(error)
+"""
+
+
+def test_an_unreachable_hub_is_one_line(dead_hub, tmp_path):
+    done = python(LOAD, HF_ENDPOINT=dead_hub, HF_HUB_CACHE=str(tmp_path), NO_PROXY="127.0.0.1")
+    assert done.stdout.startswith(f"the sentence model {DEFAULT_MODEL} is unavailable: ")
+    assert (done.stdout.count("\n"), done.stderr) == (1, "")
+
+
+def test_a_cached_model_needs_no_hub(model, dead_hub):
+    assert python(LOAD, HF_ENDPOINT=dead_hub, NO_PROXY="127.0.0.1").stdout == f"{DEFAULT_MODEL}\n"
+
+
+def test_a_folder_is_named_by_its_weights(model, tmp_path):
+    for name in ("tokenizer.json", "onnx/model_quantized.onnx"):
+        shutil.copy(try_to_load_from_cache(DEFAULT_MODEL, name), tmp_path)
+    local = load_model(str(tmp_path))
+    assert Matcher([], local).name.startswith("words/1+sha256:")
+    assert (local.encode("a parcel") == model.encode("a parcel")).all()
+
+
+def test_a_folder_without_a_model_says_what_it_needs(tmp_path):
+    with pytest.raises(ModelUnavailable, match=r"a folder with tokenizer\.json and model\.onnx"):
+        load_model(str(tmp_path))
+    for name in ("tokenizer.json", "model.onnx"):
+        (tmp_path / name).write_text("not a model")
+    with pytest.raises(ModelUnavailable):
+        load_model(str(tmp_path))
+
+
+def test_a_new_revision_encodes_only_new_texts(model, encoded):
+    Matcher(DESK, model)
+    encoded.clear()
+    Matcher([*DESK, agent("legal", "Reviews contracts")], model)
+    assert encoded == ["legal: Reviews contracts"]
+
+
+def test_the_model_is_skipped_where_words_decide_or_it_cannot_read(model, encoded):
+    matcher = Matcher(DESK + KOREAN, model)
+    encoded.clear()
+    texts = ["I was charged twice this month", "서버 접속이 안 돼요", "my package has not arrived"]
+    matcher.match_many(texts, [None] * 3)
+    assert encoded == texts[2:]
