@@ -146,7 +146,8 @@ def _ranked(
     Composites that the strategy set give the order. If it set none, its order gives the composites.
     """
     given = [(agent.uri, agent.composite) for agent in candidates]
-    kept = [entry for entry in before if entry in given]
+    untouched = set(given)
+    kept = [entry for entry in before if entry in untouched]
     reordered = len(kept) == len(given) and kept != given
     if reordered or all(composite is None for _, composite in given):
         return _by_place(candidates)

@@ -16,7 +16,7 @@ from routebook.schemas.tasks import text_of
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.ledger import Ledger
 from routebook.services.coordinator.matchers import Matchers
-from routebook.services.coordinator.strategies import consult
+from routebook.services.coordinator.strategies import Strategies
 from routebook.services.coordinator.tiebreaker import Judge
 
 _MATCH_BATCH = 64
@@ -35,6 +35,7 @@ class Observers:
     ) -> None:
         self._ledger, self._keys, self._contents = ledger, keys, contents
         self._matchers, self._judge, self._group = matchers, judge, group
+        self._strategies = Strategies(ledger.bus)
         self._unmatched: deque[tuple[str, WantMatch, int]] = deque()
         self._has_work = asyncio.Event()
         self._has_room = asyncio.Event()
@@ -80,7 +81,7 @@ class Observers:
         if isinstance(want, WantVerdict):
             answer, words = await self._judge.ask(want, task, route, registry)
         else:
-            answer, words = await consult(bus, want, task_id, task, route, registry)
+            answer, words = await self._strategies.consult(want, task_id, task, route, registry)
         # Stored before the log names them, so that a later leader can still publish the Decision.
         if words and task_id in state.tasks:
             data = words.encode(errors="replace")

@@ -1,6 +1,7 @@
 """Asks a route's custom strategy. Whatever happens, the outcome is Advice."""
 
 import asyncio
+from collections import defaultdict
 
 import msgspec
 
@@ -18,11 +19,36 @@ from routebook.schemas.rules import ONE, Route, Tiebreaker
 from routebook.schemas.strategy import Answer, Candidate, Locate, Location, Question
 from routebook.services.coordinator.prompt import clip
 
+QUESTIONS_IN_FLIGHT = 64  # for each strategy
 
-async def consult(
+
+class Strategies:
+    """A burst of tasks waits its turn here, where the wait does not count against the strategy."""
+
+    def __init__(self, bus: Bus, in_flight: int = QUESTIONS_IN_FLIGHT) -> None:
+        self._bus = bus
+        self._slots = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(in_flight))
+        self._answered_at = defaultdict[str, float](float)
+
+    async def consult(
+        self, want: WantAdvice, task_id: str, task: Task, route: Route, registry: Registry
+    ) -> tuple[Advice, str]:
+        """The advice, and the strategy's reasoning or the cause of its failure."""
+        name, now = want.strategy, asyncio.get_running_loop().time
+        arrived = now()
+        async with self._slots[name]:
+            silent_s = now() - max(arrived, self._answered_at[name])
+            if silent_s * 1000 >= route.strategy_timeout_ms:
+                return Advice(failure="timeout"), f"{name} is not answering the tasks ahead."
+            advice, words = await _ask(self._bus, want, task_id, task, route, registry)
+            if advice.failure != "timeout":
+                self._answered_at[name] = now()
+            return advice, words
+
+
+async def _ask(
     bus: Bus, want: WantAdvice, task_id: str, task: Task, route: Route, registry: Registry
 ) -> tuple[Advice, str]:
-    """The advice, and the strategy's reasoning or the cause of its failure."""
     name, timeout_s = want.strategy, route.strategy_timeout_ms / 1000
     question = _question(want, msgspec.structs.replace(task, id=task_id), route, registry)
     try:

@@ -3,8 +3,10 @@
 import asyncio
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
+from tests.support.scripted_agent import ScriptedAgent
 from tests.support.system import Process
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -52,3 +54,18 @@ async def test_support_desk(start_system, tmp_path, nats_url, namespace):
             lines = await printed(script("support_desk/tickets.py", *here))
     assert lines[::2] == shown("support_desk")
     assert "ANTHROPIC_API_KEY" in lines[7] and "overdue invoice" in lines[9]
+
+
+async def test_the_strategy_in_the_manual(start_system, tmp_path, nats_url, namespace):
+    page = (EXAMPLES.parent / "docs/strategies.md").read_text()
+    program, route = (re.search(f"(?s)```{kind}\n(.*?)```", page)[1] for kind in ("python", "toml"))
+    (tmp_path / "manual.py").write_text(program)
+    async with ScriptedAgent("either", skills=["accounts"]) as agent:
+        book = await start_system(route)
+        await book.add_agent("billing", agent.url)
+        await book.add_agent("technical", agent.url, cost_class="low")
+        with script(tmp_path / "manual.py", tmp_path, nats_url, namespace) as strategy:
+            await asyncio.to_thread(strategy.wait_for, "^ready")
+            ask = partial(book.ask, "Locked out", route="customers", required_skills=["accounts"])
+            assert (await ask()).agent == "technical"
+            assert (await ask(context={"overdue": True})).agent == "billing"

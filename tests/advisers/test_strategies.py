@@ -1,4 +1,4 @@
-"""`decide`, `consult` and a StrategyServer together, over a real NATS server."""
+"""`decide`, `Strategies` and a StrategyServer together, over a real NATS server."""
 
 import asyncio
 from dataclasses import replace
@@ -13,7 +13,7 @@ from routebook.routing.decide import WantVerdict
 from routebook.schemas.choices import Advice, Tokens
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Tiebreaker
-from routebook.services.coordinator.strategies import consult
+from routebook.services.coordinator.strategies import Strategies
 from tests.routing.worlds import agent, choose, world
 
 X = {"x": 9000}
@@ -53,10 +53,11 @@ def serving(nats_url, namespace):
     return serving
 
 
-async def routed(bus, state=None, fits=X, task=TASK):
+async def routed(bus, state=None, fits=X, task=TASK, strategies=None):
     state = state or desk()
     route = state.registry.routes["default"]
-    advice, words = await consult(bus, choose(state, fits), "t", task, route, state.registry)
+    consult = (strategies or Strategies(bus)).consult
+    advice, words = await consult(choose(state, fits), "t", task, route, state.registry)
     return SimpleNamespace(choice=choose(state, fits, advice=advice), advice=advice, words=words)
 
 
@@ -248,6 +249,36 @@ async def test_a_slow_strategy_is_given_up_and_cancelled(route):
             await asyncio.Future()
 
     assert (await route(Stuck(), desk(strategy_timeout_ms=100))).choice.cause == "timeout"
+
+
+async def test_a_burst_waits_its_turn_while_the_strategy_answers(bus, serving):
+    in_hand, most = set(), []
+
+    class Counting(CoordinatorStrategy):
+        async def decide(self, task, *_):
+            in_hand.add(task)
+            most.append(len(in_hand))
+            await bus.connection.flush()
+            in_hand.remove(task)
+
+    strategies = Strategies(bus, in_flight=2)
+    async with serving(Counting()):
+        burst = (routed(bus, task=Task(f"t{n}"), strategies=strategies) for n in range(30))
+        assert {outcome.choice.method for outcome in await asyncio.gather(*burst)} == {"strategy"}
+    assert max(most) <= 2
+
+
+async def test_a_silent_strategy_does_not_make_a_burst_wait_out_each_timeout(bus):
+    asked = []
+
+    async def ignore(question):
+        asked.append(question)
+
+    strategies, state = Strategies(bus, in_flight=1), desk(strategy_timeout_ms=100)
+    async with bus.listening(bus.names.strategy("s"), ignore):
+        burst = (routed(bus, state, strategies=strategies) for _ in range(50))
+        assert {outcome.choice.cause for outcome in await asyncio.gather(*burst)} == {"timeout"}
+    assert len(asked) < 5
 
 
 @pytest.mark.parametrize("reply", [b"", b"[1]", b'{"ranking": 3}', b'{"reasoning": "\xff"}'])
