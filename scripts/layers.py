@@ -40,6 +40,8 @@ def breaches(root: Path) -> Iterator[str]:
     for layer, allowed in MAY_IMPORT.items():
         for file in sorted((root / layer).rglob("*.py")):
             path = file.relative_to(root)
+            if path == Path("api/__main__.py"):  # `python -m routebook`, which nothing imports
+                continue
             package = ".".join(["routebook", *path.parent.parts[layer == "api" :]])
             for line, name in imports(file, package):
                 if (other := layer_of(name)) not in {None, layer, *allowed}:
