@@ -5,9 +5,11 @@ A request that fails is answered with `{"error": {"code": ..., "message": ...}}`
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from routebook.schemas.agents import Agent
+from routebook.schemas.messages import Decision
+from routebook.schemas.subjects import DEFAULT_ROUTE
 from routebook.schemas.rules import Matching, Route, Rules, Storage
 
 
@@ -101,6 +103,22 @@ class SystemStatus(Struct, frozen=True, kw_only=True):
     agents: list[AgentStatus]
     stored_bytes: int
     accepting: bool  # False: there is no room for new tasks
+
+
+class Preview(Command, frozen=True):
+    """Asks where a task would go, without sending it."""
+
+    task: Raw
+    route: str = DEFAULT_ROUTE
+
+
+class Previewed(Struct, frozen=True, kw_only=True):
+    decision: Decision  # with no strategy or LLM asked
+    text_fits: dict[str, float]  # this and the next are by agent
+    rejected: dict[str, str]
+    weights: dict[str, float]
+    would_ask_strategy: str | None
+    would_ask_llm: list[str]  # the agents that it would be shown
 
 
 class TakeCheckpoint(Command, frozen=True):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -26,6 +27,7 @@ from routebook.services.coordinator.health import Health
 from routebook.services.coordinator.ledger import Ledger
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.notary import Notary
+from routebook.services.coordinator.preview import preview
 from routebook.services.coordinator.status import agent_status, system_status
 
 _REMARK_CHARS = 2_000
@@ -57,6 +59,7 @@ class Control:
             "pause": (control.Switch, self._pause),
             "resume": (control.Switch, self._resume),
             "status": (control.Command, self._status),
+            "preview": (control.Preview, partial(preview, self._state, keys, matchers)),
             "checkpoint": (control.TakeCheckpoint, self._checkpoint),
             "keys": (control.AskKeys, self._content_keys),
         }

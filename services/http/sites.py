@@ -2,6 +2,7 @@
 
 from routebook.log.bus import Bus
 from routebook.services.front_door.site import FrontDoor
+from routebook.services.console.site import Console
 from routebook.services.http.health import Health
 from routebook.services.http.host import Site
 from routebook.services.http.metrics import Metrics
@@ -15,4 +16,5 @@ def all_sites(bus: Bus) -> list[Site]:
         Health(bus),
         Metrics(bus, mirror),
         FrontDoor(bus, mirror),
+        Console(bus),
     ]

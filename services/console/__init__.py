@@ -1,0 +1,1 @@
+"""The console's pages, and the audit report that shares their views."""

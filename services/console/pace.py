@@ -1,0 +1,40 @@
+"""Long work in short slices, because a coordinator may share the event loop."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from time import perf_counter
+
+from routebook.replay.sources import LiveLog
+
+_SLICE_S = 0.003
+_PAGE_BYTES = 64 * 1024
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._resumed = perf_counter()
+
+    async def breathe(self, rest: float = 0) -> None:
+        """After each slice, leaves the loop to others for `rest` times a slice's length."""
+        if (worked_s := perf_counter() - self._resumed) > _SLICE_S:
+            await asyncio.sleep(rest * min(worked_s, 10 * _SLICE_S))
+            self._resumed = perf_counter()
+
+
+class PacedLog(LiveLog):
+    """The live log in pages so small that a walk over it holds up nobody."""
+
+    async def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
+        pace, size_bytes = Pace(), 0
+        small: list[bytes] = []
+        async with aclosing(super().pages(after)) as pages:
+            async for page in pages:
+                for data in page:
+                    small.append(data)
+                    if (size_bytes := size_bytes + len(data)) > _PAGE_BYTES:
+                        yield small
+                        small, size_bytes = [], 0
+                        await pace.breathe()
+        if small:
+            yield small

@@ -1,0 +1,44 @@
+"""The history of the configuration, from events that are met in any order."""
+
+from typing import get_args
+
+from routebook.replay.history import Revision, changes_between
+from routebook.replay.wording import moment
+from routebook.routing.fold import fold
+from routebook.routing.state import State
+from routebook.schemas.events import AgentRegistered, Change, Event, LeaderChanged, Revised, RouteSet
+from routebook.services.console.pace import Pace
+
+
+class Revisions:
+    EVENTS = frozenset((*get_args(Change), Revised, LeaderChanged))
+
+    def __init__(self) -> None:
+        self._events: dict[tuple[int, int], Event] = {}
+        self.names: dict[str, set[str]] = {"agent": set(), "route": set()}
+
+    def take(self, position: int, index: int, event: Event) -> None:
+        if isinstance(event, AgentRegistered):
+            self.names["agent"].add(event.agent.name)
+        elif isinstance(event, RouteSet):
+            self.names["route"].add(event.route.name)
+        self._events[position, index] = event
+
+    def numbers(self) -> list[int]:
+        """Newest first."""
+        found = (event.revision for event in self._events.values() if isinstance(event, Revised))
+        return sorted(found, reverse=True)
+
+    async def describe(self, wanted: list[int]) -> list[Revision]:
+        """Newest first. Until the first revision has been met, their changes cannot be told."""
+        state, pace, described = State(), Pace(), []
+        for (position, _), event in sorted(self._events.items()):
+            before = state.registry
+            fold(state, event)
+            if isinstance(event, Revised) and event.revision in wanted:
+                known = state.registry.revision == event.revision
+                changes = changes_between(before, state.registry) if known else []
+                when = event.revision, moment(event.at), position
+                described.append(Revision(*when, event.by, event.message, 0, changes))
+            await pace.breathe()
+        return described[::-1]
