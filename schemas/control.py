@@ -9,8 +9,8 @@ from msgspec import Raw, Struct
 
 from routebook.schemas.agents import Agent
 from routebook.schemas.messages import Decision
-from routebook.schemas.subjects import DEFAULT_ROUTE
 from routebook.schemas.rules import Matching, Route, Rules, Storage
+from routebook.schemas.subjects import DEFAULT_ROUTE
 
 
 class Command(Struct, frozen=True, forbid_unknown_fields=True):

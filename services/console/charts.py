@@ -1,7 +1,5 @@
 """The geometry of stacked bars over time. Lengths are percentages, so a chart fits any width."""
 
-from math import floor, log10
-
 import numpy as np
 from msgspec import Struct
 
@@ -14,6 +12,7 @@ _TICK_STEPS_MS = tuple(
     n * 1_000 for n in (5, 15, 30, 60, 120, 300, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400)
 )
 _MOST_TICKS = 5
+_ROUND = (2, 4, 6, 8, 10, 12, 16, 20, 30, 40, 60, 80, 100)
 _LEAST_HEIGHT = 1.2  # so that one failure shows beside ten thousand successes
 
 # tone: its name in a legend, and the statuses that have it
@@ -97,8 +96,8 @@ def _chart(traffic: Traffic, series: list[Series]) -> Chart:
 
 def _round_up(number: int) -> int:
     """To a round number whose half is whole."""
-    unit = 10 ** max(0, floor(log10(max(1, number))) - 1)
-    return next(n * unit for n in (2, 4, 6, 8, 10, 12, 16, 20, 30, 40, 60, 80, 100) if n * unit >= number)
+    unit: int = 10 ** max(0, len(str(number)) - 2)
+    return next(n * unit for n in _ROUND if n * unit >= number)
 
 
 def _ticks(start_ms: int, span_ms: int) -> list[tuple[float, str]]:

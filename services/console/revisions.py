@@ -6,7 +6,14 @@ from routebook.replay.history import Revision, changes_between
 from routebook.replay.wording import moment
 from routebook.routing.fold import fold
 from routebook.routing.state import State
-from routebook.schemas.events import AgentRegistered, Change, Event, LeaderChanged, Revised, RouteSet
+from routebook.schemas.events import (
+    AgentRegistered,
+    Change,
+    Event,
+    LeaderChanged,
+    Revised,
+    RouteSet,
+)
 from routebook.services.console.pace import Pace
 
 

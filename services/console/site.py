@@ -1,4 +1,4 @@
-"""The console's routes. Each page reads the table, the log or the coordinator, and writes nothing."""
+"""The console's routes. A page reads the table, the log or the coordinator, and writes nothing."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -37,7 +37,12 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",  # a browser's cache would outlive an erasure
 }
-_ASSETS = {"views.css": "text/css", "console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_ASSETS = {
+    "views.css": "text/css",
+    "console.css": "text/css",
+    "console.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
 _MINUTE_MS = 60_000
 _RECENT_MS = (_MINUTE_MS, 5 * _MINUTE_MS, 15 * _MINUTE_MS, 60 * _MINUTE_MS)
 _STATUS_S, _PREVIEW_S = 2, 30

@@ -98,4 +98,5 @@ async def measure(table: TaskTable, query: Query, since_ms: int, until_ms: int) 
 def _quantile_ms(durations: Column, share: float) -> int | None:
     if not (count := durations.sum()):
         return None
-    return round(np.expm1(np.searchsorted(durations.cumsum(), share * count) * _DURATION_BASE))
+    place = np.searchsorted(durations.cumsum(), share * count)
+    return round(float(np.expm1(place * _DURATION_BASE)))

@@ -29,10 +29,11 @@ async def preview(state: State, keys: Keys, matchers: Matchers, asked: Preview) 
         raise InvalidInput(f"the task is over the limit of {limits.MESSAGE_BYTES:,} bytes")
     task, registry = parse_task(bytes(asked.task)), state.registry
     _check_route(registry, asked.route)
-    task_id, conversation = task.id or "", task.conversation and keys.conversation(task.conversation)
+    task_id = task.id or ""
+    conversation = task.conversation and keys.conversation(task.conversation)
     request = request_of(task, asked.route, registry, conversation)
 
-    observed, strategy, tied = Observations(), None, None
+    observed, strategy = Observations(), None
     while not isinstance(outcome := decide(state, task_id, request, observed), Choice):
         match outcome:
             case WantMatch(allowed=allowed):
@@ -41,7 +42,8 @@ async def preview(state: State, keys: Keys, matchers: Matchers, asked: Preview) 
                 if state.registry is not registry:
                     raise Refused("the configuration changed meanwhile; try again")
                 observed = replace(observed, match=match)
-            case WantAdvice(strategy=strategy):
+            case WantAdvice():
+                strategy = outcome.strategy
                 observed = replace(observed, advice=Advice(failure=_NOT_ASKED))
             case WantVerdict(among=tied):
                 observed = replace(observed, verdict=Verdict(tied, failure=_NOT_ASKED))
@@ -57,7 +59,7 @@ async def preview(state: State, keys: Keys, matchers: Matchers, asked: Preview) 
         rejected=dict(choice.rejected),
         weights={name: weight / ONE for name, weight in weights.items()},
         would_ask_strategy=strategy,
-        would_ask_llm=list(tied or ()),
+        would_ask_llm=list(observed.verdict.among) if observed.verdict else [],
     )
 
 
