@@ -95,8 +95,7 @@ async def verify(
     checkpoints
         A file of one or more checkpoints, kept earlier. It exposes a rewritten or shortened log.
     """
-    trusted = None if key is None else _read_key(key)
-    kept = [each for path in checkpoints or () for each in _parse_checkpoints(path, _read(path))]
+    trusted, kept = read_trusted(key, checkpoints)
     async with open_source(file, nats) as source, reading(source, "Verifying") as progress:
         report = await verifying.verify(source, key=trusted, checkpoints=kept, progress=progress)
     if json:
@@ -108,6 +107,12 @@ async def verify(
         print_problems(report.problems)
         print_caveats(report.caveats)
     return 0 if report.ok else 1
+
+
+def read_trusted(key: str | None, files: list[Path] | None) -> tuple[str | None, list[Checkpoint]]:
+    """What --key and --checkpoint give."""
+    trusted = None if key is None else _read_key(key)
+    return trusted, [each for path in files or () for each in _parse_checkpoints(path, _read(path))]
 
 
 def _read_key(given: str) -> str:

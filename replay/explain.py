@@ -13,7 +13,7 @@ from routebook.replay.differences import NONSENSE, Difference, differences
 from routebook.replay.runner_up import RunnerUp, runner_up, shown_name
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.timeline import TaskEvent, in_words
-from routebook.replay.walk import Problem, Progress, Walk, Watcher
+from routebook.replay.walk import Problem, Progress, Walk, Watcher, together
 from routebook.replay.wording import count, fraction, listing, moment
 from routebook.routing.decisions import REASONS, decision_of, note_of
 from routebook.routing.discover import share_fits
@@ -81,6 +81,28 @@ async def explain(source: Source, task_id: str, progress: Progress | None = None
     return story
 
 
+async def explain_each(
+    source: Source, task_ids: list[str], progress: Progress | None = None
+) -> list[Explanation]:
+    """A file is read once for them all."""
+    if isinstance(source, LiveLog) or not task_ids:
+        return [await explain(source, task_id) for task_id in task_ids]
+    walk = await Walk.begin(source)
+    stories = {task_id: _Story(walk, task_id) for task_id in task_ids}
+
+    def on_event(event: TaskEvent) -> None:
+        if story := stories.get(event.task):
+            story.on_event(event)
+
+    watchers = together(*({events.DispatcherLeft: s.on_dispatcher_left} for s in stories.values()))
+    await walk.run(watchers | dict.fromkeys(get_args(TaskEvent), on_event), progress=progress)
+    told = [story.conclude() for story in stories.values()]
+    for each in told:
+        if not each.timeline and not each.problems:
+            raise no_such_task(each.task_id)
+    return told
+
+
 class _Story:
     def __init__(self, walk: Walk, task_id: str) -> None:
         self._walk, self._state, self._task_id = walk, walk.state, task_id
@@ -90,10 +112,13 @@ class _Story:
         self._ended_at_event: int | None = None
 
     async def read(self, progress: Progress | None) -> Explanation:
-        walk, told = self._walk, self._told
-        watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), self._on_event)
-        watchers[events.DispatcherLeft] = self._on_dispatcher_left
+        watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), self.on_event)
+        watchers[events.DispatcherLeft] = self.on_dispatcher_left
         await self._content.run(watchers, progress, self._has_read_enough)
+        return self.conclude()
+
+    def conclude(self) -> Explanation:
+        walk, told = self._walk, self._told
         told.erased |= self._content.counts.erased > 0
         if told.erased:
             told.text = None
@@ -115,7 +140,7 @@ class _Story:
         live = isinstance(walk.source, LiveLog)
         return live and ended is not None and walk.events > ended + _AFTERMATH_EVENTS
 
-    def _on_event(self, event: TaskEvent) -> None:
+    def on_event(self, event: TaskEvent) -> None:
         if event.task != self._task_id:
             return
         told, has_content = self._told, self._walk.source.has_content
@@ -136,7 +161,7 @@ class _Story:
                 told.erased = True
                 self._content.on_erased(event)
 
-    def _on_dispatcher_left(self, event: events.DispatcherLeft) -> None:
+    def on_dispatcher_left(self, event: events.DispatcherLeft) -> None:
         task = self._state.tasks.get(self._task_id)
         if task and task.holder == event.dispatcher:
             self._add_step(event, f"Dispatcher {event.dispatcher} was lost, and may have sent it")

@@ -8,7 +8,7 @@ from time import monotonic
 
 from routebook.log.batches import decode_batch
 from routebook.log.bus import Bus, Stored, persist
-from routebook.log.reader import follow, scan
+from routebook.log.reader import follow
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import Decided, Erased, Finished, Received, Wiped
 from routebook.schemas.limits import MIB
@@ -80,7 +80,7 @@ class Follower:
         span = _FIRST_SPAN
         while self._unread:
             after = max(0, self._unread - span)
-            stretch, size_bytes = await persist(partial(self._read_stretch, after))
+            stretch, size_bytes = await self._read_stretch(after)
             self.table.prepend(stretch)
             self.table.cut()
             self._unread = after
@@ -88,7 +88,7 @@ class Follower:
 
     async def _read_stretch(self, after: int) -> tuple[Stretch, int]:
         stretch, size_bytes, pace = Stretch(self.table.codes), 0, Pace()
-        async with aclosing(scan(self._bus, self._stream, after)) as pages:
+        async with aclosing(follow(self._bus, self._stream, after)) as pages:
             async for page in pages:
                 for stored in page:
                     if stored.sequence <= self._unread:
@@ -103,7 +103,7 @@ class Follower:
         """Returns how many tasks the batch received."""
         received = 0
         try:
-            for index, event in enumerate(decode_batch(stored.sequence, stored.data).events):
+            for event in decode_batch(stored.sequence, stored.data).events:
                 kind = type(event)
                 if kind is Received or kind is Decided or kind is Finished:
                     stretch.take(event)
@@ -111,7 +111,7 @@ class Follower:
                 elif kind is Erased or kind is Wiped:
                     self._on_erasure()
                 elif kind in Revisions.EVENTS:
-                    self.revisions.take(stored.sequence, index, event)
+                    self.revisions.take(stored.sequence, event)
         except (DamagedLog, OverflowError):
             self.damage = f"Position {stored.sequence} of the log cannot be read."
         return received

@@ -1,5 +1,6 @@
 """The history of the configuration, from events that are met in any order."""
 
+from operator import itemgetter
 from typing import get_args
 
 from routebook.replay.history import Revision, changes_between
@@ -21,25 +22,25 @@ class Revisions:
     EVENTS = frozenset((*get_args(Change), Revised, LeaderChanged))
 
     def __init__(self) -> None:
-        self._events: dict[tuple[int, int], Event] = {}
+        self._events: list[tuple[int, Event]] = []  # each with its position
         self.names: dict[str, set[str]] = {"agent": set(), "route": set()}
 
-    def take(self, position: int, index: int, event: Event) -> None:
+    def take(self, position: int, event: Event) -> None:
         if isinstance(event, AgentRegistered):
             self.names["agent"].add(event.agent.name)
         elif isinstance(event, RouteSet):
             self.names["route"].add(event.route.name)
-        self._events[position, index] = event
+        self._events.append((position, event))
 
     def numbers(self) -> list[int]:
         """Newest first."""
-        found = (event.revision for event in self._events.values() if isinstance(event, Revised))
+        found = (event.revision for _, event in self._events if isinstance(event, Revised))
         return sorted(found, reverse=True)
 
     async def describe(self, wanted: list[int]) -> list[Revision]:
         """Newest first. Until the first revision has been met, their changes cannot be told."""
         state, pace, described = State(), Pace(), []
-        for (position, _), event in sorted(self._events.items()):
+        for position, event in sorted(self._events, key=itemgetter(0)):
             before = state.registry
             fold(state, event)
             if isinstance(event, Revised) and event.revision in wanted:

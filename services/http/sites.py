@@ -1,8 +1,8 @@
 """What `up --http` serves."""
 
 from routebook.log.bus import Bus
-from routebook.services.front_door.site import FrontDoor
 from routebook.services.console.site import Console
+from routebook.services.front_door.site import FrontDoor
 from routebook.services.http.health import Health
 from routebook.services.http.host import Site
 from routebook.services.http.metrics import Metrics
