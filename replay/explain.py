@@ -13,7 +13,7 @@ from routebook.replay.differences import NONSENSE, Difference, differences
 from routebook.replay.runner_up import RunnerUp, runner_up, shown_name
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.timeline import TaskEvent, in_words
-from routebook.replay.walk import Problem, Progress, Walk, Watcher, together
+from routebook.replay.walk import Problem, Progress, Walk, Watcher
 from routebook.replay.wording import count, fraction, listing, moment
 from routebook.routing.decisions import REASONS, decision_of, note_of
 from routebook.routing.discover import share_fits
@@ -94,8 +94,12 @@ async def explain_each(
         if story := stories.get(event.task):
             story.on_event(event)
 
-    watchers = together(*({events.DispatcherLeft: s.on_dispatcher_left} for s in stories.values()))
-    await walk.run(watchers | dict.fromkeys(get_args(TaskEvent), on_event), progress=progress)
+    def on_dispatcher_left(event: events.DispatcherLeft) -> None:
+        for story in stories.values():
+            story.on_dispatcher_left(event)
+
+    watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), on_event)
+    await walk.run(watchers | {events.DispatcherLeft: on_dispatcher_left}, progress=progress)
     told = [story.conclude() for story in stories.values()]
     for each in told:
         if not each.timeline and not each.problems:
