@@ -8,6 +8,7 @@ a whole command in a process of its own, start-up included.
 
 import argparse
 import asyncio
+import json
 import os
 import random
 import signal
@@ -84,8 +85,19 @@ async def write_log(url, keys, decisions):
             for each in ids:
                 scribe.finish(each, "failed" if chance.random() < 0.03 else "completed")
             scribe.commit()
-        scribe.sign()
         await scribe.publish(bus)
+        await end_with_a_duplicate(scribe, bus)
+
+
+async def end_with_a_duplicate(scribe, bus):
+    """A coordinator knows its task stream by the time of the last message that the log has read."""
+    data = json.dumps({"id": task_id(0), "text": "Once more"}).encode()
+    stored = await bus.get(bus.names.task_stream, await bus.publish(bus.names.tasks(), data))
+    scribe.now = stored.time_ms
+    scribe.send_bytes(task_id(0), data)
+    scribe.outbox.clear()
+    scribe.sign()
+    await scribe.publish(bus)
 
 
 def report(label, process, seconds, decisions=None):
@@ -107,7 +119,7 @@ def measure(label, words, decisions=None):
 def start_coordinator(url, keys):
     words = [*ROUTEBOOK, "up", "--only", "coordinator", "--nats", url, "--keys", keys]
     process = subprocess.Popen(
-        words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd=keys.parent
+        words, stdout=subprocess.PIPE, cwd=keys.parent
     )
     if not any(line.startswith(b"ready") for line in process.stdout):
         sys.exit("the coordinator did not start")
