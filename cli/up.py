@@ -50,9 +50,9 @@ def up(
     routebook up --http 127.0.0.1:8080
     routebook up --nats nats://broker:4222 --only dispatcher
 
-    Given a URL, it starts no server. A second coordinator stands by, and takes over if the first
-    falls silent. It prints a line that starts with "ready" once it is. Ctrl-C lets running calls
-    finish or hands them on; a second Ctrl-C stops at once.
+    Given a URL, it starts no server. A second coordinator stands by.
+    It prints a line that starts with "ready" once it is.
+    Ctrl-C finishes or hands on running calls; a second one stops at once.
 
     Parameters
     ----------

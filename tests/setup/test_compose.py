@@ -3,6 +3,7 @@ import stat
 import subprocess
 from contextlib import ExitStack
 
+import httpx
 import pytest
 
 from tests.setup.local_compose import ROOT, LocalCompose
@@ -19,7 +20,6 @@ def test_the_compose_file_gives_a_working_system(tmp_path, profile):
 
     with ExitStack() as stack:
         compose = LocalCompose(tmp_path, secrets | {"COMPOSE_PROFILES": profile}, stack)
-        del compose.services["console"]
         compose.up()
 
         def run_as(role, *words):
@@ -38,6 +38,10 @@ def test_the_compose_file_gives_a_working_system(tmp_path, profile):
 
         assert wait_until(whole, timeout_s=90)["durability"]["sync"] == "always"
         assert run_as("producer", "send", "DNS resolution fails")["agent"] == "connectivity"
+        console = f"http://127.0.0.1:{compose.ports['console', 8080]}/metrics"
+        bearer = {"Authorization": f"Bearer {secrets['ROUTEBOOK_HTTP_TOKEN']}"}
+        assert httpx.get(console, timeout=30).status_code == 401
+        assert httpx.get(console, headers=bearer, timeout=30).status_code == 200
         storage = run_as("operator", "config")["storage"]
         assert storage == ({"replicas": 3} if profile else {})
 

@@ -116,6 +116,18 @@ def test_every_field_has_a_key(struct):
     assert fields - {"name", "card", "access", "version"} == set(TABLE_OF[struct].model_fields)
 
 
+def test_the_manual_has_every_key_and_the_rules_as_they_are(load):
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    for table in TABLE_OF.values():
+        for name, field in table.model_fields.items():
+            assert f"`{field.alias or name}`" in manual
+    rows = re.findall(r"^\| (`.*?) \| (.*?) \|", manual.partition("## `[rules]`")[2], re.M)
+    keys, values = (
+        ", ".join(column).replace("`", "").split(", ") for column in zip(*rows, strict=True)
+    )
+    assert load("[rules]\n" + "\n".join(map("{} = {}".format, keys, values))).rules == Rules()
+
+
 def test_the_printed_configuration_loads_back(load):
     config = load(FULL)
     in_force = Settings(config.matcher, config.storage, config.rules)

@@ -10,7 +10,10 @@ import stat
 import nats
 import pytest
 
+import routebook
+from tests.support.scripted_agent import ScriptedAgent, hang
 from tests.support.system import agents_toml, run_routebook, write_config
+from tests.support.waiting import eventually
 
 MARKER = "zebra-marker"
 
@@ -75,6 +78,49 @@ def test_a_killed_up_starts_again_and_keeps_the_newer_revision(start_up, config,
 
 def server_log(folder):
     return (folder / "routebook-data/nats/server.log").read_text()
+
+
+async def test_killing_the_coordinator_under_load_loses_and_doubles_nothing(
+    start_up, nats_url, namespace, tmp_path
+):
+    texts = [f"job {number}" for number in range(600)]
+    async with ScriptedAgent("worker") as agent:
+        config = write_config(tmp_path / "routebook.toml", agents_toml({"worker": agent.url}))
+        joining = "--nats", nats_url, "--namespace", namespace, "--only"
+        leader = start_up(*joining, "coordinator", "-c", config)
+        dispatcher = start_up(*joining, "dispatcher")
+        await asyncio.to_thread(leader.ready)
+        standby = start_up(*joining, "coordinator", "-c", config)
+        await asyncio.to_thread(standby.wait_for, "^ready: standby")
+        await asyncio.to_thread(dispatcher.ready)
+
+        async with routebook.connect(nats_url, namespace=namespace) as book:
+            asking = asyncio.gather(*(book.ask(text, agent="worker") for text in texts))
+            await eventually(lambda: len(agent.texts) > 50)
+            leader.kill()
+            assert len(agent.texts) < len(texts)
+            assert [result.text for result in await asking] == texts
+            assert (await book.replay()).ok
+        assert sorted(agent.texts) == sorted(texts)
+    async with await nats.connect(nats_url) as connection:
+        stored = await connection.jetstream().stream_info(f"{namespace.upper()}_RESULTS")
+        assert stored.state.messages == len(texts)
+
+
+async def test_a_second_signal_does_not_wait_for_a_silent_agent(start_up, tmp_path):
+    async with ScriptedAgent("silent", script=hang) as agent:
+        config = write_config(tmp_path / "routebook.toml", agents_toml({"silent": agent.url}))
+        up = start_up("-c", config, "--port", 0)
+        async with routebook.connect(await asyncio.to_thread(up.ready)) as book:
+            await book.publish("anything", agent="silent")
+        await eventually(lambda: agent.texts)
+        up.terminate()
+        await asyncio.to_thread(up.wait_for, "^stopping")
+        up.terminate()
+        assert await asyncio.to_thread(up.wait) == 0
+    assert "calls unanswered" not in up.output  # what it says once it has waited in full
+    assert "Traceback" not in up.output
+    assert "Server Exiting" in server_log(tmp_path)
 
 
 def test_a_token_guards_the_local_server(start_up, config):
