@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 import traceback
 from datetime import UTC, datetime
@@ -9,7 +10,7 @@ from datetime import UTC, datetime
 from routebook.cli.printing import one_line
 
 
-class _Formatter(logging.Formatter):
+class Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         # A library's arguments, and any exception's message, may quote a task or a secret.
         ours = record.name.startswith("routebook")
@@ -17,7 +18,7 @@ class _Formatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": record.getMessage() if ours else str(record.msg).partition("\n")[0],
+            "message": record.getMessage() if ours else _fixed_words(record),
         }
         if record.exc_info and (error := record.exc_info[1]):
             frames = traceback.extract_tb(error.__traceback__)[-1:]
@@ -32,8 +33,14 @@ class _Formatter(logging.Formatter):
         return json.dumps(entry)
 
 
+def _fixed_words(record: logging.LogRecord) -> str:
+    """Stops where a value may begin: asyncio, for one, writes a callback's arguments in."""
+    words = re.split(r"[^\w ]", record.msg)[0].strip() if isinstance(record.msg, str) else ""
+    return f"{words} ({record.filename}:{record.lineno})"
+
+
 def start_logging(level: int = logging.INFO) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
+    handler.setFormatter(Formatter())
     logging.basicConfig(level=logging.ERROR, handlers=[handler], force=True)
     logging.getLogger("routebook").setLevel(level)

@@ -22,6 +22,7 @@ from routebook.services.front_door.turns import (
     turn_id,
 )
 
+MOST_PARTS = 1_000
 _OPTIONS = ("required_skills", "preferred_skills", "trust_domain", "agent", "deadline", "context")
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -35,6 +36,8 @@ class Admission:
         """The id of the A2A task that the message belongs to, and that task so far."""
         if not 0 < len(message.get("messageId", "")) <= ID_CHARS:
             raise InvalidParamsError(f"message.messageId must have 1 to {ID_CHARS} characters")
+        if len(message["parts"]) > MOST_PARTS:
+            raise InvalidParamsError(f"the message has over {MOST_PARTS:,} parts; join some")
         named, context_id = message.get("taskId"), message.get("contextId", "")
         task_id = named or first_ids(message["messageId"], context_id)[0]
         try:
@@ -90,7 +93,7 @@ class Admission:
 
 
 def _content_of(message: Json) -> Json:
-    parts = message.get("parts") or []
+    parts = message["parts"]
     content: Json = {"parts": parts, "metadata": message.get("metadata")}
     if parts and parts[0].keys() == {"text"} and (parts[0]["text"] or len(parts) == 1):
         content |= {"text": parts[0]["text"], "parts": parts[1:]}
@@ -102,7 +105,8 @@ def _checked(options: object) -> Json:
         return {}
     if type(options) is not dict:
         raise InvalidParamsError("metadata.routebook must be an object")
-    for name in options.keys() - _OPTIONS:
+    if unknown := options.keys() - _OPTIONS:
+        name = min(unknown)
         nearest = get_close_matches(name[:60], _OPTIONS, n=1)
         mend = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(_OPTIONS)}"
         raise InvalidParamsError(f"metadata.routebook has no field {name[:60]!r}; {mend}")

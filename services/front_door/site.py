@@ -3,6 +3,8 @@
 import asyncio
 import codecs
 import json
+import logging
+import re
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import aclosing
 from typing import Any
@@ -20,6 +22,7 @@ from routebook.client import Client
 from routebook.log.bus import Bus
 from routebook.schemas.headers import carried, identity_of
 from routebook.schemas.tasks import float_if_exact
+from routebook.services.front_door.admission import MOST_PARTS
 from routebook.services.front_door.card import card_json, skills_of
 from routebook.services.front_door.exact import Cloakroom
 from routebook.services.front_door.handler import Call, Handler
@@ -27,6 +30,16 @@ from routebook.services.http.mirror import Mirror
 from routebook.services.tracing import Span, start_request_span
 
 _decode = msgspec.json.Decoder(float_hook=float_if_exact).decode
+_is_question = re.compile(r'"state":"(input|auth)-required"').search
+
+
+def _is_a_fault_of_ours(record: logging.LogRecord) -> bool:
+    """The SDK logs each bad request as an error. The caller has been told, and that is enough."""
+    return not str(record.msg).startswith(("Failed to", "Request Error"))
+
+
+for _name in ("a2a.server.routes.jsonrpc_dispatcher", "a2a.compat.v0_3.jsonrpc_adapter"):
+    logging.getLogger(_name).addFilter(_is_a_fault_of_ours)
 
 
 class _RpcRequest(Request):
@@ -45,8 +58,10 @@ class _RpcRequest(Request):
             raise json.JSONDecodeError(str(error), "", 0) from None
         if type(body) is dict and type(body.get("params")) is dict:
             body["params"] = params = self.call.cloakroom.check_in(body["params"])
-            if type(params.get("message")) is dict:
-                params["message"] = self.call.cloakroom.check_in(params["message"])
+            if type(message := params.get("message")) is dict:
+                if type(message.get("parts")) is list:
+                    del message["parts"][MOST_PARTS + 1 :]  # enough to be refused, and quickly
+                params["message"] = self.call.cloakroom.check_in(message)
         return body
 
 
@@ -103,7 +118,10 @@ async def _redeemed(
 ) -> AsyncIterator[dict[str, str]]:
     try:
         async for event in events:
-            yield event | {"data": call.cloakroom.redeem(event["data"])}
+            data = event["data"]
+            if _is_question(data):  # it ends a 0.3 stream, which the SDK does not say
+                data = data.replace('"final":false', '"final":true')
+            yield event | {"data": call.cloakroom.redeem(data)}
     finally:
         _end(span, call)
 

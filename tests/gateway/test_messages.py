@@ -200,6 +200,7 @@ async def test_bad_requests_get_the_error_that_names_the_cause(door, agent, book
     for method, params, code, words in [
         ("SendMessage", {"message": message(" ")}, -32602, "needs text or parts"),
         ("SendMessage", {"message": message(parts=[{}])}, -32602, "has no content"),
+        ("SendMessage", {"message": message(parts=[{"text": "a"}] * 1001)}, -32602, "1,000 parts"),
         ("SendMessage", {"message": message(messageId="")}, -32602, "messageId"),
         ("SendMessage", {"message": message("x" * MIB)}, -32602, "over the limit"),
         ("SendMessage", {"message": message(taskId="a2a-" + "0" * 24)}, -32001, "no such task"),

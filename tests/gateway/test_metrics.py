@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 from msgspec.structs import replace
 
 from routebook.client import open_client
@@ -94,3 +97,9 @@ def test_tokens_and_latencies():
     assert seen["llm_tokens_total", "tiebreaker", "output"] == 8
     assert [seen["routing_seconds_bucket", bound] for bound in ("0.005", "0.01")] == [0, 1]
     assert (seen["wait_seconds_sum",], seen["task_seconds_sum",]) == (0.3, 2)
+
+
+async def test_the_manual_names_exactly_the_metrics_that_exist(door):
+    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    served = re.findall(r"^# TYPE (\w+)", (await door.get("/metrics")).text, re.MULTILINE)
+    assert set(served) == set(re.findall(r"routebook_\w+", manual))

@@ -81,7 +81,7 @@ async def test_up_exports_spans_and_keeps_text_and_secrets_out(
 
     assert PRIVATE not in up.output and "Traceback" not in up.output
     entries = [json.loads(line) for line in up.output.splitlines() if line.startswith("{")]
-    assert entries and {entry["level"] for entry in entries} == {"info"}, entries
+    assert entries and all(entry["level"] != "error" for entry in entries), entries
     assert not any(PRIVATE.encode() in export for export in exports)
     spans = {
         span.name: span

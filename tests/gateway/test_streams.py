@@ -3,7 +3,7 @@ import asyncio
 from routebook.log.connection import NatsSettings
 from routebook.services.system import open_system
 from tests.gateway.calling import REFUND, answer_of, http_service, message, remark_of, state_of
-from tests.support.scripted_agent import keep_working
+from tests.support.scripted_agent import keep_working, replying
 from tests.support.waiting import eventually
 
 
@@ -79,6 +79,13 @@ async def test_cancel_at_another_front_door_ends_a_stream(door, agent, nats_url,
     async with http_service(nats_url, namespace) as other:
         await other.rpc("CancelTask", id=task_id)
     assert state_of([event async for event in events][-1]["statusUpdate"]) == "canceled"
+
+
+async def test_a_question_ends_a_stream_of_version_0_3(door, agent):
+    agent.script = replying(lambda call: call.task("input_required", said="Which invoice?"))
+    sent = message(role="user", parts=[{"kind": "text", "text": REFUND}])
+    *_, last = [event async for event in door.events("message/stream", message=sent)]
+    assert (last["status"]["state"], last["final"]) == ("input-required", True)
 
 
 async def test_work_goes_on_when_the_caller_hangs_up(door, agent):
