@@ -14,7 +14,7 @@ from routebook.cards import CardFetcher, CardProblem
 from routebook.schemas.agents import Agent
 from routebook.services.a2a.client import AgentClient
 from routebook.services.a2a.dialects import ways_to
-from routebook.services.a2a.transport import open_session
+from routebook.services.a2a.session import open_session
 from routebook.services.a2a.troubles import AgentError, NotRun, Trouble, WrongDialect
 
 _AT_ONCE = 32

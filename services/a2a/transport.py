@@ -1,7 +1,6 @@
 """HTTP to one agent: credentials, TLS, redirects, and knowing whether a call has left."""
 
 import errno
-import socket
 import ssl
 import time
 from collections.abc import Callable
@@ -27,32 +26,8 @@ from routebook.services.a2a.troubles import (
 
 Gate = Callable[[], bool]  # asked just before a call's first byte leaves; False withholds it
 
-_CONNECT_S = 5
-# Shorter than any common server's own limit: a call that crosses the server's closing of an idle
-# connection cannot be told from one that ran.
-_IDLE_S = 1
 _MAX_HOPS = 6
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
-
-
-def open_session() -> aiohttp.ClientSession:
-    """One session serves all agents. It has no cookies, no proxies and no read time-out."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S, socket_factory=_socket),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=aiohttp.ClientTimeout(connect=_CONNECT_S),
-        headers={"User-Agent": "routebook"},
-    )
-
-
-def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A stream may be silent for an hour; only TCP's probes tell that from a vanished host."""
-    made = socket.socket(*address[:3])
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
-        if option := getattr(socket, name, None):
-            made.setsockopt(socket.IPPROTO_TCP, option, value)
-    return made
 
 
 class _Body(aiohttp.BytesPayload):

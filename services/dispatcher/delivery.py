@@ -61,6 +61,7 @@ class Delivery:
             self._stop_timers()
             if self._span:
                 self._span.end()
+            self._errand = None  # it refers back here, which would keep a large answer in memory
 
     def halt(self, why: Halt) -> None:
         if self._why:

@@ -19,7 +19,7 @@ from routebook.services.dispatcher.tenure import Tenure
 
 _SLOW_S = 1.0
 _MAX_PAUSE_S = 5.0
-_SLOW_POLLS_PER_S = 500  # shared by all long tasks, so that ten thousand of them stay cheap
+_SLOW_POLLS_PER_S = 1_000  # shared by all long tasks, so that ten thousand of them stay cheap
 _LOST_S = 2.0  # a store may lag behind its agent for this long
 _SAME_QUESTION_S = 3.0
 

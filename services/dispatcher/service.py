@@ -13,7 +13,7 @@ from nats.aio.msg import Msg
 from routebook.log.bus import Bus
 from routebook.schemas.dispatch import Orders
 from routebook.services.a2a.client import AgentClient
-from routebook.services.a2a.transport import open_session
+from routebook.services.a2a.session import open_session
 from routebook.services.dispatcher.delivery import Delivery
 from routebook.services.dispatcher.tenure import Tenure
 
