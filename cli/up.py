@@ -183,9 +183,10 @@ async def _announce(system: "System", settings: NatsSettings) -> None:
             await asyncio.wait_for(dispatcher.ready.wait(), None if coordinator else _LEASE_WAIT_S)
         waiting = "" if dispatcher.ready.is_set() else " (waiting for a coordinator)"
         roles.append(f"dispatcher{waiting}")
+    doing = [" and ".join(roles)] if roles else []
     if system.http:
-        roles.append(f"http ({system.http.url})")
-    say(f"ready: {' and '.join(roles)} in the namespace {settings.namespace} at {settings.address}")
+        doing.append(f"serving {system.http.url}")
+    say(f"ready: {', '.join(doing)} in the namespace {settings.namespace} at {settings.address}")
 
 
 def _report(applied: Applied) -> None:

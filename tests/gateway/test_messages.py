@@ -172,6 +172,11 @@ async def test_endings_that_no_agent_gave_say_why(door, agent, book):
         "expired: the deadline passed",
     )
     assert not agent.sends
+    await book.add_route("default", max_wait="1s")
+    await agent.stop()
+    assert (await ending())[:2] == ("failed", "undeliverable")
+    await agent.start()
+    await book.add_route("default")
     agent.script = decline
     assert await ending() == ("rejected", "rejected", "Not my line of work.")
     agent.version, agent.script = "0.3", replying(lambda call: call.hang_up())

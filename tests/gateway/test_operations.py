@@ -47,7 +47,7 @@ async def collector():
 
 
 async def started(process):
-    return (await asyncio.to_thread(process.wait_for, r"^ready.*http \((\S+)\)"))[1]
+    return (await asyncio.to_thread(process.wait_for, r"^ready.*serving (\S+)"))[1]
 
 
 async def stopped(process):
