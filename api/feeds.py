@@ -52,8 +52,8 @@ async def sequence_before(bus: Bus, stream: str, since: Since) -> int:
         raise never_run(bus) from None
     if since is None:
         return 0
-    since_ms, last = _moment(since).timestamp() * 1000 // 1, await bus.get(stream, ">")
-    before, at_most = 0, last.sequence if last else 0
+    since_ms = _moment(since).timestamp() * 1000 // 1
+    before, at_most = 0, await bus.last_sequence(stream)
     while before < at_most:
         middle = (before + at_most + 1) // 2
         message = await bus.get(stream, middle, next_on=">")

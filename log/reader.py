@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from functools import partial
@@ -35,6 +34,11 @@ class _Consumer:
         self._asked = 0
         self._broken = False
         self._heard = asyncio.Event()
+        self._pending = 0
+
+    @property
+    def is_drained(self) -> bool:
+        return not (self._pending or self._messages)
 
     async def open(self, after: int, subject: str | None) -> None:
         config = {
@@ -48,7 +52,8 @@ class _Consumer:
             "inactive_threshold": 30 * 10**9,
         }
         path = f"CONSUMER.CREATE.{self._stream}.{self._name}"
-        await self._bus.api(path, {"stream_name": self._stream, "config": config})
+        created = await self._bus.api(path, {"stream_name": self._stream, "config": config})
+        self._pending = created["num_pending"]
         self._subscription = await self._bus.connection.subscribe(self._inbox, cb=self._on_message)
 
     async def close(self) -> None:
@@ -92,12 +97,13 @@ class _Consumer:
             self._on_status(message.headers or {})
             return
         tokens = message.reply.split(".")
-        sequence, delivered, time_ns = tokens[5:8] if len(tokens) == 9 else tokens[7:10]
+        sequence, delivered, time_ns, pending = tokens[5:9] if len(tokens) == 9 else tokens[7:11]
         if int(delivered) != self._delivered + 1:
             self._broken = True
             return
         self._delivered += 1
         self._asked -= 1
+        self._pending = int(pending)
         self._messages.append(
             Stored(int(sequence), int(time_ns[:-6]), message.subject, message.data, message.headers)
         )
@@ -105,6 +111,7 @@ class _Consumer:
     def _on_status(self, headers: dict[str, str]) -> None:
         status = headers.get("Status")
         if status == "100":
+            self._pending = 0
             self._broken = int(headers.get("Nats-Last-Consumer", 0)) > self._delivered
         elif status == "408" or "MaxBytes" in headers.get("Description", ""):
             self._asked = 0
@@ -114,6 +121,8 @@ class _Consumer:
 
 class _Poller:
     """Asks for one message at a time. A user who could make a consumer could also write."""
+
+    is_drained = True  # it holds nothing back
 
     def __init__(self, bus: Bus, stream: str, after: int, subject: str | None) -> None:
         self._bus, self._stream, self._after, self._subject = bus, stream, after, subject or ">"
@@ -166,24 +175,23 @@ async def scan(
     bus: Bus, stream: str, after: int = 0, subject: str | None = None
 ) -> AsyncGenerator[list[Stored], None]:
     """Like `follow`, but ends where the stream ended at the call, and raises if NATS is lost."""
-    end, tries = sys.maxsize, 0
-    while True:
-        # Asked at each try, since the last message may have been erased meanwhile.
-        last = await bus.get(stream, subject or ">")
-        end = min(end, last.sequence if last else 0)
-        if after >= end:
-            return
+    end, tries = await bus.last_sequence(stream), 0
+    while after < end:
         if (tries := tries + 1) > _SCAN_TRIES:
             raise Unreachable(f"NATS stopped answering while {stream} was being read")
         consumer = await _open(bus, stream, after, subject)
         try:
-            while after < end and (messages := await consumer.read()):
-                tries = 0
-                wanted = [message for message in messages if after < message.sequence <= end]
-                after = max(after, messages[-1].sequence)
-                if wanted:
+            while after < end:
+                # The stream's leader confirms it: a consumer on a replica may lag.
+                if consumer.is_drained and not await bus.get(stream, after + 1, subject or ">"):
+                    return
+                if (messages := await consumer.read()) is None:
+                    break
+                if wanted := [message for message in messages if after < message.sequence <= end]:
+                    tries = 0
                     yield wanted
-            if after >= end:
-                return
+                after = max(after, messages[-1].sequence) if messages else after
         finally:
             await consumer.close()
+
+

@@ -1,12 +1,11 @@
 """Overwrites content on disk. Only deleting by sequence does that; a purge leaves the bytes."""
 
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 import msgspec
 
 from routebook.log.bus import Absent, Bus
 from routebook.log.objects import chunk_subject, info_subject
-from routebook.log.reader import scan
 from routebook.log.streams import object_stream
 from routebook.schemas.clock import to_datetime
 from routebook.schemas.events import Erased
@@ -34,10 +33,12 @@ async def wipe_task(bus: Bus, erased: Erased) -> None:
 async def wipe_objects(bus: Bus, bucket: str, name: str) -> None:
     """`name` may end in a wildcard."""
     stream = object_stream(bucket)
-    while chunk := await bus.get(stream, chunk_subject(bucket, name)):
-        found = chunk.subject.removeprefix(chunk_subject(bucket, ""))
+    chunks = await _find(bus, stream, chunk_subject(bucket, name))
+    for subject in set(chunks.values()):
+        found = subject.removeprefix(chunk_subject(bucket, ""))
         await _wipe_subject(bus, stream, info_subject(bucket, found))
-        await _wipe_subject(bus, stream, chunk.subject)
+    for sequence in chunks:
+        await _wipe(bus, stream, sequence)
 
 
 async def _replace_result(bus: Bus, erased: Erased) -> None:
@@ -57,15 +58,21 @@ async def _replace_result(bus: Bus, erased: Erased) -> None:
             await _wipe(bus, stream, last.sequence)
         return
     # An earlier try may have stopped between the two steps.
-    async with aclosing(scan(bus, stream, subject=subject)) as pages:
-        sequences = [message.sequence async for page in pages for message in page]
-    for sequence in sequences[:-1]:
+    for sequence in list(await _find(bus, stream, subject))[:-1]:
         await _wipe(bus, stream, sequence)
 
 
+async def _find(bus: Bus, stream: str, subject: str) -> dict[int, str]:
+    """From the front: once a subject's last message is deleted, a server may find no last one."""
+    found: dict[int, str] = {}
+    while message := await bus.get(stream, max(found, default=0) + 1, subject):
+        found[message.sequence] = message.subject
+    return found
+
+
 async def _wipe_subject(bus: Bus, stream: str, subject: str) -> None:
-    while message := await bus.get(stream, subject):
-        await _wipe(bus, stream, message.sequence)
+    for sequence in await _find(bus, stream, subject):
+        await _wipe(bus, stream, sequence)
 
 
 async def _wipe(bus: Bus, stream: str, sequence: int) -> None:

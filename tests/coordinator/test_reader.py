@@ -5,6 +5,7 @@ from routebook.log.objects import get_object, put_object
 from routebook.log.reader import follow
 from routebook.log.streams import declare
 from routebook.services.local_server import local_server
+from tests.support.waiting import eventually
 
 
 async def read(pages, count):
@@ -34,8 +35,20 @@ async def test_a_reader_goes_on_after_the_server_restarts(open_rig, tmp_path):
         assert await read(pages, 1) == [b"before"]
     with local_server(tmp_path / "data", port=server.port):
         reading = asyncio.create_task(read(pages, 1))
-        await rig.bus.publish(rig.names.tasks(), b"after", timeout_s=60)
+        await eventually(lambda: rig.bus.reconnects)
+        await rig.bus.publish(rig.names.tasks(), b"after")
         assert await reading == [b"after"]
+
+
+async def test_a_scan_finds_what_is_left_after_the_last_message_is_deleted(rig):
+    await declare(rig.bus, 1)
+    for data in (b"one", b"two", b"three"):
+        last = await rig.bus.publish(rig.names.tasks(), data)
+    await rig.bus.api(f"STREAM.MSG.DELETE.{rig.names.task_stream}", {"seq": last})
+    for subject in (None, rig.names.tasks()):
+        found = await rig.messages(rig.names.task_stream, subject)
+        assert [message.data for message in found] == [b"one", b"two"]
+    assert await rig.messages(rig.names.task_stream, rig.names.tasks("unused")) == []
 
 
 async def test_an_object_is_one_that_other_nats_clients_read(rig):
