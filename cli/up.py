@@ -142,7 +142,8 @@ async def _serve(
     from routebook.services.system import open_system
 
     stop = _stop_on_signals()
-    async with open_system(settings, keys, first, only=only, http=http) as system:
+    disk = server.log_file.parent if server else None
+    async with open_system(settings, keys, first, only=only, http=http, disk=disk) as system:
         announcing = asyncio.create_task(_announce(system, settings))
         try:
             await system.until(_told_to_stop(stop, server))

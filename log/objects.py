@@ -61,9 +61,14 @@ async def get_object(bus: Bus, bucket: str, name: str) -> bytes | None:
     stream = object_stream(bucket)
     if not (stored := await bus.get(stream, info_subject(bucket, name))):
         return None
-    async with aclosing(scan(bus, stream, subject=chunk_subject(bucket, name))) as pages:
-        data = b"".join([chunk.data async for page in pages for chunk in page])
-    if _digest(data) != msgspec.json.decode(stored.data, type=ObjectInfo).digest:
+    info, sequence = msgspec.json.decode(stored.data, type=ObjectInfo), 0
+    chunks: list[bytes] = []
+    while len(chunks) < info.chunks and (
+        chunk := await bus.get(stream, sequence + 1, chunk_subject(bucket, name))
+    ):
+        chunks.append(chunk.data)
+        sequence = chunk.sequence
+    if _digest(data := b"".join(chunks)) != info.digest:
         raise DamagedLog(f"the object {name} in {bucket} does not match its digest")
     return data
 

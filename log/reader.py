@@ -193,5 +193,3 @@ async def scan(
                 after = max(after, messages[-1].sequence) if messages else after
         finally:
             await consumer.close()
-
-

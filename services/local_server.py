@@ -154,11 +154,13 @@ def _lock(file: IO[bytes]) -> bool:
 def _config(
     store: Path, host: str, port: int, authorization: Mapping[str, str] | None, sync: bool
 ) -> str:
+    # The server's own limit would stop every stream at once; the coordinator stops new tasks first.
+    jetstream = {"store_dir": str(store), "max_file_store": shutil.disk_usage(store).total}
     settings = {
         "server_name": "routebook-local" + (SYNCS_EACH_WRITE if sync else ""),
         "host": host,
         "port": port or -1,
-        "jetstream": {"store_dir": str(store)} | ({"sync_interval": "always"} if sync else {}),
+        "jetstream": jetstream | ({"sync_interval": "always"} if sync else {}),
     } | ({"authorization": dict(authorization)} if authorization else {})
     return "".join(
         f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items()

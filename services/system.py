@@ -69,8 +69,9 @@ async def open_system(
     only: str | None = None,
     http: "Host | None" = None,
     notify: Callable[[str], None] = logger.warning,
+    disk: Path | None = None,
 ) -> AsyncIterator[System]:
-    """Starts the services without waiting for them. `first` and `notify` are the coordinator's."""
+    """Starts the services without waiting for them. `first`, `notify`, `disk`: see Coordinator."""
     async with AsyncExitStack() as stack:
         stack.enter_context(exporting())
         system = System(await stack.enter_async_context(open_app(settings)), http=http)
@@ -80,7 +81,7 @@ async def open_system(
 
             system.jobs.append(asyncio.create_task(http.run(all_sites(system.app.bus))))
         if only in (None, "coordinator"):
-            system.coordinator = Coordinator(system.app, keys, first, notify)
+            system.coordinator = Coordinator(system.app, keys, first, notify, disk=disk)
             system.jobs.append(asyncio.create_task(system.coordinator.run()))
         if only in (None, "dispatcher"):
             system.dispatcher = Dispatcher(system.app.bus)

@@ -9,11 +9,10 @@ from routebook.log.snapshots import Snapshot, read_catalogue, store_snapshot
 from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
 from routebook.schemas.clock import now_ms
 from routebook.schemas.events import SnapshotTaken
+from routebook.schemas.limits import MIB
 from routebook.services.coordinator.ledger import Ledger
 
-EVERY_EVENTS = 20_000
-# A large state is taken less often, so that snapshots stay a small share of what is stored.
-_BYTES_PER_EVENT = 50
+EVERY_EVENTS = 20_000  # for each MiB of state, so that snapshots stay a small share of storage
 _POLL_S = 0.5
 
 
@@ -35,7 +34,7 @@ class Snapshots:
         taken = -4 * tasks_since
         while True:
             await asyncio.sleep(_POLL_S)
-            due = max(self._every_events, self._size_bytes // _BYTES_PER_EVENT)
+            due = self._every_events * max(1, self._size_bytes / MIB)
             if self._ledger.emitted - taken >= due:
                 taken = self._ledger.emitted
                 ids_stored = await self._take(ids_stored)
