@@ -90,6 +90,7 @@ class AuditReader:
             raise InvalidInput(f"{name} is a pipe, and is read more than once; save it as a file")
         self.damage: list[tuple[int | None, str]] = []  # with the position, where one is to blame
         self.resaved: set[str] = set()  # changes that an editor makes unasked; they are read past
+        self.sums_every_byte = False  # the chain and the head cover the batches without this
         self.unclaimed = 0  # content lines that nobody asked for
         self.header = self._read_header()
         self.length = self._read_length()
@@ -110,8 +111,9 @@ class AuditReader:
                 if next(lines, None):
                     self.damage.append((None, "the file goes on after its end line"))
                 break
-            total.update(line)
-            total.update(b"\n")
+            if self.sums_every_byte:
+                total.update(line)
+                total.update(b"\n")
             if number == 0 and not line.startswith(b'{"position"'):
                 continue
             found = _content_start(line)
@@ -134,7 +136,7 @@ class AuditReader:
             yield page
         self._end_run()
         if not self.header:
-            self.damage.append((None, "the file's header is damaged"))
+            self.damage.append((None, "the file's header is damaged, or from a newer Routebook"))
 
     def content(self, place: Place) -> Content | None:
         """From the run before the current page."""
@@ -191,16 +193,13 @@ class AuditReader:
         try:
             header = msgspec.json.decode(start.partition(b"\n")[0], type=Header)
         except (ValueError, RecursionError):
-            if _HEADER_START.startswith(start[: len(_HEADER_START)]) or b'{"position"' in start:
-                return None
-            if b'{"content"' in start:
+            has_our_lines = b'{"position":' in start or b'\n{"content":' in start
+            if has_our_lines or _HEADER_START.startswith(start[: len(_HEADER_START)]):
                 return None
             raise InvalidInput(
                 f"{self._name} is not an audit file; make one with `routebook export FILE`"
             ) from None
-        if header.routebook_audit != FILE_FORMAT:
-            return None
-        return header
+        return header if header.routebook_audit == FILE_FORMAT else None
 
     def _read_length(self) -> int | None:
         self._file.seek(max(0, self._file.seek(0, os.SEEK_END) - KIB))
@@ -208,24 +207,21 @@ class AuditReader:
         return int(found[1]) if found else None
 
     def _check_end(self, line: bytes, expected: End) -> None:
-        if line == _encode(expected):
-            return
         try:
             end = msgspec.json.decode(line, type=End)
         except (ValueError, RecursionError):
-            end = expected
-        if end.head != expected.head and end.sha256 != expected.sha256:
+            return self.damage.append((None, "the file's end line is damaged"))
+        is_as_sealed = self.sums_every_byte and end.sha256 == expected.sha256
+        if end.head != expected.head and not is_as_sealed:
             if end.end > expected.end:
                 problem = f"the file has {expected.end:,} batches, and its end counts {end.end:,}"
-                self.damage.append((expected.end + 1, problem))
-            else:
-                self.damage.append(
-                    (expected.end, "the last batch is not the one that was exported")
-                )
-        elif end.sha256 != expected.sha256:
-            self.damage.append((None, "the file does not match the SHA-256 in its end line"))
-        else:
-            self.damage.append((None, "the file's end line is damaged"))
+                return self.damage.append((expected.end + 1, problem))
+            return self.damage.append((expected.end, "the last batch is not the one exported"))
+        if self.sums_every_byte and not is_as_sealed:
+            return self.damage.append((None, "the file does not match the SHA-256 in its end line"))
+        if line != _encode(End(expected.end, expected.head, end.sha256)):
+            self.damage.append((None, "the file's end line does not match its batches"))
+        return None
 
 
 _decode_content = msgspec.json.Decoder(Content).decode

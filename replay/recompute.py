@@ -1,5 +1,6 @@
 """Replay: each logged decision is made again, by the coordinator's own `decide`, and compared."""
 
+from collections import defaultdict
 from collections.abc import Awaitable
 from datetime import datetime
 from math import inf
@@ -73,6 +74,7 @@ class Window:
 
     def __init__(self, task_id: str | None, since: datetime | None, until: datetime | None) -> None:
         self.task_id = task_id
+        self.is_whole = task_id is None and not since and not until
         self.since_ms = to_ms(since.astimezone()) if since else None
         self._from = -inf if self.since_ms is None else self.since_ms
         self._to = to_ms(until.astimezone()) if until else inf
@@ -106,6 +108,8 @@ class _Replay:
         self._checks_content = check_content and walk.source.has_content
         self._rematcher = Rematcher(walk) if rematch else None
         self._report = ReplayReport(recorded=Recorded(), content=self._content.counts)
+        self._methods: defaultdict[str, int] = defaultdict(int)
+        self._agents: defaultdict[str | None, int] = defaultdict(int)
         self._seen = False
 
     async def run(self, progress: Progress | None) -> ReplayReport:
@@ -134,7 +138,7 @@ class _Replay:
             self._content.want_task(event)
 
     def _decided(self, event: Decided) -> Awaitable[None] | None:
-        if not self._window.holds(event):
+        if not (self._window.is_whole or self._window.holds(event)):
             return None
         report, choice, observed = self._report, event.choice, event.observed
         report.checked += 1
@@ -143,9 +147,8 @@ class _Replay:
             if len(report.divergences) < LISTED:
                 where = event.task, event.attempt, self._walk.position, moment(event.at)
                 report.divergences.append(Divergence(*where, found))
-        report.methods[choice.method] = report.methods.get(choice.method, 0) + 1
-        if choice.agent:
-            report.agents[choice.agent] = report.agents.get(choice.agent, 0) + 1
+        self._methods[choice.method] += 1
+        self._agents[choice.agent] += 1
         if observed.match:
             report.recorded.matcher_fits += 1
         if observed.verdict or observed.advice:
@@ -177,6 +180,8 @@ class _Replay:
         report, walk = self._report, self._walk
         report.matched, report.problems = report.checked - report.diverged, walk.problems
         report.ok = not report.diverged and not report.problems
+        report.methods = dict(self._methods)
+        report.agents = {agent: number for agent, number in self._agents.items() if agent}
         report.recomputed = list(RECOMPUTED)
         fits = report.recorded.matcher_fits
         if self._rematcher:

@@ -89,6 +89,8 @@ async def verify(
         await streams.begin()
         watchers = together(watchers, streams.watchers)
         walk.after_page.append(streams.after_page)
+    elif isinstance(source, AuditFile):
+        source.reader.sums_every_byte = True
     await content.run(watchers, progress)
     signatures.finish()
     tasks = ledger.close()

@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import blake2b
-from itertools import chain, islice, takewhile
+from itertools import chain, filterfalse, islice, takewhile
+from operator import itemgetter
 
 from msgspec.structs import replace
 
@@ -33,8 +34,11 @@ class Contest:
 
     def enter(self, names: list[str], others: Reason = "not_relevant") -> None:
         """These are in the running; the rest of the pool is out, for the reason `others`."""
-        self.marks = {name: self.score(name) for name in names}
-        self.ranking, self._left_out_for = rank(self.marks), others
+        self.marks, self.ranking, self._left_out_for = {}, [], others
+        for name in names:
+            marks = self.marks[name] = self.score(name)
+            self.ranking.append((-marks.composite, name))
+        self.ranking.sort()
         if self._rejected:  # by a strategy, which then left nobody
             self._rejected = [entry for entry in self._rejected if entry[0] not in names]
             self.marks |= {name: self.score(name) for name, _ in self._rejected}
@@ -58,8 +62,9 @@ class Contest:
 
     def pass_over_outages(self) -> None:
         """With none left, all stay in: the task then waits for the best of them."""
-        if not (out := self.outages()):
+        if not (self._state.down or self._state.paused):
             return
+        out = self.outages()
         ready = [entry for entry in self.ranking if entry[1] not in out]
         if 0 < len(ready) < len(self.ranking):
             self._rejected += [(name, out[name]) for _, name in self.ranking if name in out]
@@ -83,12 +88,17 @@ class Contest:
             yield ranking[place][1]
 
     def best(self) -> str:
-        return self.ranking[0][1] if len(self.ranking) == 1 else next(self.in_order())
+        return next(self.in_order()) if self._is_dead_heat() else self.ranking[0][1]
 
     def leaders(self, count: int) -> list[Marks]:
-        if len(self.ranking) == 1:
-            return [self.marks[self.ranking[0][1]]]
-        return [self.marks[name] for name in islice(self.in_order(), count)]
+        marks = self.marks
+        if self._is_dead_heat():
+            return [marks[name] for name in islice(self.in_order(), count)]
+        return [marks[name] for _, name in self.ranking[:count]]
+
+    def _is_dead_heat(self) -> bool:
+        ranking = self.ranking
+        return len(ranking) > 1 and ranking[0][0] == ranking[1][0]
 
     def within(self, threshold: int) -> tuple[str, ...]:
         """The near tie at the top."""
@@ -139,7 +149,7 @@ class Contest:
 
     def _rejections(self) -> tuple[tuple[Rejection, ...], tuple[tuple[Reason, int], ...]]:
         pool, marks, listed = self._terms.pool, self.marks, self.rules.rejections_listed
-        counts, barred = dict(pool.counts), pool.rejected
+        counts, barred = pool.counts.copy(), pool.rejected
         for _, reason in self._rejected:
             counts[reason] = counts.get(reason, 0) + 1
         entered = len(marks)
@@ -148,13 +158,14 @@ class Contest:
             barred = [rejection for rejection in barred if rejection[0] != fallback]
             entered -= 1
             counts["no_card"] -= 1
-        near: list[Rejection] = []
-        far: list[Rejection] = []
+        nearest = barred
         if left_out := len(pool.names) - entered:
             why, fits = self._left_out_for, self.fits or {}
             counts[why] = left_out
-            near = [(name, why) for name in fits if name not in marks]
-            unfit = pool.names[: listed + entered + len(near)]
-            far = [(name, why) for name in unfit if name not in marks and name not in fits]
-        nearest = (self._rejected + near + barred + far)[:listed]
-        return tuple(nearest), tuple(sorted([count for count in counts.items() if count[1]]))
+            names = [*fits, *filterfalse(fits.__contains__, pool.names[: listed + entered])]
+            nearest = [(name, why) for name in names if name not in marks]
+            if barred:  # after those that fit a little, before those that do not
+                near = len(fits.keys() - marks.keys())
+                nearest[near:near] = barred
+        nearest = (self._rejected + nearest)[:listed]
+        return tuple(nearest), tuple(sorted(filter(itemgetter(1), counts.items())))

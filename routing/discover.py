@@ -56,10 +56,9 @@ class Pool:
 def share_fits(registry: Registry, match: Match, members: frozenset[str]) -> dict[str, int]:
     """Each agent's fit, best first. The text picks a skill, and all who offer it share the fit."""
     fits: dict[str, int] = {}
+    offering, copies = registry.offering, registry.copies
     for fit in match.fits:
-        index = registry.offering if fit.skill else registry.copies
-        sharing = index.get(fit.skill or fit.agent, ())
-        for name in sorted(sharing) if len(sharing) > 1 else sharing:
+        for name in offering.get(fit.skill, ()) if fit.skill else copies.get(fit.agent, ()):
             if name in members and name not in fits:
                 fits[name] = fit.value
     return fits
@@ -70,5 +69,7 @@ def relevant(fits: dict[str, int], rules: Rules) -> list[str]:
 
     Without this gate the other four dimensions outweigh relevance, and the cheapest agent wins.
     """
-    lowest = max(rules.floor, max(fits.values(), default=0) - rules.margin)
+    if not fits:
+        return []
+    lowest = max(rules.floor, max(fits.values()) - rules.margin)
     return [name for name, fit in fits.items() if fit >= lowest]

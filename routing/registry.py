@@ -61,20 +61,20 @@ class Registry(Struct, frozen=True, dict=True):
 
     @cached_property
     def offering(self) -> dict[str, list[str]]:
-        """The agents that offer each case-folded skill id."""
+        """The agents that offer each case-folded skill id, sorted."""
         index = defaultdict(list)
-        for name, agent in self.agents.items():
+        for name, agent in sorted(self.agents.items()):
             for skill in agent.all_skills:
                 index[skill.id.casefold()].append(name)
         return dict(index)
 
     @cached_property
     def copies(self) -> dict[str, list[str]]:
-        """For each agent, all that show the same card. Copies share one list."""
+        """For each agent, all that show the same card. Copies share one sorted list."""
         by_profile: dict[object, list[str]] = {}
         copies = {name: by_profile.setdefault(a.profile, []) for name, a in self.agents.items()}
-        for name, group in copies.items():
-            group.append(name)
+        for name in sorted(copies):
+            copies[name].append(name)
         return copies
 
     @cached_property
