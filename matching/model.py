@@ -91,13 +91,13 @@ def load_model(setting: str) -> SentenceModel | None:
         return None
     source = DEFAULT_MODEL if setting == "default" else setting
     folder = Path(source).expanduser()
+    local = folder.is_dir() or not _HUB_NAME.fullmatch(source)
     try:
-        if folder.is_dir() or not _HUB_NAME.fullmatch(source):
-            return _from_folder(folder)
-        return _from_hub(source)
+        return _from_folder(folder) if local else _from_hub(source)
     except Exception as error:  # the hub, onnxruntime and tokenizers share no narrower class
         cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
-        raise ModelUnavailable(f"the sentence model {source} is unavailable: {cause}") from error
+        failure = "cannot be loaded" if local else "cannot be fetched from the hub"
+        raise ModelUnavailable(f"the sentence model {source} {failure}: {cause}") from error
 
 
 def _from_folder(folder: Path) -> SentenceModel:

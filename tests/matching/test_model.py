@@ -53,7 +53,7 @@ except ModelUnavailable as error:
 
 def test_an_unreachable_hub_is_one_line(dead_hub, tmp_path):
     done = python(LOAD, HF_ENDPOINT=dead_hub, HF_HUB_CACHE=str(tmp_path), NO_PROXY="127.0.0.1")
-    assert done.stdout.startswith(f"the sentence model {DEFAULT_MODEL} is unavailable: ")
+    assert done.stdout.startswith(f"the sentence model {DEFAULT_MODEL} cannot be fetched ")
     assert (done.stdout.count("\n"), done.stderr) == (1, "")
 
 
