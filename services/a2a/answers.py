@@ -37,6 +37,7 @@ class Answer:
         self._status: Json = {}
         self._last_said: Json | None = None
         self._said_last = False  # the latest event was a message
+        self._in_pieces = False  # the answer is several bare messages, which are chunks
         self._artifacts: dict[str, Json] = {}
         self._sizes: dict[str, int] = {}
         self._size = 0
@@ -62,7 +63,7 @@ class Answer:
     @property
     def remark(self) -> str:
         message = self.message
-        return "\n".join(texts(message["parts"])) if message else ""
+        return ("" if self._in_pieces else "\n").join(texts(message["parts"])) if message else ""
 
     @property
     def text(self) -> str:
@@ -94,7 +95,7 @@ class Answer:
             event = next((event[key] for key in _WRAPPERS if type(event.get(key)) is dict), event)
         self._said_last = "parts" in event
         if self._said_last:
-            self._take_message(modernise(event))
+            self._take_message(modernise(event), size)
         elif type(event.get("artifact")) is dict:
             self._identify(event.get("taskId"), event)
             self._take_chunk(modernise(event["artifact"]), event.get("append") is True, size)
@@ -111,25 +112,34 @@ class Answer:
     def reply_ended(self) -> None:
         """A message that nothing follows is the answer, even in the middle of a task."""
         self.replied = True
+        if self.stale and self._new_texts():
+            self.stale = False  # an answer, under the same closing status as the last one
         if self._said_last and not self.final:
             self._take_status({"state": "completed", "message": self._last_said}, stale=False)
 
     def _identify(self, task_id: object, event: Json) -> None:
+        if not self.task_id and self.state:  # what seemed the whole answer was only a preamble
+            self.state, self._status, self._in_pieces = "", {}, False
         self.task_id = string(task_id) or self.task_id
         self.context_id = string(event.get("contextId")) or self.context_id
         if self._earlier_task_id and self.task_id != self._earlier_task_id:
             self._earlier_task_id, self._earlier_status = "", None  # the agent began afresh
             self._earlier_parts, self._artifacts = {}, {}
 
-    def _take_message(self, message: Json) -> None:
+    def _take_message(self, message: Json, size: int) -> None:
         self.context_id = string(message.get("contextId")) or self.context_id
         if message.get("role") == "ROLE_USER" and message.get("messageId") == self.message_id:
             self._said_last = False  # an echo of the question
             return
-        self._last_said = message
         if self.task_id:
+            self._last_said = message
             self.news.append(News(message["parts"], "working"))
+        elif self._last_said:
+            self._in_pieces = True
+            self._last_said["parts"] += message["parts"]
+            self._count(size)
         else:
+            self._last_said = message
             self.reply_ended()
 
     def _take_task(self, task: Json, size: int) -> None:
@@ -168,11 +178,16 @@ class Answer:
             _extend(known, chunk)
         else:
             self._artifacts[name] = chunk
+            self._earlier_parts.pop(name, None)
             self._size -= self._sizes.pop(name, 0)
         self._sizes[name] = self._sizes.get(name, 0) + size
+        self._count(size)
+
+    def _count(self, size: int) -> None:
         self._size += size
         if self._size > limits.RESULT_BYTES:
             self._artifacts, self.news = {}, []
+            self.state, self._status, self._last_said = "", {}, None
             raise too_large()
 
     def _new_texts(self) -> list[str]:

@@ -56,6 +56,9 @@ async def _check(agent: Agent, fetcher: CardFetcher, session: aiohttp.ClientSess
     checkup.streaming = agent.endpoint.streaming
     checkup.notes = _notes_on(agent)
     await _knock(AgentClient(session, agent.endpoint), checkup)
+    offers = {(offer.binding, offer.version) for offer in agent.endpoint.interfaces}
+    if checkup.problem and offers == {("HTTP+JSON", "0.3")}:
+        checkup.notes.append("A2A 0.3 is spoken only over JSON-RPC; turn that on at the agent")
     checkup.ok = not checkup.problem
     return checkup
 

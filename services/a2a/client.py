@@ -31,6 +31,7 @@ Heard = Callable[[], Awaitable[None]]  # called after each event that the Answer
 
 _QUERY_S = 60
 _ERROR_BYTES = 64 * limits.KIB
+_QUIET_S = 3
 _LINGER_S = 1  # how long a stream may stay open after its last event, to keep its connection
 
 
@@ -55,7 +56,8 @@ class AgentClient:
             try:
                 await self._send(way, way.send(message, stream=stream, wait=wait), *listeners)
             except Trouble as trouble:
-                if not stream or answer.task_id or not _may_lack_streaming(way, trouble):
+                begun = answer.task_id or answer.state
+                if not stream or begun or not _may_lack_streaming(way, trouble):
                     raise
                 await self._send(way, way.send(message, stream=False, wait=wait), *listeners)
                 self._streaming = False
@@ -120,7 +122,8 @@ class AgentClient:
                 answer.reply_ended()
                 await heard()
         except (aiohttp.ClientError, OSError) as error:
-            raise self._transport.broken(error) from None
+            if not answer.final:
+                raise self._transport.broken(error) from None
         finally:
             if lingers:
                 asyncio.get_running_loop().call_later(_LINGER_S, response.close)
@@ -132,22 +135,26 @@ class AgentClient:
     async def _take_stream(
         self, way: Way, response: aiohttp.ClientResponse, answer: Answer, heard: Heard
     ) -> None:
-        decoder = Decoder()
-        async with aclosing(read_events(response)) as events:
-            async for data in events:
-                if not data.startswith(b"{"):  # such as a keep-alive, or [DONE]
-                    continue
-                try:
-                    event = _unwrapped(way, response, decoder.decode(data))
-                except NotRun as trouble:
-                    if answer.task_id:  # too late to say that nothing ran
-                        raise AgentError(troubles.INTERNAL, trouble.message) from None
-                    raise
-                if answer.take(event, len(data)):
+        decoder, quiet = Decoder(), None
+        try:
+            async with aclosing(read_events(response)) as events:
+                async for data in events:
+                    if not data.startswith(b"{"):  # such as a keep-alive, or [DONE]
+                        continue
+                    event = _event(way, response, decoder.decode(data), answer)
+                    if not answer.take(event, len(data)):
+                        continue
                     self.way = way
                     await heard()
-                    if answer.final:
+                    if quiet:
+                        quiet.cancel()
+                    if answer.final and answer.task_id:
                         return
+                    if answer.final:  # a bare message should end its stream, yet more may follow
+                        quiet = asyncio.get_running_loop().call_later(_QUIET_S, response.close)
+        finally:
+            if quiet:
+                quiet.cancel()
         answer.reply_ended()
 
     async def _query(self, way: Way, request: Request) -> Json:
@@ -184,6 +191,15 @@ def _may_lack_streaming(way: Way, trouble: Trouble) -> bool:
 
 def _is_stream(response: aiohttp.ClientResponse) -> bool:
     return response.headers.get("Content-Type", "").lower().startswith("text/event-stream")
+
+
+def _event(way: Way, response: aiohttp.ClientResponse, document: Any, answer: Answer) -> Json:
+    try:
+        return _unwrapped(way, response, document)
+    except NotRun as trouble:
+        if answer.task_id or answer.state:  # too late to say that nothing ran
+            raise AgentError(troubles.INTERNAL, trouble.message) from None
+        raise
 
 
 def _unwrapped(way: Way, response: aiohttp.ClientResponse, document: Any) -> Json:

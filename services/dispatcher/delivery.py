@@ -80,7 +80,9 @@ class Delivery:
 
     def hand_over(self) -> None:
         """Gives the attempt back, if another dispatcher can pick it up by the agent's task id."""
-        if not self._why and self._scope and self._note_acceptance():
+        if self._early_end:  # the Result is written, and only a courtesy to the agent is left
+            self._cut_short()
+        elif not self._why and self._scope and self._note_acceptance():
             self._why = "handover"
             self._cut_short()
 

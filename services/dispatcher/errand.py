@@ -130,7 +130,7 @@ class Errand:
         try:
             await self._send_patiently()
         except Broken:
-            if not self.answer.task_id and not await self._search():
+            if not (self.answer.task_id or self.answer.final or await self._search()):
                 raise
         except AgentError:
             # The task's own record says more than an error in its stream, if the two agree.
@@ -179,7 +179,7 @@ class Errand:
     def _mend(self, trouble: Trouble) -> bool:
         """Drops what the agent has refused in the message. True if it is worth sending now."""
         message, number = self._message, getattr(trouble, "number", None)
-        if self.answer.task_id:
+        if self.answer.task_id or self.answer.state:
             return False
         if message.task_id and (number in _TASK_IS_OVER or type(trouble) is WrongDialect):
             message.task_id, self.answer = None, Answer(message.message_id)

@@ -1,6 +1,7 @@
 """What the agent says arrives whole, in 1.0's shape."""
 
 import asyncio
+import gzip
 import hashlib
 import json
 import tracemalloc
@@ -11,6 +12,7 @@ from aiohttp import web
 
 from routebook.schemas import limits
 from routebook.schemas.subjects import key_of
+from routebook.services.a2a import client
 from tests.support.scripted_agent import keep_working, raw_result, replying
 from tests.support.waiting import eventually
 
@@ -49,6 +51,29 @@ async def test_a_bare_message_is_the_whole_answer(desk, start_agent, version, st
     assert result.message["role"] == "ROLE_AGENT"
     assert result.message["parts"] == [{"text": "One."}, {"text": "Two."}]
     assert "kind" not in result.message
+
+
+async def test_more_after_a_bare_message_in_a_stream_is_not_lost(desk, start_agent, monkeypatch):
+    async def events(call):
+        yield call.say("Hel")
+        yield call.say("lo") if call.text == "pieces" else call.task(text="the real answer")
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(client, "_QUIET_S", 0.5)
+    agent = await start_agent(lambda call: call.stream(events(call)), streaming=True)
+    assert (await desk.ask(agent, "pieces")).text == "Hello"
+    assert (await desk.ask(agent, "preamble")).text == "the real answer"
+
+
+@pytest.mark.parametrize(("size", "status"), [(5_000_000, "completed"), (20_000_000, "failed")])
+async def test_a_compressed_answer_counts_in_full(desk, start_agent, monkeypatch, size, status):
+    def compressed(call):
+        body = json.dumps(call.agent.envelope(call.say("x" * size))).encode()
+        return web.Response(body=gzip.compress(body), headers={"Content-Encoding": "gzip"})
+
+    monkeypatch.setattr(limits, "RESULT_BYTES", 10_000_000)
+    result = await desk.ask(await start_agent(replying(compressed)))
+    assert (result.status, len(result.text)) == (status, size if status == "completed" else 0)
 
 
 async def test_an_answer_spread_over_artifacts_keeps_them_all(desk, start_agent):

@@ -60,6 +60,12 @@ async def test_an_agent_that_ends_every_answer_in_input_required(desk, start_age
     assert len(second.artifacts) == 2
 
 
+async def test_a_new_answer_under_an_unchanged_status_needs_no_wait(desk, start_agent):
+    agent = await start_agent(replying(lambda call: call.task("input_required", call.text)))
+    second = await desk.ask(agent, "two", **following(await desk.ask(agent, "one")))
+    assert (second.text, len(agent.asked("get"))) == ("two", 1)
+
+
 async def test_a_lost_follow_up_is_recovered_from_its_task(desk, start_agent):
     def answer_then_hang_up(call):
         call.task(text="3 outages")
