@@ -35,7 +35,7 @@ def exporting() -> Iterator[None]:
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
-        logger.warning("no spans are exported; for those, install routebook[otel]")
+        logger.warning("no spans are exported; for those, install Routebook's `otel` extra")
         provider = None
     else:
         named = Resource.create({"service.name": "routebook"})

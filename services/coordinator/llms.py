@@ -60,7 +60,7 @@ class OpenAIModel(Struct, frozen=True):
     base_url: str | None
 
     key_variable = "OPENAI_API_KEY"
-    install = "'routebook[openai]'"
+    install = "openai"
 
     def has_key(self) -> bool:
         return bool(os.environ.get(self.key_variable))
