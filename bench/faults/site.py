@@ -1,0 +1,168 @@
+"""NATS servers, coordinators, dispatchers and agents, as children on loopback."""
+
+import asyncio
+import json
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from bench.faults.agents import ROLES, names_in
+from routebook.log.connection import NatsSettings
+from routebook.services.local_server import find_program, version_of
+from tests.support.waiting import eventually
+
+ROUTEBOOK = [sys.executable, "-m", "routebook"]
+PATIENCE_S = 120
+
+_taken_ports = set()
+
+
+def lasting_port():
+    """Below the range of outgoing connections, so that it is still free after a kill."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            if port not in _taken_ports:
+                _taken_ports.add(port)
+                return port
+
+
+class Child:
+    """A process that can be started again. All its lives write to one file."""
+
+    def __init__(self, kind, log, words, sign="^ready"):
+        self.kind, self.log, self.words, self._sign = kind, log, list(map(str, words)), sign
+        self.process = None
+        self._start = 0
+
+    @property
+    def output(self):
+        """Of this life."""
+        with self.log.open(errors="replace") as file:
+            file.seek(self._start)
+            return file.read()
+
+    @property
+    def has_ended(self):
+        return self.process is not None and self.process.poll() is not None
+
+    def launch(self):
+        with self.log.open("ab") as file:
+            self._start = file.tell()
+            self.process = subprocess.Popen(
+                self.words,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                cwd=Path(__file__).parents[2],
+            )
+
+    async def says(self, pattern):
+        def found():
+            ended, match = self.has_ended, re.search(pattern, self.output, re.MULTILINE)
+            assert match or not ended, f"{self.log.stem} has ended:\n{self.output[-2000:]}"
+            return match
+
+        return await eventually(found, PATIENCE_S)
+
+    async def ready(self):
+        await self.says(self._sign)
+
+    async def start(self):
+        self.launch()
+        await self.ready()
+
+    async def stop(self):
+        self.process.terminate()
+        await eventually(lambda: self.has_ended, PATIENCE_S)
+        return self.process.returncode
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def took_office_at(self):
+        """When a coordinator last began to lead, in seconds since 1970; 0 if it never has."""
+        lines = re.findall(r"^\{.*leading from position.*$", self.output, re.MULTILINE)
+        return datetime.fromisoformat(json.loads(lines[-1])["time"]).timestamp() if lines else 0
+
+
+class Site:
+    """Nothing runs until it is started. Leaving the `with` block kills all."""
+
+    def __init__(self, folder, nodes=1, copies=2, program=None):
+        self.folder, self.config, self.keys = folder, folder / "routebook.toml", folder / "keys"
+        self.journal = folder / "runs.txt"
+        self.servers, self.settings = self._servers(nodes, program or find_program())
+        self._ports = {name: lasting_port() for name in ROLES}
+        self.agents = [self._agents(domain) for domain in ("internal", "partner")]
+        self.configure(replicas=nodes)
+        self.coordinators = [self._service("coordinator", n) for n in range(copies)]
+        self.dispatchers = [self._service("dispatcher", n) for n in range(copies)]
+        self.children = [*self.servers, *self.agents, *self.coordinators, *self.dispatchers]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for child in self.children:
+            child.kill()
+
+    async def start(self):
+        for children in (self.servers + self.agents, self.coordinators + self.dispatchers):
+            await asyncio.gather(*(child.start() for child in children))
+
+    @property
+    def leader(self):
+        return max(self.coordinators, key=Child.took_office_at)
+
+    def configure(self, replicas):
+        # Partners are cheaper, so only the trust domain keeps a task from them.
+        agents = "".join(
+            f'[agents.{name}]\nurl = "http://127.0.0.1:{self._ports[name]}"\n'
+            f'trust_domain = "{role.domain}"\n'
+            f'cost_class = "{"low" if role.domain == "partner" else "high"}"\n'
+            for name, role in ROLES.items()
+        )
+        rest = '[routes.hasty]\nmax_wait = "1s"\n[matcher]\nmodel = "none"\n'
+        self.config.write_text(f"{agents}{rest}[storage]\nreplicas = {replicas}\n")
+
+    def _servers(self, nodes, program):
+        ports = [(lasting_port(), lasting_port()) for _ in range(nodes)]
+        routes = [f"nats://127.0.0.1:{route}" for _, route in ports]
+        sync = {"sync_interval": "always"} if version_of(program) >= (2, 10) else {}
+        servers = []
+        for number, (port, route) in enumerate(ports):
+            name = f"nats-{number}"
+            jetstream = {"store_dir": str(self.folder / name), **sync}
+            config = {"server_name": name, "listen": f"127.0.0.1:{port}", "jetstream": jetstream}
+            if nodes > 1:
+                config["cluster"] = {"name": "c", "listen": f"127.0.0.1:{route}", "routes": routes}
+            (file := self.folder / f"{name}.conf").write_text(json.dumps(config, indent=1))
+            words = [program, "--config", file]
+            servers.append(Child("nats", self.folder / f"{name}.log", words, "Server is ready"))
+        return servers, NatsSettings(",".join(f"nats://127.0.0.1:{port}" for port, _ in ports))
+
+    def _agents(self, domain):
+        ports = [self._ports[name] for name in names_in(domain)]
+        words = [sys.executable, "-m", "bench.faults.agents", domain, self.journal, *ports]
+        return Child("agents", self.folder / f"agents-{domain}.log", words)
+
+    def _service(self, kind, number):
+        words = [*ROUTEBOOK, "up", "--nats", self.settings.url, "--only", kind]
+        if kind == "coordinator":
+            words += ["--keys", self.keys, "--config", self.config]
+        return Child(kind, self.folder / f"{kind}-{number}.log", words)
