@@ -11,12 +11,13 @@ from routebook.matching.evidence import blend
 from routebook.matching.meaning import MeaningIndex
 from routebook.matching.model import SentenceModel
 from routebook.matching.passages import passages_of
-from routebook.matching.ranking import NOTHING, Allowed, Ranked, Ranking, Tuning
+from routebook.matching.ranking import FLOOR_FIT, NOTHING, Allowed, Ranked, Ranking, Tuning
 from routebook.matching.text import words_of
 from routebook.matching.topics import Topics
 from routebook.matching.words import WordIndex
 from routebook.schemas.agents import Agent
 from routebook.schemas.choices import Fit, Match
+from routebook.schemas.rules import ONE
 
 BY_WORDS = Tuning(lenient_floor=0.08, strictest_floor=0.25, few_texts_bonus=0.05)
 BY_BOTH = Tuning(lenient_floor=0.17, strictest_floor=0.30, few_texts_bonus=0.15)
@@ -76,7 +77,14 @@ class Matcher:
     def _match(self, text: str, allowed: Allowed | None) -> Ranked:
         if not self._topics.all:
             return NOTHING
-        passages = passages_of(text)
+        prose = passages_of(text)
+        ranked = self._best_of(prose, allowed)
+        # "Please look at this:" leaves it to the log that follows to say what is wrong.
+        if ranked.best < FLOOR_FIT * ONE and (rest := passages_of(text, with_logs=True)) != prose:
+            return self._best_of(rest, allowed)
+        return ranked
+
+    def _best_of(self, passages: list[str], allowed: Allowed | None) -> Ranked:
         if len(passages) == 1:
             return self._read(passages[0], allowed)
         # The model is spent on the whole, its two ends, and the one sentence that words favour.

@@ -13,7 +13,7 @@ _LOG_LINE = re.compile(r"\W*(?:\d+[-/:.]\d+[-/:.]\d|(?:TRACE|DEBUG|INFO|WARN|WAR
 _NUMBER = re.compile(r"\d+")
 
 
-def passages_of(text: str) -> list[str]:
+def passages_of(text: str, *, with_logs: bool = False) -> list[str]:
     """The text's prose; if that is long, its first and last sentences too, each by itself."""
     if len(text) <= PASSAGE_CHARS and "\n" not in text:
         return [text]
@@ -22,7 +22,8 @@ def passages_of(text: str) -> list[str]:
         sentences = _sentences(text[:END_CHARS], text[-END_CHARS:])
     else:
         sentences = _sentences(text)
-    prose = _without_machine_output(sentences) or list(dict.fromkeys(sentences))
+    prose = [] if with_logs else _without_machine_output(sentences)
+    prose = prose or list(dict.fromkeys(sentences))
     whole = " ".join(prose)
     if len(whole) <= PASSAGE_CHARS:
         return [whole]

@@ -44,7 +44,7 @@ def stem_of(word: str) -> str:
     """Roughly, what the forms of a word have in common."""
     if _is_syllabic(word):
         return _KOREAN_PARTICLE.sub("", word[:2]) if len(word) == 2 else word[:2]
-    return _ENGLISH_ENDING.sub("", word)[:6]
+    return word if word[-1].isdigit() else _ENGLISH_ENDING.sub("", word)[:6]
 
 
 def fragments_of(word: str) -> list[str]:

@@ -37,7 +37,7 @@ class WordIndex:
         text, word = _number(map(words_of, topics.texts), vocabulary)
         owner, fragment = _number(map(fragments_of, vocabulary), self._fragments)
         _, stem = _number(([stem_of(each)] for each in vocabulary), self._stems)
-        content = np.array([is_content(each) for each in vocabulary], bool)
+        content = np.array([self._tells(each) for each in vocabulary], bool)
 
         # From here on, an entry is one fragment of one word of one text.
         sizes = np.bincount(owner, minlength=len(vocabulary))
@@ -48,6 +48,7 @@ class WordIndex:
         texts = Sparse(fragment[entries], entry_text, weights[entries], len(topics.texts))
         texts.normalise_columns()
 
+        # The centres, and each text's cosine with the rest of its own.
         topic = topics.topic_of_text[texts.columns]
         self._centres = Sparse(texts.rows, topic, texts.values, self._count)
         shared = texts.values * (self._centres.at(texts.rows, topic) - texts.values)
@@ -56,6 +57,7 @@ class WordIndex:
         rest = length_without(np.bincount(texts.columns, shared), lengths)
         cosine = np.bincount(texts.columns, shared * counted) / rest
 
+        # The stems, and how much of each text the rest of its topic covers.
         topic = topics.topic_of_text[text]
         self._stem_uses = Sparse(stem[word], topic, np.ones(len(word)), self._count)
         mass = (np.bincount(owner, weights**2) * content)[word]
@@ -87,11 +89,11 @@ class WordIndex:
 
     def _work_out(self, word: str) -> Floats:
         """A word's part in each cosine, coverage and contrast, then in the three totals."""
-        count, content = self._count, is_content(word)
+        count, content = self._count, self._tells(word)
         fragments, weights = self._vector(word)
         mass = weights @ weights
         part = np.zeros(2 * count + self._contrast.shape[1] + 3, np.float32)
-        part[-3:] = mass, mass * content, content
+        part[-3:] = mass, mass * content, is_content(word)
         if fragments.max() < 0:
             return part
         if content:
@@ -107,7 +109,11 @@ class WordIndex:
     def _vector(self, word: str) -> tuple[Numbers, Numbers]:
         """The word's fragments, -1 for one that no card has, and their weights."""
         fragments = np.array([self._fragments.get(each, -1) for each in fragments_of(word)])
-        return fragments, _weights(self._rarity[fragments], len(fragments), is_content(word))
+        return fragments, _weights(self._rarity[fragments], len(fragments), self._tells(word))
+
+    def _tells(self, word: str) -> bool:
+        """A number is mostly somebody's order or date, but "form 1099" on a card is a subject."""
+        return is_content(word) or (word.isdigit() and word in self._stems)
 
 
 def _number(lists: Iterable[list[str]], numbers: dict[str, int]) -> tuple[Numbers, Numbers]:

@@ -117,8 +117,17 @@ def test_a_request_is_found_in_the_middle_of_a_letter(either_model):
     assert relevant(Matcher(DESK, either_model), letter) == ["technical"]
 
 
-def test_a_task_that_is_only_a_log_is_matched_on_it(either_model):
-    assert relevant(Matcher(DESK, either_model), LOG) == ["billing"]
+@pytest.mark.parametrize("opening", ["", "Please have a look at this:\n"])
+def test_a_log_is_matched_where_nothing_else_says_what_is_wanted(opening, either_model):
+    assert relevant(Matcher(DESK, either_model), opening + LOG) == ["billing"]
+
+
+@pytest.mark.parametrize("subject", ["form {}", "product{}"])
+def test_cards_that_differ_by_a_number_are_told_apart(subject, either_model):
+    agents = [agent(f"a{n}", "", skill(f"s{n}", "Files " + subject.format(n))) for n in range(200)]
+    matcher = Matcher(agents, either_model)
+    for n in (1, 17, 170):
+        assert relevant(matcher, f"please file {subject.format(n)} for me") == [f"a{n}"]
 
 
 @pytest.mark.parametrize(
