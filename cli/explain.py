@@ -103,8 +103,13 @@ def _print_scores(attempt: Attempt) -> None:
 def _print_rejections(attempt: Attempt) -> None:
     if attempt.rejections:
         say()
-        rows = [(r.agent, _fit(r.text_fit), f"{r.why} ({r.reason})") for r in attempt.rejections]
+        rows = [
+            (r.agent, _fit(r.text_fit), r.why + f" ({r.reason})" * (r.why != r.reason))
+            for r in attempt.rejections
+        ]
         print_table(("Rejected", "text fit", "Reason"), rows)
+    if attempt.relevant_from is not None:
+        say(f"To be relevant took a text fit of {attempt.relevant_from:.3f}.")
     if attempt.unlisted_rejections > 0:
         counts = attempt.decision.rejected_counts.items()
         say(f"Rejected in all: {', '.join(f'{number:,} {reason}' for reason, number in counts)}")

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from routebook.log.audit_file import Content
 from routebook.log.batches import hash_of
+from routebook.log.bus import NoStream
 from routebook.log.results import decode_result, find_result
 from routebook.log.signatures import content_digest
 from routebook.replay.sources import Digest, LiveLog
@@ -94,7 +95,7 @@ class ContentCheck:
         progress: Progress | None,
         until: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Walks the log, and reports what is gone without an erasure to account for it."""
+        """Walks the log, and counts what is gone without an erasure to account for it."""
         walk = self._walk
         await walk.run(watchers, until=until, progress=progress)
         if self._gone and isinstance(walk.source, LiveLog):
@@ -103,25 +104,34 @@ class ContentCheck:
             else:
                 await self._ask_results(walk.source)
         if any(position for position, _ in walk.source.damage):
-            return  # the erasure may be in what was cut off
-        for digests in self._gone.values():
-            for each in digests:
-                self.counts.missing += 1
-                walk.complain(f"{_name(each)} is gone, and no erasure is logged", each.position)
+            self._gone = {}  # the erasures may be in what was cut off
+        self.counts.missing = sum(map(len, self._gone.values()))
+
+    def complain_of_missing(self) -> None:
+        """For those who promise completeness. A decision replays without its content."""
+        while self._gone:
+            for each in self._gone.popitem()[1]:
+                message = f"{_name(each)} is gone, and no erasure is logged"
+                self._walk.complain(message, each.position)
 
     def caveats(self) -> list[str]:
-        source = self._walk.source
-        if not source.has_content:
+        if not self._walk.source.has_content:
             return ["The file holds no content, so its digests were not checked."]
-        if isinstance(source, LiveLog) and source.keyless and self.counts.unchecked:
+        caveats = []
+        if self.counts.unchecked:
             messages = count(self.counts.unchecked, "stored message")
-            return [f"No coordinator gave the keys, so {messages} could not be checked."]
-        return []
+            caveats.append(f"No coordinator gave the keys, so {messages} could not be checked.")
+        if self._gone:
+            messages = count(self.counts.missing, "message")
+            caveats.append(
+                f"The log knows of no erasure of {messages}, now gone; see `routebook verify`."
+            )
+        return caveats
 
     async def _ask_results(self, source: LiveLog) -> None:
         """An erasure that the walk did not reach has left its marker."""
         for task_id in list(self._gone):
-            with suppress(ValueError):
+            with suppress(ValueError, NoStream):
                 result = await find_result(source.bus, task_id, whole=False)
                 if result and result.status == "erased":
                     self.counts.erased += len(self._gone.pop(task_id))

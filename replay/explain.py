@@ -14,14 +14,14 @@ from routebook.replay.runner_up import RunnerUp, runner_up, shown_name
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.timeline import TaskEvent, in_words
 from routebook.replay.walk import Problem, Progress, Walk, Watcher
-from routebook.replay.wording import count, fraction, listing, moment
+from routebook.replay.wording import count, fraction, listing, moment, utc
 from routebook.routing.decisions import REASONS, decision_of, note_of
-from routebook.routing.discover import share_fits
+from routebook.routing.discover import lowest_relevant, share_fits
 from routebook.routing.state import State
 from routebook.schemas import events
 from routebook.schemas.choices import Observations, Request
 from routebook.schemas.messages import Decision
-from routebook.schemas.rules import Route, Weights
+from routebook.schemas.rules import ONE, Route, Weights
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 
 # How far past a task's end the live log is searched for feedback, duplicates and erasure.
@@ -48,6 +48,7 @@ class Attempt(Struct, kw_only=True):
     asked: list[str] = []  # the limits and wishes of the task and its route
     weights: dict[str, float] = {}
     text_fits: dict[str, float] = {}  # of the agents that are listed
+    relevant_from: float | None = None  # the lowest text fit that counted
     rejections: list[Rejection] = []
     unlisted_rejections: int = 0
     consulted: list[str] = []  # what a strategy or an LLM was asked, and answered
@@ -206,6 +207,9 @@ def _describe(attempt: Attempt, state: State, event: events.Decided) -> None:
         listed = frozenset([m.agent for m in choice.scores] + [n for n, _ in choice.rejected])
         fits = {name: fraction(fit) for name, fit in share_fits(registry, match, listed).items()}
     attempt.text_fits = fits
+    if any(why == "not_relevant" for _, why in choice.rejected):
+        best = round(max(fits.values(), default=0) * ONE)
+        attempt.relevant_from = fraction(lowest_relevant(best, registry.settings.rules))
     attempt.rejections = [
         Rejection(n, why, REASONS[why], fits.get(n)) for n, why in choice.rejected
     ]
@@ -222,7 +226,8 @@ def _asked(route: Route, request: Request) -> list[str]:
         "preferred skills": route.preferred_skills + request.preferred_skills,
         "trust domain": (route.trust_domain, request.trust_domain),
         "reasoning modes": request.modes,
-        "pinned to": (request.pin,),
+        "agent": (request.pin,),
+        "deadline": (None if request.deadline is None else utc(moment(request.deadline)),),
     }
     return [
         f"{label}: {', '.join(shown)}"

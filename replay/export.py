@@ -88,4 +88,5 @@ async def _write(
     walk = Walk(log, State(), Chain())
     check = ContentCheck(walk, add, writer.add_batches)
     await check.run(check.watchers, progress)
+    check.complain_of_missing()
     return writer.finish(), check.counts.checked + check.counts.altered, walk.problems

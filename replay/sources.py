@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from routebook.log.audit_file import PAGE_BYTES, AuditReader, Content, Kind
 from routebook.log.batches import Chain
-from routebook.log.bus import Bus, Stored
+from routebook.log.bus import Bus, NoStream, Stored
 from routebook.log.control import call
 from routebook.log.objects import get_object
 from routebook.log.reader import scan
 from routebook.log.results import decode_result, find_result
-from routebook.replay.states import load_state, nearest_state
+from routebook.replay.states import catch_up, load_state, nearest_state
 from routebook.routing.state import State
 from routebook.schemas.control import AskKeys, ContentKeys
 from routebook.schemas.errors import DamagedLog, NotFound, RoutebookError
@@ -164,27 +164,30 @@ class LiveLog:
             yield [found for each in sorted(wanted) if (found := await self._get(stream, each))]
             return
         last = max(wanted)
-        async with aclosing(scan(self.bus, stream, min(wanted) - 1)) as pages:
-            async for page in pages:
-                yield [stored for stored in page if stored.sequence in wanted]
-                if page[-1].sequence >= last:
-                    return
+        with suppress(NoStream):
+            async with aclosing(scan(self.bus, stream, min(wanted) - 1)) as pages:
+                async for page in pages:
+                    yield [stored for stored in page if stored.sequence in wanted]
+                    if page[-1].sequence >= last:
+                        return
 
     async def _get(self, stream: str, sequence: int) -> Stored | None:
-        return await self.bus.get(stream, sequence) if 0 < sequence < 2**63 else None
+        with suppress(NoStream):
+            return await self.bus.get(stream, sequence) if 0 < sequence < 2**63 else None
+        return None
 
     async def _sequence_of(self, task_id: str) -> int:
         """Where the task is in its stream; 0 if only a search of the log can tell."""
-        try:
-            if not (result := await find_result(self.bus, task_id, whole=False)):
-                if task := (await load_state(self.bus)).tasks.get(task_id):
-                    return task.sequence
-                result = await find_result(self.bus, task_id, whole=False)  # it may just have ended
-        except ValueError:
-            return 0
-        if not result:
+        with suppress(ValueError, NoStream):  # the log does not depend on the Result
+            if result := await find_result(self.bus, task_id, whole=False):
+                return result.task_sequence
+        if task := (await load_state(self.bus)).tasks.get(task_id):
+            return task.sequence
+        state, chain = await nearest_state(self.bus, with_ids=True)
+        await catch_up(self.bus, state, chain)
+        if task_id not in state.used:
             raise no_such_task(task_id)
-        return result.task_sequence
+        return 0
 
     async def _keys(self, task_ids: list[str]) -> dict[str, str]:
         keys: dict[str, str] = {}
@@ -198,7 +201,7 @@ class LiveLog:
         return keys
 
     async def _body(self, result: bytes) -> str | None:
-        with suppress(ValueError, DamagedLog):
+        with suppress(ValueError, DamagedLog, NoStream):
             if (ref := decode_result(result).body_ref) and ref.bucket == self.bus.names.body_bucket:
                 body = await get_object(self.bus, ref.bucket, ref.name)
                 return body.decode() if body else None

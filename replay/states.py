@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 
 from routebook.log.batches import Chain, decode_batch, hash_of
-from routebook.log.bus import Bus
+from routebook.log.bus import Bus, NoStream
 from routebook.log.reader import scan
 from routebook.log.snapshots import Snapshot, read_catalogue, read_ids, read_object
 from routebook.routing.fold import fold
@@ -20,7 +20,10 @@ async def nearest_state(
 
     Without `with_ids`, `State.used` lacks the ids from before the snapshot.
     """
-    catalogue = await read_catalogue(bus)
+    try:
+        catalogue = await read_catalogue(bus)
+    except NoStream:  # snapshots are only a cache
+        return State(), Chain()
     for snapshot in reversed(catalogue.snapshots):
         if not suits(snapshot) or (with_ids and snapshot.used_ids > catalogue.ids_stored):
             continue

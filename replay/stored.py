@@ -6,12 +6,12 @@ from contextlib import aclosing, suppress
 import msgspec
 from msgspec.structs import replace
 
-from routebook.log.bus import Stored
+from routebook.log.bus import NoStream, Stored
 from routebook.log.results import decode_result
 from routebook.replay.content import ContentCheck
 from routebook.replay.differences import NONSENSE
 from routebook.replay.sources import Digest, LiveLog
-from routebook.replay.walk import Walk, Watchers
+from routebook.replay.walk import Problem, Walk, Watchers
 from routebook.replay.wording import count
 from routebook.routing.decisions import decision_of
 from routebook.schemas.events import Adopted, Decided, Duplicated, Finished, Received
@@ -47,7 +47,7 @@ class StreamCheck:
         }
 
     async def begin(self) -> None:
-        self._last_decision = await self._log.bus.last_sequence(self._names.decision_stream)
+        self._last_decision = await self._last_sequence(self._names.decision_stream)
 
     async def after_page(self) -> None:
         walk, names = self._walk, self._names
@@ -74,19 +74,33 @@ class StreamCheck:
                     walk.complain(unlogged, position)
 
     async def finish(self) -> None:
-        bus, state = self._log.bus, self._walk.state
+        state = self._walk.state
         if (extra := self._last_decision - state.decisions) > 0:
             self._walk.complain(
                 f"the decision stream has {count(extra, 'message')} that the log does not",
                 self._walk.position + 1,
             )
-        last_result = await bus.last_sequence(self._names.result_stream)
+        last_result = await self._last_sequence(self._names.result_stream)
         self._result_gaps.append(
             (range(state.results_read + 1, last_result + 1), self._walk.position + 1)
         )
         await self._check_result_gaps()
-        last_task = await bus.last_sequence(self._names.task_stream)
+        last_task = await self._last_sequence(self._names.task_stream)
         self.unread_tasks = max(0, last_task - state.tasks_read)
+
+    def caveats(self) -> list[str]:
+        if (owed := self._walk.state.decisions - self._last_decision) > 0:
+            return [
+                f"The decision stream did not have the log's last {count(owed, 'decision')} yet."
+            ]
+        return []
+
+    async def _last_sequence(self, stream: str) -> int:
+        try:
+            return await self._log.bus.last_sequence(stream)
+        except NoStream:
+            self._walk.note(Problem(None, f"the stream {stream} has been deleted"))
+            return 0
 
     def _task_read(self, event: Received | Duplicated) -> None:
         if gap := range(self._walk.state.tasks_read + 1, event.sequence):

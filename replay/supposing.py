@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from routebook.replay.texts import Texts
 from routebook.routing.decide import WantAdvice, WantMatch, WantVerdict, decide
-from routebook.routing.discover import share_fits
+from routebook.routing.discover import lowest_relevant, share_fits
 from routebook.routing.registry import Registry
 from routebook.routing.requests import request_of
 from routebook.routing.state import OpenTask, State
@@ -60,9 +60,7 @@ class Contrast:
             return False
         members = frozenset(self.other.agents) if allowed is None else allowed
         rules, fits = self.other.settings.rules, share_fits(self.other, match, members)
-        return match.fits[-1].value >= max(
-            rules.floor, max(fits.values(), default=0) - rules.margin
-        )
+        return match.fits[-1].value >= lowest_relevant(max(fits.values(), default=0), rules)
 
 
 def _profiles(registry: Registry, names: Allowed) -> set[object]:

@@ -93,6 +93,7 @@ async def verify(
         source.reader.sums_every_byte = True
     await content.run(watchers, progress)
     signatures.finish()
+    content.complain_of_missing()
     tasks = ledger.close()
     if streams:
         await streams.finish()
@@ -122,7 +123,9 @@ async def verify(
         tasks=tasks,
         content=content.counts,
         stored_decisions=streams.decisions_compared if streams else None,
-        caveats=content.caveats() + _unchecked(key, checkpoints),
+        caveats=content.caveats()
+        + (streams.caveats() if streams else [])
+        + _unchecked(key, checkpoints),
     )
 
 
@@ -184,7 +187,9 @@ def _verdict(problems: list[Problem], signatures: Signatures) -> str:
         position = problems[0].position
         return f"not sound: the first bad position is {position}" if position else "not sound"
     if signatures.trusted_through:
-        return f"verified: signed by the trusted key up to position {signatures.trusted_through}"
+        verdict = f"verified: signed by the trusted key up to position {signatures.trusted_through}"
+        tail = signatures.unsigned_events
+        return f"{verdict}, and then {count(tail, 'unsigned event')}" if tail else verdict
     return "consistent, signer not checked"
 
 

@@ -71,5 +71,9 @@ def relevant(fits: dict[str, int], rules: Rules) -> list[str]:
     """
     if not fits:
         return []
-    lowest = max(rules.floor, max(fits.values()) - rules.margin)
+    lowest = lowest_relevant(max(fits.values()), rules)
     return [name for name, fit in fits.items() if fit >= lowest]
+
+
+def lowest_relevant(best_fit: int, rules: Rules) -> int:
+    return max(rules.floor, best_fit - rules.margin)

@@ -4,13 +4,15 @@ import pytest
 from msgspec.structs import replace
 
 from routebook.log.keys import Keys
+from routebook.log.streams import stream_configs
 from routebook.replay.explain import explain
 from routebook.replay.history import Edit, history
 from routebook.replay.recompute import replay
 from routebook.replay.sources import LiveLog, open_file
+from routebook.replay.verify import verify
 from routebook.schemas.control import Apply
 from routebook.schemas.errors import NotFound
-from routebook.schemas.rules import ONE, Route, Weights
+from routebook.schemas.rules import ONE, Route, Rules, Weights
 from tests.audit.forging import edited, rechained, sealed
 from tests.audit.scribe import Scribe
 from tests.audit.story import AGENTS, PARCEL, REFUND, WORDS, open_desk
@@ -25,6 +27,9 @@ async def test_a_plain_decision(source):
     assert [score.agent for score in attempt.decision.scores] == ["billing", "premium"]
     assert {each.agent: each.reason for each in attempt.rejections} == dict.fromkeys(
         ("accounts", "shipping", "shipping-2"), "not_relevant"
+    )
+    assert attempt.relevant_from == pytest.approx(
+        attempt.text_fits["billing"] - Rules().margin / ONE
     )
     events = [step.event for step in told.timeline]
     assert events == ["Received", "Decided", "Dispatched", "Finished", "Duplicated"]
@@ -153,3 +158,21 @@ async def test_history_shows_each_revision_as_a_difference(source):
         ("removed", "catch-all", []),
     ]
     assert "self-declared" in found.caveats[0]
+
+
+@pytest.mark.parametrize("verb", ["PURGE", "DELETE"])
+async def test_the_log_alone_is_enough_and_verify_misses_the_rest(desk, bus, verb):
+    for number in range(12):
+        desk.run(f"t{number}", PARCEL)
+    desk.snapshot()
+    await desk.publish(bus)
+    for stream in stream_configs(bus.names).keys() - {bus.names.log_stream}:
+        await bus.api(f"STREAM.{verb}.{stream}")
+    told = await explain(LiveLog(bus), "t3")
+    assert (told.ok, told.status, told.text, told.erased) == (True, "completed", None, False)
+    report = await replay(LiveLog(bus))
+    assert (report.ok, report.matched, report.content.missing) == (True, 12, 12)
+    assert "no erasure" in report.caveats[0]
+    assert not (await verify(LiveLog(bus))).ok
+    with pytest.raises(NotFound):
+        await explain(LiveLog(bus), "nope")

@@ -126,7 +126,7 @@ async def test_another_model_that_is_not_at_hand(desk, trying, tmp_path):
     desk.run("refund", REFUND)
     live, _ = await trying(Apply(matcher=Matching(str(tmp_path / "no-model"))))
     assert live.needs_text == 1
-    assert "unavailable" in live.caveats[0]
+    assert "no-model" in live.caveats[0]
 
 
 async def test_a_new_tie_is_counted_and_an_old_one_keeps_its_answer(desk, trying):
