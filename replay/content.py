@@ -15,6 +15,7 @@ from routebook.replay.walk import Progress, Walk, Watchers
 from routebook.replay.wording import count
 from routebook.schemas.events import Decided, Duplicated, Erased, Finished, Received
 
+_FURTHER_PASSES = 100
 _NAMES = {"task": "message", "result": "Result", "note": "note", "decision": "stored Decision"}
 
 
@@ -99,8 +100,8 @@ class ContentCheck:
         walk = self._walk
         await walk.run(watchers, until=until, progress=progress)
         if self._gone and isinstance(walk.source, LiveLog):
-            if walk.at_end:  # it may have been erased since the walk began
-                await walk.run(watchers)
+            if walk.at_end:
+                await self._read_on(watchers)
             else:
                 await self._ask_results(walk.source)
         if any(position for position, _ in walk.source.damage):
@@ -127,6 +128,15 @@ class ContentCheck:
                 f"The log knows of no erasure of {messages}, now gone; see `routebook verify`."
             )
         return caveats
+
+    async def _read_on(self, watchers: Watchers) -> None:
+        """An erasure is logged before it is done, so a pass that begins after a loss meets it."""
+        known: set[str] = set()
+        for _ in range(_FURTHER_PASSES):
+            if self._gone.keys() <= known:
+                return
+            known = set(self._gone)
+            await self._walk.run(watchers)
 
     async def _ask_results(self, source: LiveLog) -> None:
         """An erasure that the walk did not reach has left its marker."""

@@ -147,7 +147,11 @@ class LiveLog:
                         each = unseen.pop(stored.sequence)
                         large = kind == "result" and b'"body_ref":{' in stored.data
                         body = await self._body(stored.data) if large else None
-                        yield each, _content(kind, each, keys.get(each.task, ""), stored.data, body)
+                        if body == "":  # erased since the message was read, or lost
+                            yield each, None
+                        else:
+                            key = keys.get(each.task, "")
+                            yield each, _content(kind, each, key, stored.data, body)
             for each in unseen.values():
                 yield each, None
 
@@ -201,10 +205,11 @@ class LiveLog:
         return keys
 
     async def _body(self, result: bytes) -> str | None:
+        """Empty if the Result names an object that is gone."""
         with suppress(ValueError, DamagedLog, NoStream):
             if (ref := decode_result(result).body_ref) and ref.bucket == self.bus.names.body_bucket:
                 body = await get_object(self.bus, ref.bucket, ref.name)
-                return body.decode() if body else None
+                return (body or b"").decode()
         return None
 
 
