@@ -13,6 +13,7 @@ import nats.errors
 from nats.aio.client import Client
 
 from routebook.log.bus import Bus
+from routebook.log.wire import make_tolerant
 from routebook.schemas.errors import InvalidInput, Unreachable
 from routebook.schemas.subjects import DEFAULT_NAMESPACE, Names
 
@@ -106,6 +107,7 @@ class Link:
 
     async def attach(self, connection: Client) -> Bus:
         connection.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.25)
+        make_tolerant(connection)
         self.bus = Bus(connection, self.names)
         await self.bus.open()
         return self.bus

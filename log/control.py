@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _PART = "Routebook-Part"
 _ASSEMBLING = 8
+_REPLY_SUBJECT_BYTES = 2048  # a server hangs up on a line of over 4 KiB
 _TAKEOVER_S = 3.0
 _ERRORS: dict[str, type[errors.RoutebookError]] = {
     "not_found": errors.NotFound,
@@ -73,10 +74,15 @@ async def respond(bus: Bus, reply: str, answer: object) -> None:
     if isinstance(answer, errors.RoutebookError):
         code = next((code for code, kind in _ERRORS.items() if isinstance(answer, kind)), "refused")
         answer = _Envelope(Problem(code, str(answer)))
-    if reply:
-        with suppress(errors.Unreachable):
-            for data, headers in _split(answer):
-                await bus.tell(reply, data, headers)
+    if not 0 < len(reply.encode()) <= _REPLY_SUBJECT_BYTES:
+        return
+    try:
+        parts = _split(answer)
+    except errors.InvalidInput as error:
+        parts = _split(_Envelope(Problem("refused", f"it is done, but its answer of {error}")))
+    with suppress(errors.Unreachable):
+        for data, headers in parts:
+            await bus.tell(reply, data, headers)
 
 
 async def call(bus: Bus, subject: str, body: object, answer: type[T], timeout_s: float) -> T:

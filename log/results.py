@@ -3,23 +3,34 @@
 import hashlib
 from decimal import Decimal
 from functools import partial
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
 
-from routebook.log.bus import Bus, Conflict, persist
+from routebook.log.bus import Bus, Conflict, Stored, persist
 from routebook.log.objects import get_object, put_object
-from routebook.log.wiping import wipe_objects
+from routebook.log.wiping import wipe_message, wipe_objects
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.limits import MESSAGE_BYTES
-from routebook.schemas.messages import BodyRef, Result, Task
-from routebook.schemas.subjects import key_of
+from routebook.schemas.limits import ID_CHARS, MESSAGE_BYTES
+from routebook.schemas.messages import BodyRef, Remote, Result, Status, Task
+from routebook.schemas.subjects import Names, key_of
 from routebook.schemas.tasks import float_if_exact, task_sha256
 
 _CREATE_ONCE = {"Nats-Expected-Last-Subject-Sequence": "0"}
 _REFUSAL = "refusal"
 
+
+class Ending(msgspec.Struct, gc=False):
+    """The little of a Result that the coordinator needs."""
+
+    task_id: Annotated[str, msgspec.Meta(max_length=ID_CHARS)]
+    status: Status
+    remote: Remote | None = None
+
+
+_decode_ending = msgspec.json.Decoder(Ending).decode
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 decode_result = msgspec.json.Decoder(
     Result, float_hook=partial(float_if_exact, otherwise=Decimal)
@@ -56,10 +67,31 @@ async def _as_message(bus: Bus, result: Result) -> bytes:
 async def store_result(bus: Bus, result: Result) -> None:
     """Returns once the task has a stored Result: this one, unless another came first."""
     subject, data = bus.names.results(key_of(result.task_id)), await _as_message(bus, result)
+    while True:
+        try:
+            await persist(lambda: bus.publish(subject, data, _CREATE_ONCE))
+            return None
+        except Conflict:
+            if not await persist(lambda: _wipe_impostor(bus, subject)):
+                return await persist(lambda: _wipe_unused_body(bus, decode_result(data)))
+
+
+def ending_in(names: Names, message: Stored) -> Ending | None:
+    """None if the message is not the Result that belongs on its subject."""
     try:
-        await persist(lambda: bus.publish(subject, data, _CREATE_ONCE))
-    except Conflict:
-        await persist(lambda: _wipe_unused_body(bus, decode_result(data)))
+        ending = _decode_ending(message.data)
+    except (ValueError, RecursionError):
+        return None
+    return ending if message.subject == names.results(key_of(ending.task_id)) else None
+
+
+async def _wipe_impostor(bus: Bus, subject: str) -> bool:
+    """Anything else on a Result's subject would keep its task open for ever."""
+    stored = await bus.get(bus.names.result_stream, subject)
+    if stored is None or ending_in(bus.names, stored):
+        return False
+    await wipe_message(bus, bus.names.result_stream, stored.sequence)
+    return True
 
 
 async def _wipe_unused_body(bus: Bus, ours: Result) -> None:

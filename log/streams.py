@@ -7,7 +7,7 @@ from typing import Any
 
 from routebook.log.bus import Bus, NoStream
 from routebook.schemas.errors import InvalidConfig, Refused
-from routebook.schemas.limits import MIB
+from routebook.schemas.limits import MIB, TASK_BYTES
 from routebook.schemas.subjects import Names
 
 
@@ -34,7 +34,10 @@ def stream_configs(names: Names) -> dict[str, dict[str, Any]]:
         names.note_stream: {"subjects": [names.notes("*", ">")]},
         **buckets,
         # Last, so that no task is accepted before there is a place for its Result.
-        names.task_stream: {"subjects": [names.tasks(), names.tasks(">")]},
+        names.task_stream: {
+            "subjects": [names.tasks(), names.tasks(">")],
+            "max_msg_size": TASK_BYTES,
+        },
     }
 
 
@@ -59,7 +62,7 @@ async def set_replicas(bus: Bus, replicas: int) -> None:
 
 async def set_accepting(bus: Bus, accepting: bool) -> None:
     """Shuts the task stream by the size of a message: lowering max_bytes could drop old tasks."""
-    name, size = bus.names.task_stream, -1 if accepting else 1
+    name, size = bus.names.task_stream, TASK_BYTES if accepting else 1
     config = (await bus.api(f"STREAM.INFO.{name}"))["config"]
     if config["max_msg_size"] != size:
         await bus.api(f"STREAM.UPDATE.{name}", config | {"max_msg_size": size})

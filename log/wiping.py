@@ -25,9 +25,9 @@ async def wipe_task(bus: Bus, erased: Erased) -> None:
     await wipe_objects(bus, names.body_bucket, f"{key}.*")
     await _wipe_subject(bus, names.note_stream, names.notes(key, "*"))
     for number in erased.decisions:
-        await _wipe(bus, names.decision_stream, number)
+        await wipe_message(bus, names.decision_stream, number)
     for sequence in erased.sequences:
-        await _wipe(bus, names.task_stream, sequence)
+        await wipe_message(bus, names.task_stream, sequence)
 
 
 async def wipe_objects(bus: Bus, bucket: str, name: str) -> None:
@@ -38,14 +38,16 @@ async def wipe_objects(bus: Bus, bucket: str, name: str) -> None:
         found = subject.removeprefix(chunk_subject(bucket, ""))
         await _wipe_subject(bus, stream, info_subject(bucket, found))
     for sequence in chunks:
-        await _wipe(bus, stream, sequence)
+        await wipe_message(bus, stream, sequence)
 
 
 async def _replace_result(bus: Bus, erased: Erased) -> None:
     """The marker comes first: an empty subject would let a late writer bring the Result back."""
     stream, subject = bus.names.result_stream, bus.names.results(key_of(erased.task))
     last = await bus.get(stream, subject)
-    known = msgspec.json.decode(last.data, type=_Marked) if last else _Marked("")
+    known = _Marked("")
+    with suppress(ValueError, RecursionError):
+        known = msgspec.json.decode(last.data if last else b"", type=_Marked)
     if known.status != "erased":
         marker = Result(
             task_id=erased.task,
@@ -54,12 +56,8 @@ async def _replace_result(bus: Bus, erased: Erased) -> None:
             finished_at=to_datetime(erased.at),
         )
         await bus.publish(subject, msgspec.json.encode(marker))
-        if last:
-            await _wipe(bus, stream, last.sequence)
-        return
-    # An earlier try may have stopped between the two steps.
     for sequence in list(await _find(bus, stream, subject))[:-1]:
-        await _wipe(bus, stream, sequence)
+        await wipe_message(bus, stream, sequence)
 
 
 async def _find(bus: Bus, stream: str, subject: str) -> dict[int, str]:
@@ -72,9 +70,9 @@ async def _find(bus: Bus, stream: str, subject: str) -> dict[int, str]:
 
 async def _wipe_subject(bus: Bus, stream: str, subject: str) -> None:
     for sequence in await _find(bus, stream, subject):
-        await _wipe(bus, stream, sequence)
+        await wipe_message(bus, stream, sequence)
 
 
-async def _wipe(bus: Bus, stream: str, sequence: int) -> None:
+async def wipe_message(bus: Bus, stream: str, sequence: int) -> None:
     with suppress(Absent):
         await bus.api(f"STREAM.MSG.DELETE.{stream}", {"seq": sequence})

@@ -4,6 +4,7 @@ import hashlib
 import re
 
 from routebook.schemas.errors import InvalidInput
+from routebook.schemas.limits import NAME_CHARS
 
 DEFAULT_NAMESPACE = "routebook"
 DEFAULT_ROUTE = "default"
@@ -40,7 +41,8 @@ class Names:
         return f"{self.namespace}.tasks" + ("" if route == DEFAULT_ROUTE else f".{route}")
 
     def route_of(self, subject: str) -> str:
-        return subject[len(self.namespace) + len(".tasks.") :] or DEFAULT_ROUTE
+        route = subject[len(self.namespace) + len(".tasks.") :] or DEFAULT_ROUTE
+        return route if len(route) <= NAME_CHARS else f"{route[: NAME_CHARS - 3]}..."
 
     def decisions(self, route: str) -> str:
         return f"{self.namespace}.decisions.{route}"

@@ -5,33 +5,19 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
-import msgspec
-
 from routebook.log.bus import Stored
 from routebook.log.keys import Keys
 from routebook.log.reader import follow
+from routebook.log.results import ending_in
 from routebook.routing.inputs import Arrival, Outcome
 from routebook.routing.requests import request_of
 from routebook.schemas.limits import ID_CHARS
-from routebook.schemas.messages import Remote, Status
-from routebook.schemas.subjects import key_of
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.gate import Gate
 from routebook.services.coordinator.ledger import Ledger
 
 logger = logging.getLogger("routebook")
-
-
-class _Ending(msgspec.Struct, gc=False):
-    """The little of a Result that the machine needs."""
-
-    task_id: str
-    status: Status
-    remote: Remote | None = None
-
-
-_decode_ending = msgspec.json.Decoder(_Ending).decode
 
 
 class Intake:
@@ -80,15 +66,7 @@ class Intake:
         return Arrival(task_id, message.sequence, message.time_ms, digest, request)
 
     def _outcome(self, message: Stored) -> Outcome | None:
-        try:
-            ending = _decode_ending(message.data)
-        except (ValueError, RecursionError):
-            ending = None
-        if (
-            ending is None
-            or len(ending.task_id) > ID_CHARS
-            or message.subject != self._bus.names.results(key_of(ending.task_id))
-        ):
+        if not (ending := ending_in(self._bus.names, message)):
             logger.warning("message %d of the result stream is not a Result", message.sequence)
             return None
         if task := self._state.tasks.get(ending.task_id):
