@@ -41,6 +41,11 @@ class Follower:
             return 0.0
         return 1 - self._unread / self._began_at if self._unread else 1.0
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether tasks are coming so fast that a coordinator needs the loop."""
+        return monotonic() < self._busy_until
+
     async def run(self) -> None:
         end = await persist(partial(self._bus.last_sequence, self._stream))
         self._began_at = self._unread = self._position = end
@@ -94,7 +99,7 @@ class Follower:
                     if stored.sequence <= self._unread:
                         self._read(stored, stretch)
                         size_bytes += len(stored.data)
-                        await pace.breathe(_REST_WHEN_BUSY * (monotonic() < self._busy_until))
+                        await pace.breathe(_REST_WHEN_BUSY * self.is_busy)
                 if page[-1].sequence >= self._unread:
                     break
         return stretch, size_bytes

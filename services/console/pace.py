@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from time import perf_counter
 
+from routebook.log.bus import Bus
 from routebook.replay.sources import LiveLog
 
 _SLICE_S = 0.003
@@ -25,6 +26,10 @@ class Pace:
 class PacedLog(LiveLog):
     """The live log in pages so small that a walk over it holds up nobody."""
 
+    def __init__(self, bus: Bus, rest: float) -> None:
+        super().__init__(bus)
+        self._rest = rest
+
     async def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
         pace, size_bytes = Pace(), 0
         small: list[bytes] = []
@@ -35,6 +40,6 @@ class PacedLog(LiveLog):
                     if (size_bytes := size_bytes + len(data)) > _PAGE_BYTES:
                         yield small
                         small, size_bytes = [], 0
-                        await pace.breathe()
+                        await pace.breathe(self._rest)
         if small:
             yield small

@@ -45,6 +45,7 @@ class Audit(Struct, kw_only=True):
     revision_count: int
     explanations: list[Explanation]
     what_if: WhatIf | None
+    grew: bool  # later passes read more of a live log than the first
 
     @property
     def ok(self) -> bool:
@@ -61,6 +62,7 @@ async def audit(
     task_ids: Sequence[str] = (),
 ) -> Audit:
     """`stage` is entered for each pass over the log. `other` is the configuration to try."""
+    length = await source.length()
     async with stage("Charting") as progress:
         table, revisions, examples = await _survey(source, progress)
     async with stage("Replaying") as progress:
@@ -90,6 +92,7 @@ async def audit(
         revision_count=len(revisions.numbers()),
         explanations=explanations,
         what_if=supposed,
+        grew=await source.length() != length,
     )
 
 

@@ -110,13 +110,14 @@ class Console:
 
     async def _task(self, request: Request, values: Values) -> None:
         task_id = values["task_id"] = request.query_params.get("id", "")
-        told = await explain(PacedLog(self._bus), check_id(task_id))
+        log = PacedLog(self._bus, rest=1 if self._follower.is_busy else 0)
+        told = await explain(log, check_id(task_id))
         values.update(told=told, result=None)
         if not told.erased:
             with suppress(ValueError):  # anyone who may write Results can write a broken one
                 values["result"] = await find_result(self._bus, task_id, whole=False)
         if "replay" in request.query_params:
-            values["replayed"] = await replay(PacedLog(self._bus), task_id)
+            values["replayed"] = await replay(log, task_id)
 
     async def _agents(self, request: Request, values: Values) -> None:
         status = values["status"] = await self._ask("status", Command(), SystemStatus, _STATUS_S)
@@ -148,6 +149,7 @@ class Console:
         choices = {field: list(codes.names) for field, codes in self._table.codes.items()}
         for field, names in self._follower.revisions.names.items():
             choices[field] = sorted(names.union(choices[field]))
+        choices["status"].remove("erased")  # a task keeps the status that it ended with
         return choices
 
     async def _catch_up(self) -> bool:

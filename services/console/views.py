@@ -19,6 +19,7 @@ DIMENSIONS = {
     "historical_performance": "History",
 }
 _UNITS_MS = (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1_000))
+_PERIODS = {1_000: "second", 60_000: "minute", 3_600_000: "hour", 86_400_000: "day"}
 _UNITS = (("G", 10**9), ("M", 10**6), ("k", 10**3))
 
 
@@ -51,6 +52,11 @@ def _duration(time_ms: float | None) -> str:
     if time_ms is None:
         return "\N{EN DASH}"
     return "\N{NO-BREAK SPACE}".join(_in_units(time_ms, _UNITS_MS, "ms"))
+
+
+def _period(time_ms: int) -> str:
+    """As it follows "per" or "last"."""
+    return _PERIODS.get(time_ms) or _duration(time_ms)
 
 
 def _share(part: int, whole: int) -> str:
@@ -99,6 +105,7 @@ _environment.filters.update(
     listing=listing,
     time=_time,
     duration=_duration,
+    period=_period,
     share=_share,
     value=_value,
     clip=_clip,

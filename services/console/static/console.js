@@ -23,7 +23,7 @@ function isInUse(part) {
 
 async function refresh() {
   const response = await fetch(location.origin + location.pathname + location.search, {
-    signal: AbortSignal.timeout(15000),
+    signal: AbortSignal.timeout(60000),
   });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (!page.getElementById("main")) throw new Error(response.statusText);
@@ -47,12 +47,16 @@ async function refresh() {
 async function keepFresh() {
   let tookMs = 0;
   while (document.body.dataset.every) {
-    const waitMs = Math.max(document.body.dataset.every, Math.min(10 * tookMs, 10000));
+    const waitMs = Math.max(document.body.dataset.every, Math.min(5 * tookMs, 60000));
     await new Promise((resume) => setTimeout(resume, waitMs));
     if (paused || document.hidden) continue;
     const began = performance.now();
-    await refresh().catch(() => show("bad", "Offline"));
-    tookMs = performance.now() - began;
+    try {
+      await refresh();
+      tookMs = performance.now() - began;
+    } catch {
+      show("bad", "Offline");
+    }
   }
 }
 

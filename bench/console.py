@@ -1,0 +1,112 @@
+"""The console's pages and `routebook report` on a long log.
+
+    uv run python -m bench.console [--decisions 100000] [--keep DIR]
+
+The log is that of `bench.audit`, and the two can share a kept folder. The console runs in one
+process with a coordinator and a dispatcher, as `routebook up --http` runs it.
+"""
+
+import argparse
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+
+from bench.audit import ROUTEBOOK, measure, task_id
+from routebook.services.local_server import local_server
+
+REPEATS = 7
+
+
+def timed(client, path, **options):
+    began = time.perf_counter()
+    text = client.request("POST" if options else "GET", path, **options).text
+    return (time.perf_counter() - began) * 1000, text
+
+
+def usage(process):
+    """Resident megabytes and CPU seconds."""
+    words = ["ps", "-o", "rss=,time=", "-p", str(process.pid)]
+    size_kb, clock = subprocess.check_output(words, text=True).split()
+    return int(size_kb) / 1e3, sum(float(n) * 60**i for i, n in enumerate(clock.split(":")[::-1]))
+
+
+def spread(times_ms):
+    ordered = sorted(times_ms)
+    median, p99 = statistics.median(ordered), ordered[len(ordered) * 99 // 100]
+    return f"median {median:.0f} ms, p99 {p99:.0f} ms, worst {ordered[-1]:.0f} ms"
+
+
+def while_loading(client, process):
+    began, (size_mb, cpu_s) = time.perf_counter(), usage(process)
+    pages_ms, waits_ms, text = [], [], "Still loading"
+    while "Still loading" in text or "behind the log" in text:
+        took_ms, text = timed(client, "/")
+        pages_ms.append(took_ms)
+        for _ in range(20):
+            waits_ms.append(timed(client, "/static/icon.svg")[0])
+            time.sleep(0.05)
+    loaded_mb, loaded_s = usage(process)
+    print(f"History loaded in {time.perf_counter() - began:.0f} s ({loaded_s - cpu_s:.0f} CPU s).")
+    print(f"Memory went from {size_mb:.0f} to {loaded_mb:.0f} MB.")
+    print(f"Meanwhile the task list took: {spread(pages_ms)}")
+    print(f"and a wait for the event loop took: {spread(waits_ms)}\n")
+
+
+def pages(client, decisions):
+    # The last task before a snapshot is the furthest from the one before it.
+    worst = task_id(decisions // 2 - 1)
+    print("| Page | Median ms |\n|---|---|")
+    for label, path, options in (
+        ("The task list", "/", {}),
+        ("Search by agent and status", "/?agent=visas-basic&status=failed", {}),
+        ("Search by part of an id", f"/?id={worst[8:20]}", {}),
+        ("Traffic, over all time", "/traffic", {}),
+        ("One task", f"/task?id={worst}", {}),
+        ("One task, replayed", f"/task?id={worst}&replay=1", {}),
+        ("An unknown id", "/task?id=nobody", {}),
+        ("Agents", "/agents", {}),
+        ("Revisions", "/revisions", {}),
+        ("Try", "/try", {"data": {"text": "Please renew my visa"}}),
+    ):
+        times_ms = [timed(client, path, **options)[0] for _ in range(REPEATS)]
+        print(f"| {label} | {statistics.median(times_ms):.0f} |", flush=True)
+
+
+def run(folder, decisions):
+    keys = folder / "keys"
+    with local_server(folder, sync=False) as server:
+        if not keys.exists():
+            writing = [sys.executable, "-m", "bench.audit", "--write", server.url, "--keep", folder]
+            subprocess.run([*writing, "--decisions", str(decisions)], check=True)
+        live = ["--nats", server.url]
+        words = [*ROUTEBOOK, "up", *live, "--keys", keys, "--http", "127.0.0.1:0"]
+        with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, cwd=folder) as up:
+            try:
+                ready = next(line for line in up.stdout if line.startswith("ready"))
+                with httpx.Client(base_url=re.search(r"http://[^)]+", ready)[0], timeout=60) as web:
+                    while_loading(web, up)
+                    pages(web, decisions)
+                print("\n| Command | CPU s | Wall s | Decisions a CPU second | Peak MB |")
+                print("|---|---|---|---|---|")
+                file, page = folder / "audit.jsonl", folder / "audit.html"
+                measure("`export`", [*ROUTEBOOK, "export", file, *live], decisions)
+            finally:
+                up.send_signal(signal.SIGTERM)
+    measure("`report --from`", [*ROUTEBOOK, "report", page, "--from", file], decisions)
+    print(f"\nThe report has {page.stat().st_size:,} bytes.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--decisions", type=int, default=100_000)
+    parser.add_argument("--keep", type=Path, help="keep the log in this folder, for another run")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        run((options.keep or Path(scratch)).absolute(), options.decisions)
