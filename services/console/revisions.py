@@ -8,12 +8,10 @@ from routebook.replay.wording import moment
 from routebook.routing.fold import fold
 from routebook.routing.state import State
 from routebook.schemas.events import (
-    AgentRegistered,
     Change,
     Event,
     LeaderChanged,
     Revised,
-    RouteSet,
 )
 from routebook.services.console.pace import Pace
 
@@ -23,13 +21,8 @@ class Revisions:
 
     def __init__(self) -> None:
         self._events: list[tuple[int, Event]] = []  # each with its position
-        self.names: dict[str, set[str]] = {"agent": set(), "route": set()}
 
     def take(self, position: int, event: Event) -> None:
-        if isinstance(event, AgentRegistered):
-            self.names["agent"].add(event.agent.name)
-        elif isinstance(event, RouteSet):
-            self.names["route"].add(event.route.name)
         self._events.append((position, event))
 
     def numbers(self) -> list[int]:

@@ -28,6 +28,7 @@ from routebook.services.console.pace import PacedLog
 from routebook.services.console.search import FIELDS, Found, Query, search
 from routebook.services.console.traffic import Traffic, extent, measure
 from routebook.services.console.views import asset, render
+from routebook.services.http.mirror import Mirror
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
@@ -52,8 +53,8 @@ Values = dict[str, Any]
 
 
 class Console:
-    def __init__(self, bus: Bus) -> None:
-        self._bus, self._openings = bus, Openings(bus)
+    def __init__(self, bus: Bus, mirror: Mirror) -> None:
+        self._bus, self._mirror, self._openings = bus, mirror, Openings(bus)
         self._follower = Follower(bus, self._openings.forget)
         self._table = self._follower.table
         self.routes = [
@@ -137,7 +138,7 @@ class Console:
         """The text is posted, so that it stays out of the browser's history."""
         form = dict(parse_qsl((await request.body()).decode(errors="replace")))
         text, route = form.get("text", "").replace("\r\n", "\n"), form.get("route", "").strip()
-        values.update(text=text, route=route, routes=self._choices()["route"])
+        values.update(text=text, route=route, routes=sorted(self._mirror.state.registry.routes))
         if request.method == "POST":
             task = msgspec.Raw(msgspec.json.encode({"text": text}))
             preview = Preview(task, route or DEFAULT_ROUTE)
@@ -145,10 +146,11 @@ class Console:
             values.update(previewed=previewed, attempt=_as_attempt(previewed))
 
     def _choices(self) -> dict[str, list[str]]:
-        """For each field of a search, the names that tasks have had or that a revision gave."""
+        """For each field of a search, the names that tasks have had or that are configured."""
         choices = {field: list(codes.names) for field, codes in self._table.codes.items()}
-        for field, names in self._follower.revisions.names.items():
-            choices[field] = sorted(names.union(choices[field]))
+        registry = self._mirror.state.registry
+        for field, configured in (("agent", registry.agents), ("route", registry.routes)):
+            choices[field] = sorted({*configured, *choices[field]})
         choices["status"].remove("erased")  # a task keeps the status that it ended with
         return choices
 

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from routebook.schemas.choices import Tokens
 from routebook.schemas.events import Decided, Finished, Received
 from routebook.schemas.messages import Method, Status
 from routebook.schemas.rules import ONE
@@ -97,7 +98,7 @@ class Stretch:
             else:
                 columns, slot = place[0].columns, place[1]
                 columns["status"][slot] = self._statuses[event.status]
-                columns["took_ms"][slot] = max(0, event.at - columns["at"].item(slot))
+                columns["took_ms"][slot] = min(max(0, event.at - columns["at"].item(slot)), 2**62)
                 del self.open[event.task]
 
     def _receive(self, event: Received) -> None:
@@ -120,8 +121,9 @@ class Stretch:
         columns["attempts"][slot] = min(event.attempt, 65_535)
         for said in (observed.advice, observed.verdict):
             if said and said.tokens:
-                columns["tokens_in"][slot] += said.tokens.input
-                columns["tokens_out"][slot] += said.tokens.output
+                spent = Tokens.of(said.tokens.input, said.tokens.output)
+                columns["tokens_in"][slot] += spent.input
+                columns["tokens_out"][slot] += spent.output
 
 
 class TaskTable:

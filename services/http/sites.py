@@ -16,5 +16,5 @@ def all_sites(bus: Bus) -> list[Site]:
         Health(bus),
         Metrics(bus, mirror),
         FrontDoor(bus, mirror),
-        Console(bus),
+        Console(bus, mirror),
     ]
