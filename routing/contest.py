@@ -64,11 +64,15 @@ class Contest:
         """With none left, all stay in: the task then waits for the best of them."""
         if not (self._state.down or self._state.paused):
             return
-        out = self.outages()
-        ready = [entry for entry in self.ranking if entry[1] not in out]
-        if 0 < len(ready) < len(self.ranking):
-            self._rejected += [(name, out[name]) for _, name in self.ranking if name in out]
-            self.ranking = ready
+        out, ranking = self.outages(), self.ranking
+        entries = sorted((-self.marks[name].composite, name) for name in out if name in self.marks)
+        found = ((bisect_left(ranking, entry), entry) for entry in entries)
+        places = [at for at, entry in found if ranking[at : at + 1] == [entry]]
+        if 0 < len(places) < len(ranking):
+            self._rejected += [(ranking[at][1], out[ranking[at][1]]) for at in places]
+            self.ranking = ranking.copy()  # it may be the pool's standings
+            for at in reversed(places):
+                del self.ranking[at]
 
     def is_running(self, name: str | None) -> bool:
         return name in self.marks and all(name != out for out, _ in self._rejected)

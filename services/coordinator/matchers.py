@@ -1,9 +1,12 @@
-"""Keeps the matcher that suits the state, and runs it off the event loop."""
+"""Keeps the matcher that suits the state, and keeps its slow work off the event loop."""
 
 import asyncio
+import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from routebook.log.bus import Bus
@@ -17,13 +20,16 @@ from routebook.services.coordinator.contents import Contents
 
 T = TypeVar("T")
 
+_THREADS = min(4, os.cpu_count() or 1)  # past this, the work between the model's calls is the limit
+_QUICK_CHARS = 8_000  # words alone read so much in a few milliseconds
+
 
 class Matchers:
     """Outlives a change of role, so that a standby takes over with its matcher built."""
 
     def __init__(self, bus: Bus, notify: Callable[[str], None]) -> None:
         self._contents, self._notify = Contents(bus), notify
-        self._thread = ThreadPoolExecutor(1, "matcher")
+        self._threads = ThreadPoolExecutor(_THREADS, "matcher")
         self._building = asyncio.Lock()
         self._model: tuple[str, SentenceModel | None] = "none", None
         self._matcher = Matcher([], None)
@@ -47,10 +53,17 @@ class Matchers:
     async def match(
         self, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
     ) -> list[Match]:
-        return await self._in_thread(lambda: self._matcher.match_many(texts, allowed))
+        match_many, has_model = self._matcher.match_many, self._model[1] is not None
+        if not texts or (not has_model and sum(map(len, texts)) <= _QUICK_CHARS):
+            return match_many(texts, allowed)
+        # Only the model lets go of the interpreter's lock, so only it gains from more threads.
+        size = math.ceil(len(texts) / (_THREADS if has_model else 1))
+        shares = (slice(start, start + size) for start in range(0, len(texts), size))
+        jobs = (self._in_thread(partial(match_many, texts[one], allowed[one])) for one in shares)
+        return [match for matches in await asyncio.gather(*jobs) for match in matches]
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _build(self, registry: Registry, taught: dict[str, tuple[str, int]]) -> None:
         lessons, by_agent = {}, defaultdict(list)
@@ -73,7 +86,7 @@ class Matchers:
         self._taught, self._lessons = taught, lessons
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
 
 def _studied(registry: Registry) -> object:
