@@ -6,6 +6,7 @@ None has an age limit or discards old messages: that could remove an open task o
 from typing import Any
 
 from routebook.log.bus import Bus, NoStream
+from routebook.log.runs import ONE_FLUSH_SINCE
 from routebook.schemas.errors import InvalidConfig, Refused
 from routebook.schemas.limits import MIB, TASK_BYTES
 from routebook.schemas.subjects import Names
@@ -49,6 +50,8 @@ async def declare(bus: Bus, replicas: int) -> None:
             await bus.api(f"STREAM.INFO.{name}")
         except NoStream:
             config = {"name": name, "storage": "file", "discard": "new", "num_replicas": replicas}
+            if name == bus.names.decision_stream and _version(bus) >= ONE_FLUSH_SINCE:
+                config["allow_atomic"] = True
             await bus.api(f"STREAM.CREATE.{name}", config | particular)
 
 
@@ -68,14 +71,19 @@ async def set_accepting(bus: Bus, accepting: bool) -> None:
         await bus.api(f"STREAM.UPDATE.{name}", config | {"max_msg_size": size})
 
 
-def _check_server(bus: Bus, replicas: int) -> None:
+def _version(bus: Bus) -> tuple[int, int]:
     version = bus.connection.connected_server_version
+    return version.major, version.minor
+
+
+def _check_server(bus: Bus, replicas: int) -> None:
+    major, minor = _version(bus)
     clustered = "cluster" in bus.connection._server_info  # nats-py has no public way to it
     if replicas > 1 and not clustered:
         raise InvalidConfig(f"storage.replicas is {replicas}, but NATS is a single server; use 1")
-    if clustered and (version.major, version.minor) < (2, 10):
+    if clustered and (major, minor) < (2, 10):
         raise Refused(
-            f"a cluster of nats-server {version.major}.{version.minor} does not keep the "
+            f"a cluster of nats-server {major}.{minor} does not keep the "
             "guarantees that Routebook needs; use 2.10 or later"
         )
     if bus.connection.max_payload < MIB:

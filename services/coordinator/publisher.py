@@ -10,6 +10,7 @@ import msgspec
 from routebook.log.batches import decode_batch
 from routebook.log.bus import Conflict, persist
 from routebook.log.reader import scan
+from routebook.log.runs import ONE_FLUSH_FROM, store_run
 from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.registry import Registry
 from routebook.schemas.errors import DamagedLog, Unreachable
@@ -17,6 +18,7 @@ from routebook.schemas.events import Decided
 from routebook.services.coordinator.ledger import Effect, Ledger
 
 _WINDOW = 256
+_GATHER_S = 0.04
 _OWED_IN_MEMORY = 20_000  # past this they are read from the log again
 
 _encode = msgspec.json.Encoder().encode
@@ -30,6 +32,7 @@ class DecisionPublisher:
         self._owed: deque[_Owed] = deque(maxlen=_OWED_IN_MEMORY)
         self._logged = ledger.state.decisions
         self._published: int | None = None  # None: ask the stream
+        self._takes_batches = False
         self._due = asyncio.Event()
         self._progress = asyncio.Condition()
         self._due.set()
@@ -65,7 +68,9 @@ class DecisionPublisher:
     async def _catch_up(self) -> None:
         try:
             if self._published is None:
-                self._published = await self._bus.last_sequence(self._bus.names.decision_stream)
+                stream = await self._bus.api(f"STREAM.INFO.{self._bus.names.decision_stream}")
+                self._published = stream["state"]["last_seq"]
+                self._takes_batches = stream["config"].get("allow_atomic", False)
             while (done := self._published) is not None:
                 async with self._progress:
                     self._progress.notify_all()
@@ -82,27 +87,20 @@ class DecisionPublisher:
             raise
 
     async def _send(self, owed: list[_Owed]) -> None:
-        bus, replies = self._bus, []
+        names, run = self._bus.names, []
+        for event, position, registry in owed:
+            decision = decision_of(event, position, registry, await self._words(event))
+            run.append((names.decisions(event.route), _encode(decision)))
+        atomic = self._takes_batches and len(run) >= ONE_FLUSH_FROM
         try:
-            for event, position, registry in owed:
-                words = (
-                    await self._words(event)
-                    if event.observed.verdict or event.observed.advice
-                    else ""
-                )
-                data = _encode(decision_of(event, position, registry, words))
-                fence = {"Nats-Expected-Last-Sequence": str(event.number - 1)}
-                replies.append(await bus.send(bus.names.decisions(event.route), data, fence))
-            for reply in replies:
-                bus.acknowledged(await reply)
+            await store_run(self._bus, run, owed[0][0].number - 1, atomic=atomic)
         except Conflict:
             raise Unreachable("the decision stream is not where it was thought to be") from None
-        finally:
-            for reply in replies:
-                if not reply.cancel() and not reply.cancelled():
-                    reply.exception()  # the first error speaks for all
         if self._published is not None:
             self._published = owed[-1][0].number
+        # So many at once mean a rush, in which the next are worth gathering for one flush too.
+        if atomic and self._logged - owed[-1][0].number < _WINDOW:
+            await asyncio.sleep(_GATHER_S)
 
     async def _words(self, event: Decided) -> str:
         note = note_of(event.observed)
