@@ -100,6 +100,17 @@ class Lifecycle:
                 self.in_flight.add(task_id, state.tasks[task_id].agent or "")
                 self._emit(Dispatched(now, task_id, dispatcher, state.tickets + 1))
 
+    def held_and_barred(self) -> list[str]:
+        """Attempts that a dispatcher holds, and that would not be dispatched now."""
+        state = self._state
+        return [
+            task_id
+            for shift in self.shifts.values()
+            for task_id in shift.held
+            if not (task := state.tasks[task_id]).may_have_run
+            and (task.agent in state.paused or not self._is_permitted(task))
+        ]
+
     def watch_deadline(self, task_id: str, task: OpenTask) -> None:
         if task.request.deadline is not None:
             heappush(self._alarms, (task.request.deadline, task_id))

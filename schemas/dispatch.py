@@ -43,6 +43,7 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     orders: list[Order] = []
     endpoints: dict[str, Endpoint] = {}
     cancel: list[int] = []  # tickets; to be noted before any of `orders` starts
+    recall: list[int] = []  # tickets to hand back, unless the agent has taken the task
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
@@ -69,3 +70,4 @@ class Lease(Struct, frozen=True, omit_defaults=True):
 
     granted: bool  # False: the lease has lapsed; send nothing more, and join under a new name
     cancel: list[int] = []  # every held ticket whose task is to be cancelled
+    recall: list[int] = []  # as in Orders

@@ -142,6 +142,8 @@ class Leader:
                 return self._decisions.publish(event)
             case events.CancelRequested():
                 return self._orders.cancel(event.task)
+            case events.Revised() | events.AgentPaused():
+                return self._orders.recall()
             case events.Erased():
                 return self._eraser.wipe(event)
             case events.SnapshotTaken():

@@ -41,7 +41,8 @@ class _Channel:
     sent_once: int = 0  # tickets above this have been sent at most once, and by this leader
     bounces: int = 0  # while one is on its way into the log, nothing is sent
     cancel: dict[int, str] = field(default_factory=dict)  # ticket: task
-    cancel_unsent: bool = False
+    recall: dict[int, str] = field(default_factory=dict)
+    has_news: bool = False  # in either of those
 
 
 class OrderDesk:
@@ -59,6 +60,7 @@ class OrderDesk:
             self.order(task_id)(0)
         for channel in self._channels.values():
             channel.sent_once = self._state.tickets
+        self.recall()(0)
 
     def order(self, task_id: str) -> Effect:
         """The order is made now, under the revision that allowed it, and sent after the commit."""
@@ -85,7 +87,20 @@ class OrderDesk:
 
         def send(_: int) -> None:
             self._channels[holder].cancel[ticket] = task_id
-            self._channels[holder].cancel_unsent = True
+            self._channels[holder].has_news = True
+            self._due.set()
+
+        return send
+
+    def recall(self) -> Effect:
+        """A call that is waiting out a throttle must not outlast a pause or a change of trust."""
+        tasks, barred = self._state.tasks, self._ledger.machine.lifecycle.held_and_barred()
+        held = [(tasks[task_id].holder or "", tasks[task_id].ticket, task_id) for task_id in barred]
+
+        def send(_: int) -> None:
+            for holder, ticket, task_id in held:
+                self._channels[holder].recall[ticket] = task_id
+                self._channels[holder].has_news = True
             self._due.set()
 
         return send
@@ -99,7 +114,7 @@ class OrderDesk:
             self._due.clear()
             for dispatcher, channel in list(self._channels.items()):
                 while not channel.bounces and (
-                    channel.sent < len(channel.unacknowledged) or channel.cancel_unsent
+                    channel.sent < len(channel.unacknowledged) or channel.has_news
                 ):
                     with suppress(Unreachable):  # the next heartbeat shows what was lost
                         await self._send(dispatcher, channel)
@@ -149,7 +164,7 @@ class OrderDesk:
         if heartbeat.dispatcher in self._state.dispatchers:
             channel = self._channels[heartbeat.dispatcher]
             self._acknowledge(channel, heartbeat.seen)
-            lease = Lease(granted=True, cancel=self._to_cancel(channel))
+            lease = Lease(True, self._still_held(channel.cancel), self._still_held(channel.recall))
         await respond(self._ledger.bus, reply, lease)
 
     def _acknowledge(self, channel: _Channel, seen: int) -> None:
@@ -164,14 +179,13 @@ class OrderDesk:
             channel.sent, channel.after = 0, seen
             self._due.set()
 
-    def _to_cancel(self, channel: _Channel) -> list[int]:
-        tasks = self._state.tasks
-        channel.cancel = {
-            ticket: task_id
-            for ticket, task_id in channel.cancel.items()
-            if task_id in tasks and tasks[task_id].holder and tasks[task_id].ticket == ticket
-        }
-        return list(channel.cancel)
+    def _still_held(self, tickets: dict[int, str]) -> list[int]:
+        """Drops the others."""
+        for ticket, task_id in list(tickets.items()):
+            task = self._state.tasks.get(task_id)
+            if not (task and task.holder and task.ticket == ticket):
+                del tickets[ticket]
+        return list(tickets)
 
     def _next_message(self, channel: _Channel) -> Orders:
         waiting = channel.unacknowledged
@@ -182,13 +196,14 @@ class OrderDesk:
             channel.after,
             [order for order, _ in entries],
             {order.agent: endpoint for order, endpoint in entries},
-            self._to_cancel(channel) if channel.cancel else [],
+            self._still_held(channel.cancel),
+            self._still_held(channel.recall),
         )
         if not channel.sent:
             channel.sent_at = now_ms()
         channel.sent += len(entries)
         channel.after = entries[-1][0].ticket if entries else channel.after
-        channel.cancel_unsent = False
+        channel.has_news = False
         return message
 
     def _order_for(self, task_id: str, task: OpenTask) -> Order:

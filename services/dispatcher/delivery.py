@@ -42,6 +42,7 @@ class Delivery:
         self._errand: Errand | None = None
         self._scope: asyncio.Timeout | None = None  # around the errand, to cut it short
         self._why: Halt | Literal["handover"] | None = None
+        self._recalled = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._logged_task_id = order.accepted.task_id if order.accepted else ""
         self._early_end: asyncio.Task[None] | None = None
@@ -84,6 +85,16 @@ class Delivery:
             self._cut_short()
         elif not self._why and self._scope and self._note_acceptance():
             self._why = "handover"
+            self._cut_short()
+
+    def recall(self) -> None:
+        """Gives the attempt back now, or when its call proves not to have run."""
+        self._recalled = True
+        ran = self._errand.may_have_run if self._errand else _was_sent_before(self._order)
+        if not self._why and not ran:
+            self._why = "handover"
+            if self._errand:
+                self._errand.halted = True
             self._cut_short()
 
     async def _deliver(self) -> None:
@@ -174,8 +185,11 @@ class Delivery:
                 self._timers["timeout"] = self._loop.call_later(timeout_s, self.halt, "timeout")
         elif self._why:
             self._cut_short()
-        elif not self._errand.in_doubt and (timer := self._timers.pop("timeout", None)):
-            timer.cancel()
+        elif not self._errand.in_doubt:
+            if timer := self._timers.pop("timeout", None):
+                timer.cancel()
+            if self._recalled:
+                self.recall()
 
     async def _on_event(self) -> None:
         assert self._errand

@@ -11,7 +11,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from routebook.log.bus import Bus
-from routebook.schemas.dispatch import Orders
+from routebook.schemas.dispatch import Lease, Orders
 from routebook.services.a2a.client import AgentClient
 from routebook.services.a2a.session import open_session
 from routebook.services.dispatcher.delivery import Delivery
@@ -99,7 +99,7 @@ class Dispatcher:
             async with self._bus.listening(orders, partial(self._take, session, tenure)):
                 while (lease := await tenure.beat()).granted:
                     self.ready.set()
-                    self._cancel(tenure, lease.cancel)
+                    self._heed(tenure, lease)
             if not self._draining:
                 logger.warning("the dispatcher's lease has lapsed; joining again")
                 self._tenure = Tenure(self._bus, self._capacity)
@@ -121,7 +121,7 @@ class Dispatcher:
                 key = tenure, order.ticket
                 self._held[key] = delivery, asyncio.create_task(self._run(key, delivery))
                 tenure.seen = order.ticket
-        self._cancel(tenure, batch.cancel)
+        self._heed(tenure, batch)
 
     async def _run(self, key: tuple[Tenure, int], delivery: Delivery) -> None:
         try:
@@ -133,10 +133,13 @@ class Dispatcher:
         finally:
             del self._held[key]
 
-    def _cancel(self, tenure: Tenure, tickets: list[int]) -> None:
-        for ticket in tickets:
+    def _heed(self, tenure: Tenure, word: Orders | Lease) -> None:
+        for ticket in word.cancel:
             if held := self._held.get((tenure, ticket)):
                 held[0].halt("cancel")
+        for ticket in word.recall:
+            if held := self._held.get((tenure, ticket)):
+                held[0].recall()
 
 
 def _connections_allowed(wanted: int) -> int:

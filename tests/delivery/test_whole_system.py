@@ -218,3 +218,21 @@ async def test_the_commands_show_health_and_chunks(start_system, start_agent, na
     assert (await run("agents", *where)).out.splitlines()[1].split()[:2] == ["dns", "down"]
     checked = await run("agents", "--check", *where)
     assert (checked.status, "nothing is listening" in checked.out) == (1, True)
+
+
+@pytest.mark.parametrize("change", ["pause", "trust"])
+async def test_a_throttled_call_does_not_outlast_a_pause_or_a_change_of_trust(
+    start_system, start_agent, change
+):
+    throttle = replying(lambda _: web.Response(status=429, headers={"Retry-After": "50"}))
+    first, second = await start_agent(throttle, skills=[DNS]), await start_agent(skills=[DNS])
+    inside = 'trust_domain = "inside"'
+    book = await start_system(first_and_second(first, second, inside) + inside)
+    task_id = await book.publish(LOOKUP, trust_domain="inside")
+    await eventually(lambda: first.sends)
+    if change == "pause":
+        await book.pause("first")
+    else:
+        await book.add_agent("first", first.url, trust_domain="outside")
+    result = await book.result(task_id, timeout=30)
+    assert (result.status, result.agent, len(first.sends)) == ("completed", "second", 1)
