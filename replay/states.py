@@ -39,7 +39,7 @@ async def nearest_state(
             continue
         if hash_of(data) == taken.digest:
             state = decode_state(data)
-            state.used.update(dict.fromkeys(ids))
+            state.used = dict.fromkeys(ids)
             return state, Chain(snapshot.position, hash_of(stored.data))
     return State(), Chain()
 
