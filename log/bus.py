@@ -75,6 +75,8 @@ class _ApiError(msgspec.Struct):
             return NoRoom(
                 "storage is nearly full, so new tasks are refused; see `routebook status`"
             )
+        if self.err_code == 10005:
+            return Unreachable(f"too few NATS servers are up for storage.replicas: {text}")
         if any(word in text for word in ("maximum bytes", "resource", "space left")):
             return NoRoom(f"NATS has no room: {text}")
         if self.code >= 500 or self.err_code in (10158, 10164) or self.code == 429:
@@ -182,8 +184,15 @@ class Bus:
         time_ms = int(found.time.timestamp()) * 1000 + found.time.microsecond // 1000
         return Stored(found.seq, time_ms, found.subject, found.data, headers or None)
 
+    async def info(self, stream: str, timeout_s: float = TIMEOUT_S) -> Any:
+        """As the stream's leader has it. While there is none, a copy that lags may answer."""
+        info = await self.api(f"STREAM.INFO.{stream}", timeout_s=timeout_s)
+        if info["config"]["num_replicas"] > 1 and not info.get("cluster", {}).get("leader"):
+            raise Unreachable(f"the NATS cluster has no leader for {stream}")
+        return info
+
     async def last_sequence(self, stream: str) -> int:
-        return int((await self.api(f"STREAM.INFO.{stream}"))["state"]["last_seq"])
+        return int((await self.info(stream))["state"]["last_seq"])
 
     @asynccontextmanager
     async def listening(

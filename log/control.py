@@ -1,9 +1,13 @@
 """Request and reply, with errors and with bodies larger than one NATS message.
 
 A large body travels as parts, each with the header `Routebook-Part: <number>/<count>`.
+A control request is repeated until it is answered, so that one which a dying leader took reaches
+the next. Its copies share the header `Routebook-Request`, and a leader acts on the first alone.
 """
 
 import asyncio
+import secrets
+from collections import OrderedDict
 from contextlib import suppress
 from typing import TypeVar
 
@@ -18,9 +22,13 @@ from routebook.schemas.messages import Problem
 T = TypeVar("T")
 
 _PART = "Routebook-Part"
+_REQUEST = "Routebook-Request"
+_REPEAT_S = 1.0
+_REMEMBERED = 10_000
 _ASSEMBLING = 8
 _REPLY_SUBJECT_BYTES = 2048  # a server hangs up on a line of over 4 KiB
 _TAKEOVER_S = 3.0
+_ELECTION_S = 15.0
 _ERRORS: dict[str, type[errors.RoutebookError]] = {
     "not_found": errors.NotFound,
     "invalid_config": errors.InvalidConfig,
@@ -56,6 +64,21 @@ class Parts:
         return None
 
 
+class Repeats:
+    def __init__(self) -> None:
+        self._seen: OrderedDict[int, None] = OrderedDict()
+
+    def is_repeat(self, message: Msg) -> bool:
+        if not (name := (message.headers or {}).get(_REQUEST)):
+            return False
+        if hash(name) in self._seen:
+            return True
+        self._seen[hash(name)] = None
+        if len(self._seen) > _REMEMBERED:
+            self._seen.popitem(last=False)
+        return False
+
+
 def _split(body: object) -> list[tuple[bytes, dict[str, str] | None]]:
     data = msgspec.json.encode(body)
     if len(data) <= MESSAGE_BYTES:
@@ -85,8 +108,13 @@ async def respond(bus: Bus, reply: str, answer: object) -> None:
             await bus.tell(reply, data, headers)
 
 
-async def call(bus: Bus, subject: str, body: object, answer: type[T], timeout_s: float) -> T:
-    """Raises `NoResponders` if nothing listens, and `TimedOut` if the outcome is unknown."""
+async def call(
+    bus: Bus, subject: str, body: object, answer: type[T], timeout_s: float, request_id: str = ""
+) -> T:
+    """Raises `NoResponders` if nothing listens, and `TimedOut` if the outcome is unknown.
+
+    With a `request_id`, the request is repeated while it has no answer.
+    """
     inbox, parts = bus.connection.new_inbox(), Parts()
     whole: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
 
@@ -100,10 +128,16 @@ async def call(bus: Bus, subject: str, body: object, answer: type[T], timeout_s:
 
     async with bus.listening(inbox, on_reply):
         with bus.failing_if_denied(subject, whole):
-            for data, headers in _split(body):
-                await bus.tell(subject, data, headers, inbox)
+            pieces, named = _split(body), {_REQUEST: request_id} if request_id else {}
             try:
-                reply = await asyncio.wait_for(whole, timeout_s)
+                async with asyncio.timeout(timeout_s):
+                    while not whole.done():
+                        for data, headers in pieces:
+                            await bus.tell(subject, data, (headers or {}) | named or None, inbox)
+                        await asyncio.wait(
+                            [whole], timeout=_REPEAT_S * len(pieces) if named else None
+                        )
+                reply = whole.result()
             except TimeoutError:
                 raise errors.TimedOut(f"no answer on {subject} within {timeout_s:g} s") from None
     if problem := msgspec.json.decode(reply, type=_Envelope).error:
@@ -112,17 +146,25 @@ async def call(bus: Bus, subject: str, body: object, answer: type[T], timeout_s:
 
 
 async def command(bus: Bus, verb: str, body: object, answer: type[T], timeout_s: float = 60) -> T:
-    """Calls a control verb, waiting out a change of leader."""
-    give_up = asyncio.get_running_loop().time() + _TAKEOVER_S
+    """Calls a control verb, waiting out a change of leader, ours or a stream's."""
+    clock, subject = asyncio.get_running_loop().time, bus.names.control(verb)
+    retry_until, vacant_until = clock() + min(timeout_s, _ELECTION_S), clock() + _TAKEOVER_S
+    request_id = secrets.token_hex(8)
     while True:
+        asked_at = clock()
         try:
-            return await call(bus, bus.names.control(verb), body, answer, timeout_s)
+            return await call(bus, subject, body, answer, timeout_s, request_id)
         except errors.TimedOut as error:
             raise errors.Unreachable(f"{error}; the request may have taken effect") from None
         except NoResponders:
-            if asyncio.get_running_loop().time() > give_up:
+            vacant_until += clock() - asked_at
+            if clock() > vacant_until:
                 raise errors.Unreachable(
                     f"no coordinator leads the namespace {bus.names.namespace}; "
                     "start one with `routebook up`"
                 ) from None
-            await asyncio.sleep(0.1)
+        except errors.Unreachable:
+            if clock() > retry_until or bus.connection.is_closed:
+                raise
+            request_id, vacant_until = secrets.token_hex(8), clock() + _TAKEOVER_S
+        await asyncio.sleep(0.1)

@@ -3,11 +3,12 @@
 None has an age limit or discards old messages: that could remove an open task or an unread Result.
 """
 
+from contextlib import suppress
 from typing import Any
 
-from routebook.log.bus import Bus, NoStream
+from routebook.log.bus import Bus, NoStream, Stored
 from routebook.log.runs import ONE_FLUSH_SINCE
-from routebook.schemas.errors import InvalidConfig, Refused
+from routebook.schemas.errors import InvalidConfig, Refused, Unreachable
 from routebook.schemas.limits import MIB, TASK_BYTES
 from routebook.schemas.subjects import Names
 
@@ -52,21 +53,38 @@ async def declare(bus: Bus, replicas: int) -> None:
             config = {"name": name, "storage": "file", "discard": "new", "num_replicas": replicas}
             if name == bus.names.decision_stream and _version(bus) >= ONE_FLUSH_SINCE:
                 config["allow_atomic"] = True
-            await bus.api(f"STREAM.CREATE.{name}", config | particular)
+            try:
+                await bus.api(f"STREAM.CREATE.{name}", config | particular)
+            except Refused:
+                # Another coordinator may have made it meanwhile, with other replicas.
+                with suppress(NoStream):
+                    await bus.info(name)
+                    continue
+                raise
 
 
 async def set_replicas(bus: Bus, replicas: int) -> None:
     _check_server(bus, replicas)
     for name in stream_configs(bus.names):
-        config = (await bus.api(f"STREAM.INFO.{name}"))["config"]
+        config = (await bus.info(name))["config"]
         if config["num_replicas"] != replicas:
             await bus.api(f"STREAM.UPDATE.{name}", config | {"num_replicas": replicas})
+
+
+async def read_task(bus: Bus, sequence: int) -> Stored | None:
+    """None only if it was deleted. A server that lags also says that it has no such message."""
+    stream = bus.names.task_stream
+    if stored := await bus.get(stream, sequence):
+        return stored
+    if await bus.last_sequence(stream) < sequence:
+        raise Unreachable(f"{stream} has not reached message {sequence}")
+    return await bus.get(stream, sequence)
 
 
 async def set_accepting(bus: Bus, accepting: bool) -> None:
     """Shuts the task stream by the size of a message: lowering max_bytes could drop old tasks."""
     name, size = bus.names.task_stream, TASK_BYTES if accepting else 1
-    config = (await bus.api(f"STREAM.INFO.{name}"))["config"]
+    config = (await bus.info(name))["config"]
     if config["max_msg_size"] != size:
         await bus.api(f"STREAM.UPDATE.{name}", config | {"max_msg_size": size})
 
@@ -91,5 +109,5 @@ def _check_server(bus: Bus, replicas: int) -> None:
 
 
 async def stored_bytes(bus: Bus) -> int:
-    infos = [await bus.api(f"STREAM.INFO.{name}") for name in stream_configs(bus.names)]
+    infos = [await bus.info(name) for name in stream_configs(bus.names)]
     return sum(info["state"]["bytes"] for info in infos)

@@ -1,6 +1,7 @@
 """The FastStream app that the services run in."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,14 @@ class App:
         finally:
             with suppress(nats.errors.Error):
                 await subscriber.stop()
+
+
+def answer_in(group: asyncio.TaskGroup, job: Coroutine[None, None, None]) -> None:
+    """For a handler, which may be called while its group is ending. The sender will ask again."""
+    try:
+        group.create_task(job)
+    except RuntimeError:
+        job.close()
 
 
 async def _undecoded(message: Any) -> bytes:

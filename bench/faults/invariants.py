@@ -83,9 +83,9 @@ def _judge_ending(found, task_id, result, decisions, runs):
         found.unknown[f"{result['error']['code']}, {'ran' if ran_at else 'never ran'}"] += 1
 
 
-async def check(settings, accepted, journal):
+async def check(site, load):
     """Call it once no task is open."""
-    async with open_bus(settings) as bus:
+    async with open_bus(site.settings) as bus:
 
         async def stored(stream):
             async with aclosing(scan(bus, stream)) as pages:
@@ -99,10 +99,12 @@ async def check(settings, accepted, journal):
             decisions = await stored(bus.names.decision_stream)
             return replayed, await verify(LiveLog(bus)), results, decisions
 
-        async with asyncio.timeout(60 + len(accepted) / 100):
+        async with asyncio.timeout(60 + len(load.accepted) / 100):
             replayed, verified, results, decisions = await persist(audit)
-    runs = [Run(*line.split()) for line in journal.read_text().splitlines()]
-    found = judge(accepted, results, decisions, runs)
+    runs = [Run(*line.split()) for line in site.journal.read_text().splitlines()]
+    ended = {result["task_id"] for result in results}
+    stored_anyway = {name: sent for name, sent in load.unconfirmed.items() if name in ended}
+    found = judge(load.accepted | stored_anyway, results, decisions, runs)
     found.require(verified.ok, "the log verifies", verified.problems[:3])
     whole = replayed.ok and replayed.matched == len(decisions)
     found.require(whole, "the log replays", replayed.summary)

@@ -34,6 +34,7 @@ class Load:
     def __init__(self, book, seed=0):
         self.book = book
         self.accepted = {}
+        self.unconfirmed = {}  # refused or given up, perhaps after a try that was stored
         self._random = random.Random(seed)
         self._count = 0
 
@@ -42,11 +43,12 @@ class Load:
         self._count += 1
         task_id = f"task-{self._count}"
         text = f"{TOPICS[topic]} {DECLINE if self._count % 20 == 0 else ''} #{task_id}"
+        self.unconfirmed[task_id] = Sent(topic, domain)
         async with asyncio.timeout(PATIENCE_S):
             while task_id not in self.accepted:
                 with suppress(routebook.Unreachable):
                     await self.book.publish(text, id=task_id, trust_domain=domain, route=route)
-                    self.accepted[task_id] = Sent(topic, domain)
+                    self.accepted[task_id] = self.unconfirmed.pop(task_id)
         return task_id
 
     async def ask(self, topic, domain=None):

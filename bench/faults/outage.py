@@ -49,7 +49,7 @@ async def run(site, tasks, seconds):
         await load.drained(120 + tasks / 100)
         print(f"the queue was empty {time.monotonic() - back_at:.0f} s after the agent's return")
         await time_others(load, "after", seconds / 20)
-    found = await check(site.settings, load.accepted, site.journal)
+    found = await check(site, load)
     print(f"endings: {dict(found.endings)}; broken: {list(found.broken) or 'nothing'}")
     return not found.broken and set(found.endings) == {"completed"}
 

@@ -109,7 +109,7 @@ class Site:
         self.servers, self.settings = self._servers(nodes, program or find_program())
         self._ports = {name: lasting_port() for name in ROLES}
         self.agents = [self._agents(domain) for domain in ("internal", "partner")]
-        self.configure(replicas=nodes)
+        self.configure(replicas=nodes or 1)
         self.coordinators = [self._service("coordinator", n) for n in range(copies)]
         self.dispatchers = [self._service("dispatcher", n) for n in range(copies)]
         self.children = [*self.servers, *self.agents, *self.coordinators, *self.dispatchers]
@@ -124,6 +124,15 @@ class Site:
     async def start(self):
         for children in (self.servers + self.agents, self.coordinators + self.dispatchers):
             await asyncio.gather(*(child.start() for child in children))
+
+    def add_whole_up(self, data):
+        """For a site with no nodes and no copies: one `up` that runs a server of its own."""
+        port = lasting_port()
+        words = [*ROUTEBOOK, "up", "--data", data, "--port", port, "--config", self.config]
+        self.settings = NatsSettings(f"nats://127.0.0.1:{port}")
+        self.coordinators.append(up := Child("up", self.folder / f"up-{port}.log", words))
+        self.children.append(up)
+        return up
 
     @property
     def leader(self):

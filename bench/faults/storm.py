@@ -53,7 +53,7 @@ class Storm:
                 )
             with suppress(TimeoutError):  # the check then names the tasks that are stuck
                 await load.drained()
-        found = await check(site.settings, load.accepted, site.journal)
+        found = await check(site, load)
         found.require(not self.deaths, "no process dies by itself", self.deaths)
         return found
 

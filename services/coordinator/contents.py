@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 from routebook.log.bus import Bus, Stored, persist
+from routebook.log.streams import read_task
 from routebook.schemas.limits import MIB
 from routebook.schemas.messages import Task
 from routebook.schemas.tasks import InvalidTask, parse_task
@@ -36,7 +37,7 @@ class Contents:
     async def message(self, sequence: int) -> Stored | None:
         if kept := self._kept.get(sequence):
             return kept[0]
-        return await persist(lambda: self._bus.get(self._bus.names.task_stream, sequence))
+        return await persist(lambda: read_task(self._bus, sequence))
 
     async def task(self, sequence: int) -> Task | None:
         if task := self.at_hand(sequence):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from nats.aio.msg import Msg
 
 from routebook.log.bus import persist
-from routebook.log.control import Parts, respond
+from routebook.log.control import Parts, Repeats, respond
 from routebook.log.keys import Keys
 from routebook.log.results import find_result
 from routebook.log.streams import set_replicas
@@ -21,6 +21,7 @@ from routebook.schemas import control, limits
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError, Unreachable
 from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected
+from routebook.services.app import answer_in
 from routebook.services.coordinator.erasure import Eraser
 from routebook.services.coordinator.gate import Gate
 from routebook.services.coordinator.health import Health
@@ -49,7 +50,7 @@ class Control:
         self._ledger, self._bus, self._state = ledger, ledger.bus, ledger.state
         self._keys, self._health, self._notary = keys, health, notary
         self._matchers, self._eraser, self._gate, self._group = matchers, eraser, gate, group
-        self._parts = Parts()
+        self._parts, self._repeats = Parts(), Repeats()
         self._applying = asyncio.Lock()
         self._verbs: dict[str, tuple[type, Callable[[Any], Awaitable[object]]]] = {
             "apply": (control.Apply, self.apply),
@@ -65,9 +66,10 @@ class Control:
         }
 
     async def on_request(self, message: Msg) -> None:
-        if (body := self._parts.add(message.reply, message)) is not None:
+        body = self._parts.add(message.reply, message)
+        if body is not None and not self._repeats.is_repeat(message):
             verb = message.subject.rpartition(".")[2]
-            self._group.create_task(self._answer(verb, body, message.reply))
+            answer_in(self._group, self._answer(verb, body, message.reply))
 
     async def _answer(self, verb: str, body: bytes, reply: str) -> None:
         answer: object = Unreachable("the coordinator stopped leading; try again")

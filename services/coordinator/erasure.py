@@ -80,7 +80,7 @@ class Eraser:
     async def run(self) -> None:
         """Trails the log by `content_retention`, and erases each task that ended there."""
         await self._await_age(0)
-        stream = await persist(lambda: self._bus.api(f"STREAM.INFO.{self._bus.names.task_stream}"))
+        stream = await persist(lambda: self._bus.info(self._bus.names.task_stream))
         oldest_kept = stream["state"]["first_seq"]
         start = await persist(lambda: self._position_before(oldest_kept))
         open_then: dict[str, _Traces] = {}

@@ -42,8 +42,9 @@ class Gate:
         async with self._checking:
             room_bytes = await self._room_bytes()
             self._unchecked_bytes = room_bytes // 4 if room_bytes > 0 else 64 * MIB
+            # Each time: a leader that had been deposed may have set it since.
+            await set_accepting(self._bus, room_bytes > 0)
             if self.accepting != (room_bytes > 0):
-                await set_accepting(self._bus, room_bytes > 0)
                 if room_bytes <= 0:
                     logger.warning("storage is nearly full: new tasks are refused")
                 elif self.accepting is False:

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from nats.aio.msg import Msg
@@ -103,17 +104,17 @@ class Leader:
         async with app.bus.listening(names.leader, self._on_ping):
             await persist(self._watchdog.check)
             self._orders.resume()
-            self._start(ledger.run())
+            self._start(ledger.run(), self._watchdog.watch())
             ledger.submit(events.LeaderChanged(now_ms(), ledger.writer))
             await ledger.committed()
             logger.info("leading from position %d", ledger.chain.position)
             self._start(self._intake.read_results(), self._orders.run(), self._decisions.run())
             self._start(self._endings.run(), self._orders.take_back_bounces())
-            self._start(self._notary.run(), self._watchdog.watch(), self._gate.run())
+            self._start(self._notary.run(), self._gate.run())
             self._eraser.resume()
             async with app.serving(names.heartbeats, self._orders.on_heartbeat):
                 # Before any task is read, so that those already waiting meet the configuration.
-                applied = await self._control.apply(first) if first else None
+                applied = await persist(partial(self._control.apply, first)) if first else None
                 self._start(self._intake.read_tasks(self._room), self._watchdog.tick())
                 self._start(self._observers.run(), self._health.run(), self._snapshots.run())
                 self._start(self._eraser.run())

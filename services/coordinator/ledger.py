@@ -8,7 +8,7 @@ import msgspec
 
 from routebook.log.batches import Chain
 from routebook.log.bus import Bus
-from routebook.log.writer import append
+from routebook.log.writer import Deposed, append
 from routebook.routing.decide import Want
 from routebook.routing.inputs import Input
 from routebook.routing.machine import Machine
@@ -66,6 +66,13 @@ class Ledger:
             self._waiters.append((self.emitted, waiter))
             self._due.set()
             await waiter
+
+    async def confirm_leading(self) -> None:
+        """Raises `Deposed`."""
+        end = await self.bus.last_sequence(self.bus.names.log_stream)
+        await self.committed()
+        if end > self.chain.position:
+            raise Deposed
 
     @property
     def is_idle(self) -> bool:

@@ -9,7 +9,7 @@ from itertools import islice
 import msgspec
 from nats.aio.msg import Msg
 
-from routebook.log.bus import NoResponders, Stored
+from routebook.log.bus import NoResponders, Stored, persist
 from routebook.log.control import respond
 from routebook.routing.inputs import Bounce
 from routebook.routing.state import OpenTask
@@ -20,6 +20,7 @@ from routebook.schemas.errors import Unreachable
 from routebook.schemas.headers import carried, identity_of
 from routebook.schemas.limits import KIB
 from routebook.schemas.rules import Route
+from routebook.services.app import answer_in
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.ledger import Effect, Ledger
 
@@ -154,17 +155,20 @@ class OrderDesk:
         except ValueError:
             return
         self._ledger.submit(heartbeat)
-        self._group.create_task(self._answer(heartbeat, message.reply))
+        answer_in(self._group, self._answer(heartbeat, message.reply))
 
     async def _answer(self, heartbeat: Heartbeat, reply: str) -> None:
         # A plain renewal waits for no append, so that a slow disk lapses no lease.
         if heartbeat.reports or heartbeat.phase != "working":
             await self._ledger.committed()
-        lease = Lease(granted=False)
-        if heartbeat.dispatcher in self._state.dispatchers:
+        state, lease = self._state, Lease(granted=False)
+        if heartbeat.dispatcher in state.dispatchers and heartbeat.seen <= state.tickets:
             channel = self._channels[heartbeat.dispatcher]
             self._acknowledge(channel, heartbeat.seen)
             lease = Lease(True, self._still_held(channel.cancel), self._still_held(channel.recall))
+        elif heartbeat.phase != "gone" or heartbeat.seen > state.tickets:
+            # It may be working for our successor, whose reports an answer of ours would swallow.
+            await persist(self._ledger.confirm_leading)
         await respond(self._ledger.bus, reply, lease)
 
     def _acknowledge(self, channel: _Channel, seen: int) -> None:

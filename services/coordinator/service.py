@@ -88,9 +88,7 @@ class Coordinator:
         await persist(lambda: declare(self._bus, storage.replicas if storage else 1))
         while not self._stopping.is_set():
             state, chain = await persist(self._load)
-            if await self._leader_answers() is not False:
-                await self._stand_by(state, chain)
-            await persist(lambda: catch_up(self._bus, state, chain))  # noqa: B023
+            await self._await_turn(state, chain)
             self._check_keys(state)
             try:
                 async with asyncio.TaskGroup() as group:
@@ -105,6 +103,17 @@ class Coordinator:
         await catch_up(self._bus, state, chain)
         self._check_keys(state)
         return state, chain
+
+    async def _await_turn(self, state: State, chain: Chain) -> None:
+        """Where NATS then keeps us waiting, the silence may have been its own: ask again."""
+        clock = asyncio.get_running_loop().time
+        while True:
+            if await self._leader_answers() is not False:
+                await self._stand_by(state, chain)
+            silent_at = clock()
+            await persist(lambda: catch_up(self._bus, state, chain))
+            if clock() - silent_at < _SILENCE_S:
+                return
 
     def _check_keys(self, state: State) -> None:
         if state.secret_check not in ("", self._kit.keys.secret_check):

@@ -67,7 +67,7 @@ class Watchdog:
         position = self._ledger.chain.position
         try:
             log_end = await bus.last_sequence(names.log_stream)
-            tasks = await bus.api(f"STREAM.INFO.{names.task_stream}")
+            tasks = await bus.info(names.task_stream)
             results_end = await bus.last_sequence(names.result_stream)
         except NoStream:
             return "one of the namespace's streams has been deleted"

@@ -6,6 +6,7 @@ from typing import Literal
 
 from routebook.log.bus import Bus, persist
 from routebook.log.results import find_result, stamp, store_refusal, store_result
+from routebook.log.streams import read_task
 from routebook.schemas import limits
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.dispatch import Order, Report
@@ -155,9 +156,7 @@ class Delivery:
         order = self._order
         data, headers = bytes(order.body), order.trace
         if data == b"null":
-            stored = await persist(
-                lambda: self._bus.get(self._bus.names.task_stream, order.sequence)
-            )
+            stored = await persist(lambda: read_task(self._bus, order.sequence))
             if not stored:
                 raise LookupError("the task's message is no longer in its stream")
             data, headers = stored.data, stored.headers or {}

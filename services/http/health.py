@@ -26,7 +26,7 @@ class Health:
 
     async def _streams_answer(self) -> bool:
         try:
-            await self._bus.api(f"STREAM.INFO.{self._bus.names.log_stream}", timeout_s=_TIMEOUT_S)
+            await self._bus.info(self._bus.names.log_stream, _TIMEOUT_S)
         except NoStream:
             return True
         except RoutebookError:
