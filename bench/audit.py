@@ -17,9 +17,8 @@ import time
 import uuid
 from pathlib import Path
 
+from bench.system import ROUTEBOOK
 from routebook.services.local_server import local_server
-
-ROUTEBOOK = [sys.executable, "-m", "routebook"]
 
 DECODE_ONLY = """
 import sys

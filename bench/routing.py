@@ -1,6 +1,6 @@
 """Routing accuracy and CPU time on labelled sets, beside semantic-router in the same run.
 
-    python bench/routing.py SETS [--rows dev] [--no-peer] [--variants]
+    uv run python -m bench.routing SETS [--rows dev] [--no-peer] [--variants]
 
 SETS has a folder for each set, with `agents.json` (a list of agent cards) and `dev.jsonl` (the
 rows of `routebook eval`). The peer installs into an environment of its own, which needs `uv`.
@@ -16,7 +16,8 @@ from pathlib import Path
 
 import tomli_w
 
-PEER = ["semantic-router==0.1.7", "onnxruntime", "tokenizers<1", "huggingface-hub"]
+from bench import peers
+
 GRADES = ["low", "medium", "high"]
 VARIANTS = ["words only", "random classes", "half without examples", "no examples"]
 
@@ -48,14 +49,6 @@ def measure_routebook(cards, rows, variant):
         return run(sys.executable, "-m", "routebook", "eval", rows, "-c", config, "--json")
 
 
-def measure_peer(cards, rows):
-    packages = [word for package in PEER for word in ("--with", package)]
-    driver = Path(__file__).with_name("routing_peer.py")
-    return run(
-        "uv", "run", "-q", "--isolated", "--no-project", *packages, "python", driver, cards, rows
-    )
-
-
 def print_row(name, router, figures):
     shares = (figures.get(key) for key in ("accuracy", "out_of_scope_recall", "tie_rate"))
     cells = ["" if share is None else f"{100 * share:.1f}" for share in shares]
@@ -83,7 +76,7 @@ def main():
         for variant in ["default", *(VARIANTS if options.variants else [])]:
             print_row(name, f"Routebook, {variant}", measure_routebook(cards, rows, variant))
         if not options.no_peer:
-            for setting, figures in measure_peer(cards, rows).items():
+            for setting, figures in run(*peers.command("semantic", cards, rows)).items():
                 print_row(name, f"semantic-router, {setting}", figures)
 
 

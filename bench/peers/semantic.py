@@ -1,4 +1,4 @@
-"""Runs semantic-router on one set for `routing.py`: routing_peer.py CARDS ROWS.
+"""Runs semantic-router on one set for `bench.routing`: semantic.py CARDS ROWS.
 
 It gets the same model as Routebook at full precision, one thread, and every text on the cards.
 """
@@ -31,11 +31,11 @@ from tokenizers import Tokenizer
 MODEL = "Xenova/all-MiniLM-L6-v2"
 
 
-def make_encoder():
+def make_encoder(weights):
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"), options)
+    session = onnxruntime.InferenceSession(hf_hub_download(MODEL, weights), options)
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(128)
@@ -65,6 +65,14 @@ def route_for(card):
     return Route(name=card["name"], utterances=utterances)
 
 
+def make_router(cards, weights="onnx/model.onnx"):
+    """The router, and the vector of each text that it has encoded."""
+    logging.disable(logging.WARNING)
+    encoder, vectors = make_encoder(weights)
+    routes = [route_for(card) for card in cards]
+    return SemanticRouter(encoder=encoder, routes=routes, auto_sync="local"), vectors
+
+
 def score(rows, picks):
     def share(in_scope):
         pairs = zip(rows, picks, strict=True)
@@ -75,11 +83,8 @@ def score(rows, picks):
 
 
 def main(cards_file, rows_file):
-    logging.disable(logging.WARNING)
     rows = [json.loads(line) for line in Path(rows_file).read_bytes().splitlines()]
-    routes = [route_for(card) for card in json.loads(Path(cards_file).read_bytes())]
-    encoder, vectors = make_encoder()
-    router = SemanticRouter(encoder=encoder, routes=routes, auto_sync="local")
+    router, vectors = make_router(json.loads(Path(cards_file).read_bytes()))
 
     started = time.process_time()
     picks = [router(row["text"]).name for row in rows]
