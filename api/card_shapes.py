@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+
 from routebook.schemas import limits
 from routebook.schemas.agents import Card, Interface, Skill
 from routebook.schemas.errors import RoutebookError
@@ -16,6 +18,7 @@ _BINDINGS: dict[str, Literal["JSONRPC", "HTTP+JSON"]] = {
     "REST": "HTTP+JSON",
 }
 _MAX_INTERFACES = 8
+_TOO_LARGE = f"the card is over {limits.CARD_BYTES // limits.KIB} KiB; shorten it"
 
 
 class CardProblem(RoutebookError):
@@ -43,18 +46,25 @@ def parse_card(document: object) -> Card:
     if not isinstance(document, dict) or not {"name", "description", "skills"} & document.keys():
         raise CardProblem("this is not an agent card; that is a JSON object with a name and skills")
     capabilities = document.get("capabilities")
-    return Card(
+    card = Card(
         name=_text(document.get("name")),
         description=_text(document.get("description")),
         skills=tuple(_skills(document.get("skills"))),
         interfaces=_interfaces(document),
         streaming=isinstance(capabilities, dict) and capabilities.get("streaming") is True,
     )
+    # As the log will hold it, which can be several times as long as the agent wrote it.
+    if len(logged := msgspec.json.encode(card)) > limits.CARD_BYTES:
+        raise CardProblem(_TOO_LARGE)
+    try:
+        return msgspec.json.decode(logged, type=Card)
+    except msgspec.ValidationError as error:
+        raise CardProblem(f"a value in the card is too long ({error}); shorten it") from None
 
 
 def _decode(text: bytes | str) -> object:
     if len(text) > limits.CARD_BYTES:
-        raise CardProblem(f"the card is over {limits.CARD_BYTES // limits.KIB} KiB; shorten it")
+        raise CardProblem(_TOO_LARGE)
     try:
         return json.loads(text)
     except ValueError as error:

@@ -54,6 +54,8 @@ class CardFetcher:
             ) from None
         except CredentialProblem as problem:
             raise CardProblem(str(problem), down=problem.passing) from None
+        except (ValueError, httpx.InvalidURL):  # such as a NUL in a path, or a token URL's bad host
+            raise CardProblem(f"the address or credentials of {shown(url)} are malformed") from None
 
     async def answers(self, url: str, access: Access) -> bool:
         """Whether the agent is there. Its other faults are for a task's Result to tell."""
@@ -64,7 +66,7 @@ class CardFetcher:
             return False
         except CardProblem as problem:
             return not problem.down
-        except CredentialProblem:
+        except (CredentialProblem, ValueError, httpx.InvalidURL):
             pass
         return True
 

@@ -22,7 +22,7 @@ _FRACTIONS = {
     Weights: set(Weights.__struct_fields__),
     Tiebreaker: {"threshold"},
     Rules: {f for f in Rules.__struct_fields__ if not f.endswith("_ms")}
-    - {*_WHOLE_RULES, "max_queue"},
+    - {*_WHOLE_RULES, "max_queue", "conversations_kept"},
 }
 
 

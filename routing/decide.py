@@ -66,8 +66,7 @@ def decide(
     foregone = pool.one_card and bool(terms.limits.skills or incumbent or not request.has_text)
     if request.has_text and pool.names and not foregone:
         if observed.match is None:
-            everyone = len(pool.names) == len(registry.agents)
-            return WantMatch(None if everyone else pool.members)
+            return WantMatch(pool.allowed)
         contest.fits = share_fits(registry, observed.match, pool.members)
 
     if conversation and incumbent and _stays(contest, incumbent, conversation.question is not None):

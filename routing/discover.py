@@ -1,6 +1,7 @@
 """The first stage: who may take a task, and who is relevant to it."""
 
-from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import filterfalse, islice
 
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import UNKNOWN_NAME, Match, Reason, Request
@@ -8,49 +9,64 @@ from routebook.schemas.rules import Route, Rules
 
 Rejection = tuple[str, Reason]
 
-_NEAREST_FIRST: tuple[Reason, ...] = ("declined", "no_card", "trust_domain", "missing_skill")
-
 
 class Limits:
     """A route's limits, narrowed by a task's. Nothing that observes or advises can lift them."""
 
     def __init__(self, route: Route, request: Request, declined: tuple[str, ...]) -> None:
         self.skills = frozenset(map(str.casefold, route.required_skills + request.required_skills))
-        self.domains = {route.trust_domain, request.trust_domain} - {None}
+        self.domains = {d for d in (route.trust_domain, request.trust_domain) if d is not None}
         self._declined = declined
 
-    def objection(self, registry: Registry, name: str) -> Reason | None:
-        if not self.skills <= registry.labels[name] or UNKNOWN_NAME in self.skills:
-            return "missing_skill"
-        if self.domains - {registry.agents[name].trust_domain} or UNKNOWN_NAME in self.domains:
-            return "trust_domain"
-        return "declined" if name in self._declined else None
+    def narrow(self, registry: Registry, names: frozenset[str]) -> tuple[frozenset[str], ...]:
+        """Those with the skills; of them, those in the domain; and those that have not declined."""
+        skilled = _having(self.skills, registry.by_label, names)
+        trusted = _having(self.domains, registry.by_domain, skilled)
+        return skilled, trusted, trusted.difference(self._declined) if self._declined else trusted
 
     def permit(self, registry: Registry, name: str | None) -> bool:
-        return name in registry.agents and not self.objection(registry, name or "")
+        return name in registry.agents and bool(self.narrow(registry, frozenset([name or ""]))[-1])
+
+
+def _having(
+    wanted: Iterable[str], index: Mapping[str, frozenset[str]], names: frozenset[str]
+) -> frozenset[str]:
+    for one in wanted:
+        names = names.intersection(() if one == UNKNOWN_NAME else index.get(one, ()))
+    return names
 
 
 class Pool:
-    """The agents that the limits allow, whatever the text; and why the others are out."""
+    """The agents that the limits allow, whatever the text; and why the others are out.
+
+    Made by set operations: among thousands of agents, each task may bring limits of its own.
+    """
 
     def __init__(self, registry: Registry, limits: Limits, pin: str | None) -> None:
-        considered = sorted(registry.agents) if pin is None else [pin] * (pin in registry.agents)
-        self.names: list[str] = []
-        rejected: list[Rejection] = []
-        for name in considered:
-            agent = registry.agents[name]
-            blank = pin is None and not (agent.card or agent.skills or agent.examples)
-            if reason := ("no_card" if blank else limits.objection(registry, name)):
-                rejected.append((name, reason))
-            else:
-                self.names.append(name)
-        self.members = frozenset(self.names)
-        self.counts = dict(Counter(reason for _, reason in rejected))
+        considered = registry.names if pin is None else registry.names & {pin}
+        carded = registry.described if pin is None else considered
+        skilled, trusted, self.members = limits.narrow(registry, carded)
+        self.names = sorted(self.members)
+        self.allowed = None if len(self.members) == len(registry.agents) else self.members
+        self.counts: dict[Reason, int] = {}
         if unpinned := len(registry.agents) - len(considered):
             self.counts["not_pinned"] = unpinned
-        rejected.sort(key=lambda rejection: _NEAREST_FIRST.index(rejection[1]))
-        self.rejected = rejected[: registry.settings.rules.rejections_listed]
-        self.one_card = len({id(registry.copies[name]) for name in self.names}) <= 1
+        self.rejected: list[Rejection] = []
+        listed = registry.settings.rules.rejections_listed
+        nearest_first: list[tuple[Reason, frozenset[str], frozenset[str]]] = [
+            ("declined", trusted, self.members),
+            ("no_card", considered, carded),
+            ("trust_domain", skilled, trusted),
+            ("missing_skill", carded, skilled),
+        ]
+        for reason, before, after in nearest_first:
+            if count := len(before) - len(after):
+                self.counts[reason] = count
+                in_order = filter(before.__contains__, registry.sorted_names)
+                out, room = filterfalse(after.__contains__, in_order), listed - len(self.rejected)
+                self.rejected += [(name, reason) for name in islice(out, min(count, room))]
+        copies = registry.copies
+        self.one_card = all(copies[name] is copies[self.names[0]] for name in self.names)
 
 
 def share_fits(registry: Registry, match: Match, members: frozenset[str]) -> dict[str, int]:

@@ -81,14 +81,16 @@ def _use(state: State, task_id: str) -> None:
 
 
 def _forget_idle_conversations(state: State, now: int) -> None:
-    if now - state.conversations_swept_at > _DAY_MS:
+    """Sweeps once a day, or once there are a quarter too many."""
+    rules, known = state.registry.settings.rules, state.conversations
+    crowded = len(known) - len(state.tasks) > rules.conversations_kept * 5 // 4
+    if crowded or now - state.conversations_swept_at > _DAY_MS:
         state.conversations_swept_at = now
-        oldest = now - state.registry.settings.rules.conversation_idle_ms
-        state.conversations = {
-            key: conversation
-            for key, conversation in state.conversations.items()
-            if conversation.turns or conversation.active_at >= oldest
-        }
+        oldest = now - rules.conversation_idle_ms
+        idle = [key for key, one in known.items() if not one.turns and one.active_at >= oldest]
+        idle.sort(key=lambda key: (known[key].question is not None, known[key].active_at))
+        kept = set(idle[-rules.conversations_kept :])
+        state.conversations = {key: one for key, one in known.items() if one.turns or key in kept}
 
 
 def _decided(state: State, event: events.Decided) -> None:

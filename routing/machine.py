@@ -23,9 +23,11 @@ from routebook.schemas import events
 from routebook.schemas.control import Apply
 from routebook.schemas.dispatch import Heartbeat, Report
 from routebook.schemas.events import Event
+from routebook.schemas.limits import OPEN_TURNS
 
 # A change that touches a million waiting tasks is worked off over many steps.
-_REVIEWS_PER_STEP = 2_000
+_REVIEWS_PER_STEP = 100
+_ENDINGS_PER_TICK = 2_000
 
 
 class Machine:
@@ -84,7 +86,11 @@ class Machine:
             self._emit(events.Duplicated(at, task_id, sequence, digest))
             return
         self._emit(events.Received(at, task_id, sequence, digest, arrival.request))
-        self.lifecycle.watch_deadline(task_id, self.state.tasks[task_id])
+        task = self.state.tasks[task_id]
+        conversation = task.request.conversation
+        if conversation and len(self.state.conversations[conversation].turns) > OPEN_TURNS:
+            self.lifecycle.close(task_id, "undeliverable", "conversation_full")
+        self.lifecycle.watch_deadline(task_id, task)
         self.lifecycle.advance(task_id)
 
     def _on_outcome(self, outcome: Outcome) -> None:
@@ -148,7 +154,7 @@ class Machine:
         if task is None or task.holder != dispatcher or task.ticket != report.ticket:
             return  # late, or repeated
         if report.kind == "accepted":
-            if report.remote and report.remote != task.accepted:
+            if report.remote and report.remote != task.accepted and report.remote.fits_in_log:
                 self._emit(events.Accepted(now, task_id, report.remote))
             return
         self.lifecycle.release(task_id, task)
@@ -204,8 +210,8 @@ class Machine:
                 shift.renew(lifecycle.now)
             elif shift.lease_ends < lifecycle.now:
                 self._dismiss(name, lapsed=True)
-        lifecycle.end_long_waits(_REVIEWS_PER_STEP)
-        for task_id in lifecycle.overdue(_REVIEWS_PER_STEP):
+        lifecycle.end_long_waits(_ENDINGS_PER_TICK)
+        for task_id in lifecycle.overdue(_ENDINGS_PER_TICK):
             lifecycle.advance(task_id)
         self._review()
 

@@ -11,7 +11,7 @@ Line = OrderedDict[str, None]  # an ordered set, quick at both ends
 
 
 class AgentQueue:
-    """The tasks that wait for one agent. Routes take turns, so a noisy one starves no other."""
+    """Tasks that wait for one agent, or the matcher. Routes take turns, so none is starved."""
 
     def __init__(self) -> None:
         self._lines: OrderedDict[str, Line] = OrderedDict()
@@ -47,6 +47,9 @@ class AgentQueue:
         if line:
             self._lines[route] = line
         return task_id
+
+    def has_route(self, route: str) -> bool:
+        return route in self._lines
 
     def heads(self) -> list[str]:
         """The longest-waiting task of each route."""

@@ -60,6 +60,28 @@ class Registry(Struct, frozen=True, dict=True):
         }
 
     @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(self.agents)
+
+    @cached_property
+    def sorted_names(self) -> list[str]:
+        return sorted(self.agents)
+
+    @cached_property
+    def described(self) -> frozenset[str]:
+        """The agents of which anything is known."""
+        return frozenset(n for n, a in self.agents.items() if a.card or a.skills or a.examples)
+
+    @cached_property
+    def by_label(self) -> dict[str, frozenset[str]]:
+        return _index((label, name) for name, labels in self.labels.items() for label in labels)
+
+    @cached_property
+    def by_domain(self) -> dict[str, frozenset[str]]:
+        agents = self.agents.values()
+        return _index((a.trust_domain, a.name) for a in agents if a.trust_domain is not None)
+
+    @cached_property
     def offering(self) -> dict[str, list[str]]:
         """The agents that offer each case-folded skill id, sorted."""
         index = defaultdict(list)
@@ -97,3 +119,10 @@ class Registry(Struct, frozen=True, dict=True):
         """The other agents that share a skill or a card with this one."""
         shared = (self.offering[skill.id.casefold()] for skill in self.agents[name].all_skills)
         return set(self.copies[name]).union(*shared) - {name}
+
+
+def _index(pairs: Iterable[tuple[str, str]]) -> dict[str, frozenset[str]]:
+    index = defaultdict(list)
+    for key, name in pairs:
+        index[key].append(name)
+    return {key: frozenset(names) for key, names in index.items()}

@@ -1,13 +1,15 @@
 """What applying a configuration changes."""
 
 from collections import Counter
+from urllib.parse import urlsplit
 
 from routebook.routing.registry import Registry
 from routebook.schemas import limits
+from routebook.schemas.choices import UNKNOWN_NAME
 from routebook.schemas.control import Apply
 from routebook.schemas.errors import InvalidConfig
 from routebook.schemas.events import AgentRegistered, AgentRemoved, Change, RouteRemoved, RouteSet
-from routebook.schemas.rules import Route, Settings
+from routebook.schemas.rules import Route, Rules, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE, is_plain
 
 
@@ -15,6 +17,11 @@ def plan(registry: Registry, apply: Apply, at: int = 0) -> tuple[list[Change], S
     """Raises `InvalidConfig` if the configuration that would result is not sound."""
     agents = {agent.name: agent for agent in apply.agents}
     routes = {route.name: route for route in apply.routes}
+    if len(agents) < len(apply.agents) or len(routes) < len(apply.routes):
+        raise InvalidConfig("two agents or two routes have the same name; keep one")
+    if apply.rules and apply.rules.version != Rules().version:
+        raise InvalidConfig(f"this Routebook has only version {Rules().version} of the rules")
+    _check_urls(apply)
     changes: list[Change] = []
     if apply.prune:
         routes.setdefault(DEFAULT_ROUTE, Route(DEFAULT_ROUTE))
@@ -55,6 +62,18 @@ def describe(registry: Registry, changes: list[Change], settings: Settings) -> l
     return lines
 
 
+def _check_urls(apply: Apply) -> None:
+    urls = [(agent.name, agent.url) for agent in apply.agents]
+    for route in apply.routes:
+        if llm := route.tiebreaker:
+            urls += [(route.name, llm.base_url or ""), (route.name, llm.fallback_base_url or "")]
+    for owner, url in urls:
+        try:
+            _ = urlsplit(url).port
+        except ValueError:
+            raise InvalidConfig(f"{owner[: limits.NAME_CHARS]!r} has a malformed URL") from None
+
+
 def _check(registry: Registry) -> None:
     for kind, names, most in (
         ("agents", registry.agents, limits.AGENTS),
@@ -63,7 +82,8 @@ def _check(registry: Registry) -> None:
         if len(names) > most:
             raise InvalidConfig(f"there would be {len(names):,} {kind}; the limit is {most:,}")
         for name in names:
-            if not 0 < len(name) <= limits.NAME_CHARS or (kind == "routes" and not is_plain(name)):
+            is_fit = is_plain(name) if kind == "routes" else name.isprintable()
+            if not is_fit or name in ("", UNKNOWN_NAME) or len(name) > limits.NAME_CHARS:
                 raise InvalidConfig(f"{name[: limits.NAME_CHARS]!r} cannot be a name of {kind}")
     for uri, count in Counter(agent.uri for agent in registry.agents.values()).items():
         if count > 1:

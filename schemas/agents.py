@@ -1,14 +1,16 @@
 """An agent as the log records it: the operator's settings, and the card that the agent showed."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from routebook.schemas.bounds import Duration, Label, Url
 
 Grade = Literal["low", "medium", "high"]
 
 
 class Skill(Struct, frozen=True, omit_defaults=True):
-    id: str
+    id: Label
     name: str = ""
     description: str = ""
     tags: tuple[str, ...] = ()
@@ -18,10 +20,10 @@ class Skill(Struct, frozen=True, omit_defaults=True):
 class Interface(Struct, frozen=True, omit_defaults=True):
     """One way to call an agent, as its card advertises it."""
 
-    url: str
+    url: Url
     binding: Literal["JSONRPC", "HTTP+JSON"]
     version: Literal["0.3", "1.0"]  # 0.2 is spoken like 0.3
-    tenant: str = ""
+    tenant: Label = ""
 
 
 class Card(Struct, frozen=True, omit_defaults=True):
@@ -70,18 +72,18 @@ class Endpoint(Struct, frozen=True):
 # Every field is written out, so that a later change of a default cannot change an old log.
 class Agent(Struct, frozen=True, kw_only=True):
     name: str
-    uri: str
-    url: str
+    uri: Label
+    url: Url
     card: Card | None = None  # None until the agent has been reached
     card_file: str | None = None  # where the card was read, if not from the agent
-    skills: tuple[str, ...] = ()
+    skills: tuple[Label, ...] = ()
     examples: tuple[str, ...] = ()
     cost_class: Grade = "medium"
     latency_class: Grade = "medium"
     trust_domain: str | None = None
     reasoning_modes: tuple[str, ...] = ()
-    concurrency: int = 16
-    timeout_ms: int = 3_600_000
+    concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = 16
+    timeout_ms: Duration = 3_600_000
     idempotent: bool = False
     access: Access = Access()
 

@@ -180,6 +180,7 @@ class RulesTable(Table):
     scores_listed: Annotated[int, whole(1, 100)] | None = None
     rejections_listed: Annotated[int, whole(0, 100)] | None = None
     conversation_idle_ms: Duration | None = Field(None, alias="conversation_idle")
+    conversations_kept: Annotated[int, whole(1, 100_000_000)] | None = None
     card_wait_ms: Wait | None = Field(None, alias="card_wait")
     max_queue: Annotated[int, whole(1, 100_000_000)] | None = None
 

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, urlsplit
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
 from routebook.schemas.errors import InvalidInput
-from routebook.schemas.limits import NAME_CHARS
+from routebook.schemas.limits import LABEL_CHARS, LONGEST_MS, NAME_CHARS, URL_CHARS
 from routebook.schemas.rules import ONE
 from routebook.schemas.subjects import is_plain
 from routebook.schemas.times import parse_duration
@@ -26,7 +26,6 @@ BYTES_IN = {
     **{f"{prefix}B": 1000 ** (4 - power) for power, prefix in enumerate("TGMK")},
     "B": 1,
 }
-LONGEST_MS = 36_500 * MS_IN["d"]
 SECRET_WORD = re.compile("token|secret|passw|key|^sig|^code$|auth|headers", re.IGNORECASE)
 
 
@@ -122,6 +121,8 @@ def _url(value: object) -> str:
         usable = False
     if not usable or " " in url or not url.isprintable():
         raise ValueError('use an address such as "http://localhost:9002"')
+    if len(url) > URL_CHARS:
+        raise ValueError(f"use an address of at most {URL_CHARS:,} characters")
     if "@" in parts.netloc or any(SECRET_WORD.search(key) for key, _ in parse_qsl(parts.query)):
         raise ValueError(
             "take the credentials out, since the log would keep them for good; "
@@ -165,7 +166,7 @@ Url = Annotated[str, PlainValidator(_url)]
 File = Annotated[str, PlainValidator(_path)]
 Model = Annotated[str, PlainValidator(_model)]
 Name = Annotated[str, _label(NAME_CHARS)]
-Label = Annotated[str, _label(500)]
+Label = Annotated[str, _label(LABEL_CHARS)]
 SubjectName = Annotated[
     str,
     _text_that(

@@ -4,11 +4,13 @@ The leader sends each committed Dispatched as an Order, and sends it again until
 acknowledges its ticket. A dispatcher repeats each Report until a Lease acknowledges it.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from routebook.schemas.agents import Endpoint
+from routebook.schemas.bounds import SubjectName
+from routebook.schemas.limits import DISPATCHER_CAPACITY
 from routebook.schemas.messages import Remote
 
 LEASE_MS = 10_000
@@ -54,8 +56,8 @@ class Report(Struct, frozen=True, omit_defaults=True):
 
 
 class Heartbeat(Struct, frozen=True, omit_defaults=True):
-    dispatcher: str  # random, and never used by two processes or after a lapse
-    capacity: int  # attempts that it can hold at once
+    dispatcher: SubjectName  # random, and never used by two processes or after a lapse
+    capacity: Annotated[int, Meta(ge=0, le=DISPATCHER_CAPACITY)]  # attempts at once
     seen: int = 0  # the highest ticket that it has taken
     reports: list[Report] = []
     # At "gone", tickets above `seen` count as never sent; any other still held, as in doubt.

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from routebook.schemas.limits import ID_CHARS
+
 Method = Literal[
     "structured",
     "llm_tiebreaker",
@@ -101,6 +103,10 @@ class Remote(Struct, frozen=True, omit_defaults=True):
 
     task_id: str = ""
     context_id: str = ""
+
+    @property
+    def fits_in_log(self) -> bool:
+        return max(len(self.task_id), len(self.context_id)) <= ID_CHARS
 
 
 class Result(Struct, kw_only=True):

@@ -4,28 +4,34 @@ Scores are integers, so that every machine computes the same ones: `ONE` stands 
 Every field is written to the log, so a later change of a default cannot change an old decision.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from routebook.schemas.bounds import Duration, Label, SubjectName, Url, Wait
 
 ONE = 10_000
 
+_Fraction = Annotated[int, Meta(ge=0, le=ONE)]
+_Weight = Annotated[int, Meta(ge=0, le=1000 * ONE)]
+_Many = Annotated[int, Meta(ge=1, le=100_000_000)]
+
 
 class Weights(Struct, frozen=True):
-    capability_fit: int = ONE
-    cost_fit: int = ONE
-    latency_fit: int = ONE
-    trust_compatibility: int = ONE
-    historical_performance: int = ONE
+    capability_fit: _Weight = ONE
+    cost_fit: _Weight = ONE
+    latency_fit: _Weight = ONE
+    trust_compatibility: _Weight = ONE
+    historical_performance: _Weight = ONE
 
 
 class Tiebreaker(Struct, frozen=True):
-    model: str = "claude-sonnet-4-6"
-    threshold: int = 1_000
-    base_url: str | None = None
-    fallback_model: str | None = None
-    fallback_base_url: str | None = None
-    timeout_ms: int = 10_000
+    model: Label = "claude-sonnet-4-6"
+    threshold: _Fraction = 1_000
+    base_url: Url | None = None
+    fallback_model: Label | None = None
+    fallback_base_url: Url | None = None
+    timeout_ms: Duration = 10_000
 
 
 class Route(Struct, frozen=True):
@@ -36,36 +42,37 @@ class Route(Struct, frozen=True):
     trust_domain: str | None = None
     weights: Weights = Weights()
     tiebreaker: Tiebreaker | None = None
-    strategy: str | None = None
-    strategy_timeout_ms: int = 5_000
+    strategy: SubjectName | None = None
+    strategy_timeout_ms: Duration = 5_000
     on_no_match: Literal["unroutable", "llm"] = "unroutable"
     fallback: str | None = None
-    max_wait_ms: int = 3_600_000
-    max_attempts: int = 3
+    max_wait_ms: Wait = 3_600_000
+    max_attempts: Annotated[int, Meta(ge=1, le=100)] = 3
 
 
 class Rules(Struct, frozen=True):
     """Every constant that a decision depends on."""
 
     version: int = 1
-    floor: int = 3_000  # a lower fit is not relevant
-    margin: int = 200  # nor is one this far below the best
-    stay_margin: int = 1_000  # the lead that takes a conversation from its agent
-    question_margin: int = 2_000  # the same, while that agent waits for an answer
-    clear_lead: int = 1_000  # the composite lead that gives full confidence
-    low_fit: int = ONE
-    medium_fit: int = 7_000
-    high_fit: int = 4_000
-    other_domain_fit: int = 5_000
-    modes_share: int = 2_000
-    history_kept: int = 9_800  # the weight that earlier outcomes keep at each new one
-    explore_one_in: int = 20
-    tie_size: int = 3
-    scores_listed: int = 10
-    rejections_listed: int = 20
-    conversation_idle_ms: int = 30 * 86_400_000
-    card_wait_ms: int = 20_000  # how long a task that fits nobody waits for an unread card
-    max_queue: int = 1_000_000  # tasks waiting for one agent
+    floor: _Fraction = 3_000  # a lower fit is not relevant
+    margin: _Fraction = 200  # nor is one this far below the best
+    stay_margin: _Fraction = 1_000  # the lead that takes a conversation from its agent
+    question_margin: _Fraction = 2_000  # the same, while that agent waits for an answer
+    clear_lead: _Fraction = 1_000  # the composite lead that gives full confidence
+    low_fit: _Fraction = ONE
+    medium_fit: _Fraction = 7_000
+    high_fit: _Fraction = 4_000
+    other_domain_fit: _Fraction = 5_000
+    modes_share: _Fraction = 2_000
+    history_kept: _Fraction = 9_800  # the weight that earlier outcomes keep at each new one
+    explore_one_in: Annotated[int, Meta(ge=0, le=1_000_000)] = 20
+    tie_size: Annotated[int, Meta(ge=2, le=10)] = 3
+    scores_listed: Annotated[int, Meta(ge=1, le=100)] = 10
+    rejections_listed: Annotated[int, Meta(ge=0, le=100)] = 20
+    conversation_idle_ms: Duration = 30 * 86_400_000
+    conversations_kept: _Many = 200_000  # idle ones; the longest idle are forgotten first
+    card_wait_ms: Wait = 20_000  # how long a task that fits nobody waits for an unread card
+    max_queue: _Many = 1_000_000  # tasks waiting for one agent
 
 
 class Matching(Struct, frozen=True):
@@ -73,9 +80,9 @@ class Matching(Struct, frozen=True):
 
 
 class Storage(Struct, frozen=True):
-    replicas: int = 1
-    max_bytes: int | None = None
-    content_retention_ms: int | None = None
+    replicas: Annotated[int, Meta(ge=1, le=5)] = 1
+    max_bytes: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
+    content_retention_ms: Duration | None = None
 
 
 class Settings(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """The control verbs. Each answers only once what it did is in the log."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from difflib import get_close_matches
 from functools import partial
@@ -33,6 +34,8 @@ from routebook.services.coordinator.status import agent_status, system_status
 
 _REMARK_CHARS = 2_000
 _CATCH_UP_S = 5.0
+
+logger = logging.getLogger("routebook")
 
 
 class Control:
@@ -79,6 +82,9 @@ class Control:
             answer = outcome
         except RoutebookError as error:
             answer = error
+        except Exception as error:  # its words might quote a task
+            logger.error("the %s request failed with %s", verb, type(error).__name__)
+            answer = Refused(f"the {verb} request met an internal error ({type(error).__name__})")
         finally:
             await respond(self._bus, reply, answer)
 
@@ -134,6 +140,12 @@ class Control:
             raise Refused(f"the task {task_id!r} is still open; wait for it, or cancel it first")
         if result.status in ("erased", "invalid") or task_id in self._state.erasing:
             raise Refused(f"the task {task_id!r} is invalid or erased, so it takes no feedback")
+        taught = self._state.taught
+        if feedback.teach and len(taught) >= limits.TAUGHT_EXAMPLES and task_id not in taught:
+            raise Refused(
+                f"{len(taught):,} examples are taught, which is the limit; "
+                "erase the tasks of some, or add this text to the agent's `examples`"
+            )
         wrong = result.agent if result.agent != right else None
         self._ledger.submit(
             Corrected(now_ms(), task_id, result.task_sequence, right, wrong, feedback.teach)
@@ -202,8 +214,14 @@ def _check_sizes(apply: control.Apply) -> None:
     """Each part of a revision must fit in one message of the log."""
     if max(map(len, (apply.by, apply.message, apply.source or ""))) > _REMARK_CHARS:
         raise InvalidInput(f"the author and the message may each have {_REMARK_CHARS} characters")
-    most_bytes = limits.MESSAGE_BYTES - 64 * limits.KIB
-    for part in (*apply.agents, *apply.routes, apply.matcher):
+    parts: list[tuple[str, object, int]] = [("the matcher", apply.matcher, limits.SETTINGS_BYTES)]
+    parts += [(f"the route {r.name}", r, limits.SETTINGS_BYTES) for r in apply.routes]
+    for agent in apply.agents:
+        parts += [
+            (f"the agent {agent.name}", replace(agent, card=None), limits.SETTINGS_BYTES),
+            (f"the card of {agent.name}", agent.card, limits.CARD_BYTES),
+            (f"the endpoint of {agent.name}", agent.endpoint, limits.ENDPOINT_BYTES),
+        ]
+    for what, part, most_bytes in parts:
         if len(msgspec.json.encode(part)) > most_bytes:
-            name = getattr(part, "name", "matcher")
-            raise InvalidInput(f"the settings of {name} take over {most_bytes:,} bytes; trim them")
+            raise InvalidInput(f"{what} would take over {most_bytes // limits.KIB} KiB; trim it")

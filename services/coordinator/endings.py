@@ -5,6 +5,7 @@ import asyncio
 from routebook.log.bus import persist
 from routebook.log.results import find_refusal, stamp, store_result
 from routebook.routing.state import OpenTask
+from routebook.schemas.limits import OPEN_TURNS
 from routebook.schemas.messages import Problem, Result, Task
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.contents import Contents
@@ -20,6 +21,7 @@ _MESSAGES = {
     "declined": "{agent} declined the task, and no other agent takes it",
     "agent_down": "{agent} stayed down for longer than the route's max_wait",
     "queue_full": "the queue of {agent} is full",
+    "conversation_full": f"{OPEN_TURNS:,} earlier turns of its conversation are still open",
     "agent_removed": "{agent} may have started the task, and was then removed",
     "not_permitted": "{agent} may have started the task, and is no longer permitted to run it",
     "content_lost": "the task's message is no longer in its stream",

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
@@ -11,11 +12,12 @@ from routebook.log.reader import follow
 from routebook.log.results import ending_in
 from routebook.routing.inputs import Arrival, Outcome
 from routebook.routing.requests import request_of
-from routebook.schemas.limits import ID_CHARS
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.gate import Gate
 from routebook.services.coordinator.ledger import Ledger
+
+_TURN_S = 0.05  # a page of costly tasks must not keep the leader from answering its standbys
 
 logger = logging.getLogger("routebook")
 
@@ -30,8 +32,12 @@ class Intake:
         pages = follow(self._bus, self._bus.names.task_stream, self._state.tasks_read)
         async with aclosing(pages):
             async for page in pages:
+                since = time.monotonic()
                 for message in page:
                     self._ledger.submit(self._arrival(message))
+                    if time.monotonic() - since > _TURN_S:
+                        await asyncio.sleep(0)
+                        since = time.monotonic()
                 self._gate.spend(_size_bytes(page), tasks=len(page))
                 await self._ledger.room()
                 await room()
@@ -71,9 +77,7 @@ class Intake:
             return None
         if task := self._state.tasks.get(ending.task_id):
             self._contents.drop(task.sequence)
-        remote = ending.remote
-        if remote and max(len(remote.task_id), len(remote.context_id)) > ID_CHARS:
-            remote = None
+        remote = ending.remote if ending.remote and ending.remote.fits_in_log else None
         digest = self._keys.digest(ending.task_id, message.data)
         return Outcome(ending.task_id, message.sequence, digest, ending.status, remote)
 

@@ -1,26 +1,26 @@
 """Fetches what `decide` asks for. A slow answer holds up only its own task."""
 
 import asyncio
-from collections import deque
-
-from msgspec.structs import replace
+import time
+from contextlib import suppress
 
 from routebook.log.keys import Keys
-from routebook.log.results import store_note
-from routebook.routing.decide import Want, WantAdvice, WantMatch, WantVerdict
+from routebook.routing.decide import Want, WantMatch
 from routebook.routing.inputs import ContentLost, Observation
-from routebook.schemas.choices import Advice, Note, Verdict
+from routebook.routing.queues import AgentQueue
+from routebook.routing.terms import terms_of
+from routebook.schemas.errors import Unreachable
 from routebook.schemas.messages import Task
-from routebook.schemas.rules import Route
 from routebook.schemas.tasks import text_of
+from routebook.services.coordinator.consultations import Consultations
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.ledger import Ledger
 from routebook.services.coordinator.matchers import Matchers
-from routebook.services.coordinator.strategies import Strategies
 from routebook.services.coordinator.tiebreaker import Judge
 
 _MATCH_BATCH = 64
 _MATCH_BACKLOG = 2048
+_LOOK_AHEAD_S = 0.25
 
 
 class Observers:
@@ -33,24 +33,43 @@ class Observers:
         judge: Judge,
         group: asyncio.TaskGroup,
     ) -> None:
-        self._ledger, self._keys, self._contents = ledger, keys, contents
-        self._matchers, self._judge, self._group = matchers, judge, group
-        self._strategies = Strategies(ledger.bus)
-        self._unmatched: deque[tuple[str, WantMatch, int]] = deque()
+        self._ledger, self._state = ledger, ledger.state
+        self._contents, self._matchers = contents, matchers
+        self._consultations = Consultations(ledger, keys, self._task, judge, group)
+        self._unmatched = AgentQueue()
         self._has_work = asyncio.Event()
         self._has_room = asyncio.Event()
+        self._hurry_to = 0  # a sequence in the task stream
+        self._looked_at = 0.0
 
     def want(self, task_id: str, want: Want) -> None:
+        route = self._state.tasks[task_id].request.route
         if isinstance(want, WantMatch):
-            self._unmatched.append((task_id, want, self._ledger.state.registry.revision))
+            self._unmatched.add(route, task_id)
             self._has_work.set()
         else:
-            self._group.create_task(self._ask(task_id, want))
+            self._consultations.want(task_id, route, want)
 
     async def room(self) -> None:
-        while len(self._unmatched) > _MATCH_BACKLOG:
+        """Holds the reader back while the matcher is behind, unless another route waits for it."""
+        while len(self._unmatched) > _MATCH_BACKLOG and self._state.tasks_read >= self._hurry_to:
             self._has_room.clear()
-            await self._has_room.wait()
+            if time.monotonic() - self._looked_at > _LOOK_AHEAD_S:
+                with suppress(Unreachable):
+                    await self._look_ahead()
+                self._looked_at = time.monotonic()
+            else:
+                await self._has_room.wait()
+
+    async def _look_ahead(self) -> None:
+        """Finds an unread task of a route that has no part in the backlog."""
+        bus, state = self._ledger.bus, self._state
+        for route in state.registry.routes:
+            if len(self._unmatched) > _MATCH_BACKLOG and not self._unmatched.has_route(route):
+                subject = bus.names.tasks(route)
+                if found := await bus.get(bus.names.task_stream, state.tasks_read + 1, subject):
+                    self._hurry_to = found.sequence
+                    return
 
     async def run(self) -> None:
         while True:
@@ -58,39 +77,26 @@ class Observers:
             self._has_work.clear()
             while self._unmatched:
                 count = min(len(self._unmatched), _MATCH_BATCH)
-                await self._match([self._unmatched.popleft() for _ in range(count)])
+                await self._match([self._unmatched.pop() for _ in range(count)])
                 self._has_room.set()
+                await asyncio.sleep(0)
 
-    async def _match(self, wanted: list[tuple[str, WantMatch, int]]) -> None:
-        await self._matchers.prepare(self._ledger.state)
-        found = [(*entry, task) for entry in wanted if (task := await self._task(entry[0]))]
-        matches = await self._matchers.match(
-            [text_of(task) for *_, task in found], [want.allowed for _, want, _, _ in found]
-        )
-        for (task_id, _, revision, _), match in zip(found, matches, strict=True):
-            self._ledger.submit(Observation(task_id, match, revision))
-
-    async def _ask(self, task_id: str, want: WantVerdict | WantAdvice) -> None:
-        bus, state = self._ledger.bus, self._ledger.state
-        task = await self._task(task_id)
-        if task is None or task_id not in state.tasks:
-            return
-        registry, name = state.registry, state.tasks[task_id].request.route
-        route = registry.routes.get(name) or Route(name)
-        answer: Verdict | Advice
-        if isinstance(want, WantVerdict):
-            answer, words = await self._judge.ask(want, task, route, registry)
-        else:
-            answer, words = await self._strategies.consult(want, task_id, task, route, registry)
-        # Stored before the log names them, so that a later leader can still publish the Decision.
-        if words and task_id in state.tasks:
-            data = words.encode(errors="replace")
-            sequence = await store_note(bus, task_id, "words", data)
-            answer = replace(answer, note=Note(sequence, self._keys.digest(task_id, data)))
-        self._ledger.submit(Observation(task_id, answer, registry.revision))
+    async def _match(self, task_ids: list[str]) -> None:
+        registry = self._state.registry  # should it change from here on, the tasks ask again
+        await self._matchers.prepare(self._state)
+        found, texts, allowed = [], [], []
+        for task_id in task_ids:
+            task = await self._task(task_id)
+            if task and (open_task := self._state.tasks.get(task_id)):
+                terms = terms_of(registry, open_task.request, open_task.declined)
+                found.append(task_id)
+                texts.append(text_of(task))
+                allowed.append(terms.pool.allowed if terms else None)
+        for task_id, match in zip(found, await self._matchers.match(texts, allowed), strict=True):
+            self._ledger.submit(Observation(task_id, match, registry.revision))
 
     async def _task(self, task_id: str) -> Task | None:
-        open_task = self._ledger.state.tasks.get(task_id)
+        open_task = self._state.tasks.get(task_id)
         if open_task is None or open_task.closed:
             return None
         task = await self._contents.task(open_task.sequence)

@@ -18,7 +18,7 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.dispatch import Heartbeat, Lease, Order, Orders
 from routebook.schemas.errors import Unreachable
 from routebook.schemas.headers import carried, identity_of
-from routebook.schemas.limits import KIB
+from routebook.schemas.limits import KIB, MESSAGE_BYTES
 from routebook.schemas.rules import Route
 from routebook.services.app import answer_in
 from routebook.services.coordinator.contents import Contents
@@ -121,7 +121,7 @@ class OrderDesk:
                         await self._send(dispatcher, channel)
 
     async def _send(self, dispatcher: str, channel: _Channel) -> None:
-        bus, message = self._ledger.bus, self._next_message(channel)
+        bus, (message, data) = self._ledger.bus, self._next_message(channel)
         sent = [(order.ticket, order.task_id) for order in message.orders]
 
         def on_reply(reply: asyncio.Future[Msg]) -> None:
@@ -129,7 +129,7 @@ class OrderDesk:
                 self._bounced.put_nowait((dispatcher, sent))
 
         # Only NATS ever replies, to say that the dispatcher is not there.
-        reply = await bus.send(bus.names.orders(dispatcher), _encode(message), timeout_s=1)
+        reply = await bus.send(bus.names.orders(dispatcher), data, timeout_s=1)
         reply.add_done_callback(on_reply)
 
     async def take_back_bounces(self) -> None:
@@ -152,7 +152,7 @@ class OrderDesk:
     async def on_heartbeat(self, message: Msg) -> None:
         try:
             heartbeat = _decode_heartbeat(message.data)
-        except ValueError:
+        except (ValueError, RecursionError):
             return
         self._ledger.submit(heartbeat)
         answer_in(self._group, self._answer(heartbeat, message.reply))
@@ -191,24 +191,24 @@ class OrderDesk:
                 del tickets[ticket]
         return list(tickets)
 
-    def _next_message(self, channel: _Channel) -> Orders:
+    def _next_message(self, channel: _Channel) -> tuple[Orders, bytes]:
         waiting = channel.unacknowledged
         # Counted from the right, since the unsent are few and the unacknowledged may be many.
         unsent = list(islice(reversed(waiting), len(waiting) - channel.sent))
         entries = unsent[: -_ORDERS_PER_MESSAGE - 1 : -1]
-        message = Orders(
-            channel.after,
-            [order for order, _ in entries],
-            {order.agent: endpoint for order, endpoint in entries},
-            self._still_held(channel.cancel),
-            self._still_held(channel.recall),
-        )
+        held = self._still_held(channel.cancel), self._still_held(channel.recall)
+        while True:
+            endpoints = {order.agent: endpoint for order, endpoint in entries}
+            message = Orders(channel.after, [order for order, _ in entries], endpoints, *held)
+            if len(data := _encode(message)) <= MESSAGE_BYTES or len(entries) <= 1:
+                break
+            del entries[len(entries) // 2 :]
         if not channel.sent:
             channel.sent_at = now_ms()
         channel.sent += len(entries)
         channel.after = entries[-1][0].ticket if entries else channel.after
         channel.has_news = False
-        return message
+        return message, data
 
     def _order_for(self, task_id: str, task: OpenTask) -> Order:
         request, state = task.request, self._state

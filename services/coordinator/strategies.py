@@ -31,11 +31,17 @@ class Strategies:
         self._answered_at = defaultdict[str, float](float)
 
     async def consult(
-        self, want: WantAdvice, task_id: str, task: Task, route: Route, registry: Registry
+        self,
+        want: WantAdvice,
+        task_id: str,
+        task: Task,
+        route: Route,
+        registry: Registry,
+        waited_s: float = 0,
     ) -> tuple[Advice, str]:
         """The advice, and the strategy's reasoning or the cause of its failure."""
         name, now = want.strategy, asyncio.get_running_loop().time
-        arrived = now()
+        arrived = now() - waited_s
         async with self._slots[name]:
             silent_s = now() - max(arrived, self._answered_at[name])
             if silent_s * 1000 >= route.strategy_timeout_ms:
@@ -109,7 +115,12 @@ def _question(want: WantAdvice, task: Task, route: Route, registry: Registry) ->
         (route.tiebreaker or Tiebreaker()).threshold / ONE,
         route.tiebreaker.model if route.tiebreaker else None,
         route.strategy_timeout_ms,
-        [candidate(m, True) for m in want.relevant] + [candidate(m, False) for m in want.others],
+        [
+            candidate(marks, group is want.relevant)
+            for group in (want.relevant, want.others)
+            for marks in group
+            if marks.agent in registry.agents  # it may have been removed while the task waited
+        ],
     )
 
 

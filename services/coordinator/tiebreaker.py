@@ -47,7 +47,7 @@ class Judge:
         self._clients: dict[Model, Any] = {}
 
     async def ask(
-        self, want: WantVerdict, task: Task, route: Route, registry: Registry
+        self, want: WantVerdict, task: Task, route: Route, registry: Registry, waited_s: float = 0
     ) -> tuple[Verdict, str]:
         """The verdict, and the LLM's reasoning or the cause of its failure."""
         failures: list[_Failure] = []
@@ -62,9 +62,9 @@ class Judge:
             return _failed(want, failures)
 
         now, timeout_s = asyncio.get_running_loop().time, want.tiebreaker.timeout_ms / 1000
-        deadline = now() + timeout_s
+        deadline = now() + timeout_s - min(waited_s, timeout_s * _QUEUE_SHARE)
         try:
-            async with asyncio.timeout(timeout_s * _QUEUE_SHARE):
+            async with asyncio.timeout(timeout_s * _QUEUE_SHARE - waited_s):
                 await self._slots.acquire()
         except TimeoutError:
             return _failed(want, [_Failure("busy", models[0], "has too many ties waiting for it")])

@@ -7,7 +7,6 @@ from typing import Literal
 from routebook.log.bus import Bus, persist
 from routebook.log.results import find_result, stamp, store_refusal, store_result
 from routebook.log.streams import read_task
-from routebook.schemas import limits
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.dispatch import Order, Report
 from routebook.schemas.headers import VIA, carried
@@ -211,9 +210,8 @@ class Delivery:
             timer.cancel()
         answer = self._errand.answer
         remote = endings.remote_of(self._order, answer)
-        too_long = max(len(remote.task_id), len(remote.context_id)) > limits.ID_CHARS
         # A successor would take the question of the turn before for this turn's answer.
-        if not remote.task_id or too_long or answer.stale:
+        if not remote.task_id or not remote.fits_in_log or answer.stale:
             return False
         if remote.task_id != self._logged_task_id:
             self._logged_task_id = remote.task_id

@@ -12,6 +12,7 @@ from nats.aio.msg import Msg
 
 from routebook.log.bus import Bus
 from routebook.schemas.dispatch import Lease, Orders
+from routebook.schemas.limits import DISPATCHER_CAPACITY
 from routebook.services.a2a.client import AgentClient
 from routebook.services.a2a.session import open_session
 from routebook.services.dispatcher.delivery import Delivery
@@ -34,7 +35,7 @@ class Dispatcher:
     def __init__(self, bus: Bus, capacity: int = DEFAULT_CAPACITY) -> None:
         self.ready = asyncio.Event()
         self._bus = bus
-        self._capacity = min(capacity, _connections_allowed(capacity))
+        self._capacity = min(capacity, _connections_allowed(capacity), DISPATCHER_CAPACITY)
         self._tenure = Tenure(bus, self._capacity)
         self._clients: dict[str, AgentClient] = {}
         self._held: dict[tuple[Tenure, int], tuple[Delivery, asyncio.Task[None]]] = {}
