@@ -83,14 +83,14 @@ def run(folder, decisions):
     keys = folder / "keys"
     with local_server(folder, sync=False) as server:
         if not keys.exists():
-            writing = [sys.executable, "-m", "bench.audit", "--write", server.url, "--keep", folder]
-            subprocess.run([*writing, "--decisions", str(decisions)], check=True)
+            writing = [sys.executable, "-m", "bench.audit_log", server.url, keys, str(decisions)]
+            subprocess.run(writing, check=True)
         live = ["--nats", server.url]
         words = [*ROUTEBOOK, "up", *live, "--keys", keys, "--http", "127.0.0.1:0"]
         with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, cwd=folder) as up:
             try:
                 ready = next(line for line in up.stdout if line.startswith("ready"))
-                with httpx.Client(base_url=re.search(r"http://[^)]+", ready)[0], timeout=60) as web:
+                with httpx.Client(base_url=re.search(r"http://[0-9.:]+", ready)[0], timeout=60) as web:
                     while_loading(web, up)
                     pages(web, decisions)
                 print("\n| Command | CPU s | Wall s | Decisions a CPU second | Peak MB |")

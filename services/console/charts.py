@@ -12,7 +12,7 @@ _TICK_STEPS_MS = tuple(
     n * 1_000 for n in (5, 15, 30, 60, 120, 300, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400)
 )
 _MOST_TICKS = 5
-_ROUND = (2, 4, 6, 8, 10, 12, 16, 20, 30, 40, 60, 80, 100)
+_ROUND = (2, 4, 6, 8, 10, 12, 16, 20, 24, 30, 40, 50, 60, 80, 100)
 _LEAST_HEIGHT = 1.2  # so that one failure shows beside ten thousand successes
 
 # tone: its name in a legend, and the statuses that have it

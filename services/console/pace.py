@@ -24,11 +24,15 @@ class Pace:
 
 
 class PacedLog(LiveLog):
-    """The live log in pages so small that a walk over it holds up nobody."""
+    """The live log around one task, in pages so small that a walk over it holds up nobody."""
 
-    def __init__(self, bus: Bus, rest: float) -> None:
+    def __init__(self, bus: Bus, sequence: int, rest: float) -> None:
         super().__init__(bus)
-        self._rest = rest
+        self._sequence, self._rest = sequence, rest
+
+    async def _sequence_of(self, task_id: str) -> int:
+        """The console knows it, where the plain search would load every id that was ever used."""
+        return self._sequence
 
     async def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
         pace, size_bytes = Pace(), 0

@@ -72,6 +72,15 @@ async def search(table: TaskTable, query: Query, before: int | None = None) -> F
     return found
 
 
+async def sequence_of(table: TaskTable, task_id: str) -> int | None:
+    pace = Pace()
+    for block in table.blocks():
+        if len(slots := np.flatnonzero(block["id"] == task_id)):
+            return int(block["sequence"][slots[0]])
+        await pace.breathe()
+    return None
+
+
 def _time_ms(text: str) -> int | None:
     """The pages show UTC, so a time that names no zone is read as UTC."""
     if re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([Tt ][0-9:.]+)?", text):

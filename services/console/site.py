@@ -16,16 +16,18 @@ from routebook.log.results import find_result
 from routebook.replay.explain import Attempt, Rejection, explain
 from routebook.replay.history import SELF_DECLARED
 from routebook.replay.recompute import replay
+from routebook.replay.sources import no_such_task
 from routebook.routing.decisions import REASONS
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Command, Preview, Previewed, SystemStatus
 from routebook.schemas.errors import InvalidInput, NotFound, RoutebookError, Unreachable
+from routebook.schemas.messages import Result
 from routebook.schemas.subjects import DEFAULT_ROUTE
 from routebook.schemas.tasks import check_id
 from routebook.services.console.follower import Follower
 from routebook.services.console.openings import Openings
 from routebook.services.console.pace import PacedLog
-from routebook.services.console.search import FIELDS, Found, Query, search
+from routebook.services.console.search import FIELDS, Found, Query, search, sequence_of
 from routebook.services.console.traffic import Traffic, extent, measure
 from routebook.services.console.views import asset, render
 from routebook.services.http.mirror import Mirror
@@ -45,7 +47,7 @@ _ASSETS = {
     "icon.svg": "image/svg+xml",
 }
 _MINUTE_MS = 60_000
-_RECENT_MS = (_MINUTE_MS, 5 * _MINUTE_MS, 15 * _MINUTE_MS, 60 * _MINUTE_MS)
+_RECENT_MS = tuple(minutes * _MINUTE_MS for minutes in (1, 2, 5, 10, 15, 30, 60))
 _STATUS_S, _PREVIEW_S = 2, 30
 _PAGE_REVISIONS = 20
 
@@ -111,12 +113,10 @@ class Console:
 
     async def _task(self, request: Request, values: Values) -> None:
         task_id = values["task_id"] = request.query_params.get("id", "")
-        log = PacedLog(self._bus, rest=1 if self._follower.is_busy else 0)
-        told = await explain(log, check_id(task_id))
-        values.update(told=told, result=None)
-        if not told.erased:
-            with suppress(ValueError):  # anyone who may write Results can write a broken one
-                values["result"] = await find_result(self._bus, task_id, whole=False)
+        sequence = await self._locate(check_id(task_id))
+        log = PacedLog(self._bus, sequence, rest=1 if self._follower.is_busy else 0)
+        told = await explain(log, task_id)
+        values.update(told=told, result=None if told.erased else await self._result(task_id))
         if "replay" in request.query_params:
             values["replayed"] = await replay(log, task_id)
 
@@ -144,6 +144,21 @@ class Console:
             preview = Preview(task, route or DEFAULT_ROUTE)
             previewed = await self._ask("preview", preview, Previewed, _PREVIEW_S)
             values.update(previewed=previewed, attempt=_as_attempt(previewed))
+
+    async def _locate(self, task_id: str) -> int:
+        """The task's sequence in its stream; 0 for a Result that no task had."""
+        if task := (await self._mirror.current()).tasks.get(task_id):
+            return task.sequence
+        if (result := await self._result(task_id)) and result.task_sequence:
+            return result.task_sequence
+        if not (sequence := await sequence_of(self._table, task_id)) and not result:
+            raise no_such_task(task_id)
+        return sequence or 0
+
+    async def _result(self, task_id: str) -> Result | None:
+        with suppress(ValueError):  # anyone who may write Results can write a broken one
+            return await find_result(self._bus, task_id, whole=False)
+        return None
 
     def _choices(self) -> dict[str, list[str]]:
         """For each field of a search, the names that tasks have had or that are configured."""
