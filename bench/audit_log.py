@@ -9,6 +9,8 @@ import random
 import sys
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from bench.audit import task_id
 from routebook.log.connection import NatsSettings, open_bus
 from routebook.log.keys import Keys
@@ -37,7 +39,8 @@ def twenty_agents():
 
 
 async def write_log(url, keys, decisions):
-    agents = tuple(twenty_agents())
+    # A coordinator does not call an idle agent whose card came from a file, and these do not exist.
+    agents = tuple(replace(each, card_file="card.json") for each in twenty_agents())
     texts = [f"Please {verb} the {topic} today" for topic in TOPICS.split() for verb in VERBS]
     fits = Matcher(agents, None).match_many(texts, [None] * len(texts))
     matches, chance = dict(zip(texts, fits, strict=True)), random.Random(0)

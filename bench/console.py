@@ -66,7 +66,7 @@ def pages(client, decisions):
     for label, path, options in (
         ("The task list", "/", {}),
         ("Search by agent and status", "/?agent=visas-basic&status=failed", {}),
-        ("Search by part of an id", f"/?id={worst[8:20]}", {}),
+        ("Search by part of an id", f"/?id={worst[8:20]}{{}}", {}),
         ("Traffic, over all time", "/traffic", {}),
         ("One task", f"/task?id={worst}", {}),
         ("One task, replayed", f"/task?id={worst}&replay=1", {}),
@@ -75,7 +75,8 @@ def pages(client, decisions):
         ("Revisions", "/revisions", {}),
         ("Try", "/try", {"data": {"text": "Please renew my visa"}}),
     ):
-        times_ms = [timed(client, path, **options)[0] for _ in range(REPEATS)]
+        # Each search for an id is a new one, since the last is remembered.
+        times_ms = [timed(client, path.format(n), **options)[0] for n in range(REPEATS)]
         print(f"| {label} | {statistics.median(times_ms):.0f} |", flush=True)
 
 
@@ -90,7 +91,8 @@ def run(folder, decisions):
         with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, cwd=folder) as up:
             try:
                 ready = next(line for line in up.stdout if line.startswith("ready"))
-                with httpx.Client(base_url=re.search(r"http://[0-9.:]+", ready)[0], timeout=60) as web:
+                url = re.search(r"http://[0-9.:]+", ready)[0]
+                with httpx.Client(base_url=url, timeout=60) as web:
                     while_loading(web, up)
                     pages(web, decisions)
                 print("\n| Command | CPU s | Wall s | Decisions a CPU second | Peak MB |")

@@ -44,7 +44,7 @@ class Query(Struct, frozen=True):
             codes = table.codes[column]
             matches &= name in codes and block[column] == codes[name]
         if self.id_part and matches.any():
-            matches &= np.strings.find(block["id"], self.id_part) >= 0
+            matches &= block.containing(self.id_part)
         return np.flatnonzero(matches)
 
 

@@ -65,12 +65,20 @@ class Block:
 
     def __init__(self) -> None:
         self.size = 0
+        self._searched: tuple[str, Column] = "", np.zeros(0, bool)
         self.columns: dict[str, Column] = {
             name: np.zeros(BLOCK_ROWS, kind) for name, kind in self._TYPES
         }
 
     def __getitem__(self, column: str) -> Column:
         return self.columns[column][: self.size]
+
+    def containing(self, part: str) -> Column:
+        """Which ids hold `part`. The last answer is kept: a page asks again at each refresh."""
+        known = self._searched[1] if self._searched[0] == part else np.zeros(0, bool)
+        found = np.append(known, np.strings.find(self["id"][len(known) :], part) >= 0)
+        self._searched = part, found
+        return found
 
     def trim(self) -> None:
         """Frees the room for rows that will never come."""

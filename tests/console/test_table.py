@@ -103,6 +103,15 @@ async def test_search(given, holds):
     assert [row.task_id for row in rows] == [row["task_id"] for row in truth if holds(row)]
 
 
+async def test_a_repeated_search_sees_new_tasks():
+    table = TaskTable()
+    for number, (name, part, total) in enumerate(
+        [("ab", "a", 1), ("b", "a", 1), ("ca", "a", 2), ("bb", "b", 3)]
+    ):
+        table.newest.take(Received(START_MS, name, number + 1, "", Request()))
+        assert (await search(table, Query(part))).total == total
+
+
 @pytest.mark.parametrize(
     "given", [{"since": "01/02/2026"}, {"until": "2026-13-45"}, {"since": "1h", "until": "2h"}]
 )
