@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import gc
+import logging
 import os
 import signal
 from contextlib import ExitStack, closing, suppress
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 DEFAULT_PORT = 4222
 _LEASE_WAIT_S = 3.0
 _SERVER_CHECK_S = 0.25
+
+logger = logging.getLogger("routebook")
 
 
 def up(
@@ -166,6 +169,9 @@ async def _told_to_stop(stop: asyncio.Event, server: LocalServer | None) -> None
     while not stop.is_set():
         if server and server.process.poll() is not None:
             raise Unreachable(f"nats-server has stopped; its log is {server.log_file}")
+        if server and server.needs_restart():
+            logger.warning("the disk was full and has room again: restarting nats-server")
+            await asyncio.to_thread(server.restart)
         with suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), _SERVER_CHECK_S)
 

@@ -8,14 +8,14 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from routebook.log.durability import SYNCING_SINCE, SYNCS_EACH_WRITE
-from routebook.schemas.errors import InvalidInput, Unreachable
+from routebook.schemas.errors import InvalidInput, Refused, Unreachable
+from routebook.schemas.limits import MIB
 
 LOOPBACK = "127.0.0.1"
 DEBIAN_FOLDER = "/usr/sbin"  # not on an ordinary user's PATH
@@ -23,18 +23,72 @@ OLDEST_VERSION = (2, 9)
 START_TIMEOUT_S = 600  # a large store takes minutes to check after a crash
 STOP_TIMEOUT_S = 30
 POLL_S = 0.01
+_FULL_BYTES = MIB
+_ROOM_BYTES = 4 * MIB
 
 # The shell becomes the server, and leaves a watcher on its standard input. That pipe closes
 # however this process ends, `kill -9` included, and the watcher then stops the server.
 TETHER = 'exec 3<&0; (read -r _ <&3; kill $$) >/dev/null 2>&1 & exec "$@"'
 
 
-@dataclass(frozen=True)
 class LocalServer:
-    url: str
-    port: int
-    log_file: Path
+    """Made by `local_server`."""
+
     process: "subprocess.Popen[bytes]"
+
+    def __init__(
+        self, program: str, log: IO[bytes], host: str, port: int, config: Callable[[int], str]
+    ) -> None:
+        self._program, self._log, self._host, self._config = program, log, host, config
+        self.port, self.log_file = port, Path(log.name)
+        self._log_read = 0
+        self._was_full = False
+
+    @property
+    def url(self) -> str:
+        return f"nats://{_dial_address(self._host)}:{self.port}"
+
+    def needs_restart(self) -> bool:
+        """True once a disk that was full has room. A server whose write failed may stay broken."""
+        with self.log_file.open("rb") as log:
+            log.seek(self._log_read)
+            news = log.read()
+        self._log_read += news.rfind(b"\n") + 1
+        free_bytes = shutil.disk_usage(self.log_file).free
+        # The log is on the same disk, so its silence proves nothing.
+        self._was_full |= b"no space left" in news or free_bytes < _FULL_BYTES
+        return self._was_full and free_bytes >= _ROOM_BYTES
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
+    def start(self) -> None:
+        # A file keeps secrets off the command line, and is gone once the server has read it.
+        config = self.log_file.with_name("server.conf")
+        self._log_read, self._was_full = self._log.seek(0, os.SEEK_END), False
+        try:
+            config.write_text(self._config(self.port), "utf-8")
+            self.process = subprocess.Popen(
+                ["/bin/sh", "-c", TETHER, "sh", self._program, "--config", str(config)],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,  # Ctrl-C must not stop it before the services drain
+            )
+            address = f"{self._host}:{self.port}"
+            self.port = _await_port(self.process, self.log_file, self._log_read, address)
+        finally:
+            config.unlink(missing_ok=True)
+
+    def stop(self) -> None:
+        if hasattr(self, "process"):
+            self.process.terminate()
+            try:
+                self.process.communicate(timeout=STOP_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                self.process.kill()
+                self.process.wait()
 
 
 @contextmanager
@@ -73,23 +127,17 @@ def local_server(
                 f"cannot keep data in {data}: {error.strerror}; choose another folder with --data"
             ) from None
 
-        # A file keeps secrets off the command line, and is gone once the server has read it.
-        config = store / "server.conf"
-        config.write_text(_config(store, host, port, authorization, sync) + extra_config, "utf-8")
-        try:
-            log_start = log.seek(0, os.SEEK_END)
-            process = subprocess.Popen(
-                ["/bin/sh", "-c", TETHER, "sh", program, "--config", str(config)],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C must not stop it before the services drain
-            )
-            stack.callback(_stop, process)
-            port = _await_port(process, Path(log.name), log_start, f"{host}:{port}")
-        finally:
-            config.unlink()
-        yield LocalServer(f"nats://{_dial_address(host)}:{port}", port, Path(log.name), process)
+        # On a full disk the server would fail to recover its streams, and might damage them.
+        if shutil.disk_usage(store).free < _FULL_BYTES:
+            raise Refused(f"the disk that holds {data} is full; free some room, and start again")
+
+        def config(port: int) -> str:
+            return _config(store, host, port, authorization, sync) + extra_config
+
+        server = LocalServer(program, log, host, port, config)
+        stack.callback(server.stop)
+        server.start()
+        yield server
 
 
 def find_program() -> str:
@@ -187,12 +235,3 @@ def _await_port(process: "subprocess.Popen[bytes]", log: Path, start: int, addre
         )
     last_words = said.strip().rpartition("\n")[2]
     raise Unreachable(f"nats-server did not start: {last_words} (its log is {log})")
-
-
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    process.terminate()
-    try:
-        process.communicate(timeout=STOP_TIMEOUT_S)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()

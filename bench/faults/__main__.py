@@ -13,8 +13,10 @@ from pathlib import Path
 
 import uvloop
 
+from bench.faults.load import Load
 from bench.faults.site import Site
 from bench.faults.storm import Storm
+from routebook.client import open_client
 
 
 def progress(line):
@@ -39,6 +41,12 @@ def report(nodes, storm, found):
     print(f"  invariants broken: {len(found.broken)}", flush=True)
 
 
+async def run(site, storm, options):
+    await site.start()
+    async with open_client(site.settings) as book:
+        return await storm.run(Load(book, options.seed), storm.plan(options.faults), options.tasks)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--nodes", type=int, nargs="+", choices=(1, 3), default=(1, 3))
@@ -55,7 +63,7 @@ def main():
             (folder := (options.keep or Path(scratch)).absolute() / str(nodes)).mkdir(parents=True)
             with Site(folder, nodes, program=options.server) as site:
                 storm = Storm(site, options.seed + nodes, say=progress)
-                found = uvloop.run(storm.run(storm.plan(options.faults), options.tasks))
+                found = uvloop.run(run(site, storm, options))
             report(nodes, storm, found)
             broken |= bool(found.broken)
     sys.exit(broken)

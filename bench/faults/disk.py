@@ -59,19 +59,18 @@ async def fill_slowly(load, hog):
     await eventually(lambda: is_accepting(load.book))
 
 
-async def fill_at_a_stroke(load, hog, up):
+async def fill_at_a_stroke(load, hog, up, with_kill):
     senders = asyncio.gather(*(send_until_refused(load) for _ in range(8)))
     await asyncio.sleep(1)
     await asyncio.to_thread(fill, hog)
-    with suppress(AssertionError):
-        await eventually(lambda: up.has_ended, 10)
-    print(f"on a full disk, up says: {up.output.splitlines()[-1]}")
-    if up.has_ended:
+    await asyncio.sleep(5)
+    if with_kill:
+        up.kill()
         up.launch()
-        await eventually(lambda: up.has_ended or "\nready" in up.output)
-        print(f"started again, it says: {up.output.splitlines()[-1]}")
+        await eventually(lambda: up.has_ended)
+    print(f"on a full disk, up says: {up.output.splitlines()[-1]}")
     hog.unlink()
-    if up.has_ended:
+    if with_kill:
         await up.start()
     await eventually(lambda: is_accepting(load.book))
     senders.cancel()
@@ -85,8 +84,8 @@ async def run(site, disk, strokes):
     async with open_client(site.settings) as book:
         load = Load(book)
         await fill_slowly(load, hog)
-        for _ in range(strokes):
-            await fill_at_a_stroke(load, hog, up)
+        for stroke in range(strokes):
+            await fill_at_a_stroke(load, hog, up, with_kill=stroke % 2)
     up.kill()
     await up.start()  # so that what is checked comes from the disk
     found = await check(site, load)

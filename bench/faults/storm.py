@@ -7,8 +7,6 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 
 from bench.faults.invariants import check
-from bench.faults.load import Load
-from routebook.client import open_client
 from tests.support.waiting import eventually
 
 TARGETS = ("leader", "leader", "standby", "dispatcher", "nats", "nats", "agents")
@@ -19,7 +17,7 @@ _SENDING_S = 2.0
 
 class Storm:
     def __init__(self, site, seed=0, freezes_s=FREEZES_S, say=lambda line: None):
-        self._site, self._seed, self._freezes_s, self._say = site, seed, freezes_s, say
+        self._site, self._freezes_s, self._say = site, freezes_s, say
         self._random = random.Random(seed)
         self.faults = Counter()
         self.takeovers_s = defaultdict(list)
@@ -41,19 +39,14 @@ class Storm:
                 rounds.append([kind])
         return rounds
 
-    async def run(self, rounds, tasks):
-        site, each = self._site, -(-tasks // len(rounds))
-        await site.start()
-        async with open_client(site.settings) as book:
-            load = Load(book, self._seed)
-            for number, faults in enumerate(rounds, 1):
-                self._say(f"round {number} of {len(rounds)}: {faults}")
-                await asyncio.gather(
-                    load.send_mix(each, each / _SENDING_S), self._round(load, faults)
-                )
-            with suppress(TimeoutError):  # the check then names the tasks that are stuck
-                await load.drained()
-        found = await check(site, load)
+    async def run(self, load, rounds, tasks):
+        each = -(-tasks // len(rounds))
+        for number, faults in enumerate(rounds, 1):
+            self._say(f"round {number} of {len(rounds)}: {faults}")
+            await asyncio.gather(load.send_mix(each, each / _SENDING_S), self._round(load, faults))
+        with suppress(TimeoutError):  # the check then names the tasks that are stuck
+            await load.drained()
+        found = await check(self._site, load)
         found.require(not self.deaths, "no process dies by itself", self.deaths)
         return found
 

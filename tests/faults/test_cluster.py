@@ -1,0 +1,67 @@
+import asyncio
+
+import pytest
+
+import routebook
+from bench.faults.site import Site
+from routebook.log.bus import persist
+from routebook.log.connection import open_bus
+from routebook.log.streams import declare, stream_configs
+from routebook.services.local_server import find_program, version_of
+from tests.coordinator.conftest import REFUND
+from tests.support.waiting import eventually
+
+pytestmark = [
+    pytest.mark.timeout(300),
+    pytest.mark.skipif(version_of(find_program()) < (2, 10), reason="needs nats-server 2.10"),
+]
+
+
+@pytest.fixture
+def site(tmp_path):
+    with Site(tmp_path, nodes=3, copies=0) as site:
+        yield site
+
+
+async def copies(rig):
+    infos = [await persist(lambda n=name: rig.bus.info(n)) for name in stream_configs(rig.names)]
+    return {info["config"]["num_replicas"] for info in infos}
+
+
+@pytest.mark.parametrize("up_at_first", [1, 2])
+async def test_a_coordinator_waits_for_its_cluster_to_form(site, open_rig, caplog, up_at_first):
+    await asyncio.gather(*(server.start() for server in site.servers[:up_at_first]))
+    rig = await open_rig(site.settings.url)
+    starting = asyncio.create_task(rig.coordinator("[storage]\nreplicas = 3"))
+    awaited = "waiting for NATS" if up_at_first == 1 else "too few NATS servers"
+    await eventually(lambda: starting.done() or awaited in caplog.text, 120)
+    await asyncio.gather(*(server.start() for server in site.servers[up_at_first:]))
+    await starting
+    await rig.dispatcher()
+    assert (await rig.book.ask(REFUND)).status == "completed"
+    assert await copies(rig) == {3}
+
+
+async def test_replicas_added_by_apply_outlive_the_first_server(site, open_rig):
+    await asyncio.gather(*(server.start() for server in site.servers))
+    rig = await open_rig(site.settings.url)
+    leader = await rig.coordinator()
+    await rig.dispatcher()
+    first = await rig.book.ask(REFUND)
+    home = (await rig.bus.info(rig.names.log_stream))["cluster"]["leader"]
+
+    await rig.book.apply(rig.config("[storage]\nreplicas = 3"))
+    assert await copies(rig) == {3}
+    next(server for server in site.servers if server.log.stem == home).kill()
+
+    assert (await rig.book.ask(REFUND)).status == "completed"
+    assert await rig.book.result(first.task_id) == first
+    assert not leader.job.done()
+
+
+async def test_a_cluster_older_than_2_10_is_refused(site):
+    await site.servers[0].start()
+    async with open_bus(site.settings) as bus:
+        bus.connection._current_server.server_version = "2.9.10"
+        with pytest.raises(routebook.Refused, match=r"use 2\.10 or later"):
+            await declare(bus, 1)

@@ -1,0 +1,69 @@
+"""Two coordinators, two dispatchers, agents and a server, each a process that the tests share."""
+
+import asyncio
+
+import pytest
+
+from bench.faults.invariants import check
+from bench.faults.load import Load
+from bench.faults.site import Site
+from bench.faults.storm import Storm
+from routebook.client import open_client
+
+pytestmark = pytest.mark.timeout(300)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("site")) as site:
+        asyncio.run(site.start())
+        yield site
+
+
+@pytest.fixture(scope="module")
+def every_task():
+    return Load(None)
+
+
+@pytest.fixture
+async def load(site, every_task):
+    async with open_client(site.settings) as every_task.book:
+        yield every_task
+
+
+async def test_a_rolling_restart_ends_no_task_unknown(site, load):
+    before = set(load.accepted)
+    for child in (*site.dispatchers, *site.coordinators, *site.servers):
+        sending = asyncio.create_task(load.send_mix(100, per_s=100))
+        await load.ask("network")
+        assert await child.stop() == 0
+        await child.start()
+        await sending
+    results = [await load.book.result(task_id) for task_id in load.accepted.keys() - before]
+    assert {result.status for result in results} <= {"completed", "unroutable"}
+    await load.drained()
+    assert not (await check(site, load)).broken
+
+
+async def test_a_request_that_a_frozen_leader_took_is_answered_by_the_next(site, load):
+    frozen = site.leader
+    frozen.freeze()
+    try:
+        applied = await load.book.add_route("late", description="Added during a takeover")
+        assert (applied.outcome, site.leader is frozen) == ("applied", False)
+    finally:
+        frozen.thaw()
+    await frozen.says(r"(?s)leading from.*standing by")
+    assert (await load.book.status()).revision == applied.revision
+
+
+async def test_a_short_storm_breaks_no_invariant(site, load):
+    rounds = [
+        [("kill", "dispatcher"), ("kill", "leader")],
+        [("kill", "nats")],
+        [("freeze", "leader"), ("kill", "agents")],
+    ]
+    found = await Storm(site, freezes_s=[4]).run(load, rounds, tasks=900)
+    assert not found.broken
+    assert found.endings["completed"] > 0
+    assert (await load.book.status()).dispatchers >= 2
