@@ -60,7 +60,7 @@ async def fill_slowly(load, hog):
 
 
 async def fill_at_a_stroke(load, hog, up, with_kill):
-    senders = asyncio.gather(*(send_until_refused(load) for _ in range(8)))
+    senders = [asyncio.create_task(send_until_refused(load)) for _ in range(8)]
     await asyncio.sleep(1)
     await asyncio.to_thread(fill, hog)
     await asyncio.sleep(5)
@@ -73,7 +73,8 @@ async def fill_at_a_stroke(load, hog, up, with_kill):
     if with_kill:
         await up.start()
     await eventually(lambda: is_accepting(load.book))
-    senders.cancel()
+    for sender in senders:
+        sender.cancel()
     await load.ask("parcels")
     await load.drained()
 
