@@ -126,6 +126,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=4, help="of load in each round")
     parser.add_argument("--write", action="store_true", help=f"put the tables into {PAGE}")
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each start would compile afresh
     machine = f"{platform.system()}, {os.cpu_count()} cores, Python {platform.python_version()}"
     print(f"{machine}, load {os.getloadavg()[0]:.2f}", file=sys.stderr)
     for name in [options.only] if options.only else parts:

@@ -4,6 +4,7 @@ A command is a function, plain or async, whose docstring is its help. It returns
 (None is 0) or raises a RoutebookError. Its module is imported only when it runs.
 """
 
+import gc
 import io
 import os
 import sys
@@ -72,6 +73,8 @@ Exit status: 0 fine, 1 the check or the task failed, 2 wrong use or bad input, 3
 
 
 def main(words: list[str] | None = None) -> None:
+    # With the default of 700, new modules and tasks in flight are scanned over and over.
+    gc.set_threshold(20_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:

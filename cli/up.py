@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import gc
 import logging
 import os
 import signal
@@ -86,8 +85,6 @@ def up(
     if first and only not in (None, "coordinator"):
         warn(f"{config} is left unapplied: only a coordinator applies a file")
     start_logging()
-    # With the default of 700, tasks in flight are scanned over and over: a quarter of the CPU.
-    gc.set_threshold(20_000)
     with ExitStack() as stack:
         web = None
         if http is not None or only == "http":
