@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import nats.errors
 from nats.aio.client import Client
@@ -48,7 +49,7 @@ class NatsSettings:
     @property
     def address(self) -> str:
         """The URL without its credentials, for messages."""
-        return ",".join(re.sub(r"(^|//)[^/]*@", r"\1", url) for url in self.servers)
+        return ",".join(re.sub(r"(^\w+://|^).*@", r"\1", url) for url in self.servers)
 
     def tls(self) -> ssl.SSLContext | None:
         if not (self.tls_ca or self.tls_cert or self.url.startswith("tls://")):
@@ -61,6 +62,24 @@ class NatsSettings:
             files = ", ".join(str(f) for f in (self.tls_ca, self.tls_cert, self.tls_key) if f)
             raise InvalidInput(f"cannot load the TLS files {files}: {error}") from error
         return context
+
+
+def _check_url(url: str) -> None:
+    """The URL is not quoted: in one that cannot be read, any part may be a password."""
+    with suppress(ValueError):
+        parts = urlsplit(url if "://" in url else f"nats://{url}")
+        known = parts.scheme in ("nats", "tls", "ws", "wss")
+        if (
+            known
+            and parts.hostname
+            and parts.port != 0
+            and url.count("@") == parts.netloc.count("@")
+        ):
+            return
+    raise InvalidInput(
+        f"the NATS URL cannot be read; use one such as {DEFAULT_URL}. A password or a token with "
+        "any of / ? # , [ ] goes in NATS_PASSWORD or NATS_TOKEN, and not in the URL"
+    )
 
 
 def _check_credentials(file: Path) -> None:
@@ -84,6 +103,8 @@ class Link:
         self.names = Names(settings.namespace)
         self.bus: Bus | None = None
         self._last_error: Exception | None = None
+        for url in settings.servers:
+            _check_url(url)
         if settings.creds:
             _check_credentials(Path(settings.creds))
 

@@ -141,3 +141,11 @@ async def test_credentials_come_from_options_or_the_environment(tmp_path, monkey
         assert "check the NATS credentials" in (await run(*words, "--password", "wrong")).err
         monkeypatch.setenv("NATS_PASSWORD", "pw")
         assert "no Routebook has run" in (await run(*words)).err
+
+
+@pytest.mark.parametrize("password", ["hunter/2", "1/hunter", "hunter#2", "hunter?", "hunter,2"])
+async def test_a_url_that_cannot_be_read_is_bad_input_and_is_not_quoted(password):
+    done = await run("status", "--nats", f"nats://ada:{password}@127.0.0.1:{free_port()}")
+    assert done.status == 2
+    assert "NATS_PASSWORD" in done.err
+    assert "hunter" not in done.out + done.err
