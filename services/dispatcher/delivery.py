@@ -10,7 +10,7 @@ from routebook.log.streams import read_task
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.dispatch import Order, Report
 from routebook.schemas.headers import VIA, carried
-from routebook.schemas.messages import Problem, Result, Task
+from routebook.schemas.messages import Result, Task
 from routebook.schemas.tasks import parse_task
 from routebook.services.a2a.answers import Answer
 from routebook.services.a2a.client import AgentClient
@@ -28,7 +28,6 @@ logger = logging.getLogger("routebook")
 _QUICK_S = 0.03  # a task that ends this soon is not worth an Accepted in the log
 _CANCEL_GRACE_S = 1.0  # how long a cancel's Result waits for the agent to name the task
 _CHASE_S = 30.0  # how long, after the Result, to go on waiting for that name to cancel it
-_ERROR_CHARS = 4_000
 
 
 class Delivery:
@@ -249,9 +248,8 @@ class Delivery:
         result.started_at = to_datetime(order.started_at)
         if self._span:
             self._span.note(status=result.status, error=result.error.code if result.error else None)
-        if result.error:
-            words = self._client.redact(result.error.message)[:_ERROR_CHARS]
-            result.error = Problem(result.error.code, words)
+        if result.error or result.status == "auth_required":
+            endings.conceal(result, self._client.redact)
         if result.status == "rejected":
             await store_refusal(self._bus, result)
             self._report("declined")

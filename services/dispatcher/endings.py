@@ -1,6 +1,7 @@
 """Says how an attempt ended, as a Result."""
 
-from typing import Literal, cast
+from collections.abc import Callable
+from typing import Any, Literal, cast
 
 from routebook.schemas.dispatch import Order
 from routebook.schemas.messages import Problem, Remote, Result, Status
@@ -9,6 +10,7 @@ from routebook.services.a2a.troubles import Broken, Failure, Throttled, Trouble
 
 Halt = Literal["cancel", "deadline", "timeout"]
 
+_ERROR_CHARS = 4_000
 _UNHAPPY = {"failed": "agent_failed", "rejected": "declined"}
 
 
@@ -44,6 +46,22 @@ def halted(order: Order, answer: Answer, why: Halt, timeout_ms: int, *, stopped:
         return _result(order, "expired", answer, Problem("deadline", f"the deadline passed{doubt}"))
     unconfirmed = Problem("cancel_unconfirmed", f"the task was canceled{doubt}")
     return _result(order, "canceled", answer, None if stopped else unconfirmed)
+
+
+def conceal(result: Result, redact: Callable[[str], str]) -> None:
+    """Takes our secrets out of all that an agent said of a failure, in place."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clean(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [clean(item) for item in value]
+        return redact(value) if isinstance(value, str) else value
+
+    result.text = redact(result.text)
+    result.message, result.artifacts = clean(result.message), clean(result.artifacts)
+    if result.error:
+        result.error = Problem(result.error.code, redact(result.error.message)[:_ERROR_CHARS])
 
 
 def remote_of(order: Order, answer: Answer) -> Remote:

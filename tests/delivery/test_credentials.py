@@ -86,6 +86,16 @@ async def test_a_secret_that_the_agent_quotes_stays_out_of_the_error(desk, start
     result = await desk.ask(Endpoint(agent.url, Access(token_env="KEY")))
     assert result.status == "failed"
     assert SECRET[:2] not in result.error.message
+    assert SECRET not in repr(result)
+
+
+@pytest.mark.usefixtures("key_file")
+@pytest.mark.parametrize("state", ["rejected", "auth_required"])
+async def test_nor_does_a_refusal_keep_it(desk, start_agent, state):
+    agent = await start_agent(replying(lambda call: call.task(state, said=f"bad key {SECRET}")))
+    result = await desk.ask(Endpoint(agent.url, Access(token_env="KEY")))
+    assert (result.status, result.text) == (state, "bad key [secret]")
+    assert SECRET not in repr(result)
 
 
 @pytest.mark.usefixtures("key_file")
