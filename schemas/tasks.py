@@ -235,6 +235,18 @@ class _Identified(msgspec.Struct):
     id: str
 
 
+class _Turn(msgspec.Struct):
+    conversation: str
+
+
+def salvage_conversation(data: bytes) -> str | None:
+    """The conversation that a message names, even if it is not a task."""
+    try:
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_Turn).conversation
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+
+
 def _salvage_id(data: bytes) -> str | None:
     """The id of a message that is not a task. Of broken JSON, only a leading id can be read."""
     leading = _leading_id(data)

@@ -18,6 +18,7 @@ from routebook.log.wiping import wipe_task
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.events import Decided, Duplicated, Erased, Event, Finished, Received, Wiped
+from routebook.schemas.tasks import salvage_conversation
 from routebook.services.coordinator.ledger import Effect, Ledger
 from routebook.services.coordinator.publisher import DecisionPublisher
 
@@ -63,13 +64,12 @@ class Eraser:
         await self._refuse_if_open(task_id)
         result = await find_result(self._bus, task_id, whole=False)
         start = await self._position_before(result.task_sequence if result else 0)
-        found = await self._trace(start, task_id, msgspec.json.encode(task_id))
+        found = await self._trace(start, task_id=task_id)
         await self._erase(task_id, found.get(task_id, _Traces()), "request")
         return [task_id]
 
     async def erase_conversation(self, name: str) -> list[str]:
-        digest = self._keys.conversation(name)
-        found = await self._trace(0, None, digest.encode())
+        found = await self._trace(0, conversation=name)
         if not found:
             raise NotFound("no task belongs to that conversation")
         for task_id in found:
@@ -152,17 +152,23 @@ class Eraser:
         snapshots = (await read_catalogue(self._bus)).snapshots
         return max((s.position for s in snapshots if s.tasks_read < task_sequence), default=0)
 
-    async def _trace(self, start: int, task_id: str | None, needle: bytes) -> dict[str, _Traces]:
-        """Finds a task or, with no `task_id`, the conversation whose digest is `needle`."""
+    async def _trace(
+        self, start: int, *, task_id: str = "", conversation: str = ""
+    ) -> dict[str, _Traces]:
+        """Finds one task, or each turn of a conversation."""
         await self._ledger.committed()
         found = {task_id: _Traces()} if task_id else {}
+        digest = self._keys.conversation(conversation)
+        needle = msgspec.json.encode(task_id or digest)
         unfinished: set[str] = set()
         async for stored in self._log_from(start):
-            if not (unfinished or needle in stored.data or b'"Duplicated"' in stored.data):
+            data = stored.data
+            may_matter = unfinished or needle in data or b'"Duplicated"' in data
+            if not (may_matter or (conversation and _has_invalid_task(data))):
                 continue
             for event in _events(stored):
-                if isinstance(event, Received) and not task_id:
-                    if event.request and event.request.conversation == needle.decode():
+                if isinstance(event, Received) and conversation:
+                    if await self._is_turn(event, conversation, digest):
                         found[event.task] = _Traces()
                         unfinished.add(event.task)
                 elif isinstance(event, Finished):
@@ -171,11 +177,22 @@ class Eraser:
                     found[event.task].note(event)
         return found
 
+    async def _is_turn(self, event: Received, conversation: str, digest: str) -> bool:
+        if event.request:
+            return event.request.conversation == digest
+        # The log knows nothing of an invalid task's fields, but its message may still name one.
+        message = await persist(lambda: self._bus.get(self._bus.names.task_stream, event.sequence))
+        return message is not None and salvage_conversation(message.data) == conversation
+
     async def _log_from(self, start: int) -> AsyncGenerator[Stored, None]:
         async with aclosing(scan(self._bus, self._bus.names.log_stream, start)) as pages:
             async for page in pages:
                 for stored in page:
                     yield stored
+
+
+def _has_invalid_task(batch: bytes) -> bool:
+    return batch.count(b'"type":"Received"') > batch.count(b'"request":{')
 
 
 def _events(stored: Stored) -> list[Event]:

@@ -126,6 +126,20 @@ async def test_a_conversation_is_erased_with_all_its_turns_and_no_others(rig, da
         await rig.book.erase(conversation="never held")
 
 
+async def test_a_conversation_takes_its_invalid_turns_with_it(rig, data):
+    await rig.coordinator()
+    for task_id, route, fields in [
+        ("mistyped", None, {"conversation": "c", "txet": MARKER}),
+        ("other", None, {"conversation": "d", "txet": "kept"}),
+        ("no-route", "nowhere", {"conversation": "c", "text": MARKER}),
+    ]:
+        subject = rig.names.tasks(route) if route else rig.names.tasks()
+        await rig.bus.publish(subject, json.dumps({"id": task_id, **fields}).encode())
+        assert (await rig.book.result(task_id)).status == "invalid"
+    assert (await rig.book.erase(conversation="c")).task_ids == ["mistyped", "no-route"]
+    assert files_holding(data) == []
+
+
 async def test_an_open_task_is_not_erased(rig):
     await rig.coordinator()
     await rig.dispatcher()
