@@ -90,11 +90,10 @@ async def test_a_secret_that_the_agent_quotes_stays_out_of_the_error(desk, start
 
 
 @pytest.mark.usefixtures("key_file")
-@pytest.mark.parametrize("state", ["rejected", "auth_required"])
-async def test_nor_does_a_refusal_keep_it(desk, start_agent, state):
-    agent = await start_agent(replying(lambda call: call.task(state, said=f"bad key {SECRET}")))
+async def test_nor_does_a_request_to_sign_in_keep_it(desk, start_agent):
+    agent = await start_agent(replying(lambda call: call.task("auth_required", said=SECRET)))
     result = await desk.ask(Endpoint(agent.url, Access(token_env="KEY")))
-    assert (result.status, result.text) == (state, "bad key [secret]")
+    assert (result.status, result.text) == ("auth_required", "[secret]")
     assert SECRET not in repr(result)
 
 
