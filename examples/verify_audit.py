@@ -134,7 +134,7 @@ def verify(path, checkpoint_path=None):
         log.compare(checkpoint)
         signer = f"matches the checkpoint at position {checkpoint['position']}"
     print(f"consistent, {signer}: {last} batches, signed up to position {log.signed_through}")
-    print(f"{len(log.used)} ids used, {len(log.open)} tasks open, {len(contents)} messages checked")
+    print(f"ids: {len(log.used)}, open tasks: {len(log.open)}, messages checked: {len(contents)}")
 
 
 if __name__ == "__main__":

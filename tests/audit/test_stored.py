@@ -15,7 +15,7 @@ from routebook.schemas.messages import Method
 from tests.audit.forging import batches_in
 from tests.audit.write_stored import STORED
 
-FORMATS = sorted(STORED.iterdir())
+FORMATS = sorted(STORED.glob("format-*"))
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
