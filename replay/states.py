@@ -8,6 +8,7 @@ from routebook.log.bus import Bus, NoStream
 from routebook.log.reader import scan
 from routebook.log.snapshots import Snapshot, read_catalogue, read_ids, read_object
 from routebook.routing.fold import fold
+from routebook.routing.registry import Registry
 from routebook.routing.state import SNAPSHOT_FORMAT, State, decode_state
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import SnapshotTaken
@@ -50,6 +51,18 @@ async def catch_up(bus: Bus, state: State, chain: Chain) -> None:
             for stored in page:
                 for event in chain.read(stored.data).events:
                     fold(state, event)
+
+
+async def registry_at(bus: Bus, revision: int, position: int) -> Registry:
+    """A revision that was in force at some event of the batch at `position`."""
+    state, chain = await nearest_state(bus, lambda snapshot: snapshot.position < position)
+    async with aclosing(scan(bus, bus.names.log_stream, chain.position)) as pages:
+        async for page in pages:
+            for event in (event for stored in page for event in chain.read(stored.data).events):
+                if state.registry.revision == revision:
+                    return state.registry
+                fold(state, event)
+    raise DamagedLog(f"the log has no revision {revision}")
 
 
 async def load_state(bus: Bus) -> State:

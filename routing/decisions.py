@@ -109,6 +109,6 @@ def _by_the_scores(choice: Choice) -> str:
     if first.composite == second.composite:
         return f"{first.agent} ties with {second.agent}, and a hash of the task's id picks it."
     return (
-        f"{first.agent} scores highest: {first.composite / ONE:.3f} against "
-        f"{second.composite / ONE:.3f} for {second.agent}."
+        f"{first.agent} scores highest: {first.composite / ONE:g} against "
+        f"{second.composite / ONE:g} for {second.agent}."
     )

@@ -11,6 +11,7 @@ from routebook.log.batches import decode_batch
 from routebook.log.bus import Conflict, persist
 from routebook.log.reader import scan
 from routebook.log.runs import ONE_FLUSH_FROM, store_run
+from routebook.replay.states import registry_at
 from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.registry import Registry
 from routebook.schemas.errors import DamagedLog, Unreachable
@@ -31,6 +32,7 @@ class DecisionPublisher:
         self._ledger, self._bus = ledger, ledger.bus
         self._owed: deque[_Owed] = deque(maxlen=_OWED_IN_MEMORY)
         self._logged = ledger.state.decisions
+        self._registry = ledger.state.registry  # of the last Decision that was read from the log
         self._published: int | None = None  # None: ask the stream
         self._takes_batches = False
         self._due = asyncio.Event()
@@ -107,15 +109,21 @@ class DecisionPublisher:
         stored = await self._bus.get(self._bus.names.note_stream, note.sequence) if note else None
         return stored.data.decode(errors="replace") if stored else ""
 
+    async def _as_owed(self, event: Decided, position: int) -> _Owed:
+        """A Decision names its agents by the URIs that they had then."""
+        if self._registry.revision != event.revision:
+            self._registry = await registry_at(self._bus, event.revision, position)
+        return event, position, self._registry
+
     async def _send_from_log(self, first: int) -> None:
         """After a takeover, or where the stream has lost its tail."""
-        registry, end, back = self._ledger.state.registry, self._ledger.chain.position, 16
+        end, back = self._ledger.chain.position, 16
         while True:
             start, sent = max(0, end - back), False
             async with aclosing(scan(self._bus, self._bus.names.log_stream, start)) as pages:
                 async for page in pages:
                     owed = [
-                        (event, stored.sequence, registry)
+                        (event, stored.sequence)
                         for stored in page
                         for event in decode_batch(stored.sequence, stored.data).events
                         if isinstance(event, Decided) and first <= event.number <= self._logged
@@ -123,7 +131,7 @@ class DecisionPublisher:
                     if owed and not sent and owed[0][0].number != first:
                         break
                     for at in range(0, len(owed), _WINDOW):
-                        await self._send(owed[at : at + _WINDOW])
+                        await self._send([await self._as_owed(*e) for e in owed[at : at + _WINDOW]])
                         sent = True
             if sent:
                 return

@@ -105,7 +105,7 @@ async def test_decisions_that_their_stream_lost_are_published_again(rig):
     await leader.job
     before = [message.data for message in await rig.messages(rig.names.decision_stream)]
     await rig.bus.api(f"STREAM.DELETE.{rig.names.decision_stream}")
-    await rig.coordinator()
+    await rig.coordinator('uri = "acme://billing"')
 
     async def restored():
         return [message.data for message in await rig.messages(rig.names.decision_stream)] == before
