@@ -139,6 +139,8 @@ def _table(struct: Struct) -> tables.Table:
         fields |= {key: dict(fields[key]) for key in HEADER_KEYS if key in fields}
         if struct.uri == default_uri(struct.name):
             del fields["uri"]
+    if isinstance(struct, Tiebreaker):  # which LLM sees the tasks is worth saying
+        fields["model"] = struct.model
     values: dict[str, Any] = {
         name: _table(value) if isinstance(value, Struct) else value
         for name, value in fields.items()

@@ -112,6 +112,14 @@ def _label(most_chars: int) -> PlainValidator:
     )
 
 
+def _is_key_like(text: str) -> bool:
+    """Such as ghp_4fT9..., which is a valid name too, and would stay in the log for good."""
+    return any(
+        len(word) >= 24 and re.search("[a-z]", word) and len(re.findall("[0-9]+", word)) > 2
+        for word in text.split("_")
+    )
+
+
 def _url(value: object) -> str:
     url = value.strip() if isinstance(value, str) else ""
     try:
@@ -177,7 +185,7 @@ SubjectName = Annotated[
 Variable = Annotated[
     str,
     _text_that(
-        re.compile(r"[A-Za-z_][A-Za-z0-9_]*").fullmatch,
+        lambda text: re.fullmatch(r"[A-Za-z_]\w*", text, re.ASCII) and not _is_key_like(text),
         'use the name of an environment variable, such as "BILLING_TOKEN", and not its value',
     ),
 ]

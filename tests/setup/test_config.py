@@ -208,6 +208,19 @@ def test_a_pasted_secret_is_refused_and_not_repeated(options):
     assert "hunter-2" not in str(refusal.value)
 
 
+def test_a_key_is_not_taken_for_the_name_of_a_variable():
+    for name in ("billing_agent_2_production_token_v3", "BillingAgent2ProductionToken"):
+        assert parse_agent("a", {"url": "http://a", "token_env": name}).access.token_env == name
+    with pytest.raises(InvalidConfig, match="and not its value") as refusal:
+        parse_agent("a", {"url": "http://a", "token_env": "key_" + "4fT9xQ" * 6})
+    assert "4fT9" not in str(refusal.value)
+
+
+def test_the_printed_file_names_the_tiebreakers_model():
+    route = Route("default", tiebreaker=Tiebreaker())
+    assert f'model = "{route.tiebreaker.model}"' in config_toml([], [route], Settings())
+
+
 def test_python_options_follow_the_file():
     options = {"url": "http://a", "timeout": timedelta(seconds=2), "ca_file": Path("ca.pem")}
     agent = parse_agent("결제", options | {"trust_domain": None})
