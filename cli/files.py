@@ -37,3 +37,9 @@ def read_lines(path: str | Path, parse: Callable[[bytes], Row]) -> Iterator[Row]
                     yield parse(content)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
                 raise InvalidInput(f"{name}, line {number}: {error}") from None
+
+
+def refuse_hyphen(output: Path) -> None:
+    """Whoever types it expects standard output, and would get a file called "-"."""
+    if str(output) == "-":
+        raise InvalidInput("this command cannot write to standard output; name a file")

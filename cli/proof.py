@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
+from routebook.cli.files import refuse_hyphen
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.sources import From, open_source, print_caveats, print_problems, reading
@@ -39,6 +40,7 @@ async def export(
     with_content
         Also include tasks, Results and LLMs' words. Erasure cannot reach such a file.
     """
+    refuse_hyphen(file)
     async with (
         open_bus(nats.settings) as bus,
         reading(log := LiveLog(bus), "Exporting") as progress,

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from routebook.cli.files import refuse_hyphen
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, say
 from routebook.cli.proof import read_trusted
@@ -83,6 +84,7 @@ async def report(
 
 def _check_output(path: Path) -> None:
     """A slip such as `routebook report audit.jsonl` must not cost the audit file."""
+    refuse_hyphen(path)
     if not path.parent.is_dir():
         raise InvalidInput(f"cannot write {path}: the folder {path.parent} does not exist")
     if path.is_file():

@@ -69,12 +69,8 @@ def _check_url(url: str) -> None:
     with suppress(ValueError):
         parts = urlsplit(url if "://" in url else f"nats://{url}")
         known = parts.scheme in ("nats", "tls", "ws", "wss")
-        if (
-            known
-            and parts.hostname
-            and parts.port != 0
-            and url.count("@") == parts.netloc.count("@")
-        ):
+        stray_at = url.count("@") > parts.netloc.count("@")
+        if known and parts.hostname and parts.port != 0 and not stray_at:
             return
     raise InvalidInput(
         f"the NATS URL cannot be read; use one such as {DEFAULT_URL}. A password or a token with "

@@ -73,6 +73,8 @@ async def test_version_and_completion():
         (["apply", "missing.toml"], "missing.toml: cannot read it"),
         (["watch", "results", "--since", "01/02/2030"], "only one way"),
         (["retry", "--status", "failed"], "both --status and --since"),
+        (["export", "-"], "name a file"),
+        (["report", "-"], "name a file"),
         (["erase"], "id or --conversation"),
     ],
 )
