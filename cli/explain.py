@@ -44,6 +44,11 @@ def print_explanation(told: Explanation) -> None:
         say("Its content has been erased.")
     elif told.text:
         say(f"Text: {one_line(told.text, 300)}")
+    if told.unknown_names:
+        names = one_line(", ".join(told.unknown_names), 300)
+        say(f"Names in it that were not configured: {names}")
+    if told.error:
+        say(f"Error: {one_line(f'{told.error.message} ({told.error.code})', 1000)}")
     for attempt in told.attempts:
         _print_attempt(attempt)
     if told.timeline:
@@ -66,7 +71,8 @@ def _print_attempt(attempt: Attempt) -> None:
     for line in (f"{decision.reasoning} {verdict}", *attempt.consulted):
         say(one_line(line))
     if attempt.words:
-        say(f"In its words: {one_line(attempt.words, 1000)}")
+        label = "The cause" if decision.method.endswith("_failed") else "In its words"
+        say(f"{label}: {one_line(attempt.words, 1000)}")
     if attempt.asked:
         say(one_line(f"Asked for {'; '.join(attempt.asked)}."))
     _print_scores(attempt)

@@ -1,5 +1,7 @@
 """Checks stored messages against the digests that the log holds."""
 
+import asyncio
+import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
@@ -16,6 +18,8 @@ from routebook.replay.wording import count
 from routebook.schemas.events import Decided, Duplicated, Erased, Finished, Received
 
 _FURTHER_PASSES = 100
+_ENDINGS_WAIT_S = 2
+_POLL_S = 0.02
 _NAMES = {"task": "message", "result": "Result", "note": "note", "decision": "stored Decision"}
 
 
@@ -95,15 +99,25 @@ class ContentCheck:
         watchers: Watchers,
         progress: Progress | None,
         until: Callable[[], bool] = lambda: False,
+        wants_endings: Callable[[], bool] = lambda: False,
     ) -> None:
         """Walks the log, and counts what is gone without an erasure to account for it."""
         walk = self._walk
+        live = walk.source if isinstance(walk.source, LiveLog) else None
+        last_result = await live.last_result() if live else 0
         await walk.run(watchers, until=until, progress=progress)
-        if self._gone and isinstance(walk.source, LiveLog):
-            if walk.at_end:
-                await self._read_on(watchers)
-            else:
-                await self._ask_results(walk.source)
+        if live and walk.at_end:
+            # A client hears of a Result a moment before the coordinator logs it.
+            give_up_at = time.monotonic() + _ENDINGS_WAIT_S
+            while (
+                wants_endings()
+                and time.monotonic() < give_up_at
+                and await live.has_unlogged_ending(walk.state, last_result)
+            ):
+                await asyncio.sleep(_POLL_S)
+                await walk.run(watchers)
+        if live and self._gone:
+            await (self._read_on(watchers) if walk.at_end else self._ask_results(live))
         if any(position for position, _ in walk.source.damage):
             self._gone = {}  # the erasures may be in what was cut off
         self.counts.missing = sum(map(len, self._gone.values()))

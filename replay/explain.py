@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from routebook.log.audit_file import Content
 from routebook.log.batches import Chain
+from routebook.log.results import decode_result
 from routebook.replay.content import ContentCheck
 from routebook.replay.differences import NONSENSE, Difference, differences
 from routebook.replay.runner_up import RunnerUp, runner_up, shown_name
@@ -17,10 +18,10 @@ from routebook.replay.walk import Problem, Progress, Walk, Watcher
 from routebook.replay.wording import count, fraction, listing, moment, utc
 from routebook.routing.decisions import REASONS, decision_of, note_of
 from routebook.routing.discover import lowest_relevant, share_fits
+from routebook.routing.requests import unknown_names
 from routebook.routing.state import State
-from routebook.schemas import events
+from routebook.schemas import events, messages
 from routebook.schemas.choices import Observations, Request
-from routebook.schemas.messages import Decision
 from routebook.schemas.rules import ONE, Route, Weights
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 
@@ -43,7 +44,7 @@ class Rejection(Struct, frozen=True):
 
 
 class Attempt(Struct, kw_only=True):
-    decision: Decision
+    decision: messages.Decision
     differences: list[Difference]  # from its recomputation; none if it follows from the rules
     asked: list[str] = []  # the limits and wishes of the task and its route
     weights: dict[str, float] = {}
@@ -63,7 +64,9 @@ class Explanation(Struct, kw_only=True):
     status: str = "open"
     selected_agent: str | None = None  # these two are of the last attempt
     method: str | None = None
-    text: str | None = None  # where the content is there
+    text: str | None = None  # these three where the content is there
+    unknown_names: list[str] = []  # in the task, which the configuration did not know
+    error: messages.Problem | None = None  # the Result's
     erased: bool = False
     attempts: list[Attempt] = []
     timeline: list[Step] = []
@@ -115,18 +118,21 @@ class _Story:
         self._content = ContentCheck(walk, self._on_content)
         self._noted: dict[int, list[Attempt]] = {}
         self._ended_at_event: int | None = None
+        self._registry = walk.state.registry  # as of the task's arrival
 
     async def read(self, progress: Progress | None) -> Explanation:
         watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), self.on_event)
         watchers[events.DispatcherLeft] = self.on_dispatcher_left
-        await self._content.run(watchers, progress, self._has_read_enough)
+        await self._content.run(
+            watchers, progress, self._has_read_enough, lambda: self._told.status == "open"
+        )
         return self.conclude()
 
     def conclude(self) -> Explanation:
         walk, told = self._walk, self._told
         told.erased |= self._content.counts.erased > 0
         if told.erased:
-            told.text = None
+            told.text, told.unknown_names, told.error = None, [], None
             for attempt in told.attempts:
                 attempt.words = None
         told.problems, told.summary = walk.problems, _summary(told)
@@ -153,6 +159,7 @@ class _Story:
         match event:
             case events.Received() if has_content:
                 self._content.want_task(event)
+                self._registry = self._state.registry
             case events.Decided():
                 told.selected_agent, told.method = event.choice.agent, event.choice.method
                 self._add_attempt(event)
@@ -160,6 +167,8 @@ class _Story:
                     self._content.want_notes(event)
             case events.Finished():
                 told.status, self._ended_at_event = event.status, self._walk.events
+                if has_content and event.status != "completed":
+                    self._content.want_result(event)
             case events.Adopted():
                 told.status = "adopted"
             case events.Erased():
@@ -195,9 +204,14 @@ class _Story:
         if content.content == "note":
             for attempt in self._noted.get(content.sequence, ()):
                 attempt.words = content.text
+        elif content.content == "result":
+            with suppress(ValueError, RecursionError):
+                self._told.error = decode_result(content.data).error
         else:
             with suppress(InvalidTask):
-                self._told.text = text_of(parse_task(content.data))
+                task = parse_task(content.data)
+                self._told.text = text_of(task)
+                self._told.unknown_names = unknown_names(task, self._registry)
 
 
 def _describe(attempt: Attempt, state: State, event: events.Decided) -> None:

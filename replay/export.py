@@ -87,6 +87,6 @@ async def _write(
 
     walk = Walk(log, State(), Chain())
     check = ContentCheck(walk, add, writer.add_batches)
-    await check.run(check.watchers, progress)
+    await check.run(check.watchers, progress, wants_endings=lambda: True)
     check.complain_of_missing()
     return writer.finish(), check.counts.checked + check.counts.altered, walk.problems

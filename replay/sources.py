@@ -13,7 +13,7 @@ from routebook.log.bus import Bus, NoStream, Stored
 from routebook.log.control import call
 from routebook.log.objects import get_object
 from routebook.log.reader import scan
-from routebook.log.results import decode_result, find_result
+from routebook.log.results import decode_result, ending_in, find_result
 from routebook.replay.states import catch_up, load_state, nearest_state
 from routebook.routing.state import State
 from routebook.schemas.control import AskKeys, ContentKeys
@@ -158,6 +158,20 @@ class LiveLog:
     async def message(self, kind: Kind, sequence: int) -> bytes | None:
         stored = await self._get(self._streams[kind], sequence)
         return stored.data if stored else None
+
+    async def last_result(self) -> int:
+        with suppress(NoStream):
+            return await self.bus.last_sequence(self.bus.names.result_stream)
+        return 0
+
+    async def has_unlogged_ending(self, state: State, last_result: int) -> bool:
+        """Whether one of the latest Results is of a task that is open in `state`."""
+        names = self.bus.names
+        for sequence in range(state.results_read + 1, last_result + 1)[::-1][:_FEW]:
+            stored = await self._get(names.result_stream, sequence) if state.tasks else None
+            if stored and (ending := ending_in(names, stored)) and ending.task_id in state.tasks:
+                return True
+        return False
 
     async def stored(
         self, stream: str, sequences: Iterable[int]

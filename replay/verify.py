@@ -91,7 +91,7 @@ async def verify(
         walk.after_page.append(streams.after_page)
     elif isinstance(source, AuditFile):
         source.reader.sums_every_byte = True
-    await content.run(watchers, progress)
+    await content.run(watchers, progress, wants_endings=lambda: True)
     signatures.finish()
     content.complain_of_missing()
     tasks = ledger.close()

@@ -99,6 +99,8 @@ def reasoning_of(choice: Choice) -> str:
 
 def _by_the_scores(choice: Choice) -> str:
     if choice.agent is None:
+        if [why for why, _ in choice.rejected_counts] == ["not_pinned"]:
+            return "No agent fits: the task is pinned to a name that no agent has."
         counts = ", ".join(f"{count} {REASONS[why]}" for why, count in choice.rejected_counts)
         return f"No agent fits: {counts or 'none is configured'}."
     if len(choice.scores) == 1:

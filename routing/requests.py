@@ -36,3 +36,16 @@ def request_of(
         conversation,
         to_ms(task.deadline) if task.deadline else None,
     )
+
+
+def unknown_names(task: Task, registry: Registry) -> list[str]:
+    """The names that `request_of` hides, as the task wrote them."""
+    context = task.context if isinstance(task.context, dict) else {}
+    lists = (task.required_skills, task.preferred_skills, context.get("preferred_reasoning_modes"))
+    listed = [name for names in lists for name in names or ()]
+    unknown = [name for name in listed if name.casefold() not in registry.vocabulary]
+    if task.trust_domain and task.trust_domain not in registry.vocabulary:
+        unknown.append(task.trust_domain)
+    if task.agent and task.agent not in registry.agents and task.agent not in registry.by_uri:
+        unknown.append(task.agent)
+    return list(dict.fromkeys(unknown))

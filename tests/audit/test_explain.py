@@ -176,3 +176,16 @@ async def test_the_log_alone_is_enough_and_verify_misses_the_rest(desk, bus, ver
     assert not (await verify(LiveLog(bus))).ok
     with pytest.raises(NotFound):
         await explain(LiveLog(bus), "nope")
+
+
+async def test_the_content_says_which_name_was_mistyped_and_what_went_wrong(office):
+    book = office.book
+    await book.ask(REFUND, id="skill", required_skills=["Refnuds"], trust_domain="moon")
+    told = await book.explain("skill")
+    assert (told.unknown_names, told.error.code) == (["Refnuds", "moon"], "no_candidates")
+    await book.ask(REFUND, id="pin", agent="biling")
+    told = await book.explain("pin")
+    assert told.unknown_names == ["biling"]
+    assert "pinned to a name that no agent has" in told.attempts[0].decision.reasoning
+    await book.erase("pin")
+    assert "biling" not in repr(await book.explain("pin"))

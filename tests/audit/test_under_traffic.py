@@ -2,11 +2,15 @@
 
 import asyncio
 
+import pytest
+
 from routebook.log.connection import NatsSettings, open_bus
+from routebook.replay.explain import explain
 from routebook.replay.export import export
 from routebook.replay.recompute import replay
 from routebook.replay.sources import LiveLog, open_file
 from routebook.replay.verify import verify
+from tests.audit.story import PARCEL
 from tests.support.office import DNS, REFUND
 
 
@@ -37,3 +41,28 @@ async def test_tasks_duplicates_and_erasures_in_flight(office, nats_url, namespa
         await traffic
         report = await audit()
     assert (report.ok, report.matched, report.rematch.drifted) == (True, 72, 0)
+
+
+@pytest.mark.parametrize("verb", ["explain", "verify"])
+async def test_a_task_whose_result_is_stored_is_not_called_open(desk, bus, verb):
+    desk.send("quick", PARCEL)
+    desk.commit()
+    desk.finish("quick")
+    desk.commit()
+    subject, ending = desk.outbox.pop()
+    await desk.publish(bus)
+
+    class Lagging(LiveLog):
+        """The ending is logged only once the log has been read."""
+
+        async def pages(self, after):
+            async for page in super().pages(after):
+                yield page
+            if not after:
+                await bus.publish(subject, ending)
+
+    if verb == "explain":
+        assert (await explain(Lagging(bus), "quick")).status == "completed"
+    else:
+        tasks = (await verify(Lagging(bus))).tasks
+        assert (tasks.open, tasks.finished) == (0, 1)
