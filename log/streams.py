@@ -82,11 +82,27 @@ async def read_task(bus: Bus, sequence: int) -> Stored | None:
 
 
 async def set_accepting(bus: Bus, accepting: bool) -> None:
-    """Shuts the task stream by the size of a message: lowering max_bytes could drop old tasks."""
-    name, size = bus.names.task_stream, TASK_BYTES if accepting else 1
-    config = (await bus.info(name))["config"]
-    if config["max_msg_size"] != size:
-        await bus.api(f"STREAM.UPDATE.{name}", config | {"max_msg_size": size})
+    """Shuts the task stream by lending its subjects to a stream that refuses every message.
+
+    Lowering a limit would not do: each copy of a stream meets the change at another moment, and
+    then drops tasks that the others keep. Safe to repeat from any point.
+    """
+    names = bus.names
+    subjects = stream_configs(names)[names.task_stream]["subjects"]
+    wanted = subjects if accepting else [names.shut]
+    config = (await bus.info(names.task_stream))["config"]
+    if config["subjects"] != wanted:
+        if accepting:
+            with suppress(NoStream):
+                await bus.api(f"STREAM.DELETE.{names.shut_stream}")
+        await bus.api(f"STREAM.UPDATE.{names.task_stream}", config | {"subjects": wanted})
+    if not accepting:
+        refusing = {"storage": "memory", "discard": "new", "max_msg_size": 1, "max_bytes": 1}
+        with suppress(Refused, Unreachable):  # without it, tasks get no answer at all
+            await bus.api(
+                f"STREAM.CREATE.{names.shut_stream}",
+                {"name": names.shut_stream, "subjects": subjects, **refusing},
+            )
 
 
 def _version(bus: Bus) -> tuple[int, int]:

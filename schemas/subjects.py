@@ -31,10 +31,12 @@ class Names:
         self.result_stream = f"{prefix}_RESULTS"
         self.log_stream = f"{prefix}_LOG"
         self.note_stream = f"{prefix}_NOTES"
+        self.shut_stream = f"{prefix}_SHUT"  # holds nothing; refuses tasks while room is short
         self.body_bucket = f"{prefix}_BODIES"
         self.snapshot_bucket = f"{prefix}_SNAPSHOTS"
         self.log = f"{namespace}.log"
         self.leader = f"{namespace}.internal.leader"
+        self.shut = f"{namespace}.internal.shut"
         self.heartbeats = f"{namespace}.internal.heartbeats"
 
     def tasks(self, route: str = DEFAULT_ROUTE) -> str:

@@ -1,4 +1,7 @@
 import asyncio
+import re
+import secrets
+from functools import partial
 
 import pytest
 
@@ -6,7 +9,7 @@ import routebook
 from bench.faults.site import Site
 from routebook.log.bus import persist
 from routebook.log.connection import open_bus
-from routebook.log.streams import declare, stream_configs
+from routebook.log.streams import declare, set_accepting, stream_configs
 from routebook.services.local_server import find_program, version_of
 from tests.coordinator.conftest import REFUND
 from tests.support.waiting import eventually
@@ -57,6 +60,39 @@ async def test_replicas_added_by_apply_outlive_the_first_server(site, open_rig):
     assert (await rig.book.ask(REFUND)).status == "completed"
     assert await rig.book.result(first.task_id) == first
     assert not leader.job.done()
+
+
+async def test_shutting_the_gate_under_load_leaves_every_copy_whole(site):
+    await asyncio.gather(*(server.start() for server in site.servers))
+    async with open_bus(site.settings) as bus:
+        await persist(lambda: declare(bus, 3))
+        stream, accepted, refused = bus.names.task_stream, [], []
+
+        async def publish():
+            while True:
+                task = f'{{"text": "task {secrets.token_hex(8)}"}}'.encode()
+                try:
+                    await bus.publish(bus.names.tasks(), task)
+                    accepted.append(task)
+                except routebook.RoutebookError as error:
+                    refused.append(str(error))
+
+        publishers = [asyncio.create_task(publish()) for _ in range(30)]
+        for accepting in (False, True) * 4:
+            heard = accepted if accepting else refused
+            await persist(partial(set_accepting, bus, accepting))
+            enough = len(heard) + 60
+            await eventually(lambda: len(heard) > enough)  # noqa: B023
+        for publisher in publishers:
+            publisher.cancel()
+
+    def is_whole(server):
+        blocks = (site.folder / server.log.stem).glob(f"**/{stream}/msgs/*.blk")
+        stored = b"".join(block.read_bytes() for block in blocks)
+        return set(re.findall(rb'\{"text": "task \w+"\}', stored)) >= set(accepted)
+
+    await eventually(lambda: all(map(is_whole, site.servers)))
+    assert any("nearly full" in reason for reason in refused)
 
 
 async def test_a_cluster_older_than_2_10_is_refused(site):
