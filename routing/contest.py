@@ -16,6 +16,11 @@ from routebook.schemas.choices import Choice, Marks, Reason
 from routebook.schemas.messages import Method
 from routebook.schemas.rules import ONE
 
+_Rejections = tuple[tuple[Rejection, ...], tuple[tuple[Reason, int], ...]]  # the nearest; counts
+
+_REMEMBERED_CASES = 4_096
+_REMEMBERED_NAMES = 32  # in one case
+
 
 class Contest:
     def __init__(self, state: State, terms: Terms, task_id: str) -> None:
@@ -138,7 +143,7 @@ class Contest:
             scores[-1] = self.marks[agent]
         if confidence is None:
             confidence = self._confidence(agent or "", scores)
-        rejected, counts = self._rejections()
+        rejected, counts = self._remembered_rejections()
         return Choice(agent, method, confidence, tuple(scores), rejected, counts, cause)
 
     def _confidence(self, agent: str, scores: list[Marks]) -> int:
@@ -151,7 +156,20 @@ class Contest:
                 return fit * (clear + lead) // (2 * clear)
         return fit
 
-    def _rejections(self) -> tuple[tuple[Rejection, ...], tuple[tuple[Reason, int], ...]]:
+    def _remembered_rejections(self) -> _Rejections:
+        """Most tasks leave out the same agents, for the same reasons, as an earlier one did."""
+        fits = self.fits or ()
+        if self._rejected or len(self.marks) + len(fits) > _REMEMBERED_NAMES:
+            return self._rejections()
+        remembered: dict[object, _Rejections] = self.registry.rejections_memo
+        case = (self._terms.serial, self._left_out_for, len(fits), *fits, *self.marks)
+        if (found := remembered.get(case)) is None:
+            if len(remembered) >= _REMEMBERED_CASES:
+                remembered.clear()
+            found = remembered[case] = self._rejections()
+        return found
+
+    def _rejections(self) -> _Rejections:
         pool, marks, listed = self._terms.pool, self.marks, self.rules.rejections_listed
         counts, barred = pool.counts.copy(), pool.rejected
         for _, reason in self._rejected:

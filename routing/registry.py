@@ -47,6 +47,11 @@ class Registry(Struct, frozen=True, dict=True):
         return {agent.uri: name for name, agent in self.agents.items()}
 
     @cached_property
+    def rejections_memo(self) -> dict[Any, Any]:
+        """The same, for a `Contest`'s lists of who is out."""
+        return {}
+
+    @cached_property
     def labels(self) -> dict[str, frozenset[str]]:
         """For each agent, the names that a required or preferred skill may call it by."""
         return {

@@ -1,15 +1,19 @@
 """All that a kind of request fixes in advance of its text, worked out once for each revision."""
 
+from itertools import count
+
 from routebook.routing.discover import Limits, Pool
 from routebook.routing.registry import Registry
 from routebook.routing.score import Scorer, Standings
 from routebook.schemas.choices import Request
 
 _REMEMBERED_AGENTS = 200_000  # over all remembered pools, which bounds their memory
+_serials = count()
 
 
 class Terms:
     def __init__(self, registry: Registry, request: Request, declined: tuple[str, ...]) -> None:
+        self.serial = next(_serials)  # names these terms without keeping them alive
         self.route = registry.routes[request.route]
         self.limits = Limits(self.route, request, declined)
         self.pool = Pool(registry, self.limits, request.pin)
