@@ -1,4 +1,4 @@
-"""Words that say nothing about a task's subject.
+"""Words that say little or nothing about a task's subject.
 
 A few cards are too little text to learn them from, so they are listed.
 """
@@ -28,3 +28,20 @@ _FRENCH_GERMAN_SPANISH_PORTUGUESE = """
 """
 
 FUNCTION_WORDS = frozenset((_ENGLISH + _KOREAN + _FRENCH_GERMAN_SPANISH_PORTUGUESE).split())
+
+# Found on any card and in any request. They count for a little: "open an issue" is a subject.
+_VAGUE = """
+    agent answer handle id info information issue name number problem question request show
+    afternoon day evening month morning today tomorrow tonight week year yesterday
+    monday tuesday wednesday thursday friday saturday sunday
+    문의 문제 번호 요청 질문 처리 도와줍니다
+    내일 다음 시 아침 어제 오늘 오전 오후 이번 저녁 지난
+"""
+VAGUE_WORDS = frozenset(_VAGUE.split())
+
+# What a skill's id is when its author had no need to name it.
+_PLACEHOLDERS = """
+    ask assistant basic bot chat conversation core default example execute general generic invoke
+    llm main message model my primary process query reply respond run s sample skill task world
+"""
+PLACEHOLDER_WORDS = frozenset(_PLACEHOLDERS.split())

@@ -96,13 +96,13 @@ class Matcher:
         words = words_of(passage)
         if not words:
             return NOTHING
-        evidence, content_words = self._words.compare(words)
-        ranked = self._by_words.rank(evidence, content_words, allowed)
+        evidence, subjects = self._words.compare(words)
+        ranked = self._by_words.rank(evidence, subjects, allowed)
         decisive = ranked.best >= DECISIVE_FIT and ranked.lead >= DECISIVE_LEAD
         if skim or decisive or not self._meaning or not self._meaning.can_read(words):
             return ranked
         both = blend(evidence, self._meaning.compare(passage))
-        return self._by_both.rank(both, content_words, allowed)
+        return self._by_both.rank(both, subjects, allowed)
 
     def _work_out_allowed(self, agents: frozenset[str] | None) -> Allowed | None:
         if agents is None:

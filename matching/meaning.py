@@ -7,7 +7,7 @@ import numpy as np
 from routebook.matching.contrast import learn_contrast
 from routebook.matching.evidence import Evidence, Floats, length_without
 from routebook.matching.model import SentenceModel
-from routebook.matching.text import gist_of, trimmed, words_of
+from routebook.matching.text import gist_of, trimmed
 from routebook.matching.topics import Topics
 
 RIDGE = 0.1
@@ -23,7 +23,8 @@ class MeaningIndex:
             form(text) for text in map(model.legible, topics.texts) for form in (trimmed, gist_of)
         ]
         both = model.encode_cards(forms)
-        both[[not words_of(form) for form in forms]] = 0
+        # What is left of "내일 7시" is a bare number, which the model likens to any short reply.
+        both[[not any(map(str.isalpha, form)) for form in forms]] = 0
         vectors = _unit(both[::2] + both[1::2])
         sums = np.add.reduceat(vectors, topics.sizes.cumsum() - topics.sizes)
         self._centres = _unit(sums)

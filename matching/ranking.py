@@ -20,7 +20,7 @@ STRETCH = 2.0  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
 # A taught example is an exception to the cards: it must win its paraphrases, and only those.
 TAUGHT_REACH, TAUGHT_BOOST = 0.55, 0.5
-# With no content word, or only one, a text may be routed but says too little to be sure of.
+# With no word for its subject, or only one, a text may be routed but says too little to be sure of.
 CEILINGS = (0.38, 0.48)
 
 _OUT = -np.inf
@@ -73,7 +73,7 @@ class Ranking:
             self._floors = np.maximum(has_examples * floor, tuning.lenient_floor).tolist()
             self._levels_with_contrast = topics.contrasted
 
-    def rank(self, evidence: Evidence, content_words: int, allowed: Allowed | None) -> Ranked:
+    def rank(self, evidence: Evidence, subjects: int, allowed: Allowed | None) -> Ranked:
         topics, strength = self._topics, self._strengths(evidence, allowed)
         fits: list[Fit] = []
         top = best = lead = 0.0
@@ -83,7 +83,7 @@ class Ranking:
                 level += CONTRAST_IN_LEVEL * (evidence.contrast.item(at) - level)
             fit = _on_scale(level, self._floors[at])
             if not fits:
-                ceiling = CEILINGS[content_words] if content_words < len(CEILINGS) else 1
+                ceiling = CEILINGS[subjects] if subjects < len(CEILINGS) else 1
                 top, best, lead = own, min(fit, ceiling), level
             elif len(fits) == 1:
                 lead = top - own

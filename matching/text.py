@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from routebook.matching.function_words import FUNCTION_WORDS
+from routebook.matching.function_words import FUNCTION_WORDS, VAGUE_WORDS
 
 GIST_FROM_WORDS = 12
 GIST_MAX_WORDS = 20
@@ -47,6 +47,10 @@ def stem_of(word: str) -> str:
     return word if word[-1].isdigit() else _ENGLISH_ENDING.sub("", word)[:6]
 
 
+def is_vague(word: str) -> bool:
+    return stem_of(word) in _VAGUE_STEMS
+
+
 def fragments_of(word: str) -> list[str]:
     """The word and its runs of characters, which let inflections and typing errors match."""
     marked = f" {word} "
@@ -82,3 +86,6 @@ def _belongs_in_gist(word: str) -> bool:
 def _is_syllabic(word: str) -> bool:
     """Whether each character is a syllable or more, as in Korean, Chinese and Japanese."""
     return "\u3041" <= word[0] <= "\ud7a3"
+
+
+_VAGUE_STEMS = frozenset(map(stem_of, VAGUE_WORDS))

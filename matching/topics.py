@@ -3,18 +3,22 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from string import digits
 
 import numpy as np
 
+from routebook.matching.function_words import PLACEHOLDER_WORDS
 from routebook.matching.passages import passages_of, sentences_of
 from routebook.matching.sparse import Numbers
-from routebook.matching.text import spaced, words_of
+from routebook.matching.text import is_content, is_vague, spaced, stem_of, words_of
 from routebook.schemas.agents import Agent, Card, Skill
 
 MAX_TEXT_CHARS = 2_000
 MIN_DUTIES, MAX_DUTIES = 3, 20
 MIN_EXAMPLES = 3  # what a topic needs to be contrasted with others
 MAX_CONTRASTED_TEXTS = 4_000  # learning the contrast takes cubic time
+
+_PLACEHOLDER_STEMS = frozenset(map(stem_of, PLACEHOLDER_WORDS))
 
 
 @dataclass(eq=False)
@@ -84,14 +88,18 @@ def _read_cards(agents: list[Agent], taught: Mapping[str, Sequence[str]]) -> lis
     for agent in agents:
         copies[agent.profile].append(agent)
     descriptions = Counter(first.card.description for first, *_ in copies.values() if first.card)
-    skills: dict[str, Topic] = {}
+    namesakes = namesake_skills(first for first, *_ in copies.values())
+    skills: dict[tuple[str, int | None], Topic] = {}
     offering: dict[Topic, set[int]] = defaultdict(set)
     others: list[Topic] = []
     for number, alike in enumerate(copies.values()):
         agent, names, card = alike[0], [each.name for each in alike], frozenset([number])
         own = []
         for skill in agent.all_skills:
-            topic = skills.setdefault(skill.id.casefold(), Topic(skill.id.casefold()))
+            if (name := skill.id.casefold()) in namesakes:
+                topic = skills.setdefault((name, number), Topic())
+            else:
+                topic = skills.setdefault((name, None), Topic(name))
             topic.agents += names
             topic.texts |= _texts([_heading(skill)], examples=False)
             topic.texts |= _texts(skill.examples, examples=True)
@@ -108,6 +116,25 @@ def _read_cards(agents: list[Agent], taught: Mapping[str, Sequence[str]]) -> lis
         topic.cards = frozenset(cards)
         topic.texts = topic.texts or {"skill": False}  # its id has no letter or digit
     return [*skills.values(), *(topic for topic in others if topic.texts)]
+
+
+def namesake_skills(agents: Iterable[Agent]) -> set[str]:
+    """Ids like "chat" or "skill-1" on cards with no subject in common, which are not shared."""
+    subjects: dict[str, list[set[str]]] = defaultdict(list)
+    for agent in agents:
+        about = _subjects(agent.card.description) if agent.card else set()
+        for skill in agent.all_skills:
+            if not _subjects(spaced(skill.id).rstrip(digits)):
+                own = _subjects(_heading(skill))
+                subjects[skill.id.casefold()].append(own & about if about else own)
+    return {
+        name for name, cards in subjects.items() if len(cards) > 1 and not set.intersection(*cards)
+    }
+
+
+def _subjects(text: str) -> set[str]:
+    words = filter(is_content, words_of(text[:MAX_TEXT_CHARS]))
+    return {stem_of(word) for word in words if not is_vague(word)} - _PLACEHOLDER_STEMS
 
 
 def _texts(texts: Iterable[str], *, examples: bool) -> dict[str, bool]:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from routebook.matching.matcher import Matcher
+from routebook.matching.topics import namesake_skills
 from routebook.routing.decide import WantMatch, WantVerdict, decide
 from routebook.routing.registry import Registry
 from routebook.routing.requests import request_of
@@ -127,9 +128,10 @@ def _overlaps(registry: Registry, matcher: Matcher) -> list[CardOverlap]:
         for each in matcher.overlaps()
         if each.rival.value >= OVERLAP_FIT
     ]
+    namesakes = namesake_skills(registry.agents.values())
     for skill, names in sorted(registry.offering.items()):
         cards = sorted({min(registry.copies[name]) for name in names})
-        if len(cards) > 1:
+        if len(cards) > 1 and skill not in namesakes:
             found.append(CardOverlap((cards[0], cards[1]), 1.0, f"both offer the skill {skill}"))
     worst: dict[frozenset[str], CardOverlap] = {}
     for overlap in sorted(found, key=lambda overlap: -overlap.fit):

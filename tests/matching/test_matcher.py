@@ -238,3 +238,47 @@ def test_any_cards_and_text_give_a_sound_match(model, described, text, words_onl
     values = [fit.value for fit in fits_of(matcher, text)]
     assert values == sorted(values, reverse=True)
     assert all(0 < value <= ONE for value in values)
+
+
+def test_a_word_that_any_card_might_have_does_not_outweigh_the_subject(either_model):
+    dns = agent("dns", "DNS and connectivity checks", skill("dns", "DNS resolution issues"))
+    tcp = agent("tcp", "Performance", skill("tcp", "TCP retransmission, slow links, high latency"))
+    matcher = Matcher([dns, tcp], either_model)
+    assert relevant(matcher, "Fix retransmission issues for ExampleCorp") == ["tcp"]
+    assert relevant(matcher, "My neighbour has issues with his cat") == []
+
+
+def test_a_follow_up_is_not_drawn_away_by_what_an_example_happens_to_mention(either_model):
+    sales = skill("sales", "Builds sales reports", "", "Show me sales for last week")
+    weather = skill("weather", "Forecasts the weather", "", "What's the weather in Paris?")
+    accounts = skill("accounts", "Finds an account by its number")
+    agents = [agent(one.id, "", one) for one in (sales, weather, accounts)]
+    matcher = Matcher(agents, either_model)
+    for text in ("and for last week?", "what about Paris?"):
+        assert fits_of(matcher, text)[0].value <= RULES.floor + RULES.stay_margin
+    bar = RULES.floor + RULES.question_margin
+    assert fits_of(matcher, "my account number is 4417")[0].value <= bar
+    assert fits_of(matcher, "What's the weather like today?")[0].value > bar
+
+
+def test_a_number_in_an_unreadable_example_draws_no_short_replies(model):
+    booking = agent("예약", "식당 예약", examples=("내일 저녁 7시 두 명 예약해줘",))
+    matcher = Matcher([booking, *cards.WEATHER], model)
+    assert [text for text in ("hi", "yes", "it's account 4417") if relevant(matcher, text)] == []
+
+
+@pytest.mark.parametrize("skill_id", ["chat", "default", "skill-1", "s1", "hello_world"])
+@pytest.mark.parametrize("heading", ["Send a message and get a reply", "Questions about {}"])
+def test_unrelated_cards_do_not_share_a_placeholder_id(skill_id, heading, either_model):
+    duties = {"weather": "Weather forecasts for any city", "cooking": "Recipes and meal plans"}
+    agents = [agent(n, about, skill(skill_id, heading.format(n))) for n, about in duties.items()]
+    matcher = Matcher(agents, either_model)
+    for text, expected in {"weather in Paris?": "weather", "a pancake recipe": "cooking"}.items():
+        best = fits_of(matcher, text)[0]
+        assert (relevant(matcher, text), best.skill) == ([expected], "")
+
+
+def test_cards_with_one_subject_share_even_a_placeholder_id(either_model):
+    main = skill("main", "Translates text")
+    agents = [agent("fast", "A fast translator", main), agent("cheap", "Translates cheaply", main)]
+    assert fits_of(Matcher(agents, either_model), "translate it cheaply")[0].skill == "main"
