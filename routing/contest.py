@@ -1,6 +1,6 @@
 """The working of one decision: who is in the running, in what order, and who is out."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import blake2b
 from itertools import chain, filterfalse, islice, takewhile
@@ -109,13 +109,26 @@ class Contest:
         ranking = self.ranking
         return len(ranking) > 1 and ranking[0][0] == ranking[1][0]
 
-    def within(self, threshold: int) -> tuple[str, ...]:
+    def within(self, threshold: int, near_misses: Iterable[str]) -> tuple[str, ...]:
         """The near tie at the top."""
         if self._terms.pool.one_card:
             return (self.best(),)
         lowest = -self.ranking[0][0] - threshold
         near = takewhile(lambda name: self.marks[name].composite >= lowest, self.in_order())
-        return self.distinct(near, self.rules.tie_size)
+        doubtful = (name for name in near_misses if self.score(name).composite >= lowest)
+        return self.distinct(chain(near, doubtful), self.rules.tie_size)
+
+    def near_misses(self, threshold: int) -> list[str]:
+        """Those whose fit is too low to be scored beside the best, and too close to be sure."""
+        fits, outage = self.fits or {}, self._state.outage
+        lowest = max(self.rules.floor, max(fits.values(), default=0) - threshold)
+        left_out = (name for name in fits if name not in self.marks and not outage(name))
+        return [name for name in left_out if fits[name] >= lowest]
+
+    def admit(self, names: Iterable[str]) -> None:
+        for name in names:
+            marks = self.marks[name] = self.score(name)
+            insort(self.ranking, (-marks.composite, name))
 
     def distinct(self, names: Iterable[str], count: int) -> tuple[str, ...]:
         """The first few that are not copies of one card."""

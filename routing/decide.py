@@ -92,25 +92,28 @@ def _stays(contest: Contest, incumbent: str, asked_a_question: bool) -> bool:
 
 
 def _settle(
-    contest: Contest, terms: Terms, observed: Observations, explores: bool = True
+    contest: Contest, terms: Terms, observed: Observations, built_in: bool = True
 ) -> Choice | WantVerdict:
     if not contest.ranking:
         return _when_none_fits(contest, terms, observed)
     contest.pass_over_outages()
     best = contest.best()
     tiebreaker = terms.route.tiebreaker
-    if tiebreaker and len(tied := contest.within(tiebreaker.threshold)) > 1:
+    # They win only by the LLM's word: on their scores alone, the cheapest near miss would.
+    near_misses = contest.near_misses(tiebreaker.threshold) if tiebreaker and built_in else []
+    if tiebreaker and len(tied := contest.within(tiebreaker.threshold, near_misses)) > 1:
         verdict = observed.verdict
         if verdict is None:
             return WantVerdict(tiebreaker, tied)
         # History may have moved while the LLM thought, so the tie is the one that it was shown.
         if verdict.pick not in verdict.among:
             return contest.choose(best, "tiebreaker_failed", cause=verdict.failure or "outside_tie")
-        if not contest.is_running(verdict.pick):
+        if not contest.is_running(verdict.pick) and verdict.pick not in near_misses:
             return contest.choose(best, "tiebreaker_failed", cause="overtaken")
+        contest.admit(name for name in near_misses if name in verdict.among)
         contest.reject([name for name in verdict.among if name != verdict.pick], "tiebreak")
         return contest.choose(verdict.pick, "llm_tiebreaker")
-    if explores and len(contest.ranking) > 1 and (runner_up := _explored(contest, best)):
+    if built_in and len(contest.ranking) > 1 and (runner_up := _explored(contest, best)):
         return contest.choose(runner_up, "explore")
     return contest.choose(best, "structured")
 
@@ -174,7 +177,7 @@ def _advised(contest: Contest, terms: Terms, observed: Observations) -> Choice |
     contest.overrule(dict(advice.ranking), advice.pick)
     if advice.decided:
         return contest.choose(advice.pick, "strategy", advice.confidence)
-    settled = _settle(contest, terms, observed, explores=False)
+    settled = _settle(contest, terms, observed, built_in=False)
     if isinstance(settled, Choice) and settled.method == "structured":
         return replace(settled, method="strategy")
     return settled

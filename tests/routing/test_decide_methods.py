@@ -82,6 +82,22 @@ def test_the_llm_picks_and_the_loser_is_listed():
     assert choice.rejected == (("cheap", "tiebreak"), ("other", "not_relevant"))
 
 
+def test_a_near_miss_is_put_to_the_llm_and_wins_only_by_its_word():
+    agents = agent("web"), agent("papers", cost_class="low"), agent("far")
+    state, fits = world(*agents, tiebreaker=TIEBREAKER), {"web": 6000, "papers": 5000, "far": 4999}
+    among = ("web", "papers")
+    assert choose(state, fits) == WantVerdict(TIEBREAKER, among)
+    picked = choose(state, fits, verdict=Verdict(among, "papers"))
+    assert outcome(picked) == ("papers", "llm_tiebreaker")
+    assert picked.rejected == (("web", "tiebreak"), ("far", "not_relevant"))
+    failed = choose(state, fits, verdict=Verdict(among, failure="timeout"))
+    assert (*outcome(failed), len(failed.scores)) == ("web", "tiebreaker_failed", 1)
+    assert outcome(choose(world(*agents), fits)) == ("web", "structured")
+    assert outcome(choose(state, {"web": 3100, "papers": 2999})) == ("web", "structured")
+    state.down["papers"] = 1
+    assert outcome(choose(state, fits)) == ("web", "structured")
+
+
 @pytest.mark.parametrize(
     ("said", "cause"),
     [({"failure": "no_key"}, "no_key"), ({"pick": "other"}, "outside_tie"), ({}, "outside_tie")],
