@@ -52,7 +52,16 @@ class Task(Struct, omit_defaults=True):
     metadata: Any = None
 
 
-class Score(Struct, frozen=True):
+class _Keyed(Struct, frozen=True):
+    """Reads like the dicts that stand beside it in a message: `score["agent"]` is `score.agent`."""
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.__struct_fields__:
+            raise KeyError(key)
+        return getattr(self, key)
+
+
+class Score(_Keyed, frozen=True):
     """One candidate's marks, each from 0 to 1."""
 
     agent: str
@@ -85,7 +94,7 @@ class Decision(Struct, kw_only=True):
     revision: int = 0
 
 
-class Problem(Struct, frozen=True):
+class Problem(_Keyed, frozen=True):
     code: str
     message: str
 
