@@ -188,7 +188,7 @@ class Lifecycle:
             return self.wants.append((task_id, choice))
         if choice.agent is None and task.declined:
             return self.close(task_id, "rejected", "declined")
-        if self._awaits_a_card(task_id, task, choice):
+        if self._held_for_a_card(task_id, task, choice):
             return None
         attempt, number, request = task.attempt + 1, state.decisions + 1, task.request
         self._emit(
@@ -209,14 +209,26 @@ class Lifecycle:
             return self.close(task_id, "undeliverable", "queue_full")
         return self._enqueue(task_id, task, choice.agent, first=False)
 
-    def _awaits_a_card(self, task_id: str, task: OpenTask, choice: Choice) -> bool:
-        """A task that fits nobody may be for an agent that has not been reached yet."""
+    def _held_for_a_card(self, task_id: str, task: OpenTask, choice: Choice) -> bool:
+        """A task that fits nobody may be for an agent that has not been reached yet.
+
+        Returns whether the task now waits for one, or has ended waiting.
+        """
         registry = self._state.registry
         if not registry.has_unread_card or task.request.pin is not None:
             return False
-        until = task.received_at + registry.settings.rules.card_wait_ms
-        if (choice.agent and choice.method != "fallback") or self.now >= until:
+        route = registry.routes.get(task.request.route)
+        if route is None or (choice.agent and choice.method != "fallback"):
             return False
+        # With no card read at all, nothing says that the task fits nobody: this is an outage.
+        outage = not choice.agent and choice.rejected_counts == (("no_card", len(registry.agents)),)
+        wait_ms = route.max_wait_ms
+        if not outage:
+            wait_ms = min(wait_ms, registry.settings.rules.card_wait_ms)
+        if self.now >= (until := task.received_at + wait_ms):
+            if outage:
+                self.close(task_id, "undeliverable", "no_card")
+            return outage
         self.awaiting_cards[task_id] = None
         heappush(self._alarms, (until, task_id))
         return True

@@ -4,9 +4,11 @@ import asyncio
 
 from routebook.log.bus import persist
 from routebook.log.results import find_refusal, stamp, store_result
+from routebook.routing.registry import Registry
 from routebook.routing.state import OpenTask
-from routebook.schemas.limits import OPEN_TURNS
+from routebook.schemas.limits import NAME_CHARS, OPEN_TURNS
 from routebook.schemas.messages import Problem, Result, Task
+from routebook.schemas.rules import Route
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.ledger import Effect, Ledger
@@ -20,6 +22,7 @@ _MESSAGES = {
     "deadline": "the deadline passed",
     "declined": "{agent} declined the task, and no other agent takes it",
     "agent_down": "{agent} stayed down for longer than the route's max_wait",
+    "no_card": "no agent showed its card within the route's max_wait; run routebook agents --check",
     "queue_full": "the queue of {agent} is full",
     "conversation_full": f"{OPEN_TURNS:,} earlier turns of its conversation are still open",
     "agent_removed": "{agent} may have started the task, and was then removed",
@@ -63,7 +66,9 @@ class Endings:
             result = await persist(lambda: find_refusal(self._bus, task_id))
         if result is None:
             agent = task.agent or (task.declined[-1] if code == "declined" else None)
-            if status != "invalid":
+            if status == "unroutable" and content:
+                problem = Problem(code, _why_unroutable(self._state.registry, route, content))
+            elif status != "invalid":
                 problem = Problem(code, _MESSAGES[code].format(agent=agent))
             result = Result(task_id=task_id, status=status, agent=agent, error=problem)
         result.attempts, result.body_ref = task.attempt, None
@@ -81,3 +86,23 @@ class Endings:
             return route, None, Problem("invalid_task", str(error))
         known = ", ".join(sorted(self._state.registry.routes)[:20])
         return route, content, Problem("unknown_route", f'there is no route "{route}"; use {known}')
+
+
+def _why_unroutable(registry: Registry, route_name: str, task: Task) -> str:
+    """Names what the sender can mend. The Decision cannot: no unknown name enters the log."""
+    route = registry.routes.get(route_name, Route(route_name))
+    if task.agent and task.agent not in registry.agents and task.agent not in registry.by_uri:
+        return f'there is no agent "{task.agent[:NAME_CHARS]}"; routebook agents lists them'
+    for domain in (route.trust_domain, task.trust_domain):
+        if domain and domain not in registry.by_domain:
+            return f'no agent is in the trust domain "{domain[:NAME_CHARS]}"'
+    if registry.has_unread_card and not task.agent:
+        unread = (name for name in registry.sorted_names if registry.agents[name].card is None)
+        return (
+            f"no agent fits this task, but {next(unread)} has not shown its card yet; "
+            "run routebook agents --check"
+        )
+    for skill in (*route.required_skills, *(task.required_skills or ())):
+        if skill.casefold() not in registry.by_label:
+            return f'no agent has the required skill "{skill[:NAME_CHARS]}"'
+    return _MESSAGES["no_candidates"]

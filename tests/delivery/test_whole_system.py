@@ -68,6 +68,35 @@ async def test_a_wait_past_max_wait_is_undeliverable(start_system, start_agent):
     assert (await book.ask(LOOKUP)).status == "undeliverable"
 
 
+async def test_with_no_card_read_a_task_waits_as_in_an_outage(start_system, start_agent):
+    dns = await start_agent(skills=[DNS])
+    await dns.stop()
+    waits = '[rules]\ncard_wait = "1ms"\n[routes.brief]\nmax_wait = "300ms"'
+    book = await start_system(table("dns", dns) + waits)
+    patient = await book.publish(LOOKUP)
+    late = await book.ask(LOOKUP, route="brief")
+    assert (late.status, late.error.code) == ("undeliverable", "no_card")
+    await dns.start()
+    assert (await book.result(patient)).agent == "dns"
+
+
+async def test_an_unroutable_task_is_told_what_it_can_mend(start_system, start_agent):
+    dns, billing = await start_agent(skills=[DNS]), await start_agent(skills=[REFUNDS])
+    book = await start_system(table("dns", dns) + '[rules]\ncard_wait = "1ms"')
+
+    async def complaint(text, **fields):
+        result = await book.ask(text, **fields)
+        assert (result.status, result.error["code"]) == ("unroutable", "no_candidates")
+        return result.error.message
+
+    assert 'no agent "dsn"' in await complaint(LOOKUP, agent="dsn")
+    assert 'required skill "pcap"' in await complaint(LOOKUP, required_skills=["DNS", "pcap"])
+    assert 'trust domain "vault"' in await complaint(LOOKUP, trust_domain="vault")
+    await billing.stop()
+    await book.add_agent("billing", billing.url)
+    assert "billing has not shown its card" in await complaint(REFUND)
+
+
 async def test_an_idempotent_agent_that_dies_gets_the_task_again(start_system, start_agent):
     dns = await start_agent(in_turn(hang, echo), skills=[DNS])
     book = await start_system(table("dns", dns, "idempotent = true"))
