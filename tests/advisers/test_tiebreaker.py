@@ -117,10 +117,10 @@ async def test_an_openai_key_alone_is_enough(llm, ask, monkeypatch, settings):
     assert (verdict.pick, verdict.model) == ("a", "gpt")
 
 
-async def test_a_missing_sdk_names_the_extra(ask, monkeypatch):
+async def test_a_missing_sdk_says_how_to_install_it(ask, monkeypatch):
     monkeypatch.setitem(sys.modules, "openai", None)
     _, words = await ask(fallback_model="gpt")
-    assert "routebook[openai]" in words
+    assert "pip install openai" in words
 
 
 async def test_the_vendors_variables_name_the_servers(llm, ask, monkeypatch):
