@@ -21,6 +21,10 @@ Headers = dict[str, str] | None
 
 TIMEOUT_S = 5.0
 
+# JetStream's errors whose status misleads.
+_PASSING = (10026, 10158, 10164)  # too many consumers; a like message is still being stored
+_LASTING = (10052, 10065, 10074)  # a stream's settings, subjects or replicas cannot be had
+
 logger = logging.getLogger("routebook")
 
 
@@ -79,7 +83,8 @@ class _ApiError(msgspec.Struct):
             return Unreachable(f"too few NATS servers are up for storage.replicas: {text}")
         if any(word in text for word in ("maximum bytes", "resource", "space left")):
             return NoRoom(f"NATS has no room: {text}")
-        if self.code >= 500 or self.err_code in (10158, 10164) or self.code == 429:
+        is_passing = self.code >= 500 or self.code == 429 or self.err_code in _PASSING
+        if is_passing and self.err_code not in _LASTING:
             return Unreachable(f"JetStream is not available: {text}")
         return Refused(f"JetStream refused: {text}")
 

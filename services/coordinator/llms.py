@@ -14,10 +14,21 @@ from routebook.services.coordinator.prompt import Prompt
 _OUTPUT_TOKENS = 2_048
 
 
+Fault = Literal["refusal", "cut_off", "not_json"]
+
+# After these the text may not follow the schema, even where it can be read.
+_ANTHROPIC_FAULTS: dict[str, Fault] = {
+    "refusal": "refusal",
+    "max_tokens": "cut_off",
+    "model_context_window_exceeded": "cut_off",
+    "schema_enforcement_failed": "not_json",
+}
+
+
 class Reply(Struct, frozen=True):
     text: str
     tokens: Tokens | None
-    fault: Literal["refusal", "cut_off"] | None
+    fault: Fault | None
 
 
 class AnthropicModel(Struct, frozen=True):
@@ -51,7 +62,7 @@ class AnthropicModel(Struct, frozen=True):
         return Reply(
             "".join(block.text for block in message.content or () if block.type == "text"),
             usage and Tokens.of(sum(getattr(usage, n) or 0 for n in read), usage.output_tokens),
-            "refusal" if stop == "refusal" else "cut_off" if stop == "max_tokens" else None,
+            _ANTHROPIC_FAULTS.get(stop),
         )
 
 

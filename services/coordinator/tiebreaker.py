@@ -19,6 +19,11 @@ CALLS_IN_FLIGHT = 32
 
 _QUEUE_SHARE = 0.5  # of the timeout; a call begun later would be paid for and then abandoned
 _FIRST_SHARE = 0.6  # of the time that is left, where a fallback waits behind the first model
+_FAULTS = {
+    "refusal": "refused to answer",
+    "cut_off": "ran out of tokens",
+    "not_json": "did not answer with the JSON asked for",
+}
 _MENDS = {
     401: "check the key",
     403: "check the key",
@@ -131,15 +136,17 @@ def _read(
     reply: Reply, model: Model, picks: Mapping[str | None, str | None]
 ) -> tuple[str | None, str]:
     if reply.fault:
-        what = "refused to answer" if reply.fault == "refusal" else "ran out of output tokens"
-        raise _Failure(reply.fault, model, what)
+        raise _Failure(reply.fault, model, _FAULTS[reply.fault])
     try:
         answer = msgspec.json.decode(reply.text, type=_Answer)
     except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError):
-        raise _Failure("not_json", model, "did not answer with the JSON asked for") from None
-    if answer.selected_uri not in picks:
+        raise _Failure("not_json", model, _FAULTS["not_json"]) from None
+    # Anthropic's structured outputs do not keep the letter case of an enum's values.
+    said = answer.selected_uri
+    alike = [uri for uri in picks if uri and said and uri.casefold() == said.casefold()]
+    if said not in picks and len(alike) != 1:
         raise _Failure("outside_tie", model, "picked an agent that it was not offered")
-    return picks[answer.selected_uri], clip(answer.reasoning, WORDS_CHARS)
+    return picks[said if said in picks else alike[0]], clip(answer.reasoning, WORDS_CHARS)
 
 
 def _added(spent: Tokens | None, more: Tokens | None) -> Tokens | None:

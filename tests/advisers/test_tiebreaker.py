@@ -54,6 +54,11 @@ async def test_anthropic_is_asked_first_under_a_schema(llm, ask):
     assert not llm.openai.requests
 
 
+async def test_a_pick_in_other_letter_case_counts(llm, ask):
+    llm.anthropic.text = pick("Routebook://B")
+    assert (await ask())[0].pick == "b"
+
+
 async def test_openai_is_the_fallback_and_both_are_paid_for(llm, ask):
     llm.openai.text = pick("routebook://b")
     verdict, _ = await ask(fallback_model="gpt")
@@ -71,6 +76,8 @@ async def test_openai_is_the_fallback_and_both_are_paid_for(llm, ask):
         ({"text": pick("none")}, "outside_tie", True),
         ({"text": pick("routebook://a"), "stop": "refusal"}, "refusal", True),
         ({"text": '{"selected_uri": "rou', "stop": "max_tokens"}, "cut_off", True),
+        ({"text": pick("routebook://a"), "stop": "model_context_window_exceeded"}, "cut_off", True),
+        ({"text": pick("routebook://a"), "stop": "schema_enforcement_failed"}, "not_json", True),
         ({"status": 401}, "http_401", False),
         ({"status": 429}, "http_429", False),
         ({"status": 529}, "http_529", False),
