@@ -33,6 +33,8 @@ def read_lines(path: str | Path, parse: Callable[[bytes], Row]) -> Iterator[Row]
                 content = line.removeprefix(codecs.BOM_UTF8).strip()
                 if content == b"{" or content.startswith(b"["):
                     raise ValueError("put one whole JSON object on each line, in no list")
+                if b"}\r{" in content:
+                    raise ValueError("its lines end in CR alone; save it with LF or CRLF")
                 if content:
                     yield parse(content)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:

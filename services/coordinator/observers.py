@@ -59,7 +59,8 @@ class Observers:
                     await self._look_ahead()
                 self._looked_at = time.monotonic()
             else:
-                await self._has_room.wait()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_room.wait(), _LOOK_AHEAD_S)
 
     async def _look_ahead(self) -> None:
         """Finds an unread task of a route that has no part in the backlog."""
