@@ -27,16 +27,7 @@ ODD_HEADERS = [
     b"NATS/1.0\r\ncontent-type: application/x-msgpack\r\nreply_to: a b\r\n\r\n",
     b"NATS/1.0\r\n" + b"a: b\r\n" * 10_000 + b"\r\n",
 ]
-ODD_ROUTES = [b"\xff", b"a\x0cb", b"a\x0bb", b"a\x00b", b"*", b">", b"x" * 3900, b"a." * 1900 + b"a"]
-    b"\xff\xfe",
-    b"a\x0cb",
-    b"a\x0bb",
-    b"a\x00b",
-    b"*",
-    b">",
-    b"x" * 3900,
-    b"a." * 1900 + b"a",
-]
+ODD_ROUTES = [b"\xff", b"a\x0cb", b"a\x0bb", b"a\x00b", b"*", b">", b"x" * 3900, b"a.a" * 1300]
 
 
 async def publish_raw(rig, subject, data, headers=PLAIN, reply=b""):
