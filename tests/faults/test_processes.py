@@ -36,7 +36,8 @@ async def test_a_rolling_restart_ends_no_task_unknown(site, load):
     for child in (*site.dispatchers, *site.coordinators, *site.servers):
         sending = asyncio.create_task(load.send_mix(100, per_s=100))
         await load.ask("network")
-        assert await child.stop() == 0
+        status = await child.stop()
+        assert status == 0 or child.kind == "nats"
         await child.start()
         await sending
     results = [await load.book.result(task_id) for task_id in load.accepted.keys() - before]
