@@ -47,7 +47,7 @@ def print_explanation(told: Explanation) -> None:
     if told.unknown_names:
         names = one_line(", ".join(told.unknown_names), 300)
         say(f"Names in it that were not configured: {names}")
-    if told.error:
+    if told.error and told.status != "unroutable":  # which the attempt below explains
         say(f"Error: {one_line(f'{told.error.message} ({told.error.code})', 1000)}")
     for attempt in told.attempts:
         _print_attempt(attempt)
