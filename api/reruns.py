@@ -32,6 +32,19 @@ async def ended(bus: Bus, task_id: str) -> Result:
     )
 
 
+async def copies_of(bus: Bus, task_id: str, agents: list[str]) -> list[str]:
+    """The retries and reruns of a task, and theirs in turn, that have ended and are not erased."""
+    kept, originals = [], [task_id]
+    while originals:
+        original = originals.pop()
+        for pin in (None, *agents):
+            if copy := await find_result(bus, next_id(original, pin), whole=False):
+                originals.append(copy.task_id)
+                if copy.status != "erased":
+                    kept.append(copy.task_id)
+    return kept
+
+
 async def copy_of(bus: Bus, result: Result, new_id: str, pin: str | None = None) -> Outgoing:
     if result.status == "invalid":
         raise InvalidInput(f"{result.task_id!r} was not a valid task; mend it and send it anew")
