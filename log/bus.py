@@ -23,7 +23,7 @@ TIMEOUT_S = 5.0
 
 # JetStream's errors whose status misleads.
 _PASSING = (10026, 10158, 10164)  # too many consumers; a like message is still being stored
-_LASTING = (10052, 10065, 10074)  # a stream's settings, subjects or replicas cannot be had
+_LASTING = (10052, 10074)  # a stream's settings or replicas cannot be had
 
 logger = logging.getLogger("routebook")
 

@@ -8,7 +8,7 @@ its object's name.
 import base64
 import hashlib
 import secrets
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import msgspec
 
@@ -61,7 +61,10 @@ async def get_object(bus: Bus, bucket: str, name: str) -> bytes | None:
     stream = object_stream(bucket)
     if not (stored := await bus.get(stream, info_subject(bucket, name))):
         return None
-    info, sequence = msgspec.json.decode(stored.data, type=ObjectInfo), 0
+    try:
+        info, sequence = msgspec.json.decode(stored.data, type=ObjectInfo), 0
+    except (ValueError, RecursionError):
+        return None  # as another client leaves it on deleting the object
     chunks: list[bytes] = []
     while len(chunks) < info.chunks and (
         chunk := await bus.get(stream, sequence + 1, chunk_subject(bucket, name))
@@ -76,4 +79,8 @@ async def get_object(bus: Bus, bucket: str, name: str) -> bytes | None:
 async def list_objects(bus: Bus, bucket: str) -> list[str]:
     async with aclosing(scan(bus, object_stream(bucket), subject=f"$O.{bucket}.M.>")) as pages:
         encoded = [info.subject.rpartition(".")[2] async for page in pages for info in page]
-    return [base64.urlsafe_b64decode(name).decode() for name in encoded]
+    names = []
+    for name in encoded:
+        with suppress(ValueError):
+            names.append(base64.urlsafe_b64decode(name).decode())
+    return names

@@ -4,6 +4,7 @@ The used ids only ever grow, so they are kept apart from the state, in runs that
 """
 
 import asyncio
+import re
 from dataclasses import dataclass, field
 
 import msgspec
@@ -33,14 +34,13 @@ async def read_catalogue(bus: Bus) -> Catalogue:
     catalogue = Catalogue()
     runs: dict[int, tuple[int, str]] = {}
     for name in await list_objects(bus, bus.names.snapshot_bucket):
-        kind, *numbers, _ = name.split(".")
-        if kind == "state":
-            position, tasks_read, time_ms, used_ids = map(int, numbers)
+        if found := re.fullmatch(r"state\.(\d+)\.(\d+)\.(\d+)\.(\d+)\.\w+", name):
+            position, tasks_read, time_ms, used_ids = map(int, found.groups())
             catalogue.snapshots.append(Snapshot(position, tasks_read, time_ms, used_ids, name))
-        elif kind == "ids":
-            runs[int(numbers[0])] = int(numbers[1]), name
+        elif found := re.fullmatch(r"ids\.(\d+)\.(\d+)\.\w+", name):
+            runs[int(found[1])] = int(found[2]), name
     while catalogue.ids_stored in runs:
-        catalogue.ids_stored, name = runs[catalogue.ids_stored]
+        catalogue.ids_stored, name = runs.pop(catalogue.ids_stored)
         catalogue.id_runs.append(name)
     catalogue.snapshots.sort()
     return catalogue

@@ -8,11 +8,13 @@ import msgspec
 import pytest
 
 from routebook.log.bus import NoRoom
+from routebook.log.snapshots import read_catalogue
 from routebook.schemas.errors import RoutebookError
 from routebook.schemas.limits import KIB, MIB
 from routebook.services.local_server import local_server
 from tests.coordinator.conftest import REFUND
 from tests.limits.conftest import start
+from tests.support.waiting import eventually
 
 PLAIN = b"NATS/1.0\r\n\r\n"
 ODD_HEADERS = [
@@ -139,3 +141,22 @@ async def test_odd_ids_and_deadlines_go_all_the_way(running):
         await running.bus.publish(running.names.tasks(), task(deadline, deadline=deadline))
         assert (await running.unless_it_dies(book.result(deadline))).status == status
         await book.explain(deadline)
+
+
+async def test_a_coordinator_starts_after_another_client_has_tidied_the_snapshots(rig):
+    leader = await rig.coordinator(snapshot_every_events=1)
+    await rig.dispatcher()
+    await rig.book.ask(REFUND, id="used")
+
+    async def stored_snapshots():
+        return (await read_catalogue(rig.bus)).snapshots
+
+    await eventually(stored_snapshots)
+    await leader.crash()
+    store = await rig.bus.connection.jetstream().object_store(rig.names.snapshot_bucket)
+    for snapshot in await stored_snapshots():
+        await store.delete(snapshot.name)
+    for name in ("README", "state.txt"):
+        await store.put(name, b"not ours")
+    await rig.coordinator()
+    assert (await rig.book.cancel("used")).outcome == "already_finished"
