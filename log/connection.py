@@ -1,5 +1,6 @@
 """Reaching NATS: the address, the credentials and TLS."""
 
+import asyncio
 import logging
 import re
 import ssl
@@ -162,5 +163,9 @@ async def open_bus(settings: NatsSettings) -> AsyncIterator[Bus]:
     try:
         yield await link.attach(connection)
     finally:
-        with suppress(nats.errors.Error, OSError):
-            await connection.close()
+        await hang_up(connection)
+
+
+async def hang_up(connection: Client) -> None:
+    # Just after the server has gone, nats-py raises a cancellation that nobody asked for.
+    await asyncio.gather(connection.close(), return_exceptions=True)

@@ -13,7 +13,7 @@ from faststream.security import BaseSecurity, SASLPlaintext
 from nats.aio.msg import Msg
 
 from routebook.log.bus import Bus
-from routebook.log.connection import Link, NatsSettings
+from routebook.log.connection import Link, NatsSettings, hang_up
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,6 @@ async def open_app(settings: NatsSettings) -> AsyncIterator[App]:
         yield App(broker, await link.attach(connection))
     finally:
         # Closed first: FastStream would drain it, which waits long for a server that is gone.
-        with suppress(nats.errors.Error, OSError):
-            await connection.close()
+        await hang_up(connection)
         with suppress(nats.errors.Error):
             await app.stop()
