@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import blake2b
-from itertools import chain, filterfalse, islice, takewhile
+from itertools import chain, islice, takewhile
 from operator import itemgetter
 
 from msgspec.structs import replace
@@ -197,10 +197,12 @@ class Contest:
         if left_out := len(pool.names) - entered:
             why, fits = self._left_out_for, self.fits or {}
             counts[why] = left_out
-            names = [*fits, *filterfalse(fits.__contains__, pool.names[: listed + entered])]
-            nearest = [(name, why) for name in names if name not in marks]
-            if barred:  # after those that fit a little, before those that do not
-                near = len(fits.keys() - marks.keys())
-                nearest[near:near] = barred
+            near, far = [], pool.first_rejected(listed + entered, why)
+            for name in marks:
+                far.pop(name, None)
+            for name in fits:
+                if name not in marks:
+                    near.append(far.pop(name, (name, why)))
+            nearest = [*near, *barred, *far.values()]
         nearest = (self._rejected + nearest)[:listed]
         return tuple(nearest), tuple(sorted(filter(itemgetter(1), counts.items())))

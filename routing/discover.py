@@ -67,6 +67,14 @@ class Pool:
                 self.rejected += [(name, reason) for name in islice(out, min(count, room))]
         copies = registry.copies
         self.one_card = all(copies[name] is copies[self.names[0]] for name in self.names)
+        self._first_rejected: dict[tuple[int, Reason], dict[str, Rejection]] = {}
+
+    def first_rejected(self, count: int, why: Reason) -> dict[str, Rejection]:
+        """Rejections for at least the first `count` members, by name, in a dict of the caller's."""
+        key = 1 << count.bit_length(), why  # rounded up, so that few are kept
+        if key not in self._first_rejected:
+            self._first_rejected[key] = {name: (name, why) for name in self.names[: key[0]]}
+        return self._first_rejected[key].copy()
 
 
 def share_fits(registry: Registry, match: Match, members: frozenset[str]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 VIA = "routebook-via"  # the Routebooks that have sent the task on, with commas between
 _CARRIED = ("traceparent", "tracestate", VIA)  # the first two are W3C trace context
@@ -17,6 +18,7 @@ def carried(headers: Mapping[str, str] | None) -> dict[str, str]:
     return {name: found[name] for name in _CARRIED if _is_header_value(found.get(name, ""))}
 
 
+@lru_cache(8)
 def identity_of(public_key: str) -> str:
     """What one Routebook is called in `VIA`, and in its card."""
     return hashlib.sha256(public_key.encode()).hexdigest()[:12]
