@@ -137,9 +137,11 @@ def _read(
 ) -> tuple[str | None, str]:
     if reply.fault:
         raise _Failure(reply.fault, model, _FAULTS[reply.fault])
+    # Where a server does not enforce the schema, a model tends to fence its JSON as Markdown.
     try:
-        answer = msgspec.json.decode(reply.text, type=_Answer)
-    except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError):
+        text = reply.text.strip().removeprefix("```json").strip("`")
+        answer = msgspec.json.decode(text, type=_Answer)
+    except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, AttributeError):
         raise _Failure("not_json", model, _FAULTS["not_json"]) from None
     # Anthropic's structured outputs do not keep the letter case of an enum's values.
     said = answer.selected_uri

@@ -104,6 +104,13 @@ async def test_when_both_fail_the_words_give_both_causes(llm, ask, stop, failure
     assert verdict.failure == failure and "HTTP 500" in words and "gpt" in words
 
 
+@pytest.mark.parametrize("fence", ["```json", "```"])
+async def test_json_in_a_markdown_fence_is_read(llm, ask, fence):
+    llm.anthropic.text = f"{fence}\n{pick('routebook://b')}\n```\n"
+    verdict, _ = await ask()
+    assert (verdict.pick, verdict.failure) == ("b", None)
+
+
 async def test_a_server_that_is_not_there(ask):
     verdict, _ = await ask(base_url=f"http://127.0.0.1:{free_port()}")
     assert verdict.failure == "unreachable"
