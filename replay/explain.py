@@ -223,7 +223,11 @@ def _describe(attempt: Attempt, state: State, event: events.Decided) -> None:
     attempt.text_fits = fits
     if any(why == "not_relevant" for _, why in choice.rejected):
         best = round(max(fits.values(), default=0) * ONE)
-        attempt.relevant_from = fraction(lowest_relevant(best, registry.settings.rules))
+        rules, tiebreaker = registry.settings.rules, registry.routes[event.route].tiebreaker
+        lowest = lowest_relevant(best, rules)
+        if tiebreaker and choice.method == "llm_tiebreaker":  # near misses counted too
+            lowest = min(lowest, max(rules.floor, best - tiebreaker.threshold))
+        attempt.relevant_from = fraction(lowest)
     attempt.rejections = [
         Rejection(n, why, REASONS[why], fits.get(n)) for n, why in choice.rejected
     ]

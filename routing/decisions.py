@@ -97,14 +97,20 @@ def reasoning_of(choice: Choice) -> str:
             return _by_the_scores(choice)
 
 
+def _counted(choice: Choice) -> str:
+    return ", ".join(f"{count} {REASONS[why]}" for why, count in choice.rejected_counts)
+
+
 def _by_the_scores(choice: Choice) -> str:
     if choice.agent is None:
         if [why for why, _ in choice.rejected_counts] == ["not_pinned"]:
             return "No agent fits: the task is pinned to a name that no agent has."
-        counts = ", ".join(f"{count} {REASONS[why]}" for why, count in choice.rejected_counts)
-        return f"No agent fits: {counts or 'none is configured'}."
+        return f"No agent fits: {_counted(choice) or 'none is configured'}."
     if len(choice.scores) == 1:
-        return f"{choice.agent} is the only candidate left."
+        if choice.method == "tiebreaker_failed":
+            return f"{choice.agent} is the built-in choice."
+        others = f" Left out: {_counted(choice)}." if choice.rejected_counts else ""
+        return f"{choice.agent} is the only candidate.{others}"
     first, second = choice.scores[:2]
     if first.agent != choice.agent:
         return f"{choice.agent} is the built-in choice."

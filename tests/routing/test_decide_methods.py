@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from routebook.routing.decide import WantAdvice, WantVerdict
-from routebook.routing.decisions import decision_of
+from routebook.routing.decisions import decision_of, reasoning_of
 from routebook.routing.state import Conversation
 from routebook.schemas.choices import UNKNOWN_NAME, Advice, Observations, Tokens, Verdict
 from routebook.schemas.events import Decided
@@ -241,6 +241,11 @@ def test_a_failed_strategy_leaves_the_built_in_choice(advice, cause):
     choice = choose(rivals(strategy="s", trust_domain="in"), X, advice=advice)
     built_in = choose(rivals(trust_domain="in"), X)
     assert choice == replace(built_in, method="strategy_failed", cause=cause)
+
+
+def test_the_reasoning_of_a_lone_candidate_says_why_the_others_are_out():
+    said = reasoning_of(choose(rivals(), {"other": 9000}))
+    assert said == "other is the only candidate. Left out: 2 not relevant to the text."
 
 
 def test_the_public_decision_has_uris_fractions_and_tokens():
