@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import random
 import secrets
 import string
@@ -75,11 +76,38 @@ async def lone_tasks(up, book, texts):
         }
 
 
-def commands(up, lines):
-    def run(line):
-        return seconds(*ROUTEBOOK, *line, "--nats", up.url)
-
-    return {f"`{name}`, s": run(line) for name, line in lines.items()}
+def time_commands(up, texts, task_id):
+    folder, nats = up.config.parent, ["--nats", up.url]
+    tasks, cases = folder / "tasks.jsonl", folder / "cases.jsonl"
+    for file, more in ((tasks, {}), (cases, {"agent": "agent-0"})):
+        file.write_text("".join(json.dumps({"text": text} | more) + "\n" for text in texts))
+    lines = {
+        "`send`": ["send", texts[0]],
+        f"`send --file`, {len(texts):,} tasks": ["send", "--file", tasks],
+        f"`watch`, {len(texts):,} Decisions": ["watch", "decisions", "--count", str(len(texts))],
+        "`result`": ["result", task_id],
+        "`retry`": ["retry", task_id],
+        "`status`": ["status"],
+        "`agents`": ["agents"],
+        "`config`": ["config"],
+        "`apply`, unchanged": ["apply", up.config],
+        "`history`": ["history"],
+        "`pause`": ["pause", "agent-0"],
+        "`resume`": ["resume", "agent-0"],
+        "`explain`": ["explain", task_id],
+        "`replay`": ["replay"],
+        "`replay --what-if`": ["replay", "--what-if", up.config],
+        "`checkpoint`": ["checkpoint"],
+        "`verify`": ["verify"],
+        "`export`": ["export", folder / "audit.jsonl"],
+        "`report`": ["report", folder / "report.html"],
+        "`feedback --teach`": ["feedback", task_id, "--agent", "agent-0", "--teach"],
+        "The next `send`, which waits for the lesson": ["send", texts[0]],
+        "`erase`": ["erase", task_id],
+    }
+    times = {name: seconds(*ROUTEBOOK, *line, *nats) for name, line in lines.items()}
+    times[f"`eval`, {len(texts):,} rows"] = seconds(*ROUTEBOOK, "eval", cases, "-c", up.config)
+    return {f"{name}, s": taken for name, taken in times.items()}
 
 
 async def among_agents(count, agent_url):
@@ -94,32 +122,12 @@ async def among_agents(count, agent_url):
             figures["Tasks a second"] = run["per_s"]
             figures["CPU µs a task"] = 1e6 * (busy_s(up) - before_s) / run["tasks"]
             last = (await ask(book, texts[0])).task_id
-        folder = up.config.parent
-        figures |= commands(
-            up,
-            {
-                "send": ["send", texts[0]],
-                "status": ["status"],
-                "agents": ["agents"],
-                "config": ["config"],
-                "apply": ["apply", up.config],
-                "history": ["history"],
-                "pause": ["pause", "agent-0"],
-                "resume": ["resume", "agent-0"],
-                "explain": ["explain", last],
-                "replay": ["replay"],
-                "verify": ["verify"],
-                "export": ["export", folder / "audit.jsonl"],
-                "report": ["report", folder / "report.html"],
-                "erase": ["erase", last],
-            },
-        )
         await asyncio.sleep(2)
         before_s = busy_s(up)
         await asyncio.sleep(IDLE_S)
         figures["Idle, % of a core"] = 100 * (busy_s(up) - before_s) / IDLE_S
         figures["Memory of `up`, MB"] = up.services.memory_info().rss / 1e6
-    return figures
+        return figures | time_commands(up, texts[:1000], last)
 
 
 async def of_size(size, up, book, texts):
