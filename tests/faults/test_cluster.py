@@ -1,6 +1,7 @@
 import asyncio
 import re
 import secrets
+import shutil
 from functools import partial
 
 import pytest
@@ -10,6 +11,8 @@ from bench.faults.site import Site
 from routebook.log.bus import persist
 from routebook.log.connection import open_bus
 from routebook.log.streams import declare, set_accepting, stream_configs
+from routebook.replay.sources import LiveLog
+from routebook.replay.verify import verify
 from routebook.services.local_server import find_program, version_of
 from tests.coordinator.conftest import REFUND
 from tests.support.waiting import eventually
@@ -60,6 +63,29 @@ async def test_replicas_added_by_apply_outlive_the_first_server(site, open_rig):
     assert (await rig.book.ask(REFUND)).status == "completed"
     assert await rig.book.result(first.task_id) == first
     assert not leader.job.done()
+
+
+async def test_a_cluster_is_restored_from_its_servers_folders(site, open_rig, tmp_path):
+    await asyncio.gather(*(server.start() for server in site.servers))
+    rig = await open_rig(site.settings.url)
+    services = [await rig.coordinator("[storage]\nreplicas = 3"), await rig.dispatcher()]
+    first = await rig.book.ask(REFUND)
+    await services[1].service.drain()
+    services[0].service.stop()
+    await asyncio.gather(*(service.job for service in services))
+    await asyncio.gather(*(server.stop() for server in site.servers))
+    for name in ("keys", *(server.log.stem for server in site.servers)):
+        backup = shutil.copytree(tmp_path / name, tmp_path / "backup" / name)
+        shutil.rmtree(tmp_path / name)
+        shutil.copytree(backup, tmp_path / name)
+
+    await asyncio.gather(*(server.start() for server in site.servers))
+    await rig.coordinator("[storage]\nreplicas = 3")
+    await rig.dispatcher()
+    await rig.book.publish(REFUND, id=first.task_id)
+    assert (await rig.book.ask(REFUND)).status == "completed"
+    assert (await rig.book.result(first.task_id), len(rig.agent.sends)) == (first, 2)
+    assert (await verify(LiveLog(rig.bus))).ok
 
 
 async def test_shutting_the_gate_under_load_leaves_every_copy_whole(site):
