@@ -262,6 +262,7 @@ async def persist(attempt: Callable[[], Awaitable[T]]) -> T:
             return await attempt()
         except (Unreachable, NoRoom) as error:
             if 0.5 < pause_s < 1:
-                logger.warning("waiting for NATS: %s", error)
+                cause = "JetStream does not answer" if isinstance(error, NoResponders) else error
+                logger.warning("waiting for NATS: %s", cause)
             await asyncio.sleep(pause_s)
             pause_s = min(1.0, pause_s * 2)
