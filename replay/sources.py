@@ -1,6 +1,6 @@
 """The two places that a log is read from: the live system, and an audit file."""
 
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Protocol
@@ -99,8 +99,11 @@ class LiveLog:
 
     has_content = True
 
-    def __init__(self, bus: Bus) -> None:
-        self.bus = bus
+    def __init__(
+        self, bus: Bus, *, sequences: Mapping[str, int] | None = None, page_bytes: int = PAGE_BYTES
+    ) -> None:
+        """`sequences` says where tasks are in their stream, which spares the search for them."""
+        self.bus, self._sequences, self._page_bytes = bus, sequences or {}, page_bytes
         self.damage: list[tuple[int | None, str]] = []
         self.keyless: RoutebookError | None = None  # why no keys were given
         names = bus.names
@@ -129,7 +132,7 @@ class LiveLog:
             async for messages in arrivals:
                 for stored in messages:
                     page.append(stored.data)
-                    if (size_bytes := size_bytes + len(stored.data)) > PAGE_BYTES:
+                    if (size_bytes := size_bytes + len(stored.data)) > self._page_bytes:
                         yield page
                         page, size_bytes = [], 0
         if page:
@@ -196,6 +199,8 @@ class LiveLog:
 
     async def _sequence_of(self, task_id: str) -> int:
         """Where the task is in its stream; 0 if only a search of the log can tell."""
+        if task_id in self._sequences:
+            return self._sequences[task_id]
         with suppress(ValueError, NoStream):  # the log does not depend on the Result
             if result := await find_result(self.bus, task_id, whole=False):
                 return result.task_sequence

@@ -26,24 +26,13 @@ class Pace:
 class PacedLog(LiveLog):
     """The live log around one task, in pages so small that a walk over it holds up nobody."""
 
-    def __init__(self, bus: Bus, sequence: int, rest: float) -> None:
-        super().__init__(bus)
-        self._sequence, self._rest = sequence, rest
-
-    async def _sequence_of(self, task_id: str) -> int:
-        """The console knows it, where the plain search would load every id that was ever used."""
-        return self._sequence
+    def __init__(self, bus: Bus, task_id: str, sequence: int, rest: float) -> None:
+        super().__init__(bus, sequences={task_id: sequence}, page_bytes=_PAGE_BYTES)
+        self._rest = rest
 
     async def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
-        pace, size_bytes = Pace(), 0
-        small: list[bytes] = []
+        pace = Pace()
         async with aclosing(super().pages(after)) as pages:
             async for page in pages:
-                for data in page:
-                    small.append(data)
-                    if (size_bytes := size_bytes + len(data)) > _PAGE_BYTES:
-                        yield small
-                        small, size_bytes = [], 0
-                        await pace.breathe(self._rest)
-        if small:
-            yield small
+                yield page
+                await pace.breathe(self._rest)

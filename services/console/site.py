@@ -114,7 +114,7 @@ class Console:
     async def _task(self, request: Request, values: Values) -> None:
         task_id = values["task_id"] = request.query_params.get("id", "")
         sequence = await self._locate(check_id(task_id))
-        log = PacedLog(self._bus, sequence, rest=1 if self._follower.is_busy else 0)
+        log = PacedLog(self._bus, task_id, sequence, rest=1 if self._follower.is_busy else 0)
         told = await explain(log, task_id)
         values.update(told=told, result=None if told.erased else await self._result(task_id))
         if "replay" in request.query_params:
