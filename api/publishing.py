@@ -14,6 +14,7 @@ import msgspec
 
 from routebook.log.bus import Bus, NoResponders, NoStream
 from routebook.schemas.errors import InvalidInput, Refused, RoutebookError, Unreachable
+from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.headers import carried
 from routebook.schemas.limits import MESSAGE_BYTES, NAME_CHARS, NESTING
 from routebook.schemas.messages import Task
@@ -27,8 +28,6 @@ Trace = Mapping[str, str] | None
 _WINDOW = 512
 _RETRY_S = 15.0
 _AT_ONCE = nullcontext()
-
-_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 class TaskFields(TypedDict, total=False):
@@ -69,7 +68,7 @@ def prepare(task: TaskLike, route: str | None, overrides: Mapping[str, Any]) -> 
     if isinstance(fields.get("deadline"), timedelta):
         fields["deadline"] = datetime.now(UTC) + fields["deadline"]
     try:
-        data = _encode(fields)
+        data = encode_exactly(fields)
     except RecursionError:
         raise InvalidTask(f"the task is nested more than {NESTING} levels deep") from None
     except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:

@@ -43,9 +43,9 @@ def print_json(value: object) -> None:
 
 def json_line(value: object) -> str:
     """One line of JSON, for anything that msgspec encodes."""
-    import msgspec
+    from routebook.schemas.free_json import encode_exactly
 
-    line = msgspec.json.Encoder(decimal_format="number").encode(value).decode()
+    line = encode_exactly(value).decode()
     return _OBEYED_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
 
 

@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 from cyclopts import Group, Parameter
 
 from routebook.cli.answers import Answer
@@ -18,8 +17,8 @@ from routebook.cli.task_files import checked_tasks, send_all
 from routebook.client import Client
 from routebook.publishing import prepare
 from routebook.schemas.errors import InvalidInput, Refused, Unreachable
+from routebook.schemas.free_json import decode_exactly
 from routebook.schemas.limits import MESSAGE_BYTES
-from routebook.schemas.tasks import float_if_exact
 
 FIELD = Parameter(group=Group("Task fields", sort_key=1))
 PATIENCE_S = 2
@@ -195,7 +194,7 @@ def _split(lists: list[str] | None) -> list[str] | None:
 
 def _decode(option: str, text: str | None) -> Any:
     try:
-        return msgspec.json.Decoder(float_hook=float_if_exact).decode(text) if text else None
+        return decode_exactly(text) if text else None
     except (ValueError, RecursionError) as error:
         raise InvalidInput(
             f"""{option} is not JSON ({error}); write it like '{{"key": "value"}}'"""

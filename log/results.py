@@ -1,8 +1,6 @@
 """Writes and reads Results, and the notes that hold words which may not enter the log."""
 
 import hashlib
-from decimal import Decimal
-from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -13,10 +11,11 @@ from routebook.log.objects import get_object, put_object
 from routebook.log.wiping import wipe_message, wipe_objects
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.errors import DamagedLog
+from routebook.schemas.free_json import encode_exactly, float_or_decimal
 from routebook.schemas.limits import ID_CHARS, MESSAGE_BYTES
 from routebook.schemas.messages import BodyRef, Remote, Result, Status, Task
 from routebook.schemas.subjects import Names, key_of
-from routebook.schemas.tasks import float_if_exact, task_sha256
+from routebook.schemas.tasks import task_sha256
 
 _CREATE_ONCE = {"Nats-Expected-Last-Subject-Sequence": "0"}
 _REFUSAL = "refusal"
@@ -31,10 +30,7 @@ class Ending(msgspec.Struct, gc=False):
 
 
 _decode_ending = msgspec.json.Decoder(Ending).decode
-_encode = msgspec.json.Encoder(decimal_format="number").encode
-decode_result = msgspec.json.Decoder(
-    Result, float_hook=partial(float_if_exact, otherwise=Decimal)
-).decode
+decode_result = msgspec.json.Decoder(Result, float_hook=float_or_decimal).decode
 
 
 def stamp(result: Result, task: Task | None, route: str, sequence: int, received_at: int) -> Result:
@@ -50,18 +46,20 @@ def stamp(result: Result, task: Task | None, route: str, sequence: int, received
 
 
 async def _as_message(bus: Bus, result: Result) -> bytes:
-    data = _encode(result)
+    data = encode_exactly(result)
     if len(data) <= MESSAGE_BYTES:
         return data
     bucket = bus.names.body_bucket
     name = await persist(lambda: put_object(bus, bucket, key_of(result.task_id), data))
     body_ref = BodyRef(bucket, name, hashlib.sha256(data).hexdigest())
     result = replace(result, text="", artifacts=[], message=None, body_ref=body_ref)
-    if len(message := _encode(result)) <= MESSAGE_BYTES:
+    if len(message := encode_exactly(result)) <= MESSAGE_BYTES:
         return message
     # Metadata that nearly filled the task's own message, or an enormous error: the object has them.
     error = result.error and replace(result.error, message=result.error.message[:1000])
-    return _encode(replace(result, metadata=None, conversation=None, remote=None, error=error))
+    return encode_exactly(
+        replace(result, metadata=None, conversation=None, remote=None, error=error)
+    )
 
 
 async def store_result(bus: Bus, result: Result) -> None:

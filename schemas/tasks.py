@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Callable, Collection
 from datetime import UTC, datetime
-from decimal import Decimal, InvalidOperation
 from difflib import get_close_matches
 from typing import Any
 
@@ -14,6 +13,7 @@ import msgspec
 
 from routebook.schemas import limits
 from routebook.schemas.errors import InvalidInput
+from routebook.schemas.free_json import decode_exactly, is_nested_beyond
 from routebook.schemas.messages import Task
 
 
@@ -58,19 +58,6 @@ def task_sha256(task: Task, route: str) -> str:
     return hashlib.sha256(_encode_sorted((route, content))).hexdigest()
 
 
-def float_if_exact(number: str, otherwise: Callable[[str], object] = msgspec.Raw) -> object:
-    """A JSON number as a float, unless that would change its value."""
-    value = float(number)
-    shortest = repr(value)
-    try:
-        if shortest == number or Decimal(shortest) == Decimal(number):
-            return value
-        return otherwise(number)
-    except InvalidOperation:  # an exponent too large even for a Decimal
-        return msgspec.Raw(number)
-
-
-_decode = msgspec.json.Decoder(float_hook=float_if_exact).decode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 _TOO_DEEP = f"is nested more than {limits.NESTING} levels deep; flatten it"
@@ -84,7 +71,7 @@ _PART_FIELDS = (*_PART_CONTENTS, "mediaType", "filename", "metadata")
 
 def _read_object(data: bytes) -> dict[str, Any]:
     try:
-        fields = _decode(data)
+        fields = decode_exactly(data)
     except RecursionError:
         raise InvalidTask(f"the task {_TOO_DEEP}") from None
     except msgspec.ValidationError:
@@ -104,17 +91,7 @@ def _read_object(data: bytes) -> dict[str, Any]:
 
 def _check_nesting(fields: dict[str, Any]) -> None:
     for name, value in fields.items():
-        level = [value]
-        for _ in range(limits.NESTING - 1):
-            if not level:
-                break
-            level = [
-                inner
-                for outer in level
-                if isinstance(outer, dict | list)
-                for inner in (outer.values() if isinstance(outer, dict) else outer)
-            ]
-        if any(isinstance(inner, dict | list) for inner in level):
+        if is_nested_beyond(value, limits.NESTING - 1):
             raise InvalidTask(f"{_quote(name)} {_TOO_DEEP}")
 
 

@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import ClientResponse
 
 from routebook.schemas import limits
+from routebook.schemas.free_json import is_nested_beyond
 from routebook.services.a2a.troubles import Broken, Failure
 
 NESTING = 2 * limits.NESTING  # room for any task's data, echoed inside an answer's envelope
@@ -47,8 +48,9 @@ class Decoder:
                 document = self._decode_loosely(data)
         except RecursionError:
             raise _too_deep() from None
-        if len(data) > 2 * NESTING and data.count(b"{") + data.count(b"[") > NESTING:
-            _check_nesting(document)
+        may_be_deep = len(data) > 2 * NESTING and data.count(b"{") + data.count(b"[") > NESTING
+        if may_be_deep and is_nested_beyond(document, NESTING):
+            raise _too_deep()
         return document
 
     def _decode_loosely(self, data: bytes) -> Any:
@@ -68,19 +70,6 @@ class Decoder:
             whole, self._half_character = self._half_character + escape["low"], b""
             return whole
         return rb"\ufffd" if escape["high"] or escape["low"] else escape[0]
-
-
-def _check_nesting(document: object) -> None:
-    level: list[Any] = [document] if isinstance(document, dict | list) else []
-    for _ in range(NESTING):
-        level = [
-            inner
-            for outer in level
-            for inner in (outer.values() if type(outer) is dict else outer)
-            if type(inner) is dict or type(inner) is list
-        ]
-    if level:
-        raise _too_deep()
 
 
 class _Spool:

@@ -9,11 +9,8 @@ import re
 import secrets
 from typing import Any
 
-import msgspec
-
+from routebook.schemas.free_json import encode_exactly
 from routebook.services.a2a.shapes import Json, objects
-
-_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 _MARK = secrets.token_hex(16)  # unguessable, so that nobody's text can pass for a ticket
 _TICKET = re.compile(f'"{_MARK}": ?"([0-9]+)"|"{_MARK}([0-9]+)"')
@@ -50,7 +47,7 @@ class Cloakroom:
         """Puts the values into the JSON text that the SDK has written."""
 
         def value(ticket: re.Match[str]) -> str:
-            text = _encode(self._held.pop(ticket[1] or ticket[2], {})).decode()
+            text = encode_exactly(self._held.pop(ticket[1] or ticket[2], {})).decode()
             return text[1:-1] if ticket[1] else text
 
         return _TICKET.sub(value, document)

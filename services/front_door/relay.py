@@ -4,8 +4,6 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, suppress
-from decimal import Decimal
-from functools import partial
 
 import msgspec
 from a2a.server.events import Event
@@ -13,18 +11,16 @@ from nats.aio.msg import Msg
 
 from routebook.client import Client
 from routebook.log.bus import Bus
+from routebook.schemas.free_json import float_or_decimal
 from routebook.schemas.limits import MIB
 from routebook.schemas.messages import Progress
-from routebook.schemas.tasks import float_if_exact
 from routebook.services.a2a.shapes import Json
 from routebook.services.front_door.turns import Erased, Turn
 from routebook.services.front_door.views import View, artifacts_of
 
 _BEHIND_BYTES = 8 * MIB
 
-_decode_progress = msgspec.json.Decoder(
-    Progress, float_hook=partial(float_if_exact, otherwise=Decimal)
-).decode
+_decode_progress = msgspec.json.Decoder(Progress, float_hook=float_or_decimal).decode
 
 
 async def finish(client: Client, turn: Turn) -> None:

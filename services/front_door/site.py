@@ -20,8 +20,8 @@ from starlette.routing import Route
 
 from routebook.client import Client
 from routebook.log.bus import Bus
+from routebook.schemas.free_json import decode_exactly
 from routebook.schemas.headers import carried, identity_of
-from routebook.schemas.tasks import float_if_exact
 from routebook.services.front_door.admission import MOST_PARTS
 from routebook.services.front_door.card import card_json, skills_of
 from routebook.services.front_door.exact import Cloakroom
@@ -29,7 +29,6 @@ from routebook.services.front_door.handler import Call, Handler
 from routebook.services.http.mirror import Mirror
 from routebook.services.tracing import Span, start_request_span
 
-_decode = msgspec.json.Decoder(float_hook=float_if_exact).decode
 _is_question = re.compile(r'"state":"(input|auth)-required"').search
 
 
@@ -53,7 +52,7 @@ class _RpcRequest(Request):
 
     async def json(self) -> Any:
         try:
-            body = _decode(self._data.removeprefix(codecs.BOM_UTF8))
+            body = decode_exactly(self._data.removeprefix(codecs.BOM_UTF8))
         except msgspec.DecodeError as error:
             raise json.JSONDecodeError(str(error), "", 0) from None
         if type(body) is dict and type(body.get("params")) is dict:
