@@ -16,8 +16,8 @@ from routebook.log.bus import Bus, NoStream
 from routebook.log.reader import follow
 from routebook.publishing import never_run
 from routebook.schemas.errors import InvalidInput, Refused, Unreachable
-from routebook.schemas.limits import MIB, NAME_CHARS
-from routebook.schemas.subjects import is_plain
+from routebook.schemas.limits import MIB
+from routebook.schemas.subjects import is_subject_name
 
 T = TypeVar("T")
 Since = datetime | timedelta | None
@@ -125,7 +125,7 @@ class _Durable:
     """A named JetStream consumer. Readers that use one name share its messages."""
 
     def __init__(self, bus: Bus, stream: str, name: str, subject: str | None, since: Since) -> None:
-        if not is_plain(name) or len(name) > NAME_CHARS:
+        if not is_subject_name(name):
             raise InvalidInput(f"durable is {name!r}; use ASCII letters, digits, - and _")
         self._bus, self._stream, self._name = bus, stream, name
         self._subject, self._start = subject or "", _start(since)

@@ -16,9 +16,9 @@ from routebook.log.bus import Bus, NoResponders, NoStream
 from routebook.schemas.errors import InvalidInput, Refused, RoutebookError, Unreachable
 from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.headers import carried
-from routebook.schemas.limits import MESSAGE_BYTES, NAME_CHARS, NESTING
+from routebook.schemas.limits import MESSAGE_BYTES, NESTING
 from routebook.schemas.messages import Task
-from routebook.schemas.subjects import DEFAULT_ROUTE, is_plain
+from routebook.schemas.subjects import DEFAULT_ROUTE, is_subject_name
 from routebook.schemas.tasks import InvalidTask, parse_task
 
 TaskLike = str | Task | Mapping[str, Any] | None
@@ -55,7 +55,7 @@ class Outgoing(msgspec.Struct, frozen=True):
 
 
 def check_route(route: str) -> str:
-    if not is_plain(route) or len(route) > NAME_CHARS:
+    if not is_subject_name(route):
         raise InvalidInput(f"{route!r} is not a route's name; those have letters, digits, - and _")
     return route
 

@@ -18,7 +18,7 @@ from routebook.log.control import Parts, respond
 from routebook.schemas.errors import InvalidInput, Refused
 from routebook.schemas.limits import NAME_CHARS
 from routebook.schemas.strategy import Locate, Location, Question
-from routebook.schemas.subjects import is_plain
+from routebook.schemas.subjects import is_subject_name
 from routebook.strategy import CoordinatorStrategy
 from routebook.strategy_stages import answer
 
@@ -43,7 +43,7 @@ class StrategyServer:
 
     def register(self, name: str, strategy: CoordinatorStrategy) -> None:
         """A route with `strategy = name` will consult it."""
-        if not is_plain(name) or len(name) > NAME_CHARS:
+        if not is_subject_name(name):
             raise InvalidInput(
                 f"the strategy's name is {name!r}; "
                 f"use up to {NAME_CHARS} ASCII letters, digits, - and _"

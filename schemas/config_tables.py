@@ -5,7 +5,6 @@ live in those structs alone: here, None means that the key was left out.
 """
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr, model_validator
@@ -30,6 +29,7 @@ from routebook.schemas.config_values import (
     one_of,
     whole,
 )
+from routebook.schemas.hints import did_you_mean
 from routebook.schemas.limits import AGENTS, ROUTES
 
 
@@ -48,8 +48,7 @@ class Table(BaseModel):
         keys = [field.alias or name for name, field in cls.model_fields.items()]
         for key in written:
             if key not in keys:
-                near = get_close_matches(str(key).lower(), keys, n=1)
-                mend = f"did you mean {near[0]}?" if near else f"use {', '.join(keys)}"
+                mend = did_you_mean(str(key).lower(), keys) or f"use {', '.join(keys)}"
                 raise _mistake(f"is not a known key; {mend}", key)
         return {key: value for key, value in written.items() if value is not None}
 

@@ -17,7 +17,7 @@ from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.limits import LABEL_CHARS, LONGEST_MS, NAME_CHARS, URL_CHARS
 from routebook.schemas.rules import ONE
-from routebook.schemas.subjects import is_plain
+from routebook.schemas.subjects import is_subject_name
 from routebook.schemas.times import parse_duration
 
 MS_IN = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
@@ -178,7 +178,7 @@ Label = Annotated[str, _label(LABEL_CHARS)]
 SubjectName = Annotated[
     str,
     _text_that(
-        lambda text: is_plain(text) and len(text) <= NAME_CHARS,
+        is_subject_name,
         f"use up to {NAME_CHARS} ASCII letters, digits, - and _, since it is part of a subject",
     ),
 ]

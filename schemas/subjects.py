@@ -12,6 +12,11 @@ DEFAULT_ROUTE = "default"
 is_plain = re.compile(r"[A-Za-z0-9_-]+").fullmatch
 
 
+def is_subject_name(name: str) -> bool:
+    """Whether it can name a route, a strategy or a durable reader."""
+    return len(name) <= NAME_CHARS and bool(is_plain(name))
+
+
 def key_of(task_id: str) -> str:
     """The form of an id that is safe as one token of a subject."""
     return task_id if is_plain(task_id) else "=" + hashlib.sha256(task_id.encode()).hexdigest()

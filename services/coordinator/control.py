@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -22,6 +21,7 @@ from routebook.schemas import control, limits
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError, Unreachable
 from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected
+from routebook.schemas.hints import did_you_mean
 from routebook.services.app import answer_in
 from routebook.services.coordinator.erasure import Eraser
 from routebook.services.coordinator.gate import Gate
@@ -187,8 +187,9 @@ class Control:
     def _known_agent(self, name: str) -> str:
         agents = self._state.registry.agents
         if name not in agents:
-            nearest = get_close_matches(name[: limits.NAME_CHARS], agents, n=1)
-            mend = f"did you mean {nearest[0]}?" if nearest else "`routebook agents` lists them"
+            mend = (
+                did_you_mean(name[: limits.NAME_CHARS], agents) or "`routebook agents` lists them"
+            )
             raise NotFound(f"there is no agent {name[: limits.NAME_CHARS]!r}; {mend}")
         return name
 

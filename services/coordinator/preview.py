@@ -1,7 +1,5 @@
 """The answer to `preview`: where a task would go now. Nothing is logged, and nobody is asked."""
 
-from difflib import get_close_matches
-
 from msgspec.structs import asdict, replace
 
 from routebook.log.keys import Keys
@@ -17,6 +15,7 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Preview, Previewed
 from routebook.schemas.errors import InvalidInput, NotFound, Refused
 from routebook.schemas.events import Decided
+from routebook.schemas.hints import did_you_mean
 from routebook.schemas.rules import ONE
 from routebook.schemas.tasks import parse_task, text_of
 from routebook.services.coordinator.matchers import Matchers
@@ -73,6 +72,5 @@ def _unaided(choice: Choice) -> Choice:
 def _check_route(registry: Registry, route: str) -> None:
     if route not in registry.routes:
         name = route[: limits.NAME_CHARS]
-        nearest = get_close_matches(name, registry.routes, n=1)
-        mend = f"did you mean {nearest[0]}?" if nearest else "`routebook config` lists them"
+        mend = did_you_mean(name, registry.routes) or "`routebook config` lists them"
         raise NotFound(f"there is no route {name!r}; {mend}")

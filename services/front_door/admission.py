@@ -1,6 +1,5 @@
 """Turns a message into a Routebook task, once."""
 
-from difflib import get_close_matches
 from typing import Any
 from urllib.parse import quote
 
@@ -9,6 +8,7 @@ from a2a.utils.errors import InvalidParamsError, TaskNotFoundError, UnsupportedO
 
 from routebook.log.bus import Bus
 from routebook.publishing import Outgoing, Publisher, prepare
+from routebook.schemas.hints import did_you_mean
 from routebook.schemas.limits import ID_CHARS
 from routebook.schemas.messages import Task
 from routebook.services.a2a.shapes import Json
@@ -107,8 +107,7 @@ def _checked(options: object) -> Json:
         raise InvalidParamsError("metadata.routebook must be an object")
     if unknown := options.keys() - _OPTIONS:
         name = min(unknown)
-        nearest = get_close_matches(name[:60], _OPTIONS, n=1)
-        mend = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(_OPTIONS)}"
+        mend = did_you_mean(name[:60], _OPTIONS) or f"use {', '.join(_OPTIONS)}"
         raise InvalidParamsError(f"metadata.routebook has no field {name[:60]!r}; {mend}")
     return options
 
