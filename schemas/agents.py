@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from routebook.schemas.bounds import Duration, Label, Url
+from routebook.schemas.clock import HOUR_MS
 
 Grade = Literal["low", "medium", "high"]
 
@@ -66,7 +67,7 @@ class Endpoint(Struct, frozen=True):
     interfaces: tuple[Interface, ...] = ()
     streaming: bool = False
     idempotent: bool = False
-    timeout_ms: int = 3_600_000
+    timeout_ms: int = HOUR_MS
 
 
 # Every field is written out, so that a later change of a default cannot change an old log.
@@ -83,7 +84,7 @@ class Agent(Struct, frozen=True, kw_only=True):
     trust_domain: str | None = None
     reasoning_modes: tuple[str, ...] = ()
     concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = 16
-    timeout_ms: Duration = 3_600_000
+    timeout_ms: Duration = HOUR_MS
     idempotent: bool = False
     access: Access = Access()
 

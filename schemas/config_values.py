@@ -14,13 +14,14 @@ from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
+from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.limits import LABEL_CHARS, LONGEST_MS, NAME_CHARS, URL_CHARS
 from routebook.schemas.rules import ONE
 from routebook.schemas.subjects import is_subject_name
 from routebook.schemas.times import parse_duration
 
-MS_IN = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
+MS_IN = {"d": DAY_MS, "h": HOUR_MS, "m": MINUTE_MS, "s": SECOND_MS, "ms": 1}
 BYTES_IN = {
     **{f"{prefix}iB": 1024 ** (4 - power) for power, prefix in enumerate("TGMK")},
     **{f"{prefix}B": 1000 ** (4 - power) for power, prefix in enumerate("TGMK")},

@@ -1,5 +1,7 @@
 """Stated limits. Input past one is refused."""
 
+from routebook.schemas.clock import DAY_MS
+
 KIB = 1024
 MIB = 1024 * KIB
 
@@ -18,7 +20,7 @@ ENDPOINT_BYTES = 64 * KIB  # an agent's addresses and the names of its secrets
 REQUEST_BYTES = 64 * MIB  # a control request or reply, over all its parts
 AGENTS = 10_000
 ROUTES = 1_000
-LONGEST_MS = 36_500 * 86_400_000  # of any configured duration
+LONGEST_MS = 36_500 * DAY_MS  # of any configured duration
 OPEN_TURNS = 100_000  # of one conversation
 TAUGHT_EXAMPLES = 10_000
 DISPATCHER_CAPACITY = 25_000  # so that the tickets to cancel fit in one message

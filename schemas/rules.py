@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from routebook.schemas.bounds import Duration, Label, SubjectName, Url, Wait
+from routebook.schemas.clock import DAY_MS, HOUR_MS
 
 ONE = 10_000
 
@@ -46,7 +47,7 @@ class Route(Struct, frozen=True):
     strategy_timeout_ms: Duration = 5_000
     on_no_match: Literal["unroutable", "llm"] = "unroutable"
     fallback: str | None = None
-    max_wait_ms: Wait = 3_600_000
+    max_wait_ms: Wait = HOUR_MS
     max_attempts: Annotated[int, Meta(ge=1, le=100)] = 3
 
 
@@ -69,7 +70,7 @@ class Rules(Struct, frozen=True):
     tie_size: Annotated[int, Meta(ge=2, le=10)] = 3
     scores_listed: Annotated[int, Meta(ge=1, le=100)] = 10
     rejections_listed: Annotated[int, Meta(ge=0, le=100)] = 20
-    conversation_idle_ms: Duration = 30 * 86_400_000
+    conversation_idle_ms: Duration = 30 * DAY_MS
     conversations_kept: _Many = 200_000  # idle ones; the longest idle are forgotten first
     card_wait_ms: Wait = 20_000  # how long a task that fits nobody waits for an unread card
     max_queue: _Many = 1_000_000  # tasks waiting for one agent

@@ -4,12 +4,12 @@ import numpy as np
 from msgspec import Struct
 
 from routebook.replay.wording import moment
+from routebook.schemas.clock import DAY_MS, MINUTE_MS, SECOND_MS
 from routebook.services.console.table import OPEN, Column
 from routebook.services.console.traffic import Traffic
 
-_MINUTE_MS, _DAY_MS = 60_000, 86_400_000
 _TICK_STEPS_MS = tuple(
-    n * 1_000 for n in (5, 15, 30, 60, 120, 300, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400)
+    n * SECOND_MS for n in (5, 15, 30, 60, 120, 300, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400)
 )
 _MOST_TICKS = 5
 _ROUND = (2, 4, 6, 8, 10, 12, 16, 20, 24, 30, 40, 50, 60, 80, 100)
@@ -102,14 +102,14 @@ def _round_up(number: int) -> int:
 
 def _ticks(start_ms: int, span_ms: int) -> list[tuple[float, str]]:
     least_ms = span_ms // _MOST_TICKS
-    days_ms = (least_ms // _DAY_MS + 1) * _DAY_MS
+    days_ms = (least_ms // DAY_MS + 1) * DAY_MS
     step_ms = next((ms for ms in _TICK_STEPS_MS if ms >= least_ms), days_ms)
     ticks = []
     for at in range(start_ms + -start_ms % step_ms, start_ms + span_ms, step_ms):
-        if at % _DAY_MS == 0:
-            layout = "%b %Y" if span_ms > 365 * _DAY_MS else "%d %b"
+        if at % DAY_MS == 0:
+            layout = "%b %Y" if span_ms > 365 * DAY_MS else "%d %b"
         else:
-            layout = "%H:%M:%S" if step_ms < _MINUTE_MS else "%H:%M"
+            layout = "%H:%M:%S" if step_ms < MINUTE_MS else "%H:%M"
         if 4 < (x := 100 * (at - start_ms) / span_ms) < 96:
             ticks.append((x, moment(at).strftime(layout)))
     return ticks

@@ -18,7 +18,7 @@ from routebook.replay.history import SELF_DECLARED
 from routebook.replay.recompute import replay
 from routebook.replay.sources import no_such_task
 from routebook.routing.decisions import REASONS
-from routebook.schemas.clock import now_ms
+from routebook.schemas.clock import MINUTE_MS, now_ms
 from routebook.schemas.control import Command, Preview, Previewed, SystemStatus
 from routebook.schemas.errors import InvalidInput, NotFound, RoutebookError, Unreachable
 from routebook.schemas.messages import Result
@@ -46,8 +46,7 @@ _ASSETS = {
     "console.js": "text/javascript",
     "icon.svg": "image/svg+xml",
 }
-_MINUTE_MS = 60_000
-_RECENT_MS = tuple(minutes * _MINUTE_MS for minutes in (1, 2, 5, 10, 15, 30, 60))
+_RECENT_MS = tuple(minutes * MINUTE_MS for minutes in (1, 2, 5, 10, 15, 30, 60))
 _STATUS_S, _PREVIEW_S = 2, 30
 _PAGE_REVISIONS = 20
 
@@ -181,7 +180,7 @@ class Console:
         if query.since_ms is not None:
             return await measure(self._table, query, query.since_ms, until_ms), None
         first_ms, _ = extent(self._table) or (until_ms, until_ms)
-        span_ms = max(_MINUTE_MS, until_ms - first_ms)
+        span_ms = max(MINUTE_MS, until_ms - first_ms)
         if not whole:
             span_ms = next((ms for ms in _RECENT_MS if ms >= span_ms), _RECENT_MS[-1])
         traffic = await measure(self._table, query, until_ms - span_ms, until_ms)

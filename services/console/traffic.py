@@ -4,17 +4,17 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 from routebook.services.console.pace import Pace
 from routebook.services.console.search import NAMED, Query
 from routebook.services.console.table import OPEN, Column, TaskTable
 
 _MOST_STEPS = 96
-_SECOND, _MINUTE, _HOUR, _DAY = 1_000, 60_000, 3_600_000, 86_400_000
 _STEPS_MS = (
-    *(n * _SECOND for n in (1, 2, 5, 10, 15, 30)),
-    *(n * _MINUTE for n in (1, 2, 5, 10, 15, 30)),
-    *(n * _HOUR for n in (1, 2, 3, 6, 12)),
-    *(n * _DAY for n in (1, 2, 7, 14)),
+    *(n * SECOND_MS for n in (1, 2, 5, 10, 15, 30)),
+    *(n * MINUTE_MS for n in (1, 2, 5, 10, 15, 30)),
+    *(n * HOUR_MS for n in (1, 2, 3, 6, 12)),
+    *(n * DAY_MS for n in (1, 2, 7, 14)),
 )
 _DURATION_BINS = 4096  # each 1% wider than the last
 _DURATION_BASE = np.log(1.01)
@@ -60,7 +60,9 @@ async def measure(table: TaskTable, query: Query, since_ms: int, until_ms: int) 
     """Each task counts at the time of its arrival."""
     query = replace(query, since_ms=since_ms, until_ms=until_ms)
     least_ms = max(1, until_ms - since_ms) / _MOST_STEPS
-    step_ms = next((ms for ms in _STEPS_MS if ms >= least_ms), (int(least_ms) // _DAY + 1) * _DAY)
+    step_ms = next(
+        (ms for ms in _STEPS_MS if ms >= least_ms), (int(least_ms) // DAY_MS + 1) * DAY_MS
+    )
     start_ms = since_ms - since_ms % step_ms
     steps = max(1, -((start_ms - until_ms) // step_ms))
 

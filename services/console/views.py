@@ -9,6 +9,7 @@ import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from routebook.replay.wording import count, listing, moment
+from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 from routebook.services.console import charts
 
 DIMENSIONS = {
@@ -18,8 +19,8 @@ DIMENSIONS = {
     "trust_compatibility": "Trust",
     "historical_performance": "History",
 }
-_UNITS_MS = (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1_000))
-_PERIODS = {1_000: "second", 60_000: "minute", 3_600_000: "hour", 86_400_000: "day"}
+_UNITS_MS = (("d", DAY_MS), ("h", HOUR_MS), ("min", MINUTE_MS), ("s", SECOND_MS))
+_PERIODS = {SECOND_MS: "second", MINUTE_MS: "minute", HOUR_MS: "hour", DAY_MS: "day"}
 _UNITS = (("G", 10**9), ("M", 10**6), ("k", 10**3))
 
 
