@@ -21,7 +21,8 @@ from routebook.log.durability import durability_of
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.errors import InvalidInput, Unreachable
 from routebook.schemas.subjects import Names
-from routebook.services.local_server import LOOPBACK, LocalServer, local_server
+from routebook.services.hosts import LOOPBACK
+from routebook.services.local_server import LocalServer, local_server
 
 if TYPE_CHECKING:
     from routebook.services.http.host import Host

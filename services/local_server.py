@@ -1,7 +1,6 @@
 """A real `nats-server`, run as a child that cannot outlive this process."""
 
 import fcntl
-import ipaddress
 import json
 import os
 import re
@@ -16,8 +15,8 @@ from typing import IO
 from routebook.log.durability import SYNCING_SINCE, SYNCS_EACH_WRITE
 from routebook.schemas.errors import InvalidInput, Refused, Unreachable
 from routebook.schemas.limits import MIB
+from routebook.services.hosts import LOOPBACK, dial_address, is_loopback
 
-LOOPBACK = "127.0.0.1"
 DEBIAN_FOLDER = "/usr/sbin"  # not on an ordinary user's PATH
 OLDEST_VERSION = (2, 9)
 START_TIMEOUT_S = 600  # a large store takes minutes to check after a crash
@@ -46,7 +45,7 @@ class LocalServer:
 
     @property
     def url(self) -> str:
-        return f"nats://{_dial_address(self._host)}:{self.port}"
+        return f"nats://{dial_address(self._host, self.port)}"
 
     def needs_restart(self) -> bool:
         """True once a disk that was full has room. A server whose write failed may stay broken."""
@@ -156,18 +155,6 @@ def version_of(program: str) -> tuple[int, ...]:
     if version < OLDEST_VERSION:
         raise Unreachable(f"{program} is {said!r}; install nats-server 2.10 or later")
     return version
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _dial_address(host: str) -> str:
-    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
-    return f"[{host}]" if ":" in host else host
 
 
 def _claim(store: Path, stack: ExitStack) -> IO[bytes]:

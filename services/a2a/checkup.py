@@ -1,7 +1,6 @@
 """Finds out what is wrong with an agent's address, card or credentials, without running a task."""
 
 import asyncio
-import ipaddress
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -16,6 +15,7 @@ from routebook.services.a2a.client import AgentClient
 from routebook.services.a2a.dialects import ways_to
 from routebook.services.a2a.session import open_session
 from routebook.services.a2a.troubles import AgentError, NotRun, Trouble, WrongDialect
+from routebook.services.hosts import is_loopback
 
 _AT_ONCE = 32
 _TIMEOUT_S = 10
@@ -106,8 +106,4 @@ def _notes_on(agent: Agent) -> list[str]:
 
 def _crosses_the_network_in_clear(url: str) -> bool:
     parts = urlsplit(url)
-    try:
-        local = ipaddress.ip_address(parts.hostname or "").is_loopback
-    except ValueError:
-        local = parts.hostname == "localhost"
-    return parts.scheme == "http" and not local
+    return parts.scheme == "http" and not is_loopback(parts.hostname or "")

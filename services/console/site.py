@@ -20,7 +20,7 @@ from routebook.replay.sources import no_such_task
 from routebook.routing.decisions import REASONS
 from routebook.schemas.clock import MINUTE_MS, now_ms
 from routebook.schemas.control import Command, Preview, Previewed, SystemStatus
-from routebook.schemas.errors import InvalidInput, NotFound, RoutebookError, Unreachable
+from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable
 from routebook.schemas.messages import Result
 from routebook.schemas.subjects import DEFAULT_ROUTE
 from routebook.schemas.tasks import check_id
@@ -30,6 +30,7 @@ from routebook.services.console.pace import PacedLog
 from routebook.services.console.search import FIELDS, Found, Query, search, sequence_of
 from routebook.services.console.traffic import Traffic, extent, measure
 from routebook.services.console.views import asset, render
+from routebook.services.http.host import http_status
 from routebook.services.http.mirror import Mirror
 
 _HEADERS = {
@@ -85,9 +86,7 @@ class Console:
             try:
                 await fill(request, values)
             except RoutebookError as error:
-                values["error"] = str(error)
-                status = 503 if not isinstance(error, InvalidInput) else 400
-                status = 404 if isinstance(error, NotFound) else status
+                values["error"], status = str(error), http_status(error)
             html = render(f"{name}.html", namespace=self._bus.names.namespace, **values)
             return HTMLResponse(html, status, _HEADERS)
 

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import uvicorn
@@ -15,6 +15,8 @@ from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill, TaskState
 from starlette.applications import Starlette
+
+from routebook.services.http.embedded import EmbeddedServer
 
 CANNED = "(A canned answer from a demo agent: nothing was really checked.)"
 
@@ -57,12 +59,6 @@ def _updater(context: RequestContext, event_queue: EventQueue) -> TaskUpdater:
     return TaskUpdater(event_queue, context.task_id, context.context_id)
 
 
-class _Server(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Signals are for the program that runs the agents."""
-        return nullcontext()
-
-
 @asynccontextmanager
 async def serve(agent: CannedAgent, host: str = "127.0.0.1", port: int = 0) -> AsyncIterator[str]:
     """Yields the agent's URL. Port 0 takes a free port."""
@@ -72,7 +68,7 @@ async def serve(agent: CannedAgent, host: str = "127.0.0.1", port: int = 0) -> A
         card = agent.card(url)
         handler = DefaultRequestHandler(agent, InMemoryTaskStore(), card)
         app = Starlette(routes=create_agent_card_routes(card) + create_jsonrpc_routes(handler, "/"))
-        server = _Server(uvicorn.Config(app, log_config=None, lifespan="off"))
+        server = EmbeddedServer(uvicorn.Config(app, log_config=None, lifespan="off"))
         serving = asyncio.create_task(server.serve([listener]))
         try:
             yield url

@@ -8,17 +8,16 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from routebook.schemas.errors import InvalidInput
+from routebook.services.hosts import LOOPBACK, join_host
 
 TOKEN_VARIABLE = "ROUTEBOOK_HTTP_TOKEN"
 HOSTS_VARIABLE = "ROUTEBOOK_HTTP_HOSTS"
 DEFAULT_ADDRESS = "127.0.0.1:8080"
 
-_LOOPBACK = "127.0.0.1"
-
 
 @dataclass(frozen=True)
 class HttpSettings:
-    host: str = _LOOPBACK
+    host: str = LOOPBACK
     port: int = 0  # 0 takes a free one
     token: str | None = field(default=None, repr=False)
     further_hosts: frozenset[str] = frozenset()
@@ -36,7 +35,7 @@ class HttpSettings:
         further = frozenset(split_host(name)[0] for name in listed)
         if "" in further or any("*" in name for name in further):
             raise InvalidInput(f"{HOSTS_VARIABLE} must list whole host names, with commas between")
-        return cls(host or _LOOPBACK, port, token or None, further)
+        return cls(host or LOOPBACK, port, token or None, further)
 
     def answers_to(self, host: str) -> bool:
         """Another site can point a name of its own at this server, but never a bare address."""
@@ -67,7 +66,7 @@ def listen(settings: HttpSettings) -> socket.socket:
         if not (settings.token or ipaddress.ip_address(address[0]).is_loopback):
             raise InvalidInput(
                 f"other machines can reach {where}, so it needs a token: set {TOKEN_VARIABLE} "
-                f"to a long random string, or use --http {_LOOPBACK}:{settings.port}"
+                f"to a long random string, or use --http {LOOPBACK}:{settings.port}"
             )
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
@@ -76,7 +75,3 @@ def listen(settings: HttpSettings) -> socket.socket:
         raise InvalidInput(f"cannot serve HTTP on {where}: {cause}; give another --http") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def join_host(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

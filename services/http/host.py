@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import uvicorn
@@ -15,7 +14,9 @@ from starlette.routing import BaseRoute
 
 from routebook.schemas.errors import InvalidInput, NotFound, RoutebookError
 from routebook.schemas.limits import MIB
-from routebook.services.http.address import HttpSettings, join_host, listen
+from routebook.services.hosts import dial_address
+from routebook.services.http.address import HttpSettings, listen
+from routebook.services.http.embedded import EmbeddedServer
 from routebook.services.http.guard import Guard
 
 BODY_BYTES = 2 * MIB  # a task of the largest size, and room for its envelope and escapes
@@ -31,11 +32,7 @@ class Site(Protocol):
     async def run(self) -> None: ...
 
 
-class _Server(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Signals are for the program that runs the services."""
-        return nullcontext()
-
+class _Server(EmbeddedServer):
     async def _wait_tasks_to_complete(self) -> None:
         """Cuts off streams after a moment. uvicorn would cancel them, with a traceback each."""
         if self.server_state.tasks:
@@ -52,8 +49,7 @@ class Host:
         self._settings = settings
         self._listener = listen(settings)
         self._stopping = asyncio.Event()
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-        self.url = f"http://{join_host(host, self._listener.getsockname()[1])}"
+        self.url = f"http://{dial_address(settings.host, self._listener.getsockname()[1])}"
 
     def stop(self) -> None:
         """Makes `run` return."""
@@ -105,6 +101,11 @@ class Host:
         )
 
 
+def http_status(error: Exception) -> int:
+    return 404 if isinstance(error, NotFound) else 400 if isinstance(error, InvalidInput) else 503
+
+
 async def _explain(_: Request, error: Exception) -> Response:
-    status = 404 if isinstance(error, NotFound) else 400 if isinstance(error, InvalidInput) else 503
-    return PlainTextResponse(f"{error}\n", status, {"X-Content-Type-Options": "nosniff"})
+    return PlainTextResponse(
+        f"{error}\n", http_status(error), {"X-Content-Type-Options": "nosniff"}
+    )
