@@ -8,6 +8,7 @@ from cyclopts import Parameter
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, print_table, say
 from routebook.log.connection import open_bus
+from routebook.replay.wording import count
 from routebook.schemas.agents import Agent
 from routebook.schemas.control import AgentStatus
 from routebook.schemas.errors import Unreachable
@@ -95,9 +96,8 @@ async def _check(listed: list[Agent], *, json: bool) -> int:
         if json:
             print_json(checkup)
             continue
-        count = len(checkup.skills)
         facts = [checkup.protocol, checkup.streaming and "streaming"]
-        facts.append(f"{count} skill{'' if count == 1 else 's'}")
+        facts.append(count(len(checkup.skills), "skill"))
         verdict = checkup.problem or ", ".join(str(fact) for fact in facts if fact)
         say(f"{'ok' if checkup.ok else 'FAILED':<8}{one_line(f'{checkup.name}: {verdict}')}")
         for note in checkup.notes:

@@ -1,6 +1,5 @@
 """`routebook report`."""
 
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +13,7 @@ from routebook.cli.proof import read_trusted
 from routebook.cli.sources import From, open_source, reading
 from routebook.cli.what_if import registry_for
 from routebook.configs import read_config
+from routebook.replay.drafts import check_folder, draft_of
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id
 from routebook.services.console.report import MOST_TASKS, audit, page
@@ -70,7 +70,8 @@ async def report(
         )
     origin, other_name = file.name if file else "the live log", what_if.name if what_if else None
     html = page(found, origin=origin, other_name=other_name, with_content=with_content)
-    size_bytes = _write(output, html, 0o600 if with_content else 0o666)
+    with draft_of(output, 0o600 if with_content else 0o666) as draft:
+        size_bytes = draft.write_bytes(html.encode(errors="replace"))
     verdict, replayed = found.verification.verdict, found.replayed
     if json:
         outcome = {"ok": found.ok, "verdict": verdict}
@@ -85,8 +86,7 @@ async def report(
 def _check_output(path: Path) -> None:
     """A slip such as `routebook report audit.jsonl` must not cost the audit file."""
     refuse_hyphen(path)
-    if not path.parent.is_dir():
-        raise InvalidInput(f"cannot write {path}: the folder {path.parent} does not exist")
+    check_folder(path)
     if path.is_file():
         with path.open("rb") as file:
             if not (start := file.read(200)) or _SIGNATURE in start:
@@ -96,13 +96,3 @@ def _check_output(path: Path) -> None:
             f"{path} exists and is not a report; name the page to write, "
             "and give an audit file with --from"
         )
-
-
-def _write(path: Path, html: str, mode: int) -> int:
-    """The page appears whole or not at all."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".routebook-") as folder:
-        draft = Path(folder, "draft")
-        draft.touch(mode)
-        size_bytes = draft.write_bytes(html.encode(errors="replace"))
-        draft.replace(path)
-    return size_bytes

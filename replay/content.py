@@ -10,9 +10,9 @@ from msgspec import Struct
 from routebook.log.audit_file import Content
 from routebook.log.batches import hash_of
 from routebook.log.bus import NoStream
-from routebook.log.results import decode_result, find_result
+from routebook.log.results import find_result
 from routebook.log.signatures import content_digest
-from routebook.replay.sources import Digest, LiveLog
+from routebook.replay.sources import Digest, LiveLog, body_ref_in
 from routebook.replay.walk import Progress, Walk, Watchers
 from routebook.replay.wording import count
 from routebook.schemas.events import Decided, Duplicated, Erased, Finished, Received
@@ -188,19 +188,9 @@ def is_intact(digest: Digest, content: Content) -> bool:
             return False
     except ValueError:
         return False
-    return content.task == digest.task and _body_sha256(digest, data) == (
-        None if content.body is None else hash_of(content.body.encode())
-    )
-
-
-def _body_sha256(digest: Digest, data: bytes) -> str | None:
-    if digest.kind != "result" or b'"body_ref":{' not in data:
-        return None
-    try:
-        ref = decode_result(data).body_ref
-    except (ValueError, RecursionError):
-        return None
-    return ref.sha256 if ref else None
+    ref = body_ref_in(data) if digest.kind == "result" else None
+    body_sha256 = None if content.body is None else hash_of(content.body.encode())
+    return content.task == digest.task and body_sha256 == (ref.sha256 if ref else None)
 
 
 def _name(digest: Digest) -> str:

@@ -1,7 +1,6 @@
 """Writes the live log as one audit file."""
 
 import os
-import tempfile
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -12,6 +11,7 @@ from routebook.log.audit_file import AuditWriter, Content, End
 from routebook.log.batches import Chain
 from routebook.log.control import call
 from routebook.replay.content import ContentCheck
+from routebook.replay.drafts import check_folder, draft_of
 from routebook.replay.sources import LiveLog
 from routebook.replay.walk import Problem, Progress, Walk
 from routebook.routing.state import State
@@ -36,22 +36,17 @@ async def export(
     log: LiveLog, path: Path, *, with_content: bool = False, progress: Progress | None = None
 ) -> Exported:
     """The file appears whole or not at all, and only its owner can read it."""
-    if not path.parent.is_dir():
-        raise InvalidInput(f"cannot write {path}: the folder {path.parent} does not exist")
+    check_folder(path)
     if path.exists() and not _may_replace(path):
         raise InvalidInput(f"{path} exists and is not an audit file; choose another name")
     checkpoint = None
     with suppress(RoutebookError):  # the file is then as good, but for an unsigned tail
         subject = log.bus.names.control("checkpoint")
         checkpoint = await call(log.bus, subject, TakeCheckpoint(), Checkpoint, _SIGNING_TIMEOUT_S)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".routebook-") as folder:
-        draft = Path(folder, "draft")
-        draft.touch(0o600)
-        with draft.open("wb") as file:
-            end, messages, problems = await _write(log, file, with_content, progress)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    with draft_of(path, 0o600) as draft, draft.open("wb") as file:
+        end, messages, problems = await _write(log, file, with_content, progress)
+        file.flush()
+        os.fsync(file.fileno())
     size_bytes = path.stat().st_size
     return Exported(
         str(path), size_bytes, end.end, end.head, with_content, messages, checkpoint, problems

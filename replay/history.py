@@ -13,17 +13,9 @@ from routebook.replay.wording import fraction, moment
 from routebook.routing.registry import Registry
 from routebook.schemas.agents import Access, Agent, Skill
 from routebook.schemas.events import Revised
-from routebook.schemas.rules import Route, Rules, Settings, Tiebreaker, Weights
+from routebook.schemas.rules import Route, Settings, scaled_fields
 
 SELF_DECLARED = "The author is self-declared: Routebook records the name, and does not check it."
-
-_WHOLE_RULES = ("version", "explore_one_in", "tie_size", "scores_listed", "rejections_listed")
-_FRACTIONS = {
-    Weights: set(Weights.__struct_fields__),
-    Tiebreaker: {"threshold"},
-    Rules: {f for f in Rules.__struct_fields__ if not f.endswith("_ms")}
-    - {*_WHOLE_RULES, "max_queue", "conversations_kept"},
-}
 
 
 class Edit(Struct, frozen=True):
@@ -112,7 +104,7 @@ def _leaves(struct: Struct, prefix: str = "") -> Iterator[tuple[str, Any]]:
             for number, item in enumerate(value, 1):
                 name = item.id if isinstance(item, Skill) else number
                 yield from _leaves(item, f"{prefix}{field}.{name}.")
-        elif field in _FRACTIONS.get(type(struct), ()):
+        elif field in scaled_fields(type(struct)):
             yield prefix + field, fraction(value)
         elif value not in (None, "", ()):
             yield prefix + field, value

@@ -53,7 +53,7 @@ class Rematcher:
             report.no_text += 1
             return
         # A coordinator that cannot load the configured model goes on with words alone.
-        model = None if "+" in logged.matcher else "none"
+        model = None if logged.used_a_model else "none"
         if not (match := await self.texts.match(content, want.allowed, state, model)):
             report.no_model += 1
             return

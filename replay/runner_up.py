@@ -77,6 +77,10 @@ def shown_name(name: str) -> str:
     return "(a name that is not configured)" if name == UNKNOWN_NAME else name
 
 
+def _steps_above(score: int, stop: int) -> range:
+    return range(score // _STEP * _STEP + _STEP, stop, _STEP)
+
+
 class _Trials:
     """Changes one thing at a time."""
 
@@ -132,9 +136,7 @@ class _Trials:
             fits = sorted((Fit(rival, "", value), *match.fits), key=lambda fit: -fit.value)
             return self._decide(observed=replace(self._observed, match=Match("", tuple(fits))))
 
-        if (
-            least := self._least(range(was // _STEP * _STEP + _STEP, ONE + 1, _STEP), trial)
-        ) is not None:
+        if (least := self._least(_steps_above(was, ONE + 1), trial)) is not None:
             before = f"it was {fraction(was):.3f}" if was else "it was not among the best fits"
             yield f"the text had fitted it {fraction(least):.3f} or better ({before})"
 
@@ -158,9 +160,7 @@ class _Trials:
         def trial(rate: int) -> Outcome:
             return self._decide(history=History(history.records | {self._rival: Record(rate=rate)}))
 
-        if (
-            least := self._least(range(was // _STEP * _STEP + _STEP, ONE, _STEP), trial)
-        ) is not None:
+        if (least := self._least(_steps_above(was, ONE), trial)) is not None:
             yield (
                 f"its historical_performance had been {fraction(least):.3f} or more "
                 f"(it was {fraction(was):.3f})"

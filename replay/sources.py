@@ -18,6 +18,7 @@ from routebook.replay.states import catch_up, load_state, nearest_state
 from routebook.routing.state import State
 from routebook.schemas.control import AskKeys, ContentKeys
 from routebook.schemas.errors import DamagedLog, NotFound, RoutebookError
+from routebook.schemas.messages import BodyRef
 
 _KEYS_AT_ONCE = 2_000
 _KEYS_TIMEOUT_S = 5
@@ -148,8 +149,8 @@ class LiveLog:
                 async for page in pages:
                     for stored in page:
                         each = unseen.pop(stored.sequence)
-                        large = kind == "result" and b'"body_ref":{' in stored.data
-                        body = await self._body(stored.data) if large else None
+                        ref = body_ref_in(stored.data) if kind == "result" else None
+                        body = await self._body(ref) if ref else None
                         if body == "":  # erased since the message was read, or lost
                             yield each, None
                         else:
@@ -223,12 +224,22 @@ class LiveLog:
             self.keyless = error
         return keys
 
-    async def _body(self, result: bytes) -> str | None:
+    async def _body(self, ref: BodyRef) -> str | None:
         """Empty if the Result names an object that is gone."""
         with suppress(ValueError, DamagedLog, NoStream):
-            if (ref := decode_result(result).body_ref) and ref.bucket == self.bus.names.body_bucket:
+            if ref.bucket == self.bus.names.body_bucket:
                 body = await get_object(self.bus, ref.bucket, ref.name)
                 return (body or b"").decode()
+        return None
+
+
+def body_ref_in(result: bytes) -> BodyRef | None:
+    """Few Results have one, so the others are not decoded."""
+    if b'"body_ref":{' not in result:
+        return None
+    try:
+        return decode_result(result).body_ref
+    except (ValueError, RecursionError):
         return None
 
 

@@ -59,9 +59,7 @@ class StreamCheck:
     async def _check_result_gaps(self) -> None:
         walk, names, state = self._walk, self._names, self._walk.state
         for stored, position in await self._in_gaps(names.result_stream, self._result_gaps):
-            with suppress(
-                ValueError, RecursionError
-            ):  # not a Result, so no client takes it for one
+            with suppress(ValueError, RecursionError):  # no client takes it for a Result
                 result = decode_result(stored.data)
                 # One for an open task or an unused id is only waiting to be read.
                 is_late = result.task_id in state.used and result.task_id not in state.tasks

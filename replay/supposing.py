@@ -82,7 +82,7 @@ class Supposer:
         if self._contrast.past is not self._state.registry:
             self._contrast = Contrast(self._state.registry, self._other)
         if recorded := event.observed.match:
-            self._words_only = "+" not in recorded.matcher
+            self._words_only = not recorded.used_a_model
         request = await self._request(task)
         if request is None or (self._contrast.has_unread_newcomer and request.pin is None):
             return "needs_text"

@@ -43,6 +43,11 @@ class Match(Struct, frozen=True, gc=False):
     matcher: str
     fits: tuple[Fit, ...]  # the best few, best first; the rest count as 0
 
+    @property
+    def used_a_model(self) -> bool:
+        """A matcher's name is such as `words/1`, or `words/1+<model>`."""
+        return "+" in self.matcher
+
 
 class Note(Struct, frozen=True):
     """Points to words that are kept in the note stream."""

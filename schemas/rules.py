@@ -4,9 +4,11 @@ Scores are integers, so that every machine computes the same ones: `ONE` stands 
 Every field is written to the log, so a later change of a default cannot change an old decision.
 """
 
+from functools import cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import fields
 
 from routebook.schemas.bounds import Duration, Label, SubjectName, Url, Wait
 from routebook.schemas.clock import DAY_MS, HOUR_MS
@@ -16,6 +18,12 @@ ONE = 10_000
 _Fraction = Annotated[int, Meta(ge=0, le=ONE)]
 _Weight = Annotated[int, Meta(ge=0, le=1000 * ONE)]
 _Many = Annotated[int, Meta(ge=1, le=100_000_000)]
+
+
+@cache
+def scaled_fields(kind: type[Struct]) -> frozenset[str]:
+    """The fields in which `ONE` stands for 1.0."""
+    return frozenset(each.name for each in fields(kind) if each.type in (_Fraction, _Weight))
 
 
 class Weights(Struct, frozen=True):

@@ -1,0 +1,23 @@
+"""Writes a file so that it appears whole or not at all."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from routebook.schemas.errors import InvalidInput
+
+
+def check_folder(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise InvalidInput(f"cannot write {path}: the folder {path.parent} does not exist")
+
+
+@contextmanager
+def draft_of(path: Path, mode: int) -> Iterator[Path]:
+    """An empty file, which takes the place of `path` unless the block raises."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".routebook-") as folder:
+        draft = Path(folder, "draft")
+        draft.touch(mode)
+        yield draft
+        draft.replace(path)
