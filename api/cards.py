@@ -12,6 +12,7 @@ from routebook.card_shapes import CardProblem, parse_card, read_card_file
 from routebook.credentials import CredentialProblem, Credentials, read_up_to, refusal, tls_context
 from routebook.schemas import limits
 from routebook.schemas.agents import Access, Card
+from routebook.tls_failures import tls_trouble
 
 __all__ = ["CardFetcher", "CardProblem", "parse_card", "read_card_file"]
 
@@ -160,7 +161,7 @@ def _card_in(place: str, status: int, body: bytes, *, with_credentials: bool) ->
 
 
 def _unanswered(url: str, error: BaseException) -> CardProblem:
-    if trouble := addresses.tls_trouble(error):
+    if trouble := tls_trouble(error):
         return CardProblem(f"{shown(url)}: {trouble}")
     if not isinstance(error, httpx.ConnectError):
         return CardProblem(

@@ -4,7 +4,8 @@ from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, print_table, say
 from routebook.cli.sources import From, open_source, print_caveats, print_problems, reading
 from routebook.replay import explain as explaining
-from routebook.replay.explain import Attempt, Explanation
+from routebook.replay.attempts import Attempt
+from routebook.replay.explain import Explanation
 from routebook.replay.wording import utc
 from routebook.schemas.tasks import check_id
 

@@ -9,20 +9,18 @@ from msgspec import Struct
 from routebook.log.audit_file import Content
 from routebook.log.batches import Chain
 from routebook.log.results import decode_result
+from routebook.replay.attempts import Attempt, describe
 from routebook.replay.content import ContentCheck
-from routebook.replay.differences import NONSENSE, Difference, differences
-from routebook.replay.runner_up import RunnerUp, runner_up, shown_name
+from routebook.replay.differences import NONSENSE, differences
+from routebook.replay.runner_up import runner_up
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.timeline import TaskEvent, in_words
 from routebook.replay.walk import Problem, Progress, Walk, Watcher
-from routebook.replay.wording import count, fraction, listing, moment, utc
-from routebook.routing.decisions import REASONS, decision_of, note_of
-from routebook.routing.discover import lowest_relevant, share_fits
+from routebook.replay.wording import moment
+from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.requests import unknown_names
 from routebook.routing.state import State
 from routebook.schemas import events, messages
-from routebook.schemas.choices import Observations, Request
-from routebook.schemas.rules import ONE, Route, Weights
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 
 # How far past a task's end the live log is searched for feedback, duplicates and erasure.
@@ -34,27 +32,6 @@ class Step(Struct, frozen=True):
     position: int
     event: str
     what: str
-
-
-class Rejection(Struct, frozen=True):
-    agent: str
-    reason: str
-    why: str
-    text_fit: float | None  # None where the matcher did not rank it
-
-
-class Attempt(Struct, kw_only=True):
-    decision: messages.Decision
-    differences: list[Difference]  # from its recomputation; none if it follows from the rules
-    asked: list[str] = []  # the limits and wishes of the task and its route
-    weights: dict[str, float] = {}
-    text_fits: dict[str, float] = {}  # of the agents that are listed
-    relevant_from: float | None = None  # the lowest text fit that counted
-    rejections: list[Rejection] = []
-    unlisted_rejections: int = 0
-    consulted: list[str] = []  # what a strategy or an LLM was asked, and answered
-    words: str | None = None  # theirs, where the content is there
-    runner_up: RunnerUp | None = None
 
 
 class Explanation(Struct, kw_only=True):
@@ -196,7 +173,7 @@ class _Story:
         if note := note_of(event.observed):
             self._noted.setdefault(note.sequence, []).append(attempt)
         with suppress(*NONSENSE):  # an altered decision, which `differences` has reported
-            _describe(attempt, state, event)
+            describe(attempt, state, event)
             if not attempt.differences:
                 attempt.runner_up = runner_up(state, event)
 
@@ -212,68 +189,6 @@ class _Story:
                 task = parse_task(content.data)
                 self._told.text = text_of(task)
                 self._told.unknown_names = unknown_names(task, self._registry)
-
-
-def _describe(attempt: Attempt, state: State, event: events.Decided) -> None:
-    choice, registry = event.choice, state.registry
-    fits: dict[str, float] = {}
-    if match := event.observed.match:
-        listed = frozenset([m.agent for m in choice.scores] + [n for n, _ in choice.rejected])
-        fits = {name: fraction(fit) for name, fit in share_fits(registry, match, listed).items()}
-    attempt.text_fits = fits
-    if any(why == "not_relevant" for _, why in choice.rejected):
-        best = round(max(fits.values(), default=0) * ONE)
-        rules, tiebreaker = registry.settings.rules, registry.routes[event.route].tiebreaker
-        lowest = lowest_relevant(best, rules)
-        if tiebreaker and choice.method == "llm_tiebreaker":  # near misses counted too
-            lowest = min(lowest, max(rules.floor, best - tiebreaker.threshold))
-        attempt.relevant_from = fraction(lowest)
-    attempt.rejections = [
-        Rejection(n, why, REASONS[why], fits.get(n)) for n, why in choice.rejected
-    ]
-    attempt.unlisted_rejections = sum(n for _, n in choice.rejected_counts) - len(choice.rejected)
-    attempt.consulted = _consulted(event.observed)
-    route = registry.routes[event.route]
-    attempt.asked = _asked(route, state.tasks[event.task].request)
-    attempt.weights = {f: fraction(getattr(route.weights, f)) for f in Weights.__struct_fields__}
-
-
-def _asked(route: Route, request: Request) -> list[str]:
-    wishes = {
-        "required skills": route.required_skills + request.required_skills,
-        "preferred skills": route.preferred_skills + request.preferred_skills,
-        "trust domain": (route.trust_domain, request.trust_domain),
-        "reasoning modes": request.modes,
-        "agent": (request.pin,),
-        "deadline": (None if request.deadline is None else utc(moment(request.deadline)),),
-    }
-    return [
-        f"{label}: {', '.join(shown)}"
-        for label, names in wishes.items()
-        if (shown := [shown_name(name) for name in dict.fromkeys(names) if name])
-    ]
-
-
-def _consulted(observed: Observations) -> list[str]:
-    sentences = []
-    if advice := observed.advice:
-        if advice.failure:
-            answer = f"failed ({advice.failure})"
-        elif advice.decided:
-            answer = f"picked {advice.pick or 'no agent'}"
-        else:
-            answer = f"ranked {count(len(advice.ranking), 'agent')}"
-        sentences.append(f"The route's strategy {answer}.")
-    if verdict := observed.verdict:
-        answer = f"picked {verdict.pick or 'none'}"
-        if verdict.failure:
-            answer = f"failed ({verdict.failure})"
-        model = f" ({verdict.model})" if verdict.model else ""
-        spent = verdict.tokens and f", for {verdict.tokens.input} + {verdict.tokens.output} tokens"
-        sentences.append(
-            f"The tiebreaker{model} was shown {listing(verdict.among)}, and {answer}{spent or ''}."
-        )
-    return sentences
 
 
 def _summary(told: Explanation) -> str:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -13,27 +12,18 @@ import msgspec
 import tomli_w
 from msgspec import Struct, structs
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from routebook.schemas import config_tables as tables
 from routebook.schemas.agents import Access, Agent, OAuth, default_uri
-from routebook.schemas.config_values import SECRET_WORD
+from routebook.schemas.config_mistakes import in_words, key_at, shown
 from routebook.schemas.control import Apply
 from routebook.schemas.errors import InvalidConfig
 from routebook.schemas.limits import CARD_BYTES, MIB, REQUEST_BYTES
 from routebook.schemas.rules import Matching, Route, Rules, Settings, Storage, Tiebreaker, Weights
-from routebook.schemas.subjects import is_plain
 
 SECTIONS = Settings.__struct_fields__
 HEADER_KEYS = ("headers_env", "headers_file")
 MISTAKES_SHOWN = 10
-MENDS = {
-    "tuple_type": 'use a list, such as ["one", "two"]',
-    "string_type": "use text in quotes",
-    "bool_type": "use true or false",
-    "dict_type": "use a table, such as { name = ... }",
-    "model_type": "use a table, such as { key = ... }",
-}
 TABLE_OF: dict[type[Struct], type[tables.Table]] = {
     Agent: tables.AgentTable,
     OAuth: tables.OAuthTable,
@@ -100,7 +90,7 @@ def _parse(written: Mapping[str, Any], folder: Path) -> Apply:
     try:
         file = tables.FileTable.model_validate(written, context=folder)
     except ValidationError as error:
-        mistakes = [_in_words(mistake) for mistake in error.errors()[:MISTAKES_SHOWN]]
+        mistakes = [in_words(mistake) for mistake in error.errors()[:MISTAKES_SHOWN]]
         raise InvalidConfig("\n".join(mistakes)) from None
     config = msgspec.convert(
         file.given()
@@ -114,8 +104,8 @@ def _parse(written: Mapping[str, Any], folder: Path) -> Apply:
     for agent in config.agents:
         if (owner := owners.setdefault(agent.uri, agent.name)) != agent.name:
             raise InvalidConfig(
-                f"{_key('agents', agent.name, 'uri')} is {_shown(agent.uri)}, "
-                f"as is {_key('agents', owner, 'uri')}; give each agent its own"
+                f"{key_at('agents', agent.name, 'uri')} is {shown(agent.uri)}, "
+                f"as is {key_at('agents', owner, 'uri')}; give each agent its own"
             )
     return config
 
@@ -173,46 +163,7 @@ def _digest(config: Apply) -> str:
                     agent["card"] = hashlib.sha256(card.read(16 * CARD_BYTES)).hexdigest()
             except OSError as error:
                 raise InvalidConfig(
-                    f"{_key('agents', name, 'card')} is {json.dumps(card_file)}: {error.strerror}; "
+                    f"{key_at('agents', name, 'card')} is {json.dumps(card_file)}: {error.strerror}; "
                     "name a card's file, or leave the key out to fetch the card from the agent"
                 ) from None
     return hashlib.sha256(msgspec.json.encode(meaning, order="sorted")).hexdigest()
-
-
-def _in_words(mistake: ErrorDetails) -> str:
-    kind, place, context = mistake["type"], mistake["loc"], mistake.get("ctx", {})
-    if kind == "table":
-        unknown = [] if context["key"] is None else [context["key"]]
-        return f"{_key(*place, *unknown)} {context['mend']}"
-    if kind == "missing":
-        return f'{_key(*place)} is missing; add {place[-1]} = "..."'
-    if kind == "too_long":
-        return f"{_key(*place)} has more than the limit of {context['max_length']:,} entries"
-    mend = context.get("error") or MENDS.get(kind, mistake["msg"])
-    if place[-1] == "[key]":
-        return f"{_key(*place[:-1])} is not a usable name; {mend}"
-    if place in (("agents",), ("routes",)) or (kind == "model_type" and len(place) == 2):
-        example = ' with url = "..."' if place[0] == "agents" else ""
-        mend = f"write a table for each, such as [{place[0]}.my-name]{example}"
-    # A secret is most often pasted where its name belongs, or into an address.
-    value = mistake["input"]
-    if any(SECRET_WORD.search(str(key)) for key in place[2:]) or re.search("[@?]", str(value)):
-        return f"{_key(*place)} cannot be used; {mend}"
-    return f"{_key(*place)} is {_shown(value)}; {mend}"
-
-
-def _key(*place: object) -> str:
-    steps = (
-        f"[{step}]"
-        if isinstance(step, int)
-        else f".{step if is_plain(str(step)) else _shown(step)}"
-        for step in place
-    )
-    return "".join(steps).removeprefix(".")
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, Mapping | list):
-        return "a list" if isinstance(value, list) else "a table"
-    text = json.dumps(value, default=str, ensure_ascii=not str(value).isprintable())
-    return text if len(text) <= 80 else f"{text[:77]}..."

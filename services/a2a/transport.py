@@ -23,6 +23,7 @@ from routebook.services.a2a.troubles import (
     Unreached,
     Withheld,
 )
+from routebook.tls_failures import tls_trouble, wants_certificate
 
 Gate = Callable[[], bool]  # asked just before a call's first byte leaves; False withholds it
 
@@ -124,18 +125,18 @@ class Transport:
                 raise Withheld("withheld", "the call was withheld") from None
             if isinstance(error, ValueError):
                 raise TurnedAway("bad_address", f"{self.address} cannot be called") from None
-            if addresses.wants_certificate(error):
+            if wants_certificate(error):
                 raise self._unconnected(error) from None
             return None
 
     def broken(self, error: BaseException) -> Trouble:
         # In TLS 1.3 a server's verdict on the client's certificate comes after the handshake.
-        if addresses.wants_certificate(error):
+        if wants_certificate(error):
             return self._unconnected(error)
         return Broken("connection_lost", f"the connection to {self.address} broke during the call")
 
     def _unconnected(self, error: BaseException) -> Trouble:
-        if trouble := addresses.tls_trouble(error):
+        if trouble := tls_trouble(error):
             if time.monotonic() > self._tls_made_at + 1:
                 self._tls = None  # the files may since have been replaced
             return TurnedAway("tls", f"{self.address}: {trouble}")

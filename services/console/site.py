@@ -13,7 +13,8 @@ from starlette.routing import Route
 from routebook.log.bus import Bus, NoResponders
 from routebook.log.control import call
 from routebook.log.results import find_result
-from routebook.replay.explain import Attempt, Rejection, explain
+from routebook.replay.attempts import Attempt, Rejection
+from routebook.replay.explain import explain
 from routebook.replay.history import SELF_DECLARED
 from routebook.replay.recompute import replay
 from routebook.replay.sources import no_such_task

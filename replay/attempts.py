@@ -1,0 +1,96 @@
+"""One decision of a task, set out for a reader: what was asked, weighed and rejected."""
+
+from msgspec import Struct
+
+from routebook.replay.differences import Difference
+from routebook.replay.runner_up import RunnerUp, shown_name
+from routebook.replay.wording import count, fraction, listing, moment, utc
+from routebook.routing.decisions import REASONS
+from routebook.routing.discover import lowest_relevant, share_fits
+from routebook.routing.state import State
+from routebook.schemas import events, messages
+from routebook.schemas.choices import Observations, Request
+from routebook.schemas.rules import ONE, Route, Weights
+
+
+class Rejection(Struct, frozen=True):
+    agent: str
+    reason: str
+    why: str
+    text_fit: float | None  # None where the matcher did not rank it
+
+
+class Attempt(Struct, kw_only=True):
+    decision: messages.Decision
+    differences: list[Difference]  # from its recomputation; none if it follows from the rules
+    asked: list[str] = []  # the limits and wishes of the task and its route
+    weights: dict[str, float] = {}
+    text_fits: dict[str, float] = {}  # of the agents that are listed
+    relevant_from: float | None = None  # the lowest text fit that counted
+    rejections: list[Rejection] = []
+    unlisted_rejections: int = 0
+    consulted: list[str] = []  # what a strategy or an LLM was asked, and answered
+    words: str | None = None  # theirs, where the content is there
+    runner_up: RunnerUp | None = None
+
+
+def describe(attempt: Attempt, state: State, event: events.Decided) -> None:
+    choice, registry = event.choice, state.registry
+    fits: dict[str, float] = {}
+    if match := event.observed.match:
+        listed = frozenset([m.agent for m in choice.scores] + [n for n, _ in choice.rejected])
+        fits = {name: fraction(fit) for name, fit in share_fits(registry, match, listed).items()}
+    attempt.text_fits = fits
+    if any(why == "not_relevant" for _, why in choice.rejected):
+        best = round(max(fits.values(), default=0) * ONE)
+        rules, tiebreaker = registry.settings.rules, registry.routes[event.route].tiebreaker
+        lowest = lowest_relevant(best, rules)
+        if tiebreaker and choice.method == "llm_tiebreaker":  # near misses counted too
+            lowest = min(lowest, max(rules.floor, best - tiebreaker.threshold))
+        attempt.relevant_from = fraction(lowest)
+    attempt.rejections = [
+        Rejection(n, why, REASONS[why], fits.get(n)) for n, why in choice.rejected
+    ]
+    attempt.unlisted_rejections = sum(n for _, n in choice.rejected_counts) - len(choice.rejected)
+    attempt.consulted = _consulted(event.observed)
+    route = registry.routes[event.route]
+    attempt.asked = _asked(route, state.tasks[event.task].request)
+    attempt.weights = {f: fraction(getattr(route.weights, f)) for f in Weights.__struct_fields__}
+
+
+def _asked(route: Route, request: Request) -> list[str]:
+    wishes = {
+        "required skills": route.required_skills + request.required_skills,
+        "preferred skills": route.preferred_skills + request.preferred_skills,
+        "trust domain": (route.trust_domain, request.trust_domain),
+        "reasoning modes": request.modes,
+        "agent": (request.pin,),
+        "deadline": (None if request.deadline is None else utc(moment(request.deadline)),),
+    }
+    return [
+        f"{label}: {', '.join(shown)}"
+        for label, names in wishes.items()
+        if (shown := [shown_name(name) for name in dict.fromkeys(names) if name])
+    ]
+
+
+def _consulted(observed: Observations) -> list[str]:
+    sentences = []
+    if advice := observed.advice:
+        if advice.failure:
+            answer = f"failed ({advice.failure})"
+        elif advice.decided:
+            answer = f"picked {advice.pick or 'no agent'}"
+        else:
+            answer = f"ranked {count(len(advice.ranking), 'agent')}"
+        sentences.append(f"The route's strategy {answer}.")
+    if verdict := observed.verdict:
+        answer = f"picked {verdict.pick or 'none'}"
+        if verdict.failure:
+            answer = f"failed ({verdict.failure})"
+        model = f" ({verdict.model})" if verdict.model else ""
+        spent = verdict.tokens and f", for {verdict.tokens.input} + {verdict.tokens.output} tokens"
+        sentences.append(
+            f"The tiebreaker{model} was shown {listing(verdict.among)}, and {answer}{spent or ''}."
+        )
+    return sentences
