@@ -11,9 +11,7 @@ from routebook import reruns
 from routebook.log.bus import Bus
 from routebook.log.control import command
 from routebook.log.results import find_result
-from routebook.publishing import (
-    Publisher,
-)
+from routebook.publishing import Publisher
 from routebook.schemas import control
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id

@@ -31,7 +31,7 @@ def result_line(result: Result) -> str:
     )
 
 
-class Answer:
+class AnswerPrinter:
     """One task's answer goes to standard output, and all that is said about it to stderr."""
 
     def __init__(self, *, json: bool) -> None:

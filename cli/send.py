@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from routebook.cli.answers import Answer
+from routebook.cli.answers import AnswerPrinter
 from routebook.cli.options import NATS, Deadline, Json, Nats, Seconds
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.task_files import checked_tasks, send_all
@@ -120,7 +120,7 @@ async def send(
             await book.publish(fields, route=route, timeout=timeout, trace=trace)
             print_json({"task_id": task_id}) if json else say(task_id)
             return 0
-        answer = Answer(json=json)
+        answer = AnswerPrinter(json=json)
         try:
             return answer.finish(
                 await book.ask(
@@ -154,7 +154,7 @@ async def result(
     """
     async with nats.connect() as book:
         found = await book.result(task_id, timeout=timeout or (None if wait else 0))
-    return Answer(json=json).finish(found)
+    return AnswerPrinter(json=json).finish(found)
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from routebook import reruns
-from routebook.cli.answers import Answer
+from routebook.cli.answers import AnswerPrinter
 from routebook.cli.options import NATS, Json, Nats, Since
 from routebook.cli.printing import one_line, print_json, progress_bar, say, warn
 from routebook.feeds import sequence_before
@@ -75,7 +75,7 @@ async def retry(
         async with nats.connect() as book:
             new_id = await book.retry(task_id)
             if wait:
-                return Answer(json=json).finish(await book.result(new_id))
+                return AnswerPrinter(json=json).finish(await book.result(new_id))
         report(task_id, new_id)
         return 0
     if task_id or wait or not status or not since:

@@ -10,7 +10,7 @@ from routebook.log.audit_file import Content
 from routebook.log.batches import Chain
 from routebook.log.results import decode_result
 from routebook.replay.attempts import Attempt, describe
-from routebook.replay.content import ContentCheck
+from routebook.replay.content_check import ContentCheck
 from routebook.replay.differences import NONSENSE, differences
 from routebook.replay.runner_up import runner_up
 from routebook.replay.sources import LiveLog, Source, no_such_task

@@ -10,7 +10,7 @@ from msgspec import Struct
 from routebook.log.audit_file import AuditWriter, Content, End
 from routebook.log.batches import Chain
 from routebook.log.control import call
-from routebook.replay.content import ContentCheck
+from routebook.replay.content_check import ContentCheck
 from routebook.replay.drafts import check_folder, draft_of
 from routebook.replay.sources import LiveLog
 from routebook.replay.walk import Problem, Progress, Walk

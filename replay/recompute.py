@@ -8,7 +8,7 @@ from math import inf
 from msgspec import Struct
 
 from routebook.log.batches import hash_of
-from routebook.replay.content import ContentCheck, ContentCounts
+from routebook.replay.content_check import ContentCheck, ContentCounts
 from routebook.replay.differences import NONSENSE, Difference, differences
 from routebook.replay.rematch import Rematched, Rematcher
 from routebook.replay.sources import LiveLog, Source, no_such_task

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from routebook.replay.content import ContentCheck, ContentCounts
-from routebook.replay.signing import Signatures
+from routebook.replay.content_check import ContentCheck, ContentCounts
+from routebook.replay.signature_check import SignatureCheck
 from routebook.replay.sources import AuditFile, LiveLog, Source
-from routebook.replay.stored import StreamCheck
+from routebook.replay.stream_check import StreamCheck
 from routebook.replay.walk import LISTED, Problem, Progress, Walk, Watchers, together
 from routebook.replay.wording import count, listing
 from routebook.schemas.control import Checkpoint
@@ -80,7 +80,7 @@ async def verify(
 ) -> Verification:
     """`key` is a public key that the caller trusts; without one, those of the checkpoints are."""
     walk = await Walk.begin(source)
-    signatures, ledger = Signatures(walk, key, checkpoints), _Ledger(walk)
+    signatures, ledger = SignatureCheck(walk, key, checkpoints), _Ledger(walk)
     walk.after_batch = signatures.after_batch
     content = ContentCheck(walk)
     watchers = together(signatures.watchers, ledger.watchers, content.watchers)
@@ -182,7 +182,7 @@ def _check_file(walk: Walk, file: AuditFile) -> None:
         walk.note(Problem(None, f"{resaved}; use it as it was exported, or undo that"))
 
 
-def _verdict(problems: list[Problem], signatures: Signatures) -> str:
+def _verdict(problems: list[Problem], signatures: SignatureCheck) -> str:
     if problems:
         position = problems[0].position
         return f"not sound: the first bad position is {position}" if position else "not sound"

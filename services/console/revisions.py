@@ -7,12 +7,7 @@ from routebook.replay.history import Revision, changes_between
 from routebook.replay.wording import moment
 from routebook.routing.fold import fold
 from routebook.routing.state import State
-from routebook.schemas.events import (
-    Change,
-    Event,
-    LeaderChanged,
-    Revised,
-)
+from routebook.schemas.events import Change, Event, LeaderChanged, Revised
 from routebook.services.console.pace import Pace
 
 

@@ -21,7 +21,7 @@ from routebook.schemas.errors import InvalidInput, RoutebookError
 from routebook.schemas.headers import VIA, identity_of
 from routebook.services.a2a.shapes import Json, modernise
 from routebook.services.front_door.admission import Admission
-from routebook.services.front_door.exact import Cloakroom
+from routebook.services.front_door.cloakroom import Cloakroom
 from routebook.services.front_door.relay import Relay, finish
 from routebook.services.front_door.turns import Erased, Turn, Turns
 from routebook.services.front_door.views import View

@@ -24,7 +24,7 @@ from routebook.schemas.free_json import decode_exactly
 from routebook.schemas.headers import carried, identity_of
 from routebook.services.front_door.admission import MOST_PARTS
 from routebook.services.front_door.card import card_json, skills_of
-from routebook.services.front_door.exact import Cloakroom
+from routebook.services.front_door.cloakroom import Cloakroom
 from routebook.services.front_door.handler import Call, Handler
 from routebook.services.http.mirror import Mirror
 from routebook.services.tracing import Span, start_request_span

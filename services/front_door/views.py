@@ -10,7 +10,7 @@ from google.protobuf.message import Message as Proto
 from routebook.schemas.clock import now_ms, to_ms
 from routebook.schemas.messages import Result
 from routebook.services.a2a.shapes import Json, objects, string
-from routebook.services.front_door.exact import Cloakroom
+from routebook.services.front_door.cloakroom import Cloakroom
 from routebook.services.front_door.turns import Turn
 
 P = TypeVar("P", a2a.Message, a2a.Artifact)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from routebook.log.bus import NoStream, Stored
 from routebook.log.results import decode_result
-from routebook.replay.content import ContentCheck
+from routebook.replay.content_check import ContentCheck
 from routebook.replay.differences import NONSENSE
 from routebook.replay.sources import Digest, LiveLog
 from routebook.replay.walk import Problem, Walk, Watchers

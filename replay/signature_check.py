@@ -10,7 +10,7 @@ from routebook.schemas.events import KeyRotated, LogOpened, Signed
 _REMEMBERED_HEADS = 10_000  # a signature follows its batch closely
 
 
-class Signatures:
+class SignatureCheck:
     def __init__(self, walk: Walk, key: str | None, checkpoints: Sequence[Checkpoint]) -> None:
         self._walk, self._checkpoints = walk, checkpoints
         self._trusted = {each.public_key for each in checkpoints} if key is None else {key}
