@@ -8,13 +8,11 @@ import httpx
 
 from routebook import addresses
 from routebook.addresses import shown
-from routebook.card_shapes import CardProblem, parse_card, read_card_file
+from routebook.card_shapes import CardProblem, parse_card
 from routebook.credentials import CredentialProblem, Credentials, read_up_to, refusal, tls_context
 from routebook.schemas import limits
 from routebook.schemas.agents import Access, Card
 from routebook.tls_failures import tls_trouble
-
-__all__ = ["CardFetcher", "CardProblem", "parse_card", "read_card_file"]
 
 _HEADERS = {
     "Accept": "application/json",

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 from cyclopts import Parameter
 from msgspec.structs import replace
 
-from routebook.cards import CardFetcher, CardProblem
+from routebook.card_shapes import CardProblem
+from routebook.cards import CardFetcher
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.schemas.agents import Agent, Card, default_uri

@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from routebook import addresses
-from routebook.cards import CardFetcher, CardProblem
+from routebook.card_shapes import CardProblem
+from routebook.cards import CardFetcher
 from routebook.schemas.agents import Agent
 from routebook.services.a2a.client import AgentClient
 from routebook.services.a2a.dialects import ways_to

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from routebook import addresses
-from routebook.cards import CardFetcher, CardProblem, parse_card, read_card_file
+from routebook.card_shapes import CardProblem, parse_card, read_card_file
+from routebook.cards import CardFetcher
 from routebook.schemas import limits
 from routebook.schemas.agents import Access, Card, Endpoint, Interface, Skill
 from routebook.services.a2a.dialects import ways_to

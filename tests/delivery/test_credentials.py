@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 from aiohttp import web
 
-from routebook.cards import CardProblem
+from routebook.card_shapes import CardProblem
 from routebook.schemas.agents import Access, Endpoint, OAuth
 from tests.delivery.certificates import Authority
 from tests.delivery.desk import endpoint_of
