@@ -50,13 +50,6 @@ def plain_file(story):
 
 
 @pytest.fixture
-async def bus(nats_url, namespace):
-    async with open_bus(NatsSettings(nats_url, namespace)) as bus:
-        await declare(bus, 1)
-        yield bus
-
-
-@pytest.fixture
 def desk(namespace, tmp_path):
     """A scribe with the story's agents, and no task yet."""
     open_desk(scribe := Scribe(Keys(tmp_path / "keys", namespace), namespace))

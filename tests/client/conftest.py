@@ -5,10 +5,8 @@ from contextlib import aclosing
 import pytest
 
 import routebook
-from routebook.log.connection import NatsSettings, open_bus
 from routebook.log.reader import scan
 from routebook.log.results import stamp, store_result
-from routebook.log.streams import declare
 from routebook.schemas.messages import Result
 from routebook.schemas.tasks import parse_task
 from tests.support.waiting import eventually
@@ -41,10 +39,8 @@ class Desk:
 
 
 @pytest.fixture
-async def desk(nats_url, namespace):
-    async with open_bus(NatsSettings(nats_url, namespace)) as bus:
-        await declare(bus, replicas=1)
-        yield Desk(bus)
+def desk(bus):
+    return Desk(bus)
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import pytest
 from playwright.async_api import async_playwright
 
 from tests.advisers.conftest import llm
-from tests.audit.conftest import bus, desk, story
+from tests.audit.conftest import desk, story
 from tests.gateway.calling import http_service
 
-__all__ = ["bus", "desk", "llm", "story"]
+__all__ = ["desk", "llm", "story"]
 
 _QUIET = (
     "--disable-gpu",

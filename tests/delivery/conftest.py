@@ -2,19 +2,15 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from routebook.log.connection import NatsSettings, open_bus
-from routebook.log.streams import declare
 from routebook.services.dispatcher import errand, following
 from tests.delivery.desk import Desk
 from tests.support.scripted_agent import ScriptedAgent
 
 
 @pytest.fixture
-async def desk(nats_url, namespace):
-    async with open_bus(NatsSettings(nats_url, namespace)) as bus:
-        await declare(bus, replicas=1)
-        async with Desk(bus).open() as opened:
-            yield opened
+async def desk(bus):
+    async with Desk(bus).open() as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -40,10 +40,11 @@ async def test_init_replaces_a_file_only_when_told_to(start_agent, folder):
 
 
 async def test_init_writes_nothing_unless_every_agent_answers(start_agent, folder):
-    done = await run("init", (await start_agent()).url, f"127.0.0.1:{free_port()}")
+    agent = await start_agent()
+    done = await run("init", agent.url, f"127.0.0.1:{free_port()}")
     assert (done.status, list(folder.iterdir())) == (1, [])
     assert "nothing is listening" in done.err
-    leaky = await run("init", "http://me:hunter2@127.0.0.1:1")
+    leaky = await run("init", agent.url.replace("//", "//me:hunter2@"))
     assert leaky.status == 2
     assert "hunter2" not in leaky.err
 

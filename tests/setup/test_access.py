@@ -149,9 +149,8 @@ async def test_a_reader_follows_results(url, service):
         aclosing(book.results(since=timedelta(minutes=5))) as results,
     ):
         await store_result(service, Result(task_id="followed", status="completed"))
-        async for result in results:
-            if result.task_id == "followed":
-                return
+        followed = await anext(each async for each in results if each.task_id == "followed")
+    assert followed.status == "completed"
 
 
 async def test_a_reader_uses_a_durable_that_an_operator_made(url, service):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from routebook.log.connection import NatsSettings, open_bus
+from routebook.log.streams import declare
 from routebook.services.local_server import local_server
 
 
@@ -57,3 +59,11 @@ def nats_url(tmp_path_factory):
 @pytest.fixture
 def namespace():
     return fresh_namespace()
+
+
+@pytest.fixture
+async def bus(nats_url, namespace):
+    """A connection to the test's namespace, which has its streams and no service."""
+    async with open_bus(NatsSettings(nats_url, namespace)) as bus:
+        await declare(bus, 1)
+        yield bus
