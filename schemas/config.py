@@ -163,7 +163,8 @@ def _digest(config: Apply) -> str:
                     agent["card"] = hashlib.sha256(card.read(16 * CARD_BYTES)).hexdigest()
             except OSError as error:
                 raise InvalidConfig(
-                    f"{key_at('agents', name, 'card')} is {json.dumps(card_file)}: {error.strerror}; "
+                    f"{key_at('agents', name, 'card')} is {json.dumps(card_file)}: "
+                    f"{error.strerror}; "
                     "name a card's file, or leave the key out to fetch the card from the agent"
                 ) from None
     return hashlib.sha256(msgspec.json.encode(meaning, order="sorted")).hexdigest()
