@@ -99,7 +99,7 @@ class Feeds:
                 data = await anext(messages)
                 try:
                     item = await decode(data)
-                except ValueError:
+                except (ValueError, RecursionError):
                     logger.warning("skipped a message in %s that Routebook did not write", stream)
                     item = None
                 if item is not None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import datetime
 from typing import Annotated
 
@@ -13,7 +13,7 @@ from routebook.cli.answers import AnswerPrinter
 from routebook.cli.options import NATS, Json, Nats, Since
 from routebook.cli.printing import one_line, print_json, progress_bar, say, warn
 from routebook.feeds import sequence_before
-from routebook.log.bus import Bus
+from routebook.log.bus import Bus, Stored
 from routebook.log.connection import open_bus
 from routebook.log.reader import scan
 from routebook.log.results import decode_result, find_result
@@ -109,8 +109,7 @@ async def _retry_all(
     with progress_bar("Reading Results", await bus.last_sequence(stream) - after) as advance:
         async with aclosing(scan(bus, stream, after)) as pages:
             async for page in pages:
-                results = [decode_result(message.data) for message in page]
-                wanted = [result for result in results if result.status in statuses]
+                wanted = [result for result in _results_in(page) if result.status in statuses]
                 # Loaded together, and published in order, as the turns of a conversation need.
                 loaded = zip(wanted, await asyncio.gather(*map(load, wanted)), strict=True)
                 copies = {result.task_id: copy for result, copy in loaded if copy}
@@ -121,6 +120,14 @@ async def _retry_all(
                 advance(len(page))
     warn(f"{sent:,} sent again" + (f", {skipped:,} skipped." if skipped else "."))
     return 1 if skipped else 0
+
+
+def _results_in(page: list[Stored]) -> list[Result]:
+    results = []
+    for message in page:
+        with suppress(ValueError, RecursionError):  # whoever may write Results can write junk
+            results.append(decode_result(message.data))
+    return results
 
 
 async def feedback(

@@ -118,6 +118,20 @@ async def test_retrying_by_status_twice_runs_each_task_once_more(office):
     assert office.billing.texts == [REFUND]
 
 
+JUNK = {"not JSON": b"\xff", "no Result": b"{}", "too deep": b'{"metadata":' + b"[" * 100_000}
+
+
+@pytest.mark.parametrize("kind", JUNK)
+async def test_junk_among_the_results_stops_neither_a_retry_nor_a_watch(office, bus, kind):
+    await bus.publish(bus.names.results("junk"), JUNK[kind])
+    office.network.script = fail
+    await office.book.ask(DNS, id="one")
+    watched = await run("watch", "results", "--count", 1, "--json")
+    assert [row["task_id"] for row in watched.rows] == ["one"]
+    retried = await run("retry", "--status", "failed", "--since", "1h", "--json")
+    assert (retried.status, [row["retry_of"] for row in retried.rows]) == (0, ["one"])
+
+
 async def test_feedback_reruns_once_at_the_right_agent(office):
     await office.book.ask(DNS, id="t")
     words = ("feedback", "t", "--agent", "billing", "--rerun", "--teach", "--json")
