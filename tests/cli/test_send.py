@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from routebook.cli.answers import Answer
+from routebook.cli.answers import AnswerPrinter
 from routebook.schemas.messages import Progress, Result
 from tests.cli.running import run
 from tests.support.office import DNS, REFUND
@@ -78,7 +78,7 @@ def test_a_terminal_gets_a_streamed_answer_once_unless_some_was_missed(
     capsys, monkeypatch, chunks, shown
 ):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    answer = Answer(json=False)
+    answer = AnswerPrinter(json=False)
     for text in chunks:
         answer.show(Progress("t", "a", "chunk", text=text))
     answer.finish(Result(task_id="t", status="completed", text="Hello"))
