@@ -256,13 +256,14 @@ class Bus:
 
 async def persist(attempt: Callable[[], Awaitable[T]]) -> T:
     """Repeats a step that is safe to repeat, until NATS is back or has room."""
-    pause_s = 0.02
+    pause_s, told = 0.02, set()
     while True:
         try:
             return await attempt()
         except (Unreachable, NoRoom) as error:
-            if 0.5 < pause_s < 1:
-                cause = "JetStream does not answer" if isinstance(error, NoResponders) else error
+            cause = "JetStream does not answer" if isinstance(error, NoResponders) else str(error)
+            if pause_s > 0.5 and cause not in told:
+                told.add(cause)
                 logger.warning("waiting for NATS: %s", cause)
             await asyncio.sleep(pause_s)
             pause_s = min(1.0, pause_s * 2)

@@ -34,18 +34,28 @@ async def copies(rig):
     return {info["config"]["num_replicas"] for info in infos}
 
 
-@pytest.mark.parametrize("up_at_first", [1, 2])
-async def test_a_coordinator_waits_for_its_cluster_to_form(site, open_rig, caplog, up_at_first):
-    await asyncio.gather(*(server.start() for server in site.servers[:up_at_first]))
-    rig = await open_rig(site.settings.url)
+async def assert_waits_for(absent, rig, caplog, warning):
     starting = asyncio.create_task(rig.coordinator("[storage]\nreplicas = 3"))
-    awaited = "waiting for NATS" if up_at_first == 1 else "too few NATS servers"
-    await eventually(lambda: starting.done() or awaited in caplog.text, 120)
-    await asyncio.gather(*(server.start() for server in site.servers[up_at_first:]))
+    await eventually(lambda: starting.done() or warning in caplog.text, 120)
+    await asyncio.gather(*(server.start() for server in absent))
     await starting
     await rig.dispatcher()
     assert (await rig.book.ask(REFUND)).status == "completed"
     assert await copies(rig) == {3}
+
+
+async def test_a_coordinator_waits_for_its_cluster_to_form(site, open_rig, caplog):
+    await site.servers[0].start()
+    rig = await open_rig(site.settings.url)
+    await assert_waits_for(site.servers[1:], rig, caplog, "waiting for NATS")
+
+
+async def test_a_coordinator_waits_for_a_server_for_each_replica(site, open_rig, caplog):
+    await asyncio.gather(*(server.start() for server in site.servers))
+    rig = await open_rig(site.settings.url)
+    await persist(lambda: rig.bus.api("INFO"))
+    await site.servers[2].stop()
+    await assert_waits_for(site.servers[2:], rig, caplog, "too few NATS servers")
 
 
 async def test_replicas_added_by_apply_outlive_the_first_server(site, open_rig):
