@@ -13,6 +13,7 @@ from itertools import islice
 from nats.aio.msg import Msg
 
 from routebook.log.bus import Bus, Denied, NoStream
+from routebook.log.results import find_result_message
 from routebook.publishing import never_run
 from routebook.schemas.errors import Refused, RoutebookError, Unreachable
 
@@ -67,8 +68,7 @@ class Waiters:
         await asyncio.wait([self._backstop])
 
     async def _fetch(self, key: str) -> None:
-        names = self._bus.names
-        if stored := await self._bus.get(names.result_stream, names.results(key)):
+        if stored := await find_result_message(self._bus, key):
             self._settle(key, stored.data)
 
     async def _subscribe(self, key: str) -> None:

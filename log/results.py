@@ -111,9 +111,18 @@ async def whole_result(bus: Bus, data: bytes) -> Result:
     return replace(decode_result(body), body_ref=result.body_ref)
 
 
+async def find_result_message(bus: Bus, key: str) -> Stored | None:
+    """Passes over junk. A Result is stored only on an empty subject, so it is the first there."""
+    stream, subject = bus.names.result_stream, bus.names.results(key)
+    last = await bus.get(stream, subject)
+    if not last or ending_in(bus.names, last):
+        return last
+    first = await bus.get(stream, 1, next_on=subject)
+    return first if first and ending_in(bus.names, first) else None
+
+
 async def find_result(bus: Bus, task_id: str, *, whole: bool = True) -> Result | None:
-    stored = await bus.get(bus.names.result_stream, bus.names.results(key_of(task_id)))
-    if not stored:
+    if not (stored := await find_result_message(bus, key_of(task_id))):
         return None
     return await whole_result(bus, stored.data) if whole else decode_result(stored.data)
 

@@ -9,7 +9,7 @@ import pytest
 
 from routebook.log.bus import NoRoom
 from routebook.log.snapshots import read_catalogue
-from routebook.schemas.errors import RoutebookError
+from routebook.schemas.errors import Refused, RoutebookError, TimedOut
 from routebook.schemas.limits import KIB, MIB
 from routebook.services.local_server import local_server
 from tests.coordinator.conftest import REFUND
@@ -119,6 +119,23 @@ async def test_junk_in_the_place_of_a_result_holds_up_no_task(running, junk):
     assert "mine" in erased.task_ids
     [left] = await running.messages(running.names.result_stream, running.names.results("mine"))
     assert msgspec.json.decode(left.data)["status"] == "erased"
+
+
+@pytest.mark.parametrize("junk", [b"\xff", b"{}", b'{"task_id":"other","status":"failed"}'])
+async def test_junk_is_not_taken_for_the_result_of_an_open_task(running, junk):
+    book = running.book
+    await book.pause((await book.agents())[0].name)
+    await running.bus.publish(running.names.results("mine"), junk)
+    await book.publish(REFUND, id="mine")
+    for timeout in (0, 0.05):
+        with pytest.raises(TimedOut):
+            await book.result("mine", timeout=timeout)
+    with pytest.raises(Refused, match="still open"):
+        await running.unless_it_dies(book.erase("mine"))
+    await book.resume((await book.agents())[0].name)
+    assert (await running.unless_it_dies(book.result("mine"))).status == "completed"
+    await running.bus.publish(running.names.results("mine"), junk)
+    assert (await book.result("mine", timeout=0)).status == "completed"
 
 
 async def test_odd_ids_and_deadlines_go_all_the_way(running):

@@ -84,9 +84,12 @@ async def test_a_request_that_is_no_request_is_answered(running):
     await running.still_works()
 
 
-async def test_a_fault_in_a_verb_fails_only_that_request(running):
+async def test_a_fault_in_a_verb_fails_only_that_request(running, monkeypatch):
+    async def faulty(*_, **__):
+        raise ZeroDivisionError
+
     await running.book.ask(REFUND, id="done")
-    await running.bus.publish(running.names.results("done"), b"not a Result")
+    monkeypatch.setattr("routebook.services.coordinator.control.find_result", faulty)
     with pytest.raises(Refused, match="internal error"):
         await ask(running, "feedback", {"task_id": "done", "agent": "billing"})
     await running.still_works()
