@@ -59,12 +59,17 @@ def start_coordinator(url, keys):
     return process
 
 
+def write_log_once(url, keys, decisions):
+    """In a child, since the processes measured would inherit this one's peak memory."""
+    if not keys.exists():
+        writing = [sys.executable, "-m", "bench.audit_log", url, keys, str(decisions)]
+        subprocess.run(writing, check=True)
+
+
 def run(folder, decisions):
-    keys, file, is_new = folder / "keys", folder / "audit.jsonl", not (folder / "keys").exists()
+    keys, file = folder / "keys", folder / "audit.jsonl"
     with local_server(folder, sync=False) as server:
-        if is_new:  # in a child, since the processes measured would inherit this one's peak memory
-            writing = [sys.executable, "-m", "bench.audit_log", server.url, keys, str(decisions)]
-            subprocess.run(writing, check=True)
+        write_log_once(server.url, keys, decisions)
         live, saved = ["--nats", server.url], ["--from", file]
         print(f"| {decisions:,} decisions | CPU s | Wall s | Decisions a CPU second | Peak MB |")
         print("|---|---|---|---|---|")
@@ -95,10 +100,14 @@ def run(folder, decisions):
     print(f"\nThe audit file has {file.stat().st_size / decisions:,.0f} bytes for each decision.")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+def main(run, doc):
+    parser = argparse.ArgumentParser(description=doc.partition("\n")[0])
     parser.add_argument("--decisions", type=int, default=100_000)
     parser.add_argument("--keep", type=Path, help="keep the log in this folder, for another run")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         run((options.keep or Path(scratch)).absolute(), options.decisions)
+
+
+if __name__ == "__main__":
+    main(run, __doc__)

@@ -6,19 +6,15 @@ The log is that of `bench.audit`, and the two can share a kept folder. The conso
 process with a coordinator and a dispatcher, as `routebook up --http` runs it.
 """
 
-import argparse
 import re
 import signal
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import httpx
 
-from bench.audit import ROUTEBOOK, measure, task_id
+from bench.audit import ROUTEBOOK, main, measure, task_id, write_log_once
 from routebook.services.local_server import local_server
 
 REPEATS = 7
@@ -83,9 +79,7 @@ def pages(client, decisions):
 def run(folder, decisions):
     keys = folder / "keys"
     with local_server(folder, sync=False) as server:
-        if not keys.exists():
-            writing = [sys.executable, "-m", "bench.audit_log", server.url, keys, str(decisions)]
-            subprocess.run(writing, check=True)
+        write_log_once(server.url, keys, decisions)
         live = ["--nats", server.url]
         words = [*ROUTEBOOK, "up", *live, "--keys", keys, "--http", "127.0.0.1:0"]
         with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, cwd=folder) as up:
@@ -106,9 +100,4 @@ def run(folder, decisions):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--decisions", type=int, default=100_000)
-    parser.add_argument("--keep", type=Path, help="keep the log in this folder, for another run")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        run((options.keep or Path(scratch)).absolute(), options.decisions)
+    main(run, __doc__)
