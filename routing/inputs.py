@@ -1,5 +1,7 @@
 """What the machine is told. A Heartbeat and an Apply are inputs as they come."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from routebook.schemas.choices import Advice, Match, Request, Verdict
@@ -37,10 +39,11 @@ class Observation(Struct, frozen=True, gc=False):
     revision: int  # under which it was made
 
 
-class ContentLost(Struct, frozen=True):
-    """A Want cannot be answered, because someone removed the task from its stream."""
+class Unanswerable(Struct, frozen=True):
+    """A Want cannot be answered."""
 
     task: str
+    code: Literal["content_lost", "matcher_failed"]
 
 
 class Cancellation(Struct, frozen=True):
@@ -63,7 +66,7 @@ Input = (
     Arrival
     | Outcome
     | Observation
-    | ContentLost
+    | Unanswerable
     | Cancellation
     | Bounce
     | Tick

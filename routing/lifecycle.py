@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 from msgspec.structs import replace
 
 from routebook.routing.decide import Want, decide
-from routebook.routing.queues import AgentQueue, InFlight, Line, Shift
+from routebook.routing.queues import FairQueue, InFlight, Line, Shift
 from routebook.routing.state import OpenTask, State
 from routebook.routing.terms import terms_of
 from routebook.schemas.choices import Advice, Choice, Match, Observations, Verdict
@@ -23,7 +23,7 @@ class Lifecycle:
     def __init__(self, state: State, emit: Callable[[Event], None], now: int) -> None:
         self._state, self._emit, self.now = state, emit, now
         self.wants: list[tuple[str, Want]] = []
-        self.queues: defaultdict[str, AgentQueue] = defaultdict(AgentQueue)
+        self.queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
         self.in_flight = InFlight()
         self.shifts = {name: Shift(capacity, now) for name, capacity in state.dispatchers.items()}
         self.awaiting_cards: dict[str, None] = {}

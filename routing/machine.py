@@ -9,11 +9,11 @@ from routebook.routing.inputs import (
     Arrival,
     Bounce,
     Cancellation,
-    ContentLost,
     Input,
     Observation,
     Outcome,
     Tick,
+    Unanswerable,
 )
 from routebook.routing.lifecycle import Lifecycle
 from routebook.routing.queues import Line, Shift
@@ -42,7 +42,7 @@ class Machine:
             Arrival: self._on_arrival,
             Outcome: self._on_outcome,
             Observation: self._on_observation,
-            ContentLost: self._on_content_lost,
+            Unanswerable: self._on_unanswerable,
             Cancellation: self._on_cancellation,
             Heartbeat: self._on_heartbeat,
             Bounce: self._on_bounce,
@@ -112,10 +112,10 @@ class Machine:
     def _on_observation(self, observation: Observation) -> None:
         self.lifecycle.observe(observation.task, observation.answer, observation.revision)
 
-    def _on_content_lost(self, lost: ContentLost) -> None:
-        task = self.state.tasks.get(lost.task)
+    def _on_unanswerable(self, want: Unanswerable) -> None:
+        task = self.state.tasks.get(want.task)
         if task and not task.closed and task.agent is None:
-            self.lifecycle.close(lost.task, "undeliverable", "content_lost")
+            self.lifecycle.close(want.task, "undeliverable", want.code)
 
     def _on_cancellation(self, cancellation: Cancellation) -> None:
         task = self.state.tasks.get(cancellation.task)

@@ -10,7 +10,7 @@ _SILENCE_MS = HEARTBEAT_MS * 5 // 2
 Line = OrderedDict[str, None]  # an ordered set, quick at both ends
 
 
-class AgentQueue:
+class FairQueue:
     """Tasks that wait for one agent, or the matcher. Routes take turns, so none is starved."""
 
     def __init__(self) -> None:

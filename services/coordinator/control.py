@@ -14,7 +14,6 @@ from routebook.log.bus import persist
 from routebook.log.control import Parts, Repeats, respond
 from routebook.log.keys import Keys
 from routebook.log.results import find_result
-from routebook.log.streams import set_replicas
 from routebook.routing.inputs import Cancellation
 from routebook.routing.revisions import describe, plan
 from routebook.schemas import control, limits
@@ -107,7 +106,7 @@ class Control:
             apply = replace(apply, agents=await self._health.with_cards(apply.agents))
             _check_sizes(apply)
             if settings.storage.replicas != state.registry.settings.storage.replicas:
-                await set_replicas(self._bus, settings.storage.replicas)
+                await self._gate.set_replicas(settings.storage.replicas)
             before = state.registry
             changes = describe(before, *plan(before, apply))
             self._ledger.submit(apply)

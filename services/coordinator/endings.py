@@ -27,6 +27,7 @@ _MESSAGES = {
     "conversation_full": f"{OPEN_TURNS:,} earlier turns of its conversation are still open",
     "agent_removed": "{agent} may have started the task, and was then removed",
     "not_permitted": "{agent} may have started the task, and is no longer permitted to run it",
+    "matcher_failed": "the matcher failed on this task; the coordinator's log names the error",
     "content_lost": "the task's message is no longer in its stream",
 }
 

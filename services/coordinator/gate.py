@@ -6,8 +6,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from routebook.log import streams
 from routebook.log.bus import persist
-from routebook.log.streams import set_accepting, stored_bytes
 from routebook.schemas.limits import KIB, MIB
 from routebook.services.coordinator.ledger import Ledger
 
@@ -43,7 +43,7 @@ class Gate:
             room_bytes = await self._room_bytes()
             self._unchecked_bytes = room_bytes // 4 if room_bytes > 0 else 64 * MIB
             # Each time: a leader that had been deposed may have set it since.
-            await set_accepting(self._bus, room_bytes > 0)
+            await streams.set_accepting(self._bus, room_bytes > 0)
             if self.accepting != (room_bytes > 0):
                 if room_bytes <= 0:
                     logger.warning("storage is nearly full: new tasks are refused")
@@ -51,11 +51,16 @@ class Gate:
                     logger.info("there is room again: new tasks are accepted")
                 self.accepting = room_bytes > 0
 
+    async def set_replicas(self, replicas: int) -> None:
+        """Here, because `check` rewrites the same stream's configuration."""
+        async with self._checking:
+            await streams.set_replicas(self._bus, replicas)
+
     async def _room_bytes(self) -> int:
         """The least room under any limit, less a tenth of it and what open tasks will need."""
         bus, rooms = self._bus, [1 << 40]
         if limit := self._state.registry.settings.storage.max_bytes:
-            rooms.append(limit * 9 // 10 - await stored_bytes(bus))
+            rooms.append(limit * 9 // 10 - await streams.stored_bytes(bus))
         account = await bus.api("INFO")
         for usage in (account, *account.get("tiers", {}).values()):
             if (limit := usage["limits"]["max_storage"]) > 0:

@@ -1,6 +1,7 @@
 """Keeps the matcher that suits the state, and keeps its slow work off the event loop."""
 
 import asyncio
+import logging
 import math
 import os
 from collections import defaultdict
@@ -23,6 +24,8 @@ T = TypeVar("T")
 _THREADS = min(4, os.cpu_count() or 1)  # past this, the work between the model's calls is the limit
 _QUICK_CHARS = 8_000  # words alone read so much in a few milliseconds
 
+logger = logging.getLogger("routebook")
+
 
 class Matchers:
     """Outlives a change of role, so that a standby takes over with its matcher built."""
@@ -32,14 +35,14 @@ class Matchers:
         self._threads = ThreadPoolExecutor(_THREADS, "matcher")
         self._building = asyncio.Lock()
         self._model: tuple[str, SentenceModel | None] = "none", None
-        self._matcher = Matcher([], None)
+        self._matcher: Matcher | None = Matcher([], None)  # None: it could not be built
         self._registry = Registry()
         self._taught: dict[str, tuple[str, int]] = {}
         self._lessons: dict[int, str] = {}
 
     @property
     def name(self) -> str:
-        return self._matcher.name
+        return self._matcher.name if self._matcher else "failed"
 
     async def prepare(self, state: State) -> None:
         async with self._building:
@@ -52,8 +55,26 @@ class Matchers:
 
     async def match(
         self, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
+    ) -> Sequence[Match | None]:
+        """None for a text that the matcher fails on, which would else kill each leader in turn."""
+        if self._matcher is None:
+            return [None] * len(texts)
+        try:
+            return await self._match_all(self._matcher, texts, allowed)
+        except Exception as error:
+            if len(texts) == 1:
+                logger.error("the matcher failed on a task with %s", type(error).__name__)
+                return [None]
+        singly = [await self.match([t], [a]) for t, a in zip(texts, allowed, strict=True)]
+        return [match for (match,) in singly]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _match_all(
+        self, matcher: Matcher, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
     ) -> list[Match]:
-        match_many, has_model = self._matcher.match_many, self._model[1] is not None
+        match_many, has_model = matcher.match_many, self._model[1] is not None
         if not texts or (not has_model and sum(map(len, texts)) <= _QUICK_CHARS):
             return match_many(texts, allowed)
         # Only the model lets go of the interpreter's lock, so only it gains from more threads.
@@ -61,9 +82,6 @@ class Matchers:
         shares = (slice(start, start + size) for start in range(0, len(texts), size))
         jobs = (self._in_thread(partial(match_many, texts[one], allowed[one])) for one in shares)
         return [match for matches in await asyncio.gather(*jobs) for match in matches]
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _build(self, registry: Registry, taught: dict[str, tuple[str, int]]) -> None:
         lessons, by_agent = {}, defaultdict(list)
@@ -82,7 +100,11 @@ class Matchers:
                 self._model = setting, None
                 self._notify(f"{error}; routing on words alone")
         agents, model = list(registry.agents.values()), self._model[1]
-        self._matcher = await self._in_thread(lambda: Matcher(agents, model, by_agent))
+        try:
+            self._matcher = await self._in_thread(lambda: Matcher(agents, model, by_agent))
+        except Exception as error:  # staying up lets a revision or an erasure remove the cause
+            self._matcher = None
+            logger.error("learning the cards failed with %s", type(error).__name__)
         self._taught, self._lessons = taught, lessons
 
     async def _in_thread(self, work: Callable[[], T]) -> T:

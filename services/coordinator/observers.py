@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from routebook.log.keys import Keys
 from routebook.routing.decide import Want, WantMatch
-from routebook.routing.inputs import ContentLost, Observation
-from routebook.routing.queues import AgentQueue
+from routebook.routing.inputs import Observation, Unanswerable
+from routebook.routing.queues import FairQueue
 from routebook.routing.terms import terms_of
 from routebook.schemas.errors import Unreachable
 from routebook.schemas.messages import Task
@@ -36,7 +36,7 @@ class Observers:
         self._ledger, self._state = ledger, ledger.state
         self._contents, self._matchers = contents, matchers
         self._consultations = Consultations(ledger, keys, self._task, judge, group)
-        self._unmatched = AgentQueue()
+        self._unmatched = FairQueue()
         self._has_work = asyncio.Event()
         self._has_room = asyncio.Event()
         self._hurry_to = 0  # a sequence in the task stream
@@ -94,7 +94,10 @@ class Observers:
                 texts.append(text_of(task))
                 allowed.append(terms.pool.allowed if terms else None)
         for task_id, match in zip(found, await self._matchers.match(texts, allowed), strict=True):
-            self._ledger.submit(Observation(task_id, match, registry.revision))
+            if match is None:
+                self._ledger.submit(Unanswerable(task_id, "matcher_failed"))
+            else:
+                self._ledger.submit(Observation(task_id, match, registry.revision))
 
     async def _task(self, task_id: str) -> Task | None:
         open_task = self._state.tasks.get(task_id)
@@ -102,5 +105,5 @@ class Observers:
             return None
         task = await self._contents.task(open_task.sequence)
         if task is None:
-            self._ledger.submit(ContentLost(task_id))
+            self._ledger.submit(Unanswerable(task_id, "content_lost"))
         return task

@@ -38,6 +38,8 @@ async def preview(state: State, keys: Keys, matchers: Matchers, asked: Preview) 
             case WantMatch(allowed=allowed):
                 await matchers.prepare(state)
                 [match] = await matchers.match([text_of(task)], [allowed])
+                if match is None:
+                    raise Refused("the matcher failed on this text")
                 if state.registry is not registry:
                     raise Refused("the configuration changed meanwhile; try again")
                 observed = replace(observed, match=match)
