@@ -32,7 +32,8 @@ def verdict(value, target, goal=None):
 def task_rows(contestants):
     def rows(label, has_model, runs, key, unit, target, goal):
         field = [one for one in contestants if one.has_model == has_model]
-        peer = next(one for one in field if one.is_peer)
+        peers = (one for one in field if one.is_peer)
+        peer = max(peers, key=lambda one: tasks.middle(one.busy, "per_s"))
         theirs = tasks.middle(getattr(peer, runs), key)
         for one in (one for one in field if not one.is_peer):
             ours = tasks.middle(getattr(one, runs), key)
@@ -109,7 +110,9 @@ def beside_peers(options):
 def write_page(tables):
     page = PAGE.read_text("utf-8")
     for name, text in tables.items():
-        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page)
+        before, _, after = re.split(
+            rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page, maxsplit=1
+        )
         page = f"{before}\n{text}\n\n{after}"
     PAGE.write_text(page, "utf-8")
 
@@ -123,7 +126,7 @@ def main():
     parser.add_argument("--server", action="append", help="a nats-server to race; repeat it")
     parser.add_argument("--set", type=Path, help="race on one of bench.routing's labelled sets")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=4, help="of load in each round")
+    parser.add_argument("--seconds", type=float, default=3, help="of load in each round")
     parser.add_argument("--write", action="store_true", help=f"put the tables into {PAGE}")
     options = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each start would compile afresh

@@ -167,7 +167,7 @@ async def tables():
                 sizes = {size: await of_size(size, up, book, texts) for size in TASK_BYTES}
                 for count, talks in ((1000, 1), (1000, 1000), (10_000, 100), (10_000, 10_000)):
                     figures = await all_at_once(up, book, texts, count, talks)
-                    shapes.append([f"{count:,} turns in {talks:,} conversations", *figures])
+                    shapes.append([f"{count:,} turns, conversations: {talks:,}", *figures])
         with routebook_up(cards, f"{agent_url}/after/10", "none", concurrency=10_000) as up:
             async with routebook.connect(up.url) as book:
                 for count in (1000, 10_000):

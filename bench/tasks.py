@@ -4,7 +4,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -78,19 +78,26 @@ def start_all(stack, cards, texts, servers):
     ]
 
 
-def race(cards, texts, servers, rounds, seconds):
+@contextmanager
+def warmed_up(cards, texts, servers, seconds):
     with ExitStack() as stack:
         contestants = start_all(stack, cards, texts, servers)
-        for one in contestants:  # none is timed while another is still starting
-            one.run(seconds / 4, IN_FLIGHT[1])
-        for one in contestants:
+        for one in contestants:  # so that none is timed while another is still starting
+            one.run(seconds, IN_FLIGHT[1])
+        yield contestants
+
+
+def race(cards, texts, servers, rounds, seconds):
+    """All start afresh in each round: DBOS loses a third of its rate as a run goes on."""
+    with warmed_up(cards, texts, servers, seconds / 6) as scores:
+        for one in scores:
             one.in_flight = max(IN_FLIGHT, key=lambda n: one.run(seconds / 4, n)["per_s"])
-        for _ in range(rounds):
-            for one in contestants:
-                one.busy.append(one.run(seconds, one.in_flight))
-            for one in contestants:
-                one.lone.append(one.run(seconds / 4, 1))
-    return contestants
+    for _ in range(rounds):
+        with warmed_up(cards, texts, servers, seconds / 6) as contestants:
+            for one, score in zip(contestants, scores, strict=True):
+                score.lone.append(one.run(seconds / 4, 1))
+                score.busy.append(one.run(seconds, score.in_flight))
+    return scores
 
 
 def middle(runs, key):
