@@ -1,6 +1,7 @@
-"""Runs of messages. The atomic cases need nats-server 2.15 or later on PATH."""
+"""Runs of messages. The atomic cases need nats-server 2.15, which `scripts/test` fetches."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 
@@ -11,14 +12,17 @@ from routebook.services.local_server import find_program, local_server, version_
 from tests.coordinator.conftest import REFUND
 from tests.support.waiting import eventually
 
+NEWEST = Path(__file__).parents[2] / ".tools/nats-newest/usr/sbin/nats-server"
+PROGRAM = str(NEWEST) if NEWEST.exists() else find_program()
+
 needs_batches = pytest.mark.skipif(
-    version_of(find_program()) < ONE_FLUSH_SINCE, reason="this nats-server flushes each message"
+    version_of(PROGRAM) < ONE_FLUSH_SINCE, reason="this nats-server flushes each message"
 )
 
 
 @pytest.fixture
 def server(tmp_path):
-    with local_server(tmp_path / "data", sync=False) as running:
+    with local_server(tmp_path / "data", sync=False, program=PROGRAM) as running:
         yield running
 
 
