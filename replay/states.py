@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 
 from routebook.log.batches import Chain, decode_batch, hash_of
-from routebook.log.bus import Bus, NoStream
+from routebook.log.bus import Bus, NoStream, Stored
 from routebook.log.reader import scan
 from routebook.log.snapshots import Snapshot, read_catalogue, read_ids, read_object
 from routebook.routing.fold import fold
@@ -45,12 +45,16 @@ async def nearest_state(
     return State(), Chain()
 
 
+def fold_page(state: State, chain: Chain, page: list[Stored]) -> None:
+    for stored in page:
+        for event in chain.read(stored.data).events:
+            fold(state, event)
+
+
 async def catch_up(bus: Bus, state: State, chain: Chain) -> None:
     async with aclosing(scan(bus, bus.names.log_stream, chain.position)) as pages:
         async for page in pages:
-            for stored in page:
-                for event in chain.read(stored.data).events:
-                    fold(state, event)
+            fold_page(state, chain, page)
 
 
 async def registry_at(bus: Bus, revision: int, position: int) -> Registry:

@@ -71,22 +71,23 @@ class Endings:
                 problem = Problem(code, _why_unroutable(self._state.registry, route, content))
             elif status != "invalid":
                 problem = Problem(code, _MESSAGES[code].format(agent=agent))
+            elif problem is None:  # a sound task is invalid only by its route
+                known = ", ".join(sorted(self._state.registry.routes)[:20])
+                problem = Problem("unknown_route", f'there is no route "{route}"; use {known}')
             result = Result(task_id=task_id, status=status, agent=agent, error=problem)
         result.attempts, result.body_ref = task.attempt, None
         return stamp(result, content, route, task.sequence, task.received_at)
 
-    async def _read(self, task: OpenTask) -> tuple[str, Task | None, Problem]:
-        """The task's route and content, and what is wrong with them if it was found invalid."""
+    async def _read(self, task: OpenTask) -> tuple[str, Task | None, Problem | None]:
+        """The task's route, and its content or why that cannot be read."""
         message = await self._contents.message(task.sequence)
         if message is None:
             return task.request.route, None, Problem("content_lost", _MESSAGES["content_lost"])
         route = self._bus.names.route_of(message.subject)
         try:
-            content = parse_task(message.data)
+            return route, parse_task(message.data), None
         except InvalidTask as error:
             return route, None, Problem("invalid_task", str(error))
-        known = ", ".join(sorted(self._state.registry.routes)[:20])
-        return route, content, Problem("unknown_route", f'there is no route "{route}"; use {known}')
 
 
 def _why_unroutable(registry: Registry, route_name: str, task: Task) -> str:

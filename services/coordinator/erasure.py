@@ -65,7 +65,7 @@ class Eraser:
         result = await find_result(self._bus, task_id, whole=False)
         start = await self._position_before(result.task_sequence if result else 0)
         found = await self._trace(start, task_id=task_id)
-        await self._erase(task_id, found.get(task_id, _Traces()), "request")
+        await self._erase(task_id, found.get(task_id, _Traces()))
         return [task_id]
 
     async def erase_conversation(self, name: str) -> list[str]:
@@ -74,7 +74,7 @@ class Eraser:
             raise NotFound("no task belongs to that conversation")
         for task_id in found:
             await self._refuse_if_open(task_id)
-        await asyncio.gather(*(self._erase(*entry, "request") for entry in found.items()))
+        await asyncio.gather(*(self._erase(*entry) for entry in found.items()))
         return list(found)
 
     async def run(self) -> None:
@@ -114,10 +114,8 @@ class Eraser:
                 await self._wiped.wait_for(lambda: len(self._state.erasing) < _AT_ONCE)
             await self._log(task_id, traces, "retention")
 
-    async def _erase(
-        self, task_id: str, traces: _Traces, reason: Literal["request", "retention"]
-    ) -> None:
-        await self._log(task_id, traces, reason)
+    async def _erase(self, task_id: str, traces: _Traces) -> None:
+        await self._log(task_id, traces, "request")
         await self._await_wiped(task_id)
 
     async def _log(

@@ -70,7 +70,7 @@ class DecisionPublisher:
     async def _catch_up(self) -> None:
         try:
             if self._published is None:
-                stream = await self._bus.api(f"STREAM.INFO.{self._bus.names.decision_stream}")
+                stream = await self._bus.info(self._bus.names.decision_stream)
                 self._published = stream["state"]["last_seq"]
                 self._takes_batches = stream["config"].get("allow_atomic", False)
             while (done := self._published) is not None:

@@ -15,8 +15,7 @@ from routebook.log.keys import Keys
 from routebook.log.reader import follow
 from routebook.log.streams import declare
 from routebook.log.writer import Deposed
-from routebook.replay.states import catch_up, nearest_state
-from routebook.routing.fold import fold
+from routebook.replay.states import catch_up, fold_page, nearest_state
 from routebook.routing.state import State
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.errors import Unreachable
@@ -139,9 +138,7 @@ class Coordinator:
     async def _follow(self, state: State, chain: Chain) -> None:
         async with aclosing(follow(self._bus, self._bus.names.log_stream, chain.position)) as pages:
             async for page in pages:
-                for stored in page:
-                    for event in chain.read(stored.data).events:
-                        fold(state, event)
+                fold_page(state, chain, page)
                 self._check_keys(state)
 
     async def _get_ready(self, state: State) -> None:

@@ -27,7 +27,7 @@ async def system_status(
         open_tasks=len(state.tasks),
         decisions=state.decisions,
         finished=dict(state.finished),
-        agents=[agent_status(ledger, health, name) for name in sorted(state.registry.agents)],
+        agents=[agent_status(ledger, health, name) for name in state.registry.sorted_names],
         stored_bytes=size_bytes,
         accepting=accepting,
     )
