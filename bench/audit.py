@@ -22,7 +22,7 @@ from routebook.services.local_server import local_server
 
 DECODE_ONLY = """
 import sys
-from routebook.log.batches import decode_batch
+from routebook.store.batches import decode_batch
 with open(sys.argv[1], "rb") as file:
     for line in file:
         if line.startswith(b'{"position"'):

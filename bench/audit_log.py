@@ -12,17 +12,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from bench.audit import task_id
-from routebook.log.connection import NatsSettings, open_bus
-from routebook.log.keys import Keys
-from routebook.log.streams import declare
+from routebook.broker.connection import NatsSettings, open_bus
+from routebook.broker.streams import declare
 from routebook.matching.matcher import Matcher
 from routebook.schemas.agents import Skill
 from routebook.schemas.control import Apply
 from routebook.schemas.dispatch import Heartbeat
 from routebook.schemas.rules import Matching
 from routebook.services.coordinator.snapshots import EVERY_EVENTS
-from tests.audit.scribe import Scribe
-from tests.audit.story import agent
+from routebook.store.keys import Keys
+from tests.replay.scribe import Scribe
+from tests.replay.story import agent
 
 TOPICS = "invoices parcels passwords routers printers payroll contracts laptops visas meetings"
 VERBS = ("Check", "Fix", "Cancel", "Renew", "Explain")

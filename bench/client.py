@@ -8,7 +8,7 @@ import uvloop
 
 import routebook
 from bench.load import obey
-from routebook.log.connection import NatsSettings, open_bus
+from routebook.broker.connection import NatsSettings, open_bus
 
 
 async def main(workload, url):

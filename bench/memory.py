@@ -23,7 +23,7 @@ import routebook
 from bench.system import ROUTEBOOK, cpu_s, instant_agent, running, write_config
 from bench.tables import table
 from bench.workload import help_desk
-from routebook.log.connection import NatsSettings, open_bus
+from routebook.broker.connection import NatsSettings, open_bus
 from routebook.services.local_server import local_server
 
 WINDOW = 500

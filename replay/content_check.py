@@ -7,15 +7,15 @@ from contextlib import aclosing, suppress
 
 from msgspec import Struct
 
-from routebook.log.audit_file import Content
-from routebook.log.batches import hash_of
-from routebook.log.bus import NoStream
-from routebook.log.results import find_result
-from routebook.log.signatures import content_digest
+from routebook.broker.bus import NoStream
 from routebook.replay.sources import Digest, LiveLog, body_ref_in
 from routebook.replay.walk import Progress, Walk, Watchers
 from routebook.replay.wording import count
 from routebook.schemas.events import Decided, Duplicated, Erased, Finished, Received
+from routebook.store.audit_file import Content
+from routebook.store.batches import hash_of
+from routebook.store.results import find_result
+from routebook.store.signatures import content_digest
 
 _FURTHER_PASSES = 100
 _ENDINGS_WAIT_S = 2

@@ -6,12 +6,12 @@ from typing import Any
 from msgspec import Struct
 
 from routebook.replay.wording import fraction
-from routebook.routing.decide import WantAdvice, WantMatch, WantVerdict, decide
+from routebook.routing.decide import NeedsAdvice, NeedsMatch, NeedsVerdict, decide
 from routebook.routing.state import OpenTask, State
-from routebook.schemas.choices import Choice, Marks
+from routebook.schemas.choices import Choice, Scores
 from routebook.schemas.events import Decided
 
-_OBSERVATIONS = {WantMatch: "match", WantVerdict: "verdict", WantAdvice: "advice"}
+_OBSERVATIONS = {NeedsMatch: "match", NeedsVerdict: "verdict", NeedsAdvice: "advice"}
 
 # What a pure function can raise when it is fed values that no coordinator would have logged.
 NONSENSE = (ArithmeticError, LookupError, ValueError, TypeError, StopIteration)
@@ -71,7 +71,7 @@ def _in_choice(logged: Choice, recomputed: Choice) -> Iterator[Difference]:
         yield Difference("scores", *names)
     by_agent = {marks.agent: marks for marks in recomputed.scores}
     for marks in logged.scores:
-        for field in Marks.__struct_fields__[1:] if marks.agent in by_agent else ():
+        for field in Scores.__struct_fields__[1:] if marks.agent in by_agent else ():
             if (old := getattr(marks, field)) != (new := getattr(by_agent[marks.agent], field)):
                 yield Difference(f"scores.{marks.agent}.{field}", fraction(old), fraction(new))
     if logged.confidence != recomputed.confidence:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from routebook.matching.matcher import Matcher
 from routebook.matching.topics import namesake_skills
-from routebook.routing.decide import WantMatch, WantVerdict, decide
+from routebook.routing.decide import NeedsMatch, NeedsVerdict, decide
 from routebook.routing.registry import Registry
 from routebook.routing.requests import request_of
 from routebook.routing.state import State
@@ -112,10 +112,10 @@ def _route(
     request = request_of(Task(text=text), route, state.registry)
     observed = Observations()
     outcome = decide(state, task_id, request, observed)
-    if isinstance(outcome, WantMatch):
+    if isinstance(outcome, NeedsMatch):
         observed = Observations(matcher.match_many([text], [outcome.allowed])[0])
         outcome = decide(state, task_id, request, observed)
-    if isinstance(outcome, WantVerdict):
+    if isinstance(outcome, NeedsVerdict):
         observed = replace(observed, verdict=Verdict(outcome.among, failure="not_asked"))
         outcome = decide(state, task_id, request, observed)
     assert isinstance(outcome, Choice)

@@ -6,9 +6,6 @@ from typing import get_args
 
 from msgspec import Struct
 
-from routebook.log.audit_file import Content
-from routebook.log.batches import Chain
-from routebook.log.results import decode_result
 from routebook.replay.attempts import Attempt, describe
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.differences import NONSENSE, differences
@@ -22,6 +19,9 @@ from routebook.routing.requests import unknown_names
 from routebook.routing.state import State
 from routebook.schemas import events, messages
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
+from routebook.store.audit_file import Content
+from routebook.store.batches import Chain
+from routebook.store.results import decode_result
 
 # How far past a task's end the live log is searched for feedback, duplicates and erasure.
 _AFTERMATH_EVENTS = 10_000

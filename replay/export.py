@@ -7,9 +7,7 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
-from routebook.log.audit_file import AuditWriter, Content, End
-from routebook.log.batches import Chain
-from routebook.log.control import call
+from routebook.broker.requests import call
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.drafts import check_folder, draft_of
 from routebook.replay.sources import LiveLog
@@ -17,6 +15,8 @@ from routebook.replay.walk import Problem, Progress, Walk
 from routebook.routing.state import State
 from routebook.schemas.control import Checkpoint, TakeCheckpoint
 from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable
+from routebook.store.audit_file import AuditWriter, Content, End
+from routebook.store.batches import Chain
 
 _SIGNING_TIMEOUT_S = 3
 

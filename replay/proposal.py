@@ -4,13 +4,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from routebook.replay.sources import LiveLog, Source
-from routebook.replay.states import load_state
 from routebook.replay.walk import Walk
 from routebook.routing.registry import Registry
 from routebook.routing.revisions import applied
 from routebook.schemas.agents import Agent, Card
 from routebook.schemas.control import Apply
 from routebook.schemas.events import AgentRegistered
+from routebook.store.states import load_state
 
 
 class Proposal(Struct, frozen=True):

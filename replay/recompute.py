@@ -7,7 +7,6 @@ from math import inf
 
 from msgspec import Struct
 
-from routebook.log.batches import hash_of
 from routebook.replay.content_check import ContentCheck, ContentCounts
 from routebook.replay.differences import NONSENSE, Difference, differences
 from routebook.replay.rematch import Rematched, Rematcher
@@ -18,6 +17,7 @@ from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
 from routebook.schemas.clock import to_ms
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.events import Adopted, Decided, Dispatched, Erased, Received, SnapshotTaken
+from routebook.store.batches import hash_of
 
 RECOMPUTED = (
     "who was allowed and relevant",

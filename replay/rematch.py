@@ -7,7 +7,7 @@ from routebook.replay.differences import NONSENSE
 from routebook.replay.texts import Texts
 from routebook.replay.walk import LISTED, Walk
 from routebook.replay.wording import fraction
-from routebook.routing.decide import WantMatch, decide
+from routebook.routing.decide import NeedsMatch, decide
 from routebook.routing.state import OpenTask
 from routebook.schemas.choices import Choice, Match, Observations
 from routebook.schemas.events import Decided
@@ -47,7 +47,7 @@ class Rematcher:
     async def _check(self, event: Decided, task: OpenTask, logged: Match) -> None:
         state, report = self._walk.state, self.report
         want = decide(state, event.task, task.request, Observations(), task.declined)
-        if not isinstance(want, WantMatch):
+        if not isinstance(want, NeedsMatch):
             return
         if not (content := await self.texts.task(task.sequence)):
             report.no_text += 1

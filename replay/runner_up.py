@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from routebook.replay.wording import fraction, listing
-from routebook.routing.decide import Want, decide
+from routebook.routing.decide import Needs, decide
 from routebook.routing.discover import Limits, share_fits
 from routebook.routing.history import History, Record
 from routebook.routing.state import OpenTask, State
@@ -20,7 +20,7 @@ from routebook.schemas.rules import ONE, Weights
 _HEAVIEST = 100 * ONE
 _STEP = ONE // 1000
 
-Outcome = Choice | Want
+Outcome = Choice | Needs
 
 
 class RunnerUp(Struct, frozen=True):

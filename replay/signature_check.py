@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from routebook.log.signatures import head_statement, is_signed, key_statement
 from routebook.replay.walk import Problem, Walk, Watchers
 from routebook.schemas.control import Checkpoint
 from routebook.schemas.events import KeyRotated, LogOpened, Signed
+from routebook.store.signatures import head_statement, is_signed, key_statement
 
 _REMEMBERED_HEADS = 10_000  # a signature follows its batch closely
 

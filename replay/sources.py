@@ -7,18 +7,18 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from routebook.log.audit_file import PAGE_BYTES, AuditReader, Content, Kind
-from routebook.log.batches import Chain
-from routebook.log.bus import Bus, NoStream, Stored
-from routebook.log.control import call
-from routebook.log.objects import get_object
-from routebook.log.reader import scan
-from routebook.log.results import decode_result, ending_in, find_result
-from routebook.replay.states import catch_up, load_state, nearest_state
+from routebook.broker.bus import Bus, NoStream, Stored
+from routebook.broker.consumer import scan
+from routebook.broker.objects import get_object
+from routebook.broker.requests import call
 from routebook.routing.state import State
 from routebook.schemas.control import AskKeys, ContentKeys
 from routebook.schemas.errors import DamagedLog, NotFound, RoutebookError
 from routebook.schemas.messages import BodyRef
+from routebook.store.audit_file import PAGE_BYTES, AuditReader, Content, Kind
+from routebook.store.batches import Chain
+from routebook.store.results import decode_result, ending_in, find_result
+from routebook.store.states import catch_up, load_state, nearest_state
 
 _KEYS_AT_ONCE = 2_000
 _KEYS_TIMEOUT_S = 5

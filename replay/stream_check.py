@@ -6,8 +6,7 @@ from contextlib import aclosing, suppress
 import msgspec
 from msgspec.structs import replace
 
-from routebook.log.bus import NoStream, Stored
-from routebook.log.results import decode_result
+from routebook.broker.bus import NoStream, Stored
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.differences import NONSENSE
 from routebook.replay.sources import Digest, LiveLog
@@ -17,6 +16,7 @@ from routebook.routing.decisions import decision_of
 from routebook.schemas.events import Adopted, Decided, Duplicated, Finished, Received
 from routebook.schemas.messages import Decision
 from routebook.schemas.subjects import key_of
+from routebook.store.results import decode_result
 
 _GAP_MESSAGES = 100_000
 

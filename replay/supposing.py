@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from routebook.replay.texts import Texts
-from routebook.routing.decide import WantAdvice, WantMatch, WantVerdict, decide
+from routebook.routing.decide import NeedsAdvice, NeedsMatch, NeedsVerdict, decide
 from routebook.routing.discover import lowest_relevant, share_fits
 from routebook.routing.registry import Registry
 from routebook.routing.requests import request_of
@@ -71,7 +71,7 @@ def _pins(registry: Registry) -> set[str]:
     return {*registry.agents, *(agent.uri for agent in registry.agents.values())}
 
 
-class Supposer:
+class WhatIf:
     def __init__(self, state: State, other: Registry, texts: Texts) -> None:
         """`state` is the real one, which the caller keeps folding."""
         self._state, self._other, self._texts = state, other, texts
@@ -91,15 +91,15 @@ class Supposer:
             match decide(supposed, event.task, request, observed, task.declined):
                 case Choice() as choice:
                     return choice
-                case WantMatch(allowed=allowed):
+                case NeedsMatch(allowed=allowed):
                     if not (match := await self._match(event, task, allowed, supposed)):
                         return "needs_text"
                     observed = replace(observed, match=match)
-                case WantAdvice() as want:
+                case NeedsAdvice() as want:
                     if not self._was_advised(event, task, want):
                         return "needs_strategy"
                     observed = replace(observed, advice=event.observed.advice)
-                case WantVerdict() as tie:
+                case NeedsVerdict() as tie:
                     if not self._was_settled(event, task, tie):
                         return "would_tie"
                     observed = replace(observed, verdict=event.observed.verdict)
@@ -123,7 +123,7 @@ class Supposer:
         contrast, recorded = self._contrast, event.observed.match
         then = self._asked(event, task, Observations())
         coverage = "wider"
-        if recorded and isinstance(then, WantMatch):
+        if recorded and isinstance(then, NeedsMatch):
             coverage, recorded = (
                 contrast.coverage(then.allowed, allowed),
                 contrast.renamed(recorded),
@@ -139,7 +139,7 @@ class Supposer:
             return recorded
         return None
 
-    def _was_advised(self, event: Decided, task: OpenTask, want: WantAdvice) -> bool:
+    def _was_advised(self, event: Decided, task: OpenTask, want: NeedsAdvice) -> bool:
         """A strategy sees the candidates, their scores and the route; all must be as they were."""
         route = task.request.route
         return (
@@ -148,13 +148,13 @@ class Supposer:
             and want == self._asked(event, task, Observations(event.observed.match))
         )
 
-    def _was_settled(self, event: Decided, task: OpenTask, want: WantVerdict) -> bool:
+    def _was_settled(self, event: Decided, task: OpenTask, want: NeedsVerdict) -> bool:
         """The same model was asked about the same agents."""
         verdict = event.observed.verdict
         then = self._asked(event, task, replace(event.observed, verdict=None))
         return (
             verdict is not None
-            and isinstance(then, WantVerdict)
+            and isinstance(then, NeedsVerdict)
             and set(want.among) in (set(verdict.among), set(then.among))
             and (want.tiebreaker.model, want.may_refuse) == (then.tiebreaker.model, then.may_refuse)
         )

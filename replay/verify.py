@@ -80,7 +80,7 @@ async def verify(
 ) -> Verification:
     """`key` is a public key that the caller trusts; without one, those of the checkpoints are."""
     walk = await Walk.begin(source)
-    signatures, ledger = SignatureCheck(walk, key, checkpoints), _Ledger(walk)
+    signatures, ledger = SignatureCheck(walk, key, checkpoints), _TaskCheck(walk)
     walk.after_batch = signatures.after_batch
     content = ContentCheck(walk)
     watchers = together(signatures.watchers, ledger.watchers, content.watchers)
@@ -129,7 +129,7 @@ async def verify(
     )
 
 
-class _Ledger:
+class _TaskCheck:
     """Accounts for every message that was received."""
 
     def __init__(self, walk: Walk) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from routebook.log.batches import Chain, hash_of
 from routebook.replay.differences import NONSENSE
 from routebook.replay.sources import Source
 from routebook.routing.fold import fold
 from routebook.routing.state import State
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import Batch, Event
+from routebook.store.batches import Chain, hash_of
 
 LISTED = 100  # of any kind of finding; the rest are only counted
 

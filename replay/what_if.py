@@ -9,8 +9,7 @@ from msgspec import Struct
 from routebook.replay.differences import NONSENSE
 from routebook.replay.recompute import Window
 from routebook.replay.sources import LiveLog, Source, no_such_task
-from routebook.replay.states import nearest_state
-from routebook.replay.supposing import Supposer, Unknown
+from routebook.replay.supposing import Unknown, WhatIf
 from routebook.replay.texts import Texts
 from routebook.replay.walk import Problem, Progress, Walk
 from routebook.replay.wording import count
@@ -19,6 +18,7 @@ from routebook.routing.registry import Registry
 from routebook.routing.state import OpenTask
 from routebook.schemas.choices import Choice
 from routebook.schemas.events import Decided, Received
+from routebook.store.states import nearest_state
 
 HISTORY_FIXED = (
     "History is held fixed: agents' records, outages and conversations are as they really were."
@@ -40,7 +40,7 @@ class Move(Struct, rename={"origin": "from", "destination": "to"}):
     examples: list[Example]
 
 
-class WhatIf(Struct, kw_only=True):
+class WhatIfReport(Struct, kw_only=True):
     """Of each task's first decision. Each that is checked is in one of the five counts after."""
 
     ok: bool = True  # the log showed no problem
@@ -81,13 +81,13 @@ async def what_if(
     since: datetime | None = None,
     until: datetime | None = None,
     progress: Progress | None = None,
-) -> WhatIf:
+) -> WhatIfReport:
     window = Window(task_id, since, until)
     walk = await Walk.begin(source, task_id, window.since_ms)
     return await _Trial(walk, other, window).run(progress)
 
 
-async def what_if_lately(log: LiveLog, other: Registry) -> WhatIf:
+async def what_if_lately(log: LiveLog, other: Registry) -> WhatIfReport:
     """For the last `RECENT_TASKS` tasks."""
     before = await log.bus.last_sequence(log.bus.names.task_stream) - RECENT_TASKS
     walk = Walk(log, *await nearest_state(log.bus, lambda taken: taken.tasks_read <= before))
@@ -98,13 +98,13 @@ class _Trial:
     def __init__(self, walk: Walk, other: Registry, window: Window, after: int = 0) -> None:
         self._walk, self._other, self._window, self._after = walk, other, window, after
         self._texts = Texts(walk.source)
-        self._supposer = Supposer(walk.state, other, self._texts)
-        self._report = WhatIf()
+        self._supposer = WhatIf(walk.state, other, self._texts)
+        self._report = WhatIfReport()
         self._moves: dict[tuple[str | None, str | None], Move] = {}
         self._seen = window.task_id is None
         self._revisions: Counter[int] = Counter()
 
-    async def run(self, progress: Progress | None) -> WhatIf:
+    async def run(self, progress: Progress | None) -> WhatIfReport:
         walk, report = self._walk, self._report
         await walk.run({Received: self._received, Decided: self._decided}, progress=progress)
         if not self._seen and not walk.has_problems:

@@ -98,7 +98,7 @@ class Observations(Struct, frozen=True, omit_defaults=True, gc=False):
     verdict: Verdict | None = None
 
 
-class Marks(Struct, frozen=True, array_like=True, gc=False):
+class Scores(Struct, frozen=True, array_like=True, gc=False):
     """One candidate's scores, each from 0 to `ONE`."""
 
     agent: str
@@ -132,7 +132,7 @@ class Choice(Struct, frozen=True, omit_defaults=True, gc=False):
     agent: str | None
     method: Method
     confidence: int
-    scores: tuple[Marks, ...] = ()
+    scores: tuple[Scores, ...] = ()
     rejected: tuple[tuple[str, Reason], ...] = ()  # the nearest first
     rejected_counts: tuple[tuple[Reason, int], ...] = ()
     cause: str | None = None  # why the tiebreaker or the strategy failed

@@ -17,7 +17,7 @@ LEASE_MS = 10_000
 HEARTBEAT_MS = 1_000
 
 
-class Order(Struct, frozen=True, omit_defaults=True):
+class Assignment(Struct, frozen=True, omit_defaults=True):
     ticket: int
     task_id: str
     attempt: int
@@ -38,11 +38,11 @@ class Order(Struct, frozen=True, omit_defaults=True):
     via: str = ""  # this Routebook's identity, by which its front door knows a loop
 
 
-class Orders(Struct, frozen=True, omit_defaults=True):
+class Assignments(Struct, frozen=True, omit_defaults=True):
     """Take these only if ticket `after` has been seen, and skip any ticket that has."""
 
     after: int
-    orders: list[Order] = []
+    orders: list[Assignment] = []
     endpoints: dict[str, Endpoint] = {}
     cancel: list[int] = []  # tickets; to be noted before any of `orders` starts
     recall: list[int] = []  # tickets to hand back, unless the agent has taken the task

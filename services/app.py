@@ -12,8 +12,8 @@ from faststream.nats import NatsBroker, NatsMessage
 from faststream.security import BaseSecurity, SASLPlaintext
 from nats.aio.msg import Msg
 
-from routebook.log.bus import Bus
-from routebook.log.connection import Link, NatsSettings, hang_up
+from routebook.broker.bus import Bus
+from routebook.broker.connection import Link, NatsSettings, hang_up
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
-from routebook.log.durability import SYNCING_SINCE, SYNCS_EACH_WRITE
+from routebook.broker.durability import SYNCING_SINCE, SYNCS_EACH_WRITE
 from routebook.schemas.errors import InvalidInput, Refused, Unreachable
+from routebook.schemas.hosts import LOOPBACK, dial_address, is_loopback
 from routebook.schemas.limits import MIB
-from routebook.services.hosts import LOOPBACK, dial_address, is_loopback
 
 DEBIAN_FOLDER = "/usr/sbin"  # not on an ordinary user's PATH
 OLDEST_VERSION = (2, 9)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from routebook.log.connection import NatsSettings
+from routebook.broker.connection import NatsSettings
 from routebook.schemas.control import Apply
 from routebook.services.app import App, open_app
 from routebook.services.coordinator.service import Coordinator
@@ -16,7 +16,7 @@ from routebook.services.dispatcher import Dispatcher
 from routebook.services.tracing import exporting
 
 if TYPE_CHECKING:
-    from routebook.services.http.host import Host
+    from routebook.services.web.host import Host
 
 logger = logging.getLogger("routebook")
 
@@ -77,7 +77,7 @@ async def open_system(
         system = System(await stack.enter_async_context(open_app(settings)), http=http)
         stack.push_async_callback(system._stop)
         if http:
-            from routebook.services.http.sites import all_sites  # a2a-sdk is slow to import
+            from routebook.services.web.sites import all_sites  # a2a-sdk is slow to import
 
             system.jobs.append(asyncio.create_task(http.run(all_sites(system.app.bus))))
         if only in (None, "coordinator"):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from routebook.schemas.dispatch import Order
+from routebook.schemas.dispatch import Assignment
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
@@ -82,7 +82,7 @@ def start_request_span(headers: dict[str, str]) -> Span | None:
     return Span(_tracer, "routebook front door", "SERVER", headers, None) if _tracer else None
 
 
-def start_attempt_span(order: Order, headers: dict[str, str]) -> Span | None:
+def start_attempt_span(order: Assignment, headers: dict[str, str]) -> Span | None:
     """The call to the agent, under a span for the time that the task took to get this far."""
     if not _tracer:
         return None

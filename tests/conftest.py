@@ -4,6 +4,8 @@ pytest_plugins = [
     "tests.support.servers",
     "tests.support.system",
     "tests.support.office",
+    "tests.support.rig",
+    "tests.support.llm",
 ]
 
 # A developer's own settings must not point the tests at a real system.

@@ -16,7 +16,7 @@ import uvloop
 from bench.faults.load import Load
 from bench.faults.site import Site
 from bench.faults.storm import Storm
-from routebook.client import open_client
+from routebook.client.asynchronous import open_client
 
 
 def progress(line):

@@ -20,7 +20,7 @@ import routebook
 from bench.faults.invariants import check
 from bench.faults.load import Load
 from bench.faults.site import Site
-from routebook.client import open_client
+from routebook.client.asynchronous import open_client
 from routebook.schemas.limits import KIB, MIB
 from tests.support.waiting import eventually
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bench.faults.agents import ROLES
-from routebook.log.bus import persist
-from routebook.log.connection import open_bus
-from routebook.log.reader import scan
+from routebook.broker.bus import retry_forever
+from routebook.broker.connection import open_bus
+from routebook.broker.consumer import scan
 from routebook.replay.recompute import replay
 from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify
@@ -100,7 +100,7 @@ async def check(site, load):
             return replayed, await verify(LiveLog(bus)), results, decisions
 
         async with asyncio.timeout(60 + len(load.accepted) / 100):
-            replayed, verified, results, decisions = await persist(audit)
+            replayed, verified, results, decisions = await retry_forever(audit)
     runs = [Run(*line.split()) for line in site.journal.read_text().splitlines()]
     ended = {result["task_id"] for result in results}
     stored_anyway = {name: sent for name, sent in load.unconfirmed.items() if name in ended}

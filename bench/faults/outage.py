@@ -16,7 +16,7 @@ import uvloop
 from bench.faults.invariants import check
 from bench.faults.load import Load
 from bench.faults.site import Site
-from routebook.client import open_client
+from routebook.client.asynchronous import open_client
 
 _BATCH = 500
 

@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 
 from bench.faults.agents import ROLES, names_in
-from routebook.log.connection import NatsSettings
+from routebook.broker.connection import NatsSettings
 from routebook.services.local_server import find_program, version_of
 from tests.support.waiting import eventually
 

@@ -8,21 +8,21 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from routebook.log.keys import Keys
-from routebook.log.results import store_note
-from routebook.routing.decide import WantAdvice, WantVerdict
+from routebook.routing.decide import NeedsAdvice, NeedsVerdict
 from routebook.routing.inputs import Observation
 from routebook.schemas.choices import Advice, Note, Verdict
 from routebook.schemas.limits import AWAITING_ADVICE
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
-from routebook.services.coordinator.ledger import Ledger
+from routebook.services.coordinator.log_writer import LogWriter
 from routebook.services.coordinator.strategies import QUESTIONS_IN_FLIGHT, Strategies
-from routebook.services.coordinator.tiebreaker import Judge
+from routebook.services.coordinator.tiebreaker import LlmTiebreaker
+from routebook.store.keys import Keys
+from routebook.store.results import store_note
 
 logger = logging.getLogger("routebook")
 
-_Question = WantVerdict | WantAdvice
+_Question = NeedsVerdict | NeedsAdvice
 _Line = tuple[str, type]  # a route, and whom it asks
 
 
@@ -31,14 +31,14 @@ class Consultations:
 
     def __init__(
         self,
-        ledger: Ledger,
+        log: LogWriter,
         keys: Keys,
         load: Callable[[str], Awaitable[Task | None]],
-        judge: Judge,
+        tiebreaker: LlmTiebreaker,
         group: asyncio.TaskGroup,
     ) -> None:
-        self._ledger, self._keys, self._load = ledger, keys, load
-        self._judge, self._strategies, self._group = judge, Strategies(ledger.bus), group
+        self._log, self._keys, self._load = log, keys, load
+        self._tiebreaker, self._strategies, self._group = tiebreaker, Strategies(log.bus), group
         self._waiting = defaultdict[_Line, deque[tuple[str, _Question, float]]](deque)
         self._workers = Counter[_Line]()
 
@@ -62,12 +62,14 @@ class Consultations:
     async def _ask(self, name: str, task_id: str, question: _Question, since: float) -> None:
         if (task := await self._load(task_id)) is None:
             return
-        registry, waited_s = self._ledger.state.registry, time.monotonic() - since
+        registry, waited_s = self._log.state.registry, time.monotonic() - since
         route = registry.routes.get(name) or Route(name)
         answer: Verdict | Advice
         try:
-            if isinstance(question, WantVerdict):
-                answer, words = await self._judge.ask(question, task, route, registry, waited_s)
+            if isinstance(question, NeedsVerdict):
+                answer, words = await self._tiebreaker.ask(
+                    question, task, route, registry, waited_s
+                )
             else:
                 answer, words = await self._strategies.consult(
                     question, task_id, task, route, registry, waited_s
@@ -78,16 +80,16 @@ class Consultations:
         await self._answer(task_id, answer, words)
 
     async def _answer(self, task_id: str, answer: Verdict | Advice, words: str = "") -> None:
-        state = self._ledger.state
+        state = self._log.state
         # Stored before the log names them, so that a later leader can still publish the Decision.
         if words and task_id in state.tasks:
             data = words.encode(errors="replace")
-            sequence = await store_note(self._ledger.bus, task_id, "words", data)
+            sequence = await store_note(self._log.bus, task_id, "words", data)
             answer = replace(answer, note=Note(sequence, self._keys.digest(task_id, data)))
-        self._ledger.submit(Observation(task_id, answer, state.registry.revision))
+        self._log.submit(Observation(task_id, answer, state.registry.revision))
 
 
 def _failed(question: _Question, code: str) -> Verdict | Advice:
-    if isinstance(question, WantVerdict):
+    if isinstance(question, NeedsVerdict):
         return Verdict(question.among, failure=code)
     return Advice(failure=code)

@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 
-from routebook.log.bus import Bus, Stored, persist
-from routebook.log.streams import read_task
+from routebook.broker.bus import Bus, Stored, retry_forever
+from routebook.broker.streams import read_task
 from routebook.schemas.limits import MIB
 from routebook.schemas.messages import Task
 from routebook.schemas.tasks import InvalidTask, parse_task
@@ -37,7 +37,7 @@ class Contents:
     async def message(self, sequence: int) -> Stored | None:
         if kept := self._kept.get(sequence):
             return kept[0]
-        return await persist(lambda: read_task(self._bus, sequence))
+        return await retry_forever(lambda: read_task(self._bus, sequence))
 
     async def task(self, sequence: int) -> Task | None:
         if task := self.at_hand(sequence):

@@ -10,10 +10,8 @@ import msgspec
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
-from routebook.log.bus import persist
-from routebook.log.control import Parts, Repeats, respond
-from routebook.log.keys import Keys
-from routebook.log.results import find_result
+from routebook.broker.bus import retry_forever
+from routebook.broker.requests import Parts, Repeats, respond
 from routebook.routing.inputs import Cancellation
 from routebook.routing.revisions import describe, plan
 from routebook.schemas import control, limits
@@ -22,14 +20,16 @@ from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookE
 from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected
 from routebook.schemas.hints import did_you_mean
 from routebook.services.app import answer_in
+from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.erasure import Eraser
-from routebook.services.coordinator.gate import Gate
 from routebook.services.coordinator.health import Health
-from routebook.services.coordinator.ledger import Ledger
+from routebook.services.coordinator.log_writer import LogWriter
 from routebook.services.coordinator.matchers import Matchers
-from routebook.services.coordinator.notary import Notary
 from routebook.services.coordinator.preview import preview
+from routebook.services.coordinator.signer import Signer
 from routebook.services.coordinator.status import agent_status, system_status
+from routebook.store.keys import Keys
+from routebook.store.results import find_result
 
 _REMARK_CHARS = 2_000
 _CATCH_UP_S = 5.0
@@ -40,18 +40,23 @@ logger = logging.getLogger("routebook")
 class Control:
     def __init__(
         self,
-        ledger: Ledger,
+        log: LogWriter,
         keys: Keys,
         health: Health,
-        notary: Notary,
+        signer: Signer,
         matchers: Matchers,
         eraser: Eraser,
-        gate: Gate,
+        admission: AdmissionControl,
         group: asyncio.TaskGroup,
     ) -> None:
-        self._ledger, self._bus, self._state = ledger, ledger.bus, ledger.state
-        self._keys, self._health, self._notary = keys, health, notary
-        self._matchers, self._eraser, self._gate, self._group = matchers, eraser, gate, group
+        self._log, self._bus, self._state = log, log.bus, log.state
+        self._keys, self._health, self._signer = keys, health, signer
+        self._matchers, self._eraser, self._admission, self._group = (
+            matchers,
+            eraser,
+            admission,
+            group,
+        )
         self._parts, self._repeats = Parts(), Repeats()
         self._applying = asyncio.Lock()
         self._verbs: dict[str, tuple[type, Callable[[Any], Awaitable[object]]]] = {
@@ -77,7 +82,7 @@ class Control:
         answer: object = Unreachable("the coordinator stopped leading; try again")
         try:
             outcome = await self._carry_out(verb, body)
-            await self._ledger.committed()
+            await self._log.committed()
             answer = outcome
         except RoutebookError as error:
             answer = error
@@ -106,17 +111,17 @@ class Control:
             apply = replace(apply, agents=await self._health.with_cards(apply.agents))
             _check_sizes(apply)
             if settings.storage.replicas != state.registry.settings.storage.replicas:
-                await self._gate.set_replicas(settings.storage.replicas)
+                await self._admission.set_replicas(settings.storage.replicas)
             before = state.registry
             changes = describe(before, *plan(before, apply))
-            self._ledger.submit(apply)
+            self._log.submit(apply)
             revision, problems = state.registry.revision, self._health.problems
         unread = {a.name: problems[a.name] for a in apply.agents if a.name in problems}
         for name in (name for name, problem in unread.items() if problem.down):
-            self._ledger.submit(AgentWentDown(now_ms(), name))
+            self._log.submit(AgentWentDown(now_ms(), name))
         self._group.create_task(self._matchers.prepare(state))
         if settings.storage != before.settings.storage:
-            await persist(self._gate.check)
+            await retry_forever(self._admission.check)
         reasons = {name: str(problem) for name, problem in unread.items()}
         if revision == before.revision:
             return control.Applied(revision, "unchanged", [], reasons)
@@ -127,7 +132,7 @@ class Control:
         task = self._state.tasks.get(cancel.task_id)
         if task is None or (task.closed and not task.cancel_requested):
             return control.Canceled(cancel.task_id, "already_finished")
-        self._ledger.submit(Cancellation(cancel.task_id))
+        self._log.submit(Cancellation(cancel.task_id))
         is_over = task.closed is not None and task.closed[0] == "canceled"
         return control.Canceled(cancel.task_id, "canceled" if is_over else "requested")
 
@@ -146,7 +151,7 @@ class Control:
                 "erase the tasks of some, or add this text to the agent's `examples`"
             )
         wrong = result.agent if result.agent != right else None
-        self._ledger.submit(
+        self._log.submit(
             Corrected(now_ms(), task_id, result.task_sequence, right, wrong, feedback.teach)
         )
         return control.Noted(task_id, right, wrong, feedback.teach)
@@ -161,22 +166,22 @@ class Control:
         return control.Erasure(await self._eraser.erase_task(erase.task_id))
 
     async def _pause(self, switch: control.Switch) -> control.AgentStatus:
-        self._ledger.submit(AgentPaused(now_ms(), self._known_agent(switch.agent)))
-        return agent_status(self._ledger, self._health, switch.agent)
+        self._log.submit(AgentPaused(now_ms(), self._known_agent(switch.agent)))
+        return agent_status(self._log, self._health, switch.agent)
 
     async def _resume(self, switch: control.Switch) -> control.AgentStatus:
-        self._ledger.submit(AgentResumed(now_ms(), self._known_agent(switch.agent)))
-        return agent_status(self._ledger, self._health, switch.agent)
+        self._log.submit(AgentResumed(now_ms(), self._known_agent(switch.agent)))
+        return agent_status(self._log, self._health, switch.agent)
 
     async def _status(self, _: control.Command) -> control.SystemStatus:
-        await self._gate.check()
-        accepting = bool(self._gate.accepting)
-        return await system_status(self._ledger, self._health, self._matchers.name, accepting)
+        await self._admission.check()
+        accepting = bool(self._admission.accepting)
+        return await system_status(self._log, self._health, self._matchers.name, accepting)
 
     async def _checkpoint(self, request: control.TakeCheckpoint) -> control.Checkpoint:
         if request.rotate_key:
-            self._notary.rotate_key()
-        return await self._notary.checkpoint()
+            self._signer.rotate_key()
+        return await self._signer.checkpoint()
 
     async def _content_keys(self, request: control.AskKeys) -> control.ContentKeys:
         used, erased = self._state.used, self._state.erased_on_request

@@ -8,19 +8,19 @@ from typing import Literal
 
 import msgspec
 
-from routebook.log.batches import decode_batch
-from routebook.log.bus import Stored, persist
-from routebook.log.keys import Keys
-from routebook.log.reader import follow, scan
-from routebook.log.results import find_result
-from routebook.log.snapshots import read_catalogue
-from routebook.log.wiping import wipe_task
+from routebook.broker.bus import Stored, retry_forever
+from routebook.broker.consumer import follow, scan
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.events import Decided, Duplicated, Erased, Event, Finished, Received, Wiped
 from routebook.schemas.tasks import salvage_conversation
-from routebook.services.coordinator.ledger import Effect, Ledger
+from routebook.services.coordinator.log_writer import Effect, LogWriter
 from routebook.services.coordinator.publisher import DecisionPublisher
+from routebook.store.batches import decode_batch
+from routebook.store.keys import Keys
+from routebook.store.results import find_result
+from routebook.store.snapshots import read_catalogue
+from routebook.store.wiping import wipe_task
 
 _AT_ONCE = 16
 _SEQUENCES_PER_EVENT = 10_000
@@ -43,9 +43,9 @@ class _Traces:
 
 class Eraser:
     def __init__(
-        self, ledger: Ledger, keys: Keys, decisions: DecisionPublisher, group: asyncio.TaskGroup
+        self, log: LogWriter, keys: Keys, decisions: DecisionPublisher, group: asyncio.TaskGroup
     ) -> None:
-        self._ledger, self._bus, self._state = ledger, ledger.bus, ledger.state
+        self._log, self._bus, self._state = log, log.bus, log.state
         self._keys, self._decisions, self._group = keys, decisions, group
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._wiped = asyncio.Condition()
@@ -80,9 +80,9 @@ class Eraser:
     async def run(self) -> None:
         """Trails the log by `content_retention`, and erases each task that ended there."""
         await self._await_age(0)
-        stream = await persist(lambda: self._bus.info(self._bus.names.task_stream))
+        stream = await retry_forever(lambda: self._bus.info(self._bus.names.task_stream))
         oldest_kept = stream["state"]["first_seq"]
-        start = await persist(lambda: self._position_before(oldest_kept))
+        start = await retry_forever(lambda: self._position_before(oldest_kept))
         open_then: dict[str, _Traces] = {}
         async with aclosing(follow(self._bus, self._bus.names.log_stream, start)) as pages:
             async for page in pages:
@@ -108,25 +108,23 @@ class Eraser:
 
     async def _age_out(self, task_id: str, traces: _Traces) -> None:
         stream, last = self._bus.names.task_stream, traces.sequences[-1]
-        is_there = await persist(lambda: self._bus.get(stream, last))  # if not, erased before
+        is_there = await retry_forever(lambda: self._bus.get(stream, last))  # if not, erased before
         if is_there and task_id not in self._state.tasks:
             async with self._wiped:
                 await self._wiped.wait_for(lambda: len(self._state.erasing) < _AT_ONCE)
-            await self._log(task_id, traces, "retention")
+            await self._log_erasure(task_id, traces, "retention")
 
     async def _erase(self, task_id: str, traces: _Traces) -> None:
-        await self._log(task_id, traces, "request")
+        await self._log_erasure(task_id, traces, "request")
         await self._await_wiped(task_id)
 
-    async def _log(
+    async def _log_erasure(
         self, task_id: str, traces: _Traces, reason: Literal["request", "retention"]
     ) -> None:
         for start in range(0, len(traces.sequences) or 1, _SEQUENCES_PER_EVENT):
             await self._await_wiped(task_id)
             sequences = tuple(traces.sequences[start : start + _SEQUENCES_PER_EVENT])
-            self._ledger.submit(
-                Erased(now_ms(), task_id, sequences, tuple(traces.decisions), reason)
-            )
+            self._log.submit(Erased(now_ms(), task_id, sequences, tuple(traces.decisions), reason))
 
     async def _await_wiped(self, task_id: str) -> None:
         async with self._wiped:
@@ -135,8 +133,8 @@ class Eraser:
     async def _wipe(self, erased: Erased) -> None:
         await self._decisions.published(max(erased.decisions, default=0))
         async with self._slots:
-            await persist(lambda: wipe_task(self._bus, erased))
-        self._ledger.submit(Wiped(now_ms(), erased.task))
+            await retry_forever(lambda: wipe_task(self._bus, erased))
+        self._log.submit(Wiped(now_ms(), erased.task))
         async with self._wiped:
             self._wiped.notify_all()
 
@@ -154,7 +152,7 @@ class Eraser:
         self, start: int, *, task_id: str = "", conversation: str = ""
     ) -> dict[str, _Traces]:
         """Finds one task, or each turn of a conversation."""
-        await self._ledger.committed()
+        await self._log.committed()
         found = {task_id: _Traces()} if task_id else {}
         digest = self._keys.conversation(conversation)
         needle = msgspec.json.encode(task_id or digest)
@@ -179,7 +177,9 @@ class Eraser:
         if event.request:
             return event.request.conversation == digest
         # The log knows nothing of an invalid task's fields, but its message may still name one.
-        message = await persist(lambda: self._bus.get(self._bus.names.task_stream, event.sequence))
+        message = await retry_forever(
+            lambda: self._bus.get(self._bus.names.task_stream, event.sequence)
+        )
         return message is not None and salvage_conversation(message.data) == conversation
 
     async def _log_from(self, start: int) -> AsyncGenerator[Stored, None]:

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from routebook.card_shapes import CardProblem
-from routebook.cards import CardFetcher
+from routebook.agents.card_shapes import CardProblem
+from routebook.agents.cards import CardFetcher
 from routebook.schemas.agents import Agent, Card
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Apply
 from routebook.schemas.events import AgentCameUp, AgentWentDown
-from routebook.services.coordinator.ledger import Ledger
+from routebook.services.coordinator.log_writer import LogWriter
 
 _FETCHES_AT_ONCE = 32
 _APPLY_TIMEOUT_S = 30
@@ -22,8 +22,8 @@ _SPACING_MS = 100  # for each agent, so that a large registry is not asked more 
 
 
 class Health:
-    def __init__(self, ledger: Ledger, fetcher: CardFetcher) -> None:
-        self._ledger, self._state, self._fetcher = ledger, ledger.state, fetcher
+    def __init__(self, log: LogWriter, fetcher: CardFetcher) -> None:
+        self._log, self._state, self._fetcher = log, log.state, fetcher
         self.problems: dict[str, CardProblem] = {}
         self._slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
         self._checked_at: dict[str, int] = {}
@@ -93,7 +93,7 @@ class Health:
         if self._state.registry.agents.get(name) == agent:
             if is_up and name in self._state.down:
                 self._revise_cards()  # first, so that nothing is sent by a card that has changed
-            self._ledger.submit((AgentCameUp if is_up else AgentWentDown)(now_ms(), name))
+            self._log.submit((AgentCameUp if is_up else AgentWentDown)(now_ms(), name))
 
     async def _fetch(self, agent: Agent) -> Card | None:
         try:
@@ -111,4 +111,4 @@ class Health:
         found, self._new_cards = self._new_cards.values(), {}
         known = self._state.registry.agents
         if agents := [replace(a, card=card) for a, card in found if known.get(a.name) == a]:
-            self._ledger.submit(Apply(tuple(agents), by="routebook", message="a card has changed"))
+            self._log.submit(Apply(tuple(agents), by="routebook", message="a card has changed"))

@@ -6,16 +6,16 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
-from routebook.log.bus import Stored
-from routebook.log.keys import Keys
-from routebook.log.reader import follow
-from routebook.log.results import ending_in
+from routebook.broker.bus import Stored
+from routebook.broker.consumer import follow
 from routebook.routing.inputs import Arrival, Outcome
 from routebook.routing.requests import request_of
 from routebook.schemas.tasks import InvalidTask, parse_task
+from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.contents import Contents
-from routebook.services.coordinator.gate import Gate
-from routebook.services.coordinator.ledger import Ledger
+from routebook.services.coordinator.log_writer import LogWriter
+from routebook.store.keys import Keys
+from routebook.store.results import ending_in
 
 _TURN_S = 0.05  # a page of costly tasks must not keep the leader from answering its standbys
 
@@ -23,9 +23,11 @@ logger = logging.getLogger("routebook")
 
 
 class Intake:
-    def __init__(self, ledger: Ledger, keys: Keys, contents: Contents, gate: Gate) -> None:
-        self._ledger, self._keys, self._contents, self._gate = ledger, keys, contents, gate
-        self._bus, self._state = ledger.bus, ledger.state
+    def __init__(
+        self, log: LogWriter, keys: Keys, contents: Contents, admission: AdmissionControl
+    ) -> None:
+        self._log, self._keys, self._contents, self._admission = log, keys, contents, admission
+        self._bus, self._state = log.bus, log.state
 
     async def read_tasks(self, room: Callable[[], Awaitable[None]]) -> None:
         """Tasks wait in their stream while there is no `room` for them here."""
@@ -34,12 +36,12 @@ class Intake:
             async for page in pages:
                 since = time.monotonic()
                 for message in page:
-                    self._ledger.submit(self._arrival(message))
+                    self._log.submit(self._arrival(message))
                     if time.monotonic() - since > _TURN_S:
                         await asyncio.sleep(0)
                         since = time.monotonic()
-                self._gate.spend(_size_bytes(page), tasks=len(page))
-                await self._ledger.room()
+                self._admission.spend(_size_bytes(page), tasks=len(page))
+                await self._log.room()
                 await room()
                 await asyncio.sleep(0)
 
@@ -49,9 +51,9 @@ class Intake:
             async for page in pages:
                 for message in page:
                     if outcome := self._outcome(message):
-                        self._ledger.submit(outcome)
-                self._gate.spend(_size_bytes(page))
-                await self._ledger.room()
+                        self._log.submit(outcome)
+                self._admission.spend(_size_bytes(page))
+                await self._log.room()
 
     def _arrival(self, message: Stored) -> Arrival:
         registry, request = self._state.registry, None

@@ -11,32 +11,32 @@ from pathlib import Path
 
 from nats.aio.msg import Msg
 
-from routebook.cards import CardFetcher
-from routebook.log.batches import Chain
-from routebook.log.bus import persist
-from routebook.log.control import respond
-from routebook.log.keys import Keys
+from routebook.agents.cards import CardFetcher
+from routebook.broker.bus import retry_forever
+from routebook.broker.requests import respond
 from routebook.routing.state import State
 from routebook.schemas import events
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Applied, Apply
 from routebook.services.app import App
+from routebook.services.coordinator.admission import AdmissionControl
+from routebook.services.coordinator.assignments import AssignmentSender
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.control import Control
-from routebook.services.coordinator.endings import Endings
 from routebook.services.coordinator.erasure import Eraser
-from routebook.services.coordinator.gate import Gate
 from routebook.services.coordinator.health import Health
 from routebook.services.coordinator.intake import Intake
-from routebook.services.coordinator.ledger import Effect, Ledger
+from routebook.services.coordinator.log_writer import Effect, LogWriter
 from routebook.services.coordinator.matchers import Matchers
-from routebook.services.coordinator.notary import Notary
 from routebook.services.coordinator.observers import Observers
-from routebook.services.coordinator.orders import OrderDesk
 from routebook.services.coordinator.publisher import DecisionPublisher
+from routebook.services.coordinator.result_writer import ResultWriter
+from routebook.services.coordinator.signer import Signer
 from routebook.services.coordinator.snapshots import Snapshots
-from routebook.services.coordinator.tiebreaker import Judge
+from routebook.services.coordinator.tiebreaker import LlmTiebreaker
 from routebook.services.coordinator.watchdog import Watchdog
+from routebook.store.batches import Chain
+from routebook.store.keys import Keys
 
 _RESIGN_S = 3.0
 
@@ -44,13 +44,13 @@ logger = logging.getLogger("routebook")
 
 
 @dataclass(frozen=True)
-class Equipment:
+class Dependencies:
     """What outlasts a term."""
 
     app: App
     keys: Keys
     matchers: Matchers
-    judge: Judge
+    tiebreaker: LlmTiebreaker
     fetcher: CardFetcher
     snapshot_every_events: int
     disk: Path | None
@@ -60,39 +60,39 @@ class Leader:
     """Its jobs run in `group`. The first of them to fail, as with `Deposed`, ends them all."""
 
     def __init__(
-        self, kit: Equipment, state: State, chain: Chain, group: asyncio.TaskGroup
+        self, deps: Dependencies, state: State, chain: Chain, group: asyncio.TaskGroup
     ) -> None:
-        self._kit, self._group = kit, group
-        ledger = self._ledger = Ledger(kit.app.bus, state, chain, secrets.token_hex(8))
+        self._deps, self._group = deps, group
+        log = self._log = LogWriter(deps.app.bus, state, chain, secrets.token_hex(8))
         if not state.public_key:
-            namespace, public_key = kit.app.bus.names.namespace, kit.keys.new_signing_key()
-            ledger.submit(
+            namespace, public_key = deps.app.bus.names.namespace, deps.keys.new_signing_key()
+            log.submit(
                 events.LogOpened(
-                    now_ms(), events.LOG_FORMAT, namespace, public_key, kit.keys.secret_check
+                    now_ms(), events.LOG_FORMAT, namespace, public_key, deps.keys.secret_check
                 )
             )
-        contents, self._health = Contents(ledger.bus), Health(ledger, kit.fetcher)
-        self._gate = Gate(ledger, kit.disk)
-        self._intake = Intake(ledger, kit.keys, contents, self._gate)
-        self._observers = Observers(ledger, kit.keys, contents, kit.matchers, kit.judge, group)
-        self._orders = OrderDesk(ledger, contents, group)
-        self._decisions = DecisionPublisher(ledger)
-        self._endings = Endings(ledger, contents)
-        self._notary = Notary(ledger, kit.keys)
-        self._snapshots = Snapshots(ledger, kit.snapshot_every_events)
-        self._watchdog = Watchdog(ledger, self._decisions.recheck)
-        self._eraser = Eraser(ledger, kit.keys, self._decisions, group)
+        contents, self._health = Contents(log.bus), Health(log, deps.fetcher)
+        self._admission = AdmissionControl(log, deps.disk)
+        self._intake = Intake(log, deps.keys, contents, self._admission)
+        self._observers = Observers(log, deps.keys, contents, deps.matchers, deps.tiebreaker, group)
+        self._assignments = AssignmentSender(log, contents, group)
+        self._decisions = DecisionPublisher(log)
+        self._results = ResultWriter(log, contents)
+        self._signer = Signer(log, deps.keys)
+        self._snapshots = Snapshots(log, deps.snapshot_every_events)
+        self._watchdog = Watchdog(log, self._decisions.recheck)
+        self._eraser = Eraser(log, deps.keys, self._decisions, group)
         self._control = Control(
-            ledger,
-            kit.keys,
+            log,
+            deps.keys,
             self._health,
-            self._notary,
-            kit.matchers,
+            self._signer,
+            deps.matchers,
             self._eraser,
-            self._gate,
+            self._admission,
             group,
         )
-        ledger.effect_of, ledger.on_want = self._effect_of, self._observers.want
+        log.effect_of, log.on_want = self._effect_of, self._observers.want
 
     async def lead(
         self,
@@ -100,28 +100,30 @@ class Leader:
         on_ready: Callable[[Applied | None], None],
         stopping: asyncio.Event,
     ) -> None:
-        app, ledger, names = self._kit.app, self._ledger, self._kit.app.bus.names
+        app, log, names = self._deps.app, self._log, self._deps.app.bus.names
         async with app.bus.listening(names.leader, self._on_ping):
-            await persist(self._watchdog.check)
-            self._orders.resume()
-            self._start(ledger.run(), self._watchdog.watch())
-            ledger.submit(events.LeaderChanged(now_ms(), ledger.writer))
-            await ledger.committed()
-            logger.info("leading from position %d", ledger.chain.position)
-            self._start(self._intake.read_results(), self._orders.run(), self._decisions.run())
-            self._start(self._endings.run(), self._orders.take_back_bounces())
-            self._start(self._notary.run(), self._gate.run())
+            await retry_forever(self._watchdog.check)
+            self._assignments.resume()
+            self._start(log.run(), self._watchdog.watch())
+            log.submit(events.LeaderChanged(now_ms(), log.writer))
+            await log.committed()
+            logger.info("leading from position %d", log.chain.position)
+            self._start(self._intake.read_results(), self._assignments.run(), self._decisions.run())
+            self._start(self._results.run(), self._assignments.take_back_bounces())
+            self._start(self._signer.run(), self._admission.run())
             self._eraser.resume()
-            async with app.serving(names.heartbeats, self._orders.on_heartbeat):
+            async with app.serving(names.heartbeats, self._assignments.on_heartbeat):
                 # Before any task is read, so that those already waiting meet the configuration.
-                applied = await persist(partial(self._control.apply, first)) if first else None
+                applied = (
+                    await retry_forever(partial(self._control.apply, first)) if first else None
+                )
                 self._start(self._intake.read_tasks(self._room), self._watchdog.tick())
                 self._start(self._observers.run(), self._health.run(), self._snapshots.run())
                 self._start(self._eraser.run())
                 async with app.serving(names.control("*"), self._control.on_request):
-                    if ledger.state.registry.agents:
-                        await self._kit.matchers.prepare(ledger.state)
-                    await ledger.committed()
+                    if log.state.registry.agents:
+                        await self._deps.matchers.prepare(log.state)
+                    await log.committed()
                     on_ready(applied)
                     await stopping.wait()
                     await self._resign()
@@ -134,23 +136,23 @@ class Leader:
         """What must follow the event's commit. All of it is safe to repeat."""
         match event:
             case events.Received(request=None) | events.Closed():
-                return self._endings.write(event.task)
+                return self._results.write(event.task)
             case events.Dispatched():
-                return self._orders.order(event.task)
+                return self._assignments.order(event.task)
             case events.Decided(choice=choice) if choice.agent is None:
-                return _both(self._decisions.publish(event), self._endings.write(event.task))
+                return _both(self._decisions.publish(event), self._results.write(event.task))
             case events.Decided():
                 return self._decisions.publish(event)
             case events.CancelRequested():
-                return self._orders.cancel(event.task)
+                return self._assignments.cancel(event.task)
             case events.Revised() | events.AgentPaused():
-                return self._orders.recall()
+                return self._assignments.recall()
             case events.Erased():
                 return self._eraser.wipe(event)
             case events.SnapshotTaken():
                 return self._snapshots.taken_at
             case events.DispatcherLeft(dispatcher=dispatcher):
-                return lambda _: self._orders.forget(dispatcher)
+                return lambda _: self._assignments.forget(dispatcher)
             case events.AgentWentDown(agent=agent):
                 return lambda _: logger.warning("agent %s is down", agent)
             case events.AgentCameUp(agent=agent):
@@ -161,17 +163,17 @@ class Leader:
     async def _room(self) -> None:
         await self._observers.room()
         await self._decisions.room()
-        await self._endings.room()
+        await self._results.room()
 
     async def _on_ping(self, message: Msg) -> None:
-        await respond(self._ledger.bus, message.reply, self._ledger.writer)
+        await respond(self._log.bus, message.reply, self._log.writer)
 
     async def _resign(self) -> None:
         """Leaves the log signed and the Decisions published, if NATS lets it."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_RESIGN_S):
-                await self._notary.checkpoint()
-                await self._decisions.published(self._ledger.state.decisions)
+                await self._signer.checkpoint()
+                await self._decisions.published(self._log.state.decisions)
 
 
 def _both(first: Effect, second: Effect) -> Effect:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from routebook.log.bus import Bus
+from routebook.broker.bus import Bus
 from routebook.matching.matcher import Matcher
 from routebook.matching.model import ModelUnavailable, SentenceModel, load_model
 from routebook.routing.registry import Registry

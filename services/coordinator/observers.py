@@ -4,19 +4,19 @@ import asyncio
 import time
 from contextlib import suppress
 
-from routebook.log.keys import Keys
-from routebook.routing.decide import Want, WantMatch
+from routebook.routing.compiled import compile_request
+from routebook.routing.decide import Needs, NeedsMatch
 from routebook.routing.inputs import Observation, Unanswerable
 from routebook.routing.queues import FairQueue
-from routebook.routing.terms import terms_of
 from routebook.schemas.errors import Unreachable
 from routebook.schemas.messages import Task
 from routebook.schemas.tasks import text_of
 from routebook.services.coordinator.consultations import Consultations
 from routebook.services.coordinator.contents import Contents
-from routebook.services.coordinator.ledger import Ledger
+from routebook.services.coordinator.log_writer import LogWriter
 from routebook.services.coordinator.matchers import Matchers
-from routebook.services.coordinator.tiebreaker import Judge
+from routebook.services.coordinator.tiebreaker import LlmTiebreaker
+from routebook.store.keys import Keys
 
 _MATCH_BATCH = 64
 _MATCH_BACKLOG = 2048
@@ -26,25 +26,25 @@ _LOOK_AHEAD_S = 0.25
 class Observers:
     def __init__(
         self,
-        ledger: Ledger,
+        log: LogWriter,
         keys: Keys,
         contents: Contents,
         matchers: Matchers,
-        judge: Judge,
+        tiebreaker: LlmTiebreaker,
         group: asyncio.TaskGroup,
     ) -> None:
-        self._ledger, self._state = ledger, ledger.state
+        self._log, self._state = log, log.state
         self._contents, self._matchers = contents, matchers
-        self._consultations = Consultations(ledger, keys, self._task, judge, group)
+        self._consultations = Consultations(log, keys, self._task, tiebreaker, group)
         self._unmatched = FairQueue()
         self._has_work = asyncio.Event()
         self._has_room = asyncio.Event()
         self._hurry_to = 0  # a sequence in the task stream
         self._looked_at = 0.0
 
-    def want(self, task_id: str, want: Want) -> None:
+    def want(self, task_id: str, want: Needs) -> None:
         route = self._state.tasks[task_id].request.route
-        if isinstance(want, WantMatch):
+        if isinstance(want, NeedsMatch):
             self._unmatched.add(route, task_id)
             self._has_work.set()
         else:
@@ -64,7 +64,7 @@ class Observers:
 
     async def _look_ahead(self) -> None:
         """Finds an unread task of a route that has no part in the backlog."""
-        bus, state = self._ledger.bus, self._state
+        bus, state = self._log.bus, self._state
         for route in state.registry.routes:
             if len(self._unmatched) > _MATCH_BACKLOG and not self._unmatched.has_route(route):
                 subject = bus.names.tasks(route)
@@ -89,15 +89,15 @@ class Observers:
         for task_id in task_ids:
             task = await self._task(task_id)
             if task and (open_task := self._state.tasks.get(task_id)):
-                terms = terms_of(registry, open_task.request, open_task.declined)
+                terms = compile_request(registry, open_task.request, open_task.declined)
                 found.append(task_id)
                 texts.append(text_of(task))
                 allowed.append(terms.pool.allowed if terms else None)
         for task_id, match in zip(found, await self._matchers.match(texts, allowed), strict=True):
             if match is None:
-                self._ledger.submit(Unanswerable(task_id, "matcher_failed"))
+                self._log.submit(Unanswerable(task_id, "matcher_failed"))
             else:
-                self._ledger.submit(Observation(task_id, match, registry.revision))
+                self._log.submit(Observation(task_id, match, registry.revision))
 
     async def _task(self, task_id: str) -> Task | None:
         open_task = self._state.tasks.get(task_id)
@@ -105,5 +105,5 @@ class Observers:
             return None
         task = await self._contents.task(open_task.sequence)
         if task is None:
-            self._ledger.submit(Unanswerable(task_id, "content_lost"))
+            self._log.submit(Unanswerable(task_id, "content_lost"))
         return task

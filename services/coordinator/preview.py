@@ -2,8 +2,7 @@
 
 from msgspec.structs import asdict, replace
 
-from routebook.log.keys import Keys
-from routebook.routing.decide import WantAdvice, WantMatch, WantVerdict, decide
+from routebook.routing.decide import NeedsAdvice, NeedsMatch, NeedsVerdict, decide
 from routebook.routing.decisions import decision_of
 from routebook.routing.discover import share_fits
 from routebook.routing.registry import Registry
@@ -19,6 +18,7 @@ from routebook.schemas.hints import did_you_mean
 from routebook.schemas.rules import ONE
 from routebook.schemas.tasks import parse_task, text_of
 from routebook.services.coordinator.matchers import Matchers
+from routebook.store.keys import Keys
 
 _NOT_ASKED = "not_asked"
 
@@ -35,7 +35,7 @@ async def preview(state: State, keys: Keys, matchers: Matchers, asked: Preview) 
     observed, strategy = Observations(), None
     while not isinstance(outcome := decide(state, task_id, request, observed), Choice):
         match outcome:
-            case WantMatch(allowed=allowed):
+            case NeedsMatch(allowed=allowed):
                 await matchers.prepare(state)
                 [match] = await matchers.match([text_of(task)], [allowed])
                 if match is None:
@@ -43,10 +43,10 @@ async def preview(state: State, keys: Keys, matchers: Matchers, asked: Preview) 
                 if state.registry is not registry:
                     raise Refused("the configuration changed meanwhile; try again")
                 observed = replace(observed, match=match)
-            case WantAdvice():
+            case NeedsAdvice():
                 strategy = outcome.strategy
                 observed = replace(observed, advice=Advice(failure=_NOT_ASKED))
-            case WantVerdict(among=tied):
+            case NeedsVerdict(among=tied):
                 observed = replace(observed, verdict=Verdict(tied, failure=_NOT_ASKED))
 
     choice = _unaided(outcome) if outcome.cause == _NOT_ASKED else outcome

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from routebook.routing.decide import WantVerdict
+from routebook.routing.decide import NeedsVerdict
 from routebook.routing.registry import Registry
 from routebook.schemas.agents import Agent, Card
 from routebook.schemas.messages import Task
@@ -34,7 +34,7 @@ class Prompt(msgspec.Struct, frozen=True):
     schema: dict[str, Any]
 
 
-def prompt_for(want: WantVerdict, task: Task, route: Route, registry: Registry) -> Prompt:
+def prompt_for(want: NeedsVerdict, task: Task, route: Route, registry: Registry) -> Prompt:
     agents = [registry.agents[name] for name in want.among]
     document = {
         "route": clip(route.description, _DESCRIPTION_CHARS),

@@ -7,16 +7,16 @@ from itertools import islice
 
 import msgspec
 
-from routebook.log.batches import decode_batch
-from routebook.log.bus import Conflict, persist
-from routebook.log.reader import scan
-from routebook.log.runs import ONE_FLUSH_FROM, store_run
-from routebook.replay.states import registry_at
+from routebook.broker.bus import Conflict, retry_forever
+from routebook.broker.consumer import scan
+from routebook.broker.runs import ONE_FLUSH_FROM, store_run
 from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.registry import Registry
 from routebook.schemas.errors import DamagedLog, Unreachable
 from routebook.schemas.events import Decided
-from routebook.services.coordinator.ledger import Effect, Ledger
+from routebook.services.coordinator.log_writer import Effect, LogWriter
+from routebook.store.batches import decode_batch
+from routebook.store.states import registry_at
 
 _WINDOW = 256
 _GATHER_S = 0.04
@@ -28,11 +28,11 @@ _Owed = tuple[Decided, int, Registry]  # with its position, and the revision in 
 
 
 class DecisionPublisher:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._bus = ledger, ledger.bus
+    def __init__(self, log: LogWriter) -> None:
+        self._log, self._bus = log, log.bus
         self._owed: deque[_Owed] = deque(maxlen=_OWED_IN_MEMORY)
-        self._logged = ledger.state.decisions
-        self._registry = ledger.state.registry  # of the last Decision that was read from the log
+        self._logged = log.state.decisions
+        self._registry = log.state.registry  # of the last Decision that was read from the log
         self._published: int | None = None  # None: ask the stream
         self._takes_batches = False
         self._due = asyncio.Event()
@@ -40,7 +40,7 @@ class DecisionPublisher:
         self._due.set()
 
     def publish(self, event: Decided) -> Effect:
-        registry = self._ledger.state.registry
+        registry = self._log.state.registry
 
         def owe(position: int) -> None:
             self._owed.append((event, position, registry))
@@ -65,7 +65,7 @@ class DecisionPublisher:
         while True:
             await self._due.wait()
             self._due.clear()
-            await persist(self._catch_up)
+            await retry_forever(self._catch_up)
 
     async def _catch_up(self) -> None:
         try:
@@ -117,7 +117,7 @@ class DecisionPublisher:
 
     async def _send_from_log(self, first: int) -> None:
         """After a takeover, or where the stream has lost its tail."""
-        end, back = self._ledger.chain.position, 16
+        end, back = self._log.chain.position, 16
         while True:
             start, sent = max(0, end - back), False
             async with aclosing(scan(self._bus, self._bus.names.log_stream, start)) as pages:

@@ -7,23 +7,23 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Literal
 
-from routebook.cards import CardFetcher
-from routebook.log.batches import Chain
-from routebook.log.bus import NoResponders, persist
-from routebook.log.control import command
-from routebook.log.keys import Keys
-from routebook.log.reader import follow
-from routebook.log.streams import declare
-from routebook.log.writer import Deposed
-from routebook.replay.states import catch_up, fold_page, nearest_state
+from routebook.agents.cards import CardFetcher
+from routebook.broker.bus import NoRespondersError, retry_forever
+from routebook.broker.consumer import follow
+from routebook.broker.requests import command
+from routebook.broker.streams import declare
 from routebook.routing.state import State
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.errors import Unreachable
 from routebook.services.app import App
-from routebook.services.coordinator.leader import Equipment, Leader
+from routebook.services.coordinator.leader import Dependencies, Leader
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.snapshots import EVERY_EVENTS
-from routebook.services.coordinator.tiebreaker import Judge
+from routebook.services.coordinator.tiebreaker import LlmTiebreaker
+from routebook.store.batches import Chain
+from routebook.store.keys import Keys
+from routebook.store.states import catch_up, fold_page, nearest_state
+from routebook.store.writer import Deposed
 
 _PING_S = 0.25
 _PING_TIMEOUT_S = 1.0
@@ -55,7 +55,9 @@ class Coordinator:
         self._bus, self._first = app.bus, first
         keys = Keys(keys_folder, app.bus.names.namespace)
         matchers, fetcher = Matchers(app.bus, notify), CardFetcher(_CARD_TIMEOUT_S)
-        self._kit = Equipment(app, keys, matchers, Judge(), fetcher, snapshot_every_events, disk)
+        self._deps = Dependencies(
+            app, keys, matchers, LlmTiebreaker(), fetcher, snapshot_every_events, disk
+        )
         self._stopping = asyncio.Event()
         self.ready = asyncio.Event()
         self.role: Literal["starting", "standby", "leader"] = "starting"
@@ -67,7 +69,7 @@ class Coordinator:
 
     async def run(self) -> None:
         try:
-            async with self._kit.fetcher, asyncio.TaskGroup() as group:
+            async with self._deps.fetcher, asyncio.TaskGroup() as group:
                 group.create_task(self._serve())
                 await self._stopping.wait()
                 if self.role != "leader":
@@ -79,19 +81,19 @@ class Coordinator:
             if not isinstance(failure, _TermOver):
                 raise failure from failure.__cause__
         finally:
-            self._kit.matchers.close()
-            await self._kit.judge.close()
+            self._deps.matchers.close()
+            await self._deps.tiebreaker.close()
 
     async def _serve(self) -> None:
         storage = self._first.storage if self._first else None
-        await persist(lambda: declare(self._bus, storage.replicas if storage else 1))
+        await retry_forever(lambda: declare(self._bus, storage.replicas if storage else 1))
         while not self._stopping.is_set():
-            state, chain = await persist(self._load)
+            state, chain = await retry_forever(self._load)
             await self._await_turn(state, chain)
             self._check_keys(state)
             try:
                 async with asyncio.TaskGroup() as group:
-                    leader = Leader(self._kit, state, chain, group)
+                    leader = Leader(self._deps, state, chain, group)
                     await leader.lead(self._first, self._on_leading, self._stopping)
                     raise _TermOver
             except* (Deposed, _TermOver):
@@ -110,13 +112,13 @@ class Coordinator:
             if await self._leader_answers() is not False:
                 await self._stand_by(state, chain)
             silent_at = clock()
-            await persist(lambda: catch_up(self._bus, state, chain))
+            await retry_forever(lambda: catch_up(self._bus, state, chain))
             if clock() - silent_at < _SILENCE_S:
                 return
 
     def _check_keys(self, state: State) -> None:
-        if state.secret_check not in ("", self._kit.keys.secret_check):
-            raise self._kit.keys.mismatch()
+        if state.secret_check not in ("", self._deps.keys.secret_check):
+            raise self._deps.keys.mismatch()
 
     def _on_leading(self, applied: Applied | None) -> None:
         self.role, self.applied, self._first = "leader", applied or self.applied, None
@@ -143,11 +145,11 @@ class Coordinator:
 
     async def _get_ready(self, state: State) -> None:
         if first := self._first:
-            self.applied = await persist(lambda: command(self._bus, "apply", first, Applied))
+            self.applied = await retry_forever(lambda: command(self._bus, "apply", first, Applied))
             self._first = None
         while True:
             if state.registry.agents:
-                await self._kit.matchers.prepare(state)
+                await self._deps.matchers.prepare(state)
             self.ready.set()
             await asyncio.sleep(1)
 
@@ -168,7 +170,7 @@ class Coordinator:
         """None where a leader is connected, and silent."""
         try:
             await self._bus.request(self._bus.names.leader, b"", timeout_s=_PING_TIMEOUT_S)
-        except NoResponders:
+        except NoRespondersError:
             return False
         except Unreachable:
             return None

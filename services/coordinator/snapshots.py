@@ -3,22 +3,22 @@
 import asyncio
 from itertools import islice
 
-from routebook.log.batches import hash_of
-from routebook.log.bus import persist
-from routebook.log.snapshots import Snapshot, read_catalogue, store_snapshot
+from routebook.broker.bus import retry_forever
 from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
 from routebook.schemas.clock import now_ms
 from routebook.schemas.events import SnapshotTaken
 from routebook.schemas.limits import MIB
-from routebook.services.coordinator.ledger import Ledger
+from routebook.services.coordinator.log_writer import LogWriter
+from routebook.store.batches import hash_of
+from routebook.store.snapshots import Snapshot, read_catalogue, store_snapshot
 
 EVERY_EVENTS = 20_000  # for each MiB of state, so that snapshots stay a small share of storage
 _POLL_S = 0.5
 
 
 class Snapshots:
-    def __init__(self, ledger: Ledger, every_events: int) -> None:
-        self._ledger, self._every_events = ledger, every_events
+    def __init__(self, log: LogWriter, every_events: int) -> None:
+        self._log, self._every_events = log, every_events
         self._position = 0
         self._size_bytes = 0
 
@@ -26,8 +26,8 @@ class Snapshots:
         self._position = position
 
     async def run(self) -> None:
-        bus, state = self._ledger.bus, self._ledger.state
-        catalogue = await persist(lambda: read_catalogue(bus))
+        bus, state = self._log.bus, self._log.state
+        catalogue = await retry_forever(lambda: read_catalogue(bus))
         ids_stored = catalogue.ids_stored
         # Counting from the last snapshot, so that short terms of office add up to one too.
         tasks_since = state.used_ids - max((s.used_ids for s in catalogue.snapshots), default=0)
@@ -35,17 +35,17 @@ class Snapshots:
         while True:
             await asyncio.sleep(_POLL_S)
             due = self._every_events * max(1, self._size_bytes / MIB)
-            if self._ledger.emitted - taken >= due:
-                taken = self._ledger.emitted
+            if self._log.emitted - taken >= due:
+                taken = self._log.emitted
                 ids_stored = await self._take(ids_stored)
 
     async def _take(self, ids_stored: int) -> int:
-        ledger, state, now = self._ledger, self._ledger.state, now_ms()
+        log, state, now = self._log, self._log.state, now_ms()
         data, tasks_read, used_ids = encode_state(state), state.tasks_read, state.used_ids
         new_ids = list(islice(reversed(state.used), max(0, used_ids - ids_stored)))[::-1]
         self._size_bytes = len(data)
-        ledger.submit(SnapshotTaken(now, SNAPSHOT_FORMAT, hash_of(data)))
-        await ledger.committed()
+        log.submit(SnapshotTaken(now, SNAPSHOT_FORMAT, hash_of(data)))
+        await log.committed()
         snapshot = Snapshot(self._position, tasks_read, now, used_ids)
-        await persist(lambda: store_snapshot(ledger.bus, snapshot, data, new_ids))
+        await retry_forever(lambda: store_snapshot(log.bus, snapshot, data, new_ids))
         return max(used_ids, ids_stored)

@@ -2,24 +2,24 @@
 
 from typing import Literal
 
-from routebook.log.streams import stored_bytes
+from routebook.broker.streams import stored_bytes
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import AgentStatus, SystemStatus
 from routebook.schemas.rules import ONE
 from routebook.services.coordinator.health import Health
-from routebook.services.coordinator.ledger import Ledger
+from routebook.services.coordinator.log_writer import LogWriter
 
 
 async def system_status(
-    ledger: Ledger, health: Health, matcher: str, accepting: bool
+    log: LogWriter, health: Health, matcher: str, accepting: bool
 ) -> SystemStatus:
-    bus, state = ledger.bus, ledger.state
+    bus, state = log.bus, log.state
     size_bytes = await stored_bytes(bus)
     tasks_end = await bus.last_sequence(bus.names.task_stream)
     return SystemStatus(
         namespace=state.namespace,
         leader=state.leader,
-        position=ledger.chain.position,
+        position=log.chain.position,
         revision=state.registry.revision,
         matcher=matcher,
         dispatchers=len(state.dispatchers),
@@ -27,14 +27,14 @@ async def system_status(
         open_tasks=len(state.tasks),
         decisions=state.decisions,
         finished=dict(state.finished),
-        agents=[agent_status(ledger, health, name) for name in state.registry.sorted_names],
+        agents=[agent_status(log, health, name) for name in state.registry.sorted_names],
         stored_bytes=size_bytes,
         accepting=accepting,
     )
 
 
-def agent_status(ledger: Ledger, health: Health, name: str) -> AgentStatus:
-    state, lifecycle = ledger.state, ledger.machine.lifecycle
+def agent_status(log: LogWriter, health: Health, name: str) -> AgentStatus:
+    state, lifecycle = log.state, log.machine.lifecycle
     agent, queue = state.registry.agents[name], lifecycle.queues[name]
     carded: Literal["up", "no_card"] = "up" if agent.card else "no_card"
     now = now_ms()

@@ -5,13 +5,13 @@ from collections import defaultdict
 
 import msgspec
 
-from routebook.log.bus import Bus, NoResponders
-from routebook.log.control import call
-from routebook.routing.decide import WantAdvice
+from routebook.broker.bus import Bus, NoRespondersError
+from routebook.broker.requests import call
+from routebook.routing.decide import NeedsAdvice
 from routebook.routing.decisions import score_of
 from routebook.routing.registry import Registry
 from routebook.schemas.agents import Card
-from routebook.schemas.choices import UNKNOWN_NAME, Advice, Marks, Tokens
+from routebook.schemas.choices import UNKNOWN_NAME, Advice, Scores, Tokens
 from routebook.schemas.errors import Refused, RoutebookError
 from routebook.schemas.limits import MESSAGE_BYTES, STRATEGY_CANDIDATES, WORDS_CHARS
 from routebook.schemas.messages import Task
@@ -32,7 +32,7 @@ class Strategies:
 
     async def consult(
         self,
-        want: WantAdvice,
+        want: NeedsAdvice,
         task_id: str,
         task: Task,
         route: Route,
@@ -53,14 +53,14 @@ class Strategies:
 
 
 async def _ask(
-    bus: Bus, want: WantAdvice, task_id: str, task: Task, route: Route, registry: Registry
+    bus: Bus, want: NeedsAdvice, task_id: str, task: Task, route: Route, registry: Registry
 ) -> tuple[Advice, str]:
     name, timeout_s = want.strategy, route.strategy_timeout_ms / 1000
     question = _question(want, msgspec.structs.replace(task, id=task_id), route, registry)
     try:
         async with asyncio.timeout(timeout_s):
             answer = await _put(bus, bus.names.strategy(name), question, timeout_s)
-    except NoResponders:
+    except NoRespondersError:
         return Advice(failure="absent"), f"No strategy server has registered {name}."
     except TimeoutError:
         return Advice(failure="timeout"), f"{name} did not answer in {timeout_s:g} s."
@@ -83,8 +83,8 @@ async def _put(bus: Bus, subject: str, question: Question, timeout_s: float) -> 
     return await call(bus, subject, msgspec.Raw(body), Answer, timeout_s)
 
 
-def _question(want: WantAdvice, task: Task, route: Route, registry: Registry) -> Question:
-    def candidate(marks: Marks, relevant: bool) -> Candidate:
+def _question(want: NeedsAdvice, task: Task, route: Route, registry: Registry) -> Question:
+    def candidate(marks: Scores, relevant: bool) -> Candidate:
         agent = registry.agents[marks.agent]
         card = agent.card or Card()
         skills = [
@@ -124,7 +124,7 @@ def _question(want: WantAdvice, task: Task, route: Route, registry: Registry) ->
     )
 
 
-def _advice(answer: Answer, want: WantAdvice, registry: Registry) -> Advice:
+def _advice(answer: Answer, want: NeedsAdvice, registry: Registry) -> Advice:
     """Holds configured names and bounded numbers alone, since it enters the log."""
 
     def name_of(uri: str) -> str:

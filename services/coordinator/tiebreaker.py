@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from routebook.routing.decide import WantVerdict
+from routebook.routing.decide import NeedsVerdict
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Tokens, Verdict
 from routebook.schemas.limits import WORDS_CHARS
@@ -45,14 +45,14 @@ class _Failure(Exception):
         self.code = code
 
 
-class Judge:
+class LlmTiebreaker:
     def __init__(self, calls_in_flight: int = CALLS_IN_FLIGHT) -> None:
         self._slots = asyncio.Semaphore(calls_in_flight)
         self._connecting = asyncio.Lock()
         self._clients: dict[Model, Any] = {}
 
     async def ask(
-        self, want: WantVerdict, task: Task, route: Route, registry: Registry, waited_s: float = 0
+        self, want: NeedsVerdict, task: Task, route: Route, registry: Registry, waited_s: float = 0
     ) -> tuple[Verdict, str]:
         """The verdict, and the LLM's reasoning or the cause of its failure."""
         failures: list[_Failure] = []
@@ -158,7 +158,7 @@ def _added(spent: Tokens | None, more: Tokens | None) -> Tokens | None:
 
 
 def _failed(
-    want: WantVerdict,
+    want: NeedsVerdict,
     failures: list[_Failure],
     model: str | None = None,
     tokens: Tokens | None = None,

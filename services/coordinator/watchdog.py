@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from routebook.log.bus import NoStream
-from routebook.log.writer import Deposed
+from routebook.broker.bus import NoStream
 from routebook.routing.inputs import Tick
 from routebook.schemas.errors import DamagedLog, Unreachable
-from routebook.services.coordinator.ledger import Ledger
+from routebook.services.coordinator.log_writer import LogWriter
+from routebook.store.writer import Deposed
 
 _TICK_S = 0.1
 _CHECK_S = 1.0
@@ -18,8 +18,8 @@ _DOUBTS = 3  # a cluster that is choosing a leader can answer wrongly for a mome
 
 
 class Watchdog:
-    def __init__(self, ledger: Ledger, on_reconnect: Callable[[], None]) -> None:
-        self._ledger, self._bus, self._state = ledger, ledger.bus, ledger.state
+    def __init__(self, log: LogWriter, on_reconnect: Callable[[], None]) -> None:
+        self._log, self._bus, self._state = log, log.bus, log.state
         self._on_reconnect = on_reconnect
         self._in_touch_at = time.monotonic()
         self._stalled = False
@@ -30,9 +30,9 @@ class Watchdog:
         while True:
             stalled = self._stalled or time.monotonic() - self._in_touch_at > _STALL_S
             self._stalled = False
-            self._ledger.submit(Tick(stalled))
-            await self._ledger.room()
-            await asyncio.sleep(0 if self._ledger.machine.is_behind else _TICK_S)
+            self._log.submit(Tick(stalled))
+            await self._log.room()
+            await asyncio.sleep(0 if self._log.machine.is_behind else _TICK_S)
 
     async def watch(self) -> None:
         while True:
@@ -64,7 +64,7 @@ class Watchdog:
             state.last_task_at,
             state.results_read,
         )
-        position = self._ledger.chain.position
+        position = self._log.chain.position
         try:
             log_end = await bus.last_sequence(names.log_stream)
             tasks = await bus.info(names.task_stream)
@@ -72,7 +72,7 @@ class Watchdog:
         except NoStream:
             return "one of the namespace's streams has been deleted"
         # An idle leader makes no append that would tell it.
-        if log_end > self._ledger.chain.position and self._ledger.is_idle:
+        if log_end > self._log.chain.position and self._log.is_idle:
             raise Deposed
         for stream, end, read in (
             (names.log_stream, log_end, position),

@@ -16,7 +16,7 @@ from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill, TaskState
 from starlette.applications import Starlette
 
-from routebook.services.http.embedded import EmbeddedServer
+from routebook.services.web.embedded import EmbeddedServer
 
 CANNED = "(A canned answer from a demo agent: nothing was really checked.)"
 

@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 
 from msgspec import Struct
 
-from routebook.client import open_client
-from routebook.log.connection import NatsSettings
+from routebook.broker.connection import NatsSettings
+from routebook.client.asynchronous import open_client
 from routebook.replay.explain import Explanation
 from routebook.replay.recompute import ReplayReport
 from routebook.schemas.config import parse_agent
@@ -35,7 +35,7 @@ REQUESTS = {
 _ANSWER_TIMEOUT_S = 60
 
 
-class Errand(Struct, frozen=True):
+class DemoRequest(Struct, frozen=True):
     text: str
     expected_agent: str | None
     result: Result
@@ -49,7 +49,7 @@ class Errand(Struct, frozen=True):
 
 class Story(Struct, frozen=True):
     agents: dict[str, str]  # name: URL
-    requests: list[Errand]
+    requests: list[DemoRequest]
     replay: ReplayReport
 
     @property
@@ -79,7 +79,7 @@ async def play() -> Story:
         while (await book.status()).open_tasks:  # the log hears of a Result just after we do
             await asyncio.sleep(0.01)
         errands = [
-            Errand(text, expected_agent, result, await book.explain(result.task_id))
+            DemoRequest(text, expected_agent, result, await book.explain(result.task_id))
             for (text, expected_agent), result in zip(REQUESTS.items(), results, strict=True)
         ]
         return Story(urls, errands, await book.replay())

@@ -4,24 +4,24 @@ import asyncio
 import logging
 from typing import Literal
 
-from routebook.log.bus import Bus, persist
-from routebook.log.results import find_result, stamp, store_refusal, store_result
-from routebook.log.streams import read_task
+from routebook.agents.answers import Answer
+from routebook.agents.client import AgentClient
+from routebook.agents.dialects import Outgoing
+from routebook.agents.errors import CallError, Failure, Unreached
+from routebook.broker.bus import Bus, retry_forever
+from routebook.broker.streams import read_task
 from routebook.schemas.clock import now_ms, to_datetime
-from routebook.schemas.dispatch import Order, Report
+from routebook.schemas.dispatch import Assignment, Report
 from routebook.schemas.headers import VIA, carried
 from routebook.schemas.messages import Result, Task
 from routebook.schemas.tasks import parse_task
-from routebook.services.a2a.answers import Answer
-from routebook.services.a2a.client import AgentClient
-from routebook.services.a2a.dialects import Outgoing
-from routebook.services.a2a.troubles import Failure, Trouble, Unreached
-from routebook.services.dispatcher import endings
-from routebook.services.dispatcher.endings import Halt
-from routebook.services.dispatcher.errand import Errand
+from routebook.services.dispatcher import results
+from routebook.services.dispatcher.agent_call import AgentCall
+from routebook.services.dispatcher.lease_session import LeaseSession, Released
 from routebook.services.dispatcher.progress import relay
-from routebook.services.dispatcher.tenure import Released, Tenure
+from routebook.services.dispatcher.results import StopReason
 from routebook.services.tracing import Span, start_attempt_span
+from routebook.store.results import find_result, stamp, store_refusal, store_result
 
 logger = logging.getLogger("routebook")
 
@@ -31,16 +31,18 @@ _CHASE_S = 30.0  # how long, after the Result, to go on waiting for that name to
 
 
 class Delivery:
-    def __init__(self, order: Order, client: AgentClient, tenure: Tenure, bus: Bus) -> None:
+    def __init__(
+        self, order: Assignment, client: AgentClient, lease_session: LeaseSession, bus: Bus
+    ) -> None:
         self._order = order
         self._client = client
-        self._tenure = tenure
+        self._lease_session = lease_session
         self._bus = bus
         self._loop = asyncio.get_running_loop()
         self._task: Task | None = None
-        self._errand: Errand | None = None
+        self._agent_call: AgentCall | None = None
         self._scope: asyncio.Timeout | None = None  # around the errand, to cut it short
-        self._why: Halt | Literal["handover"] | None = None
+        self._why: StopReason | Literal["handover"] | None = None
         self._recalled = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._logged_task_id = order.accepted.task_id if order.accepted else ""
@@ -54,23 +56,25 @@ class Delivery:
         except Exception as error:
             # Its words might quote the task, which must not reach a service's log.
             logger.error("delivering task %r failed with %s", order.task_id, type(error).__name__)
-            trouble = Trouble("internal_error", f"the dispatcher met an error: {error!r}")
-            ran = self._errand.may_have_run if self._errand else _was_sent_before(order)
-            await self._end(endings.troubled(order, Answer(""), trouble, may_have_run=ran))
+            trouble = CallError("internal_error", f"the dispatcher met an error: {error!r}")
+            ran = self._agent_call.may_have_run if self._agent_call else _was_sent_before(order)
+            await self._end(results.troubled(order, Answer(""), trouble, may_have_run=ran))
         finally:
             self._stop_timers()
             if self._span:
                 self._span.end()
-            self._errand = None  # it refers back here, which would keep a large answer in memory
+            self._agent_call = (
+                None  # it refers back here, which would keep a large answer in memory
+            )
 
-    def halt(self, why: Halt) -> None:
+    def halt(self, why: StopReason) -> None:
         if self._why:
             return
         self._why = why
-        if not (self._scope and self._errand):
+        if not (self._scope and self._agent_call):
             return
-        self._errand.halted = True
-        if self._errand.awaits_name:
+        self._agent_call.halted = True
+        if self._agent_call.awaits_name:
             # Hanging up now would lose the name by which the agent can be told to stop.
             self._scope.reschedule(self._loop.time() + _CHASE_S)
             grace_s = _CANCEL_GRACE_S if why == "cancel" else 0
@@ -89,24 +93,24 @@ class Delivery:
     def recall(self) -> None:
         """Gives the attempt back now, or when its call proves not to have run."""
         self._recalled = True
-        ran = self._errand.may_have_run if self._errand else _was_sent_before(self._order)
+        ran = self._agent_call.may_have_run if self._agent_call else _was_sent_before(self._order)
         if not self._why and not ran:
             self._why = "handover"
-            if self._errand:
-                self._errand.halted = True
+            if self._agent_call:
+                self._agent_call.halted = True
             self._cut_short()
 
     async def _deliver(self) -> None:
         order = self._order
         if order.in_doubt:
-            stored = await persist(lambda: find_result(self._bus, order.task_id, whole=False))
+            stored = await retry_forever(lambda: find_result(self._bus, order.task_id, whole=False))
             if stored:
                 return
-        self._errand = errand = Errand(
+        self._agent_call = agent_call = AgentCall(
             order,
             await self._message(),
             self._client,
-            self._tenure,
+            self._lease_session,
             on_send=self._on_send,
             on_event=self._on_event,
         )
@@ -114,12 +118,12 @@ class Delivery:
             self._halt_at(order.deadline, "deadline")
         if order.accepted:
             self._resume_timeout()
-        outcome: Trouble | Released | None = None
+        outcome: CallError | Released | None = None
         try:
             if not self._why:
                 async with asyncio.timeout(None) as self._scope:
-                    await errand.carry_out()
-        except (Trouble, Released) as error:
+                    await agent_call.carry_out()
+        except (CallError, Released) as error:
             outcome = error
         except TimeoutError:
             if not self._why:
@@ -127,26 +131,28 @@ class Delivery:
         finally:
             self._scope = None
             self._stop_timers()
-        await self._conclude(errand, outcome)
+        await self._conclude(agent_call, outcome)
 
-    async def _conclude(self, errand: Errand, outcome: Trouble | Released | None) -> None:
-        order, answer = self._order, errand.answer
+    async def _conclude(self, agent_call: AgentCall, outcome: CallError | Released | None) -> None:
+        order, answer = self._order, agent_call.answer
         why = None if self._why == "handover" or isinstance(outcome, Failure) else self._why
-        stopped = not why or answer.final or not errand.may_have_run or await errand.call_off()
+        stopped = (
+            not why or answer.final or not agent_call.may_have_run or await agent_call.call_off()
+        )
         if self._early_end:
             await self._early_end
         elif why and (not answer.final or answer.state in ("canceled", "rejected")):
             await self._end(self._halted(answer, why, stopped=stopped))
         elif answer.final:
-            await self._end(endings.answered(order, answer))
+            await self._end(results.answered(order, answer))
         elif isinstance(outcome, Unreached):
-            self._report("cut_off" if errand.may_have_run else "unreachable")
-        elif isinstance(outcome, Trouble):
-            ran = errand.may_have_run
-            await self._end(endings.troubled(order, answer, outcome, may_have_run=ran))
+            self._report("cut_off" if agent_call.may_have_run else "unreachable")
+        elif isinstance(outcome, CallError):
+            ran = agent_call.may_have_run
+            await self._end(results.troubled(order, answer, outcome, may_have_run=ran))
             if outcome.code.startswith("answer_too") and answer.task_id:
-                await errand.call_off()
-        elif self._why == "handover" or not errand.may_have_run or _was_sent_before(order):
+                await agent_call.call_off()
+        elif self._why == "handover" or not agent_call.may_have_run or _was_sent_before(order):
             self._report("stopping")
         # Else it stays held, and so is in doubt once this dispatcher has gone.
 
@@ -154,7 +160,7 @@ class Delivery:
         order = self._order
         data, headers = bytes(order.body), order.trace
         if data == b"null":
-            stored = await persist(lambda: read_task(self._bus, order.sequence))
+            stored = await retry_forever(lambda: read_task(self._bus, order.sequence))
             if not stored:
                 raise LookupError("the task's message is no longer in its stream")
             data, headers = stored.data, stored.headers or {}
@@ -175,22 +181,22 @@ class Delivery:
 
     def _on_send(self, left: bool) -> None:
         """The agent's timeout runs while the agent may have the task, not while it throttles."""
-        assert self._errand
+        assert self._agent_call
         if left:
             if "timeout" not in self._timers:
                 timeout_s = self._client.endpoint.timeout_ms / 1000
                 self._timers["timeout"] = self._loop.call_later(timeout_s, self.halt, "timeout")
         elif self._why:
             self._cut_short()
-        elif not self._errand.in_doubt:
+        elif not self._agent_call.in_doubt:
             if timer := self._timers.pop("timeout", None):
                 timer.cancel()
             if self._recalled:
                 self.recall()
 
     async def _on_event(self) -> None:
-        assert self._errand
-        answer = self._errand.answer
+        assert self._agent_call
+        answer = self._agent_call.answer
         if not answer.final and answer.task_id:
             if "timeout" not in self._timers:  # an earlier holder's call has been found
                 self._resume_timeout()
@@ -204,23 +210,25 @@ class Delivery:
 
     def _note_acceptance(self) -> bool:
         """Reports the agent's task id, once. False if there is none that a successor could use."""
-        assert self._errand
+        assert self._agent_call
         if timer := self._timers.pop("accept", None):
             timer.cancel()
-        answer = self._errand.answer
-        remote = endings.remote_of(self._order, answer)
+        answer = self._agent_call.answer
+        remote = results.remote_of(self._order, answer)
         # A successor would take the question of the turn before for this turn's answer.
         if not remote.task_id or not remote.fits_in_log or answer.stale:
             return False
         if remote.task_id != self._logged_task_id:
             self._logged_task_id = remote.task_id
-            self._tenure.report(Report(self._order.ticket, self._order.task_id, "accepted", remote))
+            self._lease_session.report(
+                Report(self._order.ticket, self._order.task_id, "accepted", remote)
+            )
         return True
 
     def _resume_timeout(self) -> None:
         self._halt_at(self._order.started_at + self._client.endpoint.timeout_ms, "timeout")
 
-    def _halt_at(self, time_ms: int, why: Halt) -> None:
+    def _halt_at(self, time_ms: int, why: StopReason) -> None:
         if (left_ms := time_ms - now_ms()) <= 0:
             self.halt(why)
         else:
@@ -234,13 +242,13 @@ class Delivery:
         while self._timers:
             self._timers.popitem()[1].cancel()
 
-    def _end_early(self, why: Halt) -> None:
+    def _end_early(self, why: StopReason) -> None:
         result = self._halted(Answer(""), why, stopped=False)
         self._early_end = asyncio.create_task(self._end(result))
 
-    def _halted(self, answer: Answer, why: Halt, *, stopped: bool) -> Result:
+    def _halted(self, answer: Answer, why: StopReason, *, stopped: bool) -> Result:
         timeout_ms = self._client.endpoint.timeout_ms
-        return endings.halted(self._order, answer, why, timeout_ms, stopped=stopped)
+        return results.halted(self._order, answer, why, timeout_ms, stopped=stopped)
 
     async def _end(self, result: Result) -> None:
         order = self._order
@@ -249,7 +257,7 @@ class Delivery:
         if self._span:
             self._span.note(status=result.status, error=result.error.code if result.error else None)
         if result.error or result.status == "auth_required":
-            endings.conceal(result, self._client.redact)
+            results.conceal(result, self._client.redact)
         if result.status == "rejected":
             await store_refusal(self._bus, result)
             self._report("declined")
@@ -257,8 +265,8 @@ class Delivery:
             await store_result(self._bus, result)
 
     def _report(self, kind: Literal["declined", "unreachable", "cut_off", "stopping"]) -> None:
-        self._tenure.report(Report(self._order.ticket, self._order.task_id, kind))
+        self._lease_session.report(Report(self._order.ticket, self._order.task_id, kind))
 
 
-def _was_sent_before(order: Order) -> bool:
+def _was_sent_before(order: Assignment) -> bool:
     return order.in_doubt or order.accepted is not None

@@ -3,19 +3,19 @@
 import asyncio
 import time
 
-from routebook.services.a2a import troubles
-from routebook.services.a2a.answers import (
+from routebook.agents import errors
+from routebook.agents.answers import (
     RUNNING,
     Answer,
     holds_message,
     state_in,
     still_asks_the_old_question,
 )
-from routebook.services.a2a.client import AgentClient, Heard
-from routebook.services.a2a.dialects import Outgoing
-from routebook.services.a2a.shapes import string
-from routebook.services.a2a.troubles import AgentError, Broken, NotRun, Throttled, WrongDialect
-from routebook.services.dispatcher.tenure import Tenure
+from routebook.agents.client import AgentClient, Heard
+from routebook.agents.dialects import Outgoing
+from routebook.agents.errors import AgentError, AmbiguousError, NotRun, Throttled, WrongDialect
+from routebook.agents.shapes import string
+from routebook.services.dispatcher.lease_session import LeaseSession
 
 _SLOW_S = 1.0
 _MAX_PAUSE_S = 5.0
@@ -24,7 +24,9 @@ _LOST_S = 2.0  # a store may lag behind its agent for this long
 _SAME_QUESTION_S = 3.0
 
 
-async def follow(client: AgentClient, answer: Answer, heard: Heard, tenure: Tenure) -> None:
+async def follow(
+    client: AgentClient, answer: Answer, heard: Heard, lease_session: LeaseSession
+) -> None:
     """Polls until the answer is final, through any outage. Raises Broken if the task is lost."""
     began = time.monotonic()
     lost_since: float | None = None
@@ -40,15 +42,15 @@ async def follow(client: AgentClient, answer: Answer, heard: Heard, tenure: Tenu
                 return
             lost_since = (lost_since or now) if lost else None
             if lost_since and now > lost_since + _LOST_S:
-                raise Broken("task_lost", f"the agent took the task, and {lost}")
+                raise AmbiguousError("task_lost", f"the agent took the task, and {lost}")
             if not slow and now > began + _SLOW_S:
                 slow = True
-                tenure.slow_polls += 1
+                lease_session.slow_polls += 1
             # Polling delays an answer by a small share of the time that the agent took.
             pause_s = max(pause_s, min((now - began) / (8 if slow else 3) + 0.005, _MAX_PAUSE_S))
-            await asyncio.sleep(max(pause_s, slow * tenure.slow_polls / _SLOW_POLLS_PER_S))
+            await asyncio.sleep(max(pause_s, slow * lease_session.slow_polls / _SLOW_POLLS_PER_S))
     finally:
-        tenure.slow_polls -= slow
+        lease_session.slow_polls -= slow
 
 
 async def _poll(client: AgentClient, answer: Answer) -> tuple[str, float]:
@@ -58,12 +60,12 @@ async def _poll(client: AgentClient, answer: Answer) -> tuple[str, float]:
     except WrongDialect:
         return "cannot be asked about it", 0.5
     except AgentError as error:
-        if error.number == troubles.TASK_NOT_FOUND:
+        if error.number == errors.TASK_NOT_FOUND:
             return "no longer knows it; it may have restarted", 0.5
-        return "cannot be asked about it" if error.number == troubles.UNSUPPORTED else "", 0.5
+        return "cannot be asked about it" if error.number == errors.UNSUPPORTED else "", 0.5
     except Throttled as trouble:
         return "", min(max(trouble.retry_after_s or 0, 1), 60)
-    except (NotRun, Broken):
+    except (NotRun, AmbiguousError):
         return "", 0.25
     known = answer.final or answer.stale or answer.state in RUNNING
     return "" if known else f"gives its state as {answer.state[:40]!r}", 0

@@ -5,21 +5,21 @@ from contextlib import suppress
 
 import msgspec
 
-from routebook.log.bus import Bus
+from routebook.agents.answers import News
+from routebook.agents.shapes import texts
+from routebook.broker.bus import Bus
 from routebook.schemas import limits
-from routebook.schemas.dispatch import Order
+from routebook.schemas.dispatch import Assignment
 from routebook.schemas.errors import RoutebookError
 from routebook.schemas.messages import Progress
 from routebook.schemas.subjects import key_of
-from routebook.services.a2a.answers import News
-from routebook.services.a2a.shapes import texts
 
 _PIECE_CHARS = limits.MESSAGE_BYTES // 8  # JSON spells a character in up to six bytes
 
 _encode = msgspec.json.Encoder().encode
 
 
-async def relay(bus: Bus, order: Order, news: list[News]) -> None:
+async def relay(bus: Bus, order: Assignment, news: list[News]) -> None:
     subject = bus.names.progress(key_of(order.task_id))
     with suppress(RoutebookError):
         for item in news:
@@ -27,7 +27,7 @@ async def relay(bus: Bus, order: Order, news: list[News]) -> None:
                 await bus.tell(subject, message)
 
 
-def _messages(order: Order, news: News) -> Iterator[bytes]:
+def _messages(order: Assignment, news: News) -> Iterator[bytes]:
     text = ("\n" if news.artifact_id is None else "").join(texts(news.parts))
     progress = Progress(
         order.task_id,

@@ -10,13 +10,13 @@ import aiohttp
 import msgspec
 from nats.aio.msg import Msg
 
-from routebook.log.bus import Bus
-from routebook.schemas.dispatch import Lease, Orders
+from routebook.agents.client import AgentClient
+from routebook.agents.session import open_session
+from routebook.broker.bus import Bus
+from routebook.schemas.dispatch import Assignments, Lease
 from routebook.schemas.limits import DISPATCHER_CAPACITY
-from routebook.services.a2a.client import AgentClient
-from routebook.services.a2a.session import open_session
 from routebook.services.dispatcher.delivery import Delivery
-from routebook.services.dispatcher.tenure import Tenure
+from routebook.services.dispatcher.lease_session import LeaseSession
 
 logger = logging.getLogger("routebook")
 
@@ -26,7 +26,7 @@ _FINISH_S = 1.0  # a task that is nearly done is not worth handing over
 _FAREWELL_S = 3.0
 _SPARE_FILES = 256
 
-_decode_orders = msgspec.json.Decoder(Orders).decode
+_decode_orders = msgspec.json.Decoder(Assignments).decode
 
 
 class Dispatcher:
@@ -36,9 +36,9 @@ class Dispatcher:
         self.ready = asyncio.Event()
         self._bus = bus
         self._capacity = min(capacity, _connections_allowed(capacity), DISPATCHER_CAPACITY)
-        self._tenure = Tenure(bus, self._capacity)
+        self._lease_session = LeaseSession(bus, self._capacity)
         self._clients: dict[str, AgentClient] = {}
-        self._held: dict[tuple[Tenure, int], tuple[Delivery, asyncio.Task[None]]] = {}
+        self._held: dict[tuple[LeaseSession, int], tuple[Delivery, asyncio.Task[None]]] = {}
         self._draining = False
         self._leaving = False
         self._serving: asyncio.Task[None] | None = None
@@ -59,19 +59,19 @@ class Dispatcher:
 
     async def drain(self, timeout_s: float = DRAIN_S) -> None:
         """Hands back what is unsent or accepted, and waits up to `timeout_s` for the rest."""
-        self._draining, tenure, serving = True, self._tenure, self._serving
-        tenure.close()
+        self._draining, lease_session, serving = True, self._lease_session, self._serving
+        lease_session.close()
         if not serving:
             return
-        if tenure.phase != "joining":
-            tenure.phase = "draining"
-            tenure.beat_now()
+        if lease_session.phase != "joining":
+            lease_session.phase = "draining"
+            lease_session.beat_now()
         await self._let_finish(timeout_s)
         if self._held:
             logger.warning("stopping with %d calls unanswered", len(self._held))
         self._leaving = True
         if self.ready.is_set():
-            await self._say_farewell(tenure, serving)
+            await self._say_farewell(lease_session, serving)
         serving.cancel()
 
     async def _let_finish(self, timeout_s: float) -> None:
@@ -84,47 +84,49 @@ class Dispatcher:
                     for delivery, _ in self._held.values():
                         delivery.hand_over()
 
-    async def _say_farewell(self, tenure: Tenure, serving: asyncio.Task[None]) -> None:
+    async def _say_farewell(self, lease_session: LeaseSession, serving: asyncio.Task[None]) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_S):
-                while tenure.reports and not serving.done():
+                while lease_session.reports and not serving.done():
                     await asyncio.sleep(0.01)
-                tenure.phase = "gone"
-                tenure.beat_now()
+                lease_session.phase = "gone"
+                lease_session.beat_now()
                 await asyncio.wait([serving])
 
     async def _serve(self, session: aiohttp.ClientSession) -> None:
         while not self._draining:
-            tenure = self._tenure
-            orders = self._bus.names.orders(tenure.name)
-            async with self._bus.listening(orders, partial(self._take, session, tenure)):
-                while (lease := await tenure.beat()).granted:
+            lease_session = self._lease_session
+            orders = self._bus.names.orders(lease_session.name)
+            async with self._bus.listening(orders, partial(self._take, session, lease_session)):
+                while (lease := await lease_session.beat()).granted:
                     self.ready.set()
-                    self._heed(tenure, lease)
+                    self._heed(lease_session, lease)
             if not self._draining:
                 logger.warning("the dispatcher's lease has lapsed; joining again")
-                self._tenure = Tenure(self._bus, self._capacity)
+                self._lease_session = LeaseSession(self._bus, self._capacity)
                 await asyncio.sleep(0.05)
 
-    async def _take(self, session: aiohttp.ClientSession, tenure: Tenure, message: Msg) -> None:
+    async def _take(
+        self, session: aiohttp.ClientSession, lease_session: LeaseSession, message: Msg
+    ) -> None:
         if self._leaving:
             return  # an order that was never taken counts as never sent
         batch = _decode_orders(message.data)
-        if batch.after > tenure.seen:
-            tenure.beat_now()  # shows the gap, and so brings what is missing
+        if batch.after > lease_session.seen:
+            lease_session.beat_now()  # shows the gap, and so brings what is missing
             return
         for name, endpoint in batch.endpoints.items():
             if name not in self._clients or self._clients[name].endpoint != endpoint:
                 self._clients[name] = AgentClient(session, endpoint)
         for order in batch.orders:
-            if order.ticket > tenure.seen:
-                delivery = Delivery(order, self._clients[order.agent], tenure, self._bus)
-                key = tenure, order.ticket
+            if order.ticket > lease_session.seen:
+                delivery = Delivery(order, self._clients[order.agent], lease_session, self._bus)
+                key = lease_session, order.ticket
                 self._held[key] = delivery, asyncio.create_task(self._run(key, delivery))
-                tenure.seen = order.ticket
-        self._heed(tenure, batch)
+                lease_session.seen = order.ticket
+        self._heed(lease_session, batch)
 
-    async def _run(self, key: tuple[Tenure, int], delivery: Delivery) -> None:
+    async def _run(self, key: tuple[LeaseSession, int], delivery: Delivery) -> None:
         try:
             await delivery.run()
         except Exception as error:
@@ -134,12 +136,12 @@ class Dispatcher:
         finally:
             del self._held[key]
 
-    def _heed(self, tenure: Tenure, word: Orders | Lease) -> None:
+    def _heed(self, lease_session: LeaseSession, word: Assignments | Lease) -> None:
         for ticket in word.cancel:
-            if held := self._held.get((tenure, ticket)):
+            if held := self._held.get((lease_session, ticket)):
                 held[0].halt("cancel")
         for ticket in word.recall:
-            if held := self._held.get((tenure, ticket)):
+            if held := self._held.get((lease_session, ticket)):
                 held[0].recall()
 
 

@@ -84,7 +84,7 @@ async def test_the_check_fails_without_a_dispatcher(start_system, nats_url, name
 
 
 async def test_the_check_fails_without_a_coordinator(nats_url, namespace, monkeypatch):
-    monkeypatch.setattr("routebook.log.control._TAKEOVER_S", 0)
+    monkeypatch.setattr("routebook.broker.requests._TAKEOVER_S", 0)
     done = await run("status", "--check", "--nats", nats_url, "--namespace", namespace)
     assert done.status == 1
     assert "no coordinator" in done.out

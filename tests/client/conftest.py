@@ -5,10 +5,10 @@ from contextlib import aclosing
 import pytest
 
 import routebook
-from routebook.log.reader import scan
-from routebook.log.results import stamp, store_result
+from routebook.broker.consumer import scan
 from routebook.schemas.messages import Result
 from routebook.schemas.tasks import parse_task
+from routebook.store.results import stamp, store_result
 from tests.support.waiting import eventually
 
 

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 import routebook
-from routebook import feeds
+from routebook.client import feeds
 from tests.support.waiting import eventually
 
 

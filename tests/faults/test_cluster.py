@@ -8,13 +8,13 @@ import pytest
 
 import routebook
 from bench.faults.site import Site
-from routebook.log.bus import persist
-from routebook.log.connection import open_bus
-from routebook.log.streams import declare, set_accepting, stream_configs
+from routebook.broker.bus import retry_forever
+from routebook.broker.connection import open_bus
+from routebook.broker.streams import declare, set_accepting, stream_configs
 from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify
 from routebook.services.local_server import find_program, version_of
-from tests.coordinator.conftest import REFUND
+from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
 pytestmark = [
@@ -30,7 +30,9 @@ def site(tmp_path):
 
 
 async def copies(rig):
-    infos = [await persist(lambda n=name: rig.bus.info(n)) for name in stream_configs(rig.names)]
+    infos = [
+        await retry_forever(lambda n=name: rig.bus.info(n)) for name in stream_configs(rig.names)
+    ]
     return {info["config"]["num_replicas"] for info in infos}
 
 
@@ -53,7 +55,7 @@ async def test_a_coordinator_waits_for_its_cluster_to_form(site, open_rig, caplo
 async def test_a_coordinator_waits_for_a_server_for_each_replica(site, open_rig, caplog):
     await asyncio.gather(*(server.start() for server in site.servers))
     rig = await open_rig(site.settings.url)
-    await persist(lambda: rig.bus.api("INFO"))
+    await retry_forever(lambda: rig.bus.api("INFO"))
     await site.servers[2].stop()
     await assert_waits_for(site.servers[2:], rig, caplog, "too few NATS servers")
 
@@ -101,7 +103,7 @@ async def test_a_cluster_is_restored_from_its_servers_folders(site, open_rig, tm
 async def test_shutting_the_gate_under_load_leaves_every_copy_whole(site):
     await asyncio.gather(*(server.start() for server in site.servers))
     async with open_bus(site.settings) as bus:
-        await persist(lambda: declare(bus, 3))
+        await retry_forever(lambda: declare(bus, 3))
         stream, accepted, refused = bus.names.task_stream, [], []
 
         async def publish():
@@ -116,7 +118,7 @@ async def test_shutting_the_gate_under_load_leaves_every_copy_whole(site):
         publishers = [asyncio.create_task(publish()) for _ in range(30)]
         for accepting in (False, True) * 4:
             heard = accepted if accepting else refused
-            await persist(partial(set_accepting, bus, accepting))
+            await retry_forever(partial(set_accepting, bus, accepting))
             enough = len(heard) + 60
             await eventually(lambda: len(heard) > enough)  # noqa: B023
         for publisher in publishers:

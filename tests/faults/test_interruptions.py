@@ -5,20 +5,20 @@ import msgspec
 import pytest
 
 import routebook
-from routebook.log.batches import Chain
-from routebook.log.control import command
-from routebook.log.streams import set_accepting
-from routebook.log.writer import append
+from routebook.broker.requests import command
+from routebook.broker.streams import set_accepting
 from routebook.replay.sources import LiveLog
-from routebook.replay.states import catch_up
 from routebook.replay.verify import verify
 from routebook.routing.state import State
 from routebook.schemas import events
 from routebook.schemas.dispatch import Heartbeat, Lease
 from routebook.services.coordinator import watchdog
 from routebook.services.local_server import local_server
-from tests.coordinator.conftest import REFUND
-from tests.coordinator.test_erasure import MARKER, files_holding
+from routebook.store.batches import Chain
+from routebook.store.states import catch_up
+from routebook.store.writer import append
+from tests.services.coordinator.test_erasure import MARKER, files_holding
+from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
 

@@ -8,7 +8,7 @@ from bench.faults.invariants import check
 from bench.faults.load import Load
 from bench.faults.site import Site
 from bench.faults.storm import Storm
-from routebook.client import open_client
+from routebook.client.asynchronous import open_client
 
 pytestmark = pytest.mark.timeout(300)
 

@@ -8,7 +8,7 @@ import pytest
 from bench.faults.invariants import check
 from bench.faults.load import Load
 from bench.faults.site import Site
-from routebook.client import open_client
+from routebook.client.asynchronous import open_client
 from tests.support.system import run_routebook
 
 pytestmark = pytest.mark.timeout(300)

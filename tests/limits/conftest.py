@@ -2,15 +2,15 @@ import asyncio
 
 import pytest
 
-from tests.coordinator.conftest import REFUND, open_rig, rig  # noqa: F401
+from tests.support.rig import REFUND
 
 
 @pytest.fixture
-async def running(rig):  # noqa: F811
+async def running(rig):
     return await start(rig)
 
 
-async def start(rig, toml="", **options):  # noqa: F811
+async def start(rig, toml="", **options):
     """Gives the rig a leader, a dispatcher, and `unless_it_dies`, which spares a long wait."""
     jobs = [(await rig.coordinator(toml, **options)).job, (await rig.dispatcher()).job]
 

@@ -12,9 +12,9 @@ from routebook.schemas.events import Decided, Finished, Received
 from routebook.schemas.messages import Remote
 from routebook.schemas.rules import Rules
 from routebook.services.coordinator.matchers import Matchers
-from tests.coordinator.conftest import REFUND
 from tests.limits.conftest import start
 from tests.routing.worlds import world
+from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
 

@@ -10,17 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nats.aio.client import Client
 
-from routebook.card_shapes import CardProblem, parse_card
-from routebook.log.wire import TolerantParser
+from routebook.agents.card_shapes import CardProblem, parse_card
+from routebook.agents.dialects import ways_to
+from routebook.broker.wire import TolerantParser
 from routebook.matching.matcher import Matcher
 from routebook.schemas.agents import Card
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.limits import CARD_BYTES
 from routebook.schemas.times import parse_moment
-from routebook.services.a2a.dialects import ways_to
-from tests.audit.forging import batches_in, dump, rechained, sealed
-from tests.audit.write_stored import STORED
 from tests.cli.running import run
+from tests.replay.forging import batches_in, dump, rechained, sealed
+from tests.replay.write_stored import STORED
 from tests.routing.worlds import agent
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)

@@ -3,8 +3,8 @@
 import json
 from urllib.parse import quote
 
-from tests.coordinator.conftest import REFUND
-from tests.gateway.calling import http_service, message
+from tests.services.web.gateway.calling import http_service, message
+from tests.support.rig import REFUND
 
 WORDS = ["\x00", "a\r\nb", "..", "*", "%", "x" * 201, "\ud800", "9" * 30, "-1", "0001-01-01"]
 PAGES = ["/task?id={}&replay", "/?id={0}&before={0}", "/traffic?since={}", "/?until={}"]

@@ -7,13 +7,13 @@ from urllib.parse import urlsplit
 import msgspec
 import pytest
 
-from routebook.log.bus import NoRoom
-from routebook.log.snapshots import read_catalogue
+from routebook.broker.bus import NoRoom
 from routebook.schemas.errors import Refused, RoutebookError, TimedOut
 from routebook.schemas.limits import KIB, MIB
 from routebook.services.local_server import local_server
-from tests.coordinator.conftest import REFUND
+from routebook.store.snapshots import read_catalogue
 from tests.limits.conftest import start
+from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
 PLAIN = b"NATS/1.0\r\n\r\n"

@@ -3,13 +3,13 @@
 import msgspec
 import pytest
 
-from routebook.log.control import call
-from routebook.replay.states import load_state
+from routebook.broker.requests import call
 from routebook.routing.state import encode_state
 from routebook.schemas.errors import InvalidInput, Refused
 from routebook.schemas.events import DispatcherJoined, Revised
 from routebook.schemas.limits import KIB
-from tests.coordinator.conftest import REFUND
+from routebook.store.states import load_state
+from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
 HUGE = 10**30

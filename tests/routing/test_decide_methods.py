@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from routebook.routing.decide import WantAdvice, WantVerdict
+from routebook.routing.decide import NeedsAdvice, NeedsVerdict
 from routebook.routing.decisions import decision_of, reasoning_of
 from routebook.routing.state import Conversation
 from routebook.schemas.choices import UNKNOWN_NAME, Advice, Observations, Tokens, Verdict
@@ -64,7 +64,7 @@ def test_a_removed_route_routes_nothing():
 def test_a_lead_must_exceed_the_threshold():
     assert choose(rivals(tiebreaker=Tiebreaker(threshold=599)), X).method == "structured"
     at = Tiebreaker(threshold=600)
-    assert choose(rivals(tiebreaker=at), X) == WantVerdict(at, ("cheap", "dear"))
+    assert choose(rivals(tiebreaker=at), X) == NeedsVerdict(at, ("cheap", "dear"))
 
 
 def test_a_tie_is_three_at_most_and_never_copies_of_one_card():
@@ -86,7 +86,7 @@ def test_a_near_miss_is_put_to_the_llm_and_wins_only_by_its_word():
     agents = agent("web"), agent("papers", cost_class="low"), agent("far")
     state, fits = world(*agents, tiebreaker=TIEBREAKER), {"web": 6000, "papers": 5000, "far": 4999}
     among = ("web", "papers")
-    assert choose(state, fits) == WantVerdict(TIEBREAKER, among)
+    assert choose(state, fits) == NeedsVerdict(TIEBREAKER, among)
     picked = choose(state, fits, verdict=Verdict(among, "papers"))
     assert outcome(picked) == ("papers", "llm_tiebreaker")
     assert picked.rejected == (("web", "tiebreak"), ("far", "not_relevant"))
@@ -141,7 +141,7 @@ def test_a_fallback_needs_no_card():
 def test_on_no_match_the_llm_may_pick_or_refuse():
     state = rivals(tiebreaker=TIEBREAKER, on_no_match="llm")
     among = ("other", "cheap", "dear")
-    assert choose(state, {"other": 100}) == WantVerdict(TIEBREAKER, among, may_refuse=True)
+    assert choose(state, {"other": 100}) == NeedsVerdict(TIEBREAKER, among, may_refuse=True)
     assert outcome(choose(state, {}, verdict=Verdict(among, "dear"))) == ("dear", "llm_tiebreaker")
     assert outcome(choose(state, {}, verdict=Verdict(among))) == (None, "no_candidates")
     failed = Verdict(among, failure="timeout")
@@ -187,7 +187,7 @@ def test_a_strategy_is_shown_the_allowed_agents_and_who_is_out():
     state = rivals(strategy="s")
     state.down["dear"] = 1
     want = choose(state, X)
-    assert isinstance(want, WantAdvice)
+    assert isinstance(want, NeedsAdvice)
     assert [[m.agent for m in group] for group in (want.relevant, want.others)] == [
         ["cheap", "dear"],
         ["other"],
@@ -208,7 +208,7 @@ def test_a_strategy_decides():
 def test_a_strategy_whose_pick_went_down_is_asked_again_and_may_insist():
     state, advice = rivals(strategy="s"), Advice(decided=True, pick="dear")
     state.down["dear"] = 1
-    assert isinstance(choose(state, X, advice=advice), WantAdvice)
+    assert isinstance(choose(state, X, advice=advice), NeedsAdvice)
     assert choose(state, X, advice=replace(advice, insists=True)).agent == "dear"
 
 
@@ -225,7 +225,7 @@ def test_a_ranking_alone_is_settled_here_with_the_tiebreaker():
     clear = Advice((("dear", 9000), ("cheap", 1000)))
     assert outcome(choose(state, X, advice=clear)) == ("dear", "strategy")
     close = Advice((("other", 9000), ("cheap", 8900)))
-    assert choose(state, X, advice=close) == WantVerdict(TIEBREAKER, ("other", "cheap"))
+    assert choose(state, X, advice=close) == NeedsVerdict(TIEBREAKER, ("other", "cheap"))
 
 
 @pytest.mark.parametrize(

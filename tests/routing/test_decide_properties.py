@@ -12,7 +12,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from routebook.routing.decide import WantMatch, WantVerdict, decide
+from routebook.routing.decide import NeedsMatch, NeedsVerdict, decide
 from routebook.routing.decisions import reasoning_of
 from routebook.routing.state import Conversation, decode_state, encode_state
 from routebook.schemas.choices import Advice, Choice, Fit, Match, Observations, Request, Verdict
@@ -86,15 +86,15 @@ class Case:
 
     def observe(self, want):
         dice, anyone = self.dice, [*self.names, "?"]
-        if isinstance(want, WantMatch):
+        if isinstance(want, NeedsMatch):
             values = sorted(dice.choices((500, 3000, 8900, 9000), k=dice.randrange(4)))[::-1]
             fits = (Fit(dice.choice(anyone), dice.choice((*SKILLS, "")), v) for v in values)
             return {"match": Match("test", tuple(fits))}
         if failure := self.maybe(["timeout"], 0.15):
-            if isinstance(want, WantVerdict):
+            if isinstance(want, NeedsVerdict):
                 return {"verdict": Verdict(want.among, failure=failure)}
             return {"advice": Advice(failure=failure)}
-        if isinstance(want, WantVerdict):
+        if isinstance(want, NeedsVerdict):
             among = want.among + self.some(self.names, 0.1)
             among = tuple(dict.fromkeys(among))
             return {"verdict": Verdict(among, self.maybe([*among, *among, "?"], 0.9))}

@@ -2,10 +2,10 @@
 
 import pytest
 
-from routebook.routing.decide import WantMatch
+from routebook.routing.decide import NeedsMatch
 from routebook.routing.requests import request_of
 from routebook.schemas.agents import Skill
-from routebook.schemas.choices import UNKNOWN_NAME, Marks, Request
+from routebook.schemas.choices import UNKNOWN_NAME, Request, Scores
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Weights
 from tests.routing.worlds import agent, choose, record, world
@@ -17,8 +17,8 @@ def marks(choice):
 
 def test_the_text_is_matched_among_the_agents_that_the_limits_allow():
     state = world(agent("a", trust_domain="in"), agent("b", trust_domain="in"), agent("c"))
-    assert choose(state) == WantMatch(None)
-    assert choose(state, trust_domain="in") == WantMatch(frozenset("ab"))
+    assert choose(state) == NeedsMatch(None)
+    assert choose(state, trust_domain="in") == NeedsMatch(frozenset("ab"))
 
 
 def test_each_rejection_has_its_reason_and_the_nearest_come_first():
@@ -123,7 +123,7 @@ def test_the_matcher_is_skipped_where_it_cannot_change_the_outcome():
     copies = world(agent("a", "x", title="X"), agent("b", "x", title="X", cost_class="low"))
     assert choose(copies, required_skills=("x",)).agent == "b"
     assert choose(copies, has_text=False).agent == "b"
-    assert choose(copies) == WantMatch(None)  # it may yet say that none fits
+    assert choose(copies) == NeedsMatch(None)  # it may yet say that none fits
 
 
 def test_the_five_dimensions_and_their_mean():
@@ -132,11 +132,11 @@ def test_the_five_dimensions_and_their_mean():
         agent("b", "x", cost_class="medium", latency_class="low", trust_domain="in"),
     )
     assert choose(state, {"x": 9000}).scores == (
-        Marks("b", 7200, 9000, 7000, 10_000, 5000, 5000),
-        Marks("a", 6600, 9000, 10_000, 4000, 5000, 5000),
+        Scores("b", 7200, 9000, 7000, 10_000, 5000, 5000),
+        Scores("a", 6600, 9000, 10_000, 4000, 5000, 5000),
     )
     assert choose(state, {"x": 9000}, trust_domain="in").scores[0] == (
-        Marks("b", 8200, 9000, 7000, 10_000, 10_000, 5000)
+        Scores("b", 8200, 9000, 7000, 10_000, 10_000, 5000)
     )
 
 

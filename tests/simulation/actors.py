@@ -15,7 +15,7 @@ _decode_event = msgspec.json.Decoder(events.Event).decode
 
 
 @dataclass
-class Order:
+class Assignment:
     ticket: int
     task: str
     attempt: int
@@ -97,7 +97,7 @@ class Coordinator:
         task = self.state.tasks[name]
         agent = self.state.registry.agents.get(task.agent)
         idempotent = bool(agent and agent.idempotent)
-        return Order(
+        return Assignment(
             task.ticket,
             name,
             task.attempt,

@@ -10,7 +10,7 @@ import zlib
 from msgspec.structs import replace
 
 from routebook.routing import inputs
-from routebook.routing.decide import WantAdvice, WantMatch
+from routebook.routing.decide import NeedsAdvice, NeedsMatch
 from routebook.routing.state import encode_state
 from routebook.schemas import events
 from routebook.schemas.agents import Agent, Card, Skill
@@ -18,7 +18,7 @@ from routebook.schemas.choices import Advice, Fit, Match, Request, Verdict
 from routebook.schemas.control import Apply
 from routebook.schemas.rules import Route, Rules, Tiebreaker
 from tests.simulation.actors import Coordinator, Dispatcher
-from tests.simulation.judge import Judge
+from tests.simulation.invariants import Invariants
 
 AGENTS = ["ada", "bea", "cy", "dot", "eve"]
 SKILLS = ["billing", "network"]
@@ -39,7 +39,7 @@ class World:
         self.now = 1_000_000
         self.log, self.tasks, self.results = [], [], []
         self.agents_down = set()
-        self.judge = Judge(self)
+        self.judge = Invariants(self)
         self.dispatchers, self.dispatchers_made = [], 0
         self.late_heartbeats = []
         self.coordinators = [Coordinator(self)]
@@ -155,11 +155,11 @@ class World:
             return
         task, want, revision = leader.wants.pop(self.random.randrange(len(leader.wants)))
         pick = self.random.choice
-        if isinstance(want, WantMatch):
+        if isinstance(want, NeedsMatch):
             values = sorted(self.random.choices([1_000, 6_000, 6_100, 9_000], k=2), reverse=True)
             skills = self.random.sample(SKILLS, 2)
             answer = Match("dice", tuple(map(Fit, AGENTS, skills, values)))
-        elif isinstance(want, WantAdvice):
+        elif isinstance(want, NeedsAdvice):
             answer = pick([Advice(failure="absent"), Advice(decided=True, pick=pick(AGENTS))])
         else:
             picked = Verdict(want.among, pick([*want.among, *AGENTS]))
@@ -244,7 +244,7 @@ class World:
         living = {dispatcher.name for dispatcher in self.dispatchers}
         for name, order in leader.orders:
             if name not in living and order.ticket > leader.tickets_inherited:
-                leader.submit(inputs.Bounce(name, [(order.ticket, order.task)]))
+                leader.submit(inputs.NoResponders(name, [(order.ticket, order.task)]))
 
     def _late_heartbeat(self, leader):
         if self.late_heartbeats:

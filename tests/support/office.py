@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from routebook.client import Client
+from routebook.client.asynchronous import Client
 from tests.support.scripted_agent import ScriptedAgent
 from tests.support.system import agents_toml
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from routebook.log.connection import NatsSettings, open_bus
-from routebook.log.streams import declare
+from routebook.broker.connection import NatsSettings, open_bus
+from routebook.broker.streams import declare
 from routebook.services.local_server import local_server
 
 

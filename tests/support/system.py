@@ -10,9 +10,9 @@ from contextlib import AsyncExitStack, ExitStack
 import pytest
 from msgspec.structs import replace
 
-from routebook.client import open_client
-from routebook.configs import read_config
-from routebook.log.connection import NatsSettings
+from routebook.broker.connection import NatsSettings
+from routebook.client.asynchronous import open_client
+from routebook.client.configs import read_config
 from routebook.services.system import open_system
 from tests.support.waiting import wait_until
 

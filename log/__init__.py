@@ -1,1 +1,0 @@
-"""What is kept in NATS and in files: streams, the log, snapshots, keys and audit files."""

@@ -1,0 +1,70 @@
+"""Routes tasks to AI agents, with decisions that an outsider can recompute.
+
+Start with `routebook.connect`. Only the names in `__all__` are public.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from routebook.client.asynchronous import Client
+    from routebook.client.blocking import BlockingClient
+    from routebook.client.connecting import connect
+    from routebook.client.strategy import AgentCandidate, CoordinatorStrategy
+    from routebook.client.strategy_server import StrategyServer
+    from routebook.schemas.errors import (
+        DamagedLog,
+        IdConflict,
+        InvalidConfig,
+        InvalidInput,
+        NotFound,
+        Refused,
+        RoutebookError,
+        TimedOut,
+        Unreachable,
+    )
+    from routebook.schemas.messages import Decision, Progress, Result, Task
+
+__all__ = [
+    "AgentCandidate",
+    "BlockingClient",
+    "Client",
+    "CoordinatorStrategy",
+    "DamagedLog",
+    "Decision",
+    "IdConflict",
+    "InvalidConfig",
+    "InvalidInput",
+    "NotFound",
+    "Progress",
+    "Refused",
+    "Result",
+    "RoutebookError",
+    "StrategyServer",
+    "Task",
+    "TimedOut",
+    "Unreachable",
+    "connect",
+]
+
+# Every command imports this package, so a name is loaded only when it is used.
+_HOMES = {
+    **dict.fromkeys(__all__, "schemas.errors"),
+    **dict.fromkeys(("Decision", "Progress", "Result", "Task"), "schemas.messages"),
+    **dict.fromkeys(("AgentCandidate", "CoordinatorStrategy"), "client.strategy"),
+    "StrategyServer": "client.strategy_server",
+    "BlockingClient": "client.blocking",
+    "Client": "client.asynchronous",
+    "connect": "client.connecting",
+}
+
+if not TYPE_CHECKING:  # so that a type checker still reports a mistyped name
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'routebook' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"routebook.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__():
+        return __all__

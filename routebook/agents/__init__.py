@@ -1,0 +1,1 @@
+"""All that talks to an agent: cards, credentials and the A2A client."""

@@ -1,0 +1,1 @@
+"""The NATS client: connection, JetStream streams, consumers, requests and objects."""

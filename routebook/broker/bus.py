@@ -1,0 +1,271 @@
+"""One namespace on one NATS connection: requests, acknowledged publishes and single reads."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from datetime import datetime
+from typing import Any, TypeVar
+
+import msgspec
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from routebook.schemas.errors import Refused, RoutebookError, Unreachable
+from routebook.schemas.subjects import Names
+
+T = TypeVar("T")
+Headers = dict[str, str] | None
+
+TIMEOUT_S = 5.0
+
+# JetStream's errors whose status misleads.
+_PASSING = (10026, 10158, 10164)  # too many consumers; a like message is still being stored
+_LASTING = (10052, 10074)  # a stream's settings or replicas cannot be had
+
+logger = logging.getLogger("routebook")
+
+
+class NoRespondersError(Unreachable):
+    """Nothing listens on the subject, so the request was not acted on."""
+
+
+class NoStream(Unreachable):
+    """The stream has not been made."""
+
+
+class Conflict(RoutebookError):
+    """The stream's last sequence was not the expected one."""
+
+
+class Absent(RoutebookError):
+    """The stream has no such message."""
+
+
+class Denied(Refused):
+    """The NATS user may not use the subject."""
+
+
+class NoRoom(Refused):
+    """The stream, the account or the disk is full."""
+
+
+class Stored(msgspec.Struct, gc=False):
+    """A message in a stream."""
+
+    sequence: int
+    time_ms: int
+    subject: str
+    data: bytes
+    headers: Headers = None
+
+
+class _ApiError(msgspec.Struct):
+    code: int = 0
+    err_code: int = 0
+    description: str = ""
+
+    def exception(self) -> RoutebookError:
+        text = self.description
+        if self.err_code == 10071:
+            return Conflict(text)
+        if self.err_code in (10037, 10043) or (self.err_code == 10057 and "found" in text):
+            return Absent(text)
+        if self.err_code == 10059:
+            return NoStream("no Routebook has run in this namespace; start one with `routebook up`")
+        if self.err_code == 10054:  # see set_accepting
+            return NoRoom(
+                "storage is nearly full, so new tasks are refused; see `routebook status`"
+            )
+        if self.err_code == 10005:
+            return Unreachable(f"too few NATS servers are up for storage.replicas: {text}")
+        if any(word in text for word in ("maximum bytes", "resource", "space left")):
+            return NoRoom(f"NATS has no room: {text}")
+        is_passing = self.code >= 500 or self.code == 429 or self.err_code in _PASSING
+        if is_passing and self.err_code not in _LASTING:
+            return Unreachable(f"JetStream is not available: {text}")
+        return Refused(f"JetStream refused: {text}")
+
+
+class _Message(msgspec.Struct):
+    subject: str
+    seq: int
+    time: datetime
+    data: bytes = b""
+    hdrs: bytes = b""
+
+
+class _Reply(msgspec.Struct):
+    seq: int = 0
+    message: _Message | None = None
+    error: _ApiError | None = None
+
+
+_decode_reply = msgspec.json.Decoder(_Reply).decode
+
+
+def _checked(data: bytes) -> _Reply:
+    reply = _decode_reply(data)
+    if reply.error:
+        raise reply.error.exception()
+    return reply
+
+
+class Bus:
+    """Speaks JetStream's API itself: nats-py cannot pipeline publishes and report their errors."""
+
+    def __init__(self, connection: Client, names: Names) -> None:
+        self.connection = connection
+        self.names = names
+        self.reconnects = 0
+        self._inbox = connection.new_inbox()
+        self._numbers = itertools.count()
+        self._waiting: dict[str, tuple[asyncio.Future[Msg], str, asyncio.TimerHandle]] = {}
+        self._guarded: dict[asyncio.Future[Any], str] = {}
+
+    async def open(self) -> None:
+        await self.connection.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+
+    async def tell(
+        self, subject: str, data: bytes, headers: Headers = None, reply: str = ""
+    ) -> None:
+        """A core publish: nothing says that it arrived."""
+        try:
+            await self.connection.publish(subject, data, reply, headers)
+        except nats.errors.MaxPayloadError as error:
+            raise Refused(f"{len(data):,} bytes is over the NATS server's max_payload") from error
+        except nats.errors.Error as error:
+            raise Unreachable(f"the connection to NATS is down ({error})") from error
+
+    async def send(
+        self, subject: str, data: bytes, headers: Headers = None, timeout_s: float = TIMEOUT_S
+    ) -> asyncio.Future[Msg]:
+        """Starts a request. Requests leave in the order of the calls."""
+        loop = asyncio.get_running_loop()
+        reply = f"{self._inbox}.{next(self._numbers)}"
+        await self.tell(subject, data, headers, reply)
+        future: asyncio.Future[Msg] = loop.create_future()
+        self._waiting[reply] = future, subject, loop.call_later(timeout_s, self._time_out, reply)
+        return future
+
+    async def request(
+        self, subject: str, data: bytes, headers: Headers = None, timeout_s: float = TIMEOUT_S
+    ) -> bytes:
+        return (await (await self.send(subject, data, headers, timeout_s))).data
+
+    async def publish(
+        self, subject: str, data: bytes, headers: Headers = None, timeout_s: float = TIMEOUT_S
+    ) -> int:
+        """Stores a message and returns its sequence. After `Unreachable` it may be stored."""
+        return self.acknowledged(await (await self.send(subject, data, headers, timeout_s)))
+
+    @staticmethod
+    def acknowledged(reply: Msg) -> int:
+        return _checked(reply.data).seq
+
+    async def api(self, path: str, body: object = None, timeout_s: float = TIMEOUT_S) -> Any:
+        data = b"" if body is None else msgspec.json.encode(body)
+        reply = await self.request(f"$JS.API.{path}", data, timeout_s=timeout_s)
+        _checked(reply)
+        return msgspec.json.decode(reply)
+
+    async def get(self, stream: str, at: int | str, next_on: str = "") -> Stored | None:
+        """The message at a sequence (or the next from there on a subject), or a subject's last.
+
+        The stream's leader answers: a direct get can miss what was just acknowledged.
+        """
+        query = msgspec.json.encode(
+            {"seq": at, "next_by_subj": next_on} if isinstance(at, int) else {"last_by_subj": at}
+        )
+        try:
+            found = _checked(await self.request(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
+        except Absent:
+            return None
+        assert found
+        lines = found.hdrs.decode(errors="replace").split("\r\n")[1:]
+        headers = {key: value.strip() for key, _, value in (s.partition(":") for s in lines) if key}
+        time_ms = int(found.time.timestamp()) * 1000 + found.time.microsecond // 1000
+        return Stored(found.seq, time_ms, found.subject, found.data, headers or None)
+
+    async def info(self, stream: str, timeout_s: float = TIMEOUT_S) -> Any:
+        """As the stream's leader has it. While there is none, a copy that lags may answer."""
+        info = await self.api(f"STREAM.INFO.{stream}", timeout_s=timeout_s)
+        if info["config"]["num_replicas"] > 1 and not info.get("cluster", {}).get("leader"):
+            raise Unreachable(f"the NATS cluster has no leader for {stream}")
+        return info
+
+    async def last_sequence(self, stream: str) -> int:
+        return int((await self.info(stream))["state"]["last_seq"])
+
+    @asynccontextmanager
+    async def listening(
+        self, subject: str, handler: Callable[[Msg], Awaitable[None]], queue: str = ""
+    ) -> AsyncIterator[None]:
+        """A core subscription. The handler gets one message at a time."""
+        try:
+            subscription = await self.connection.subscribe(subject, queue, handler)
+        except nats.errors.Error as error:
+            raise Unreachable(f"the connection to NATS is down ({error})") from error
+        try:
+            yield
+        finally:
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    @contextmanager
+    def failing_if_denied(self, subject: str, future: asyncio.Future[Any]) -> Iterator[None]:
+        """For a wait that did not begin with `send`."""
+        self._guarded[future] = subject
+        try:
+            yield
+        finally:
+            del self._guarded[future]
+
+    def deny(self, subject: str) -> None:
+        """Fails what waits on a subject that the server has refused to carry."""
+        waits = [*self._guarded.items(), *(waiting[:2] for waiting in self._waiting.values())]
+        for future, wanted in waits:
+            # nats-py lower-cases the server's error.
+            if wanted.lower() == subject.lower() and not future.done():
+                future.set_exception(Denied(f"this NATS user may not use the subject {wanted}"))
+
+    async def _on_reply(self, message: Msg) -> None:
+        if not message.data and message.headers and message.headers.get("Status") == "503":
+            self._settle(
+                message.subject, NoRespondersError("nothing answers; is `routebook up` running?")
+            )
+        else:
+            self._settle(message.subject, message)
+
+    def _time_out(self, reply: str) -> None:
+        self._settle(reply, Unreachable("NATS did not answer in time"))
+
+    def _settle(self, reply: str, outcome: Msg | Exception) -> None:
+        if waiting := self._waiting.pop(reply, None):
+            future, _, timer = waiting
+            timer.cancel()
+            if future.done():
+                return
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+
+
+async def retry_forever(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeats a step that is safe to repeat, until NATS is back or has room."""
+    pause_s, told = 0.02, set()
+    while True:
+        try:
+            return await attempt()
+        except (Unreachable, NoRoom) as error:
+            cause = (
+                "JetStream does not answer" if isinstance(error, NoRespondersError) else str(error)
+            )
+            if pause_s > 0.5 and cause not in told:
+                told.add(cause)
+                logger.warning("waiting for NATS: %s", cause)
+            await asyncio.sleep(pause_s)
+            pause_s = min(1.0, pause_s * 2)

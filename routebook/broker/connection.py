@@ -1,0 +1,171 @@
+"""Reaching NATS: the address, the credentials and TLS."""
+
+import asyncio
+import logging
+import re
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import nats.errors
+from nats.aio.client import Client
+
+from routebook.broker.bus import Bus
+from routebook.broker.wire import make_tolerant
+from routebook.schemas.errors import InvalidInput, Unreachable
+from routebook.schemas.subjects import DEFAULT_NAMESPACE, Names
+
+DEFAULT_URL = "nats://127.0.0.1:4222"
+
+_MENDS = {
+    "uthoriz": "check the NATS credentials",
+    "CERTIFICATE_VERIFY": "check the host's name, and name a private CA with --tls-ca",
+    "secure connection": "TLS was asked for, and the server does not offer it",
+}
+_CREDENTIALS = rb"(?s)BEGIN NATS USER JWT-+\n\S+\n.*BEGIN USER NKEY SEED-+\nSU[A-Z2-7]{56}\n"
+
+logger = logging.getLogger("routebook")
+
+
+@dataclass(frozen=True)
+class NatsSettings:
+    url: str = field(default=DEFAULT_URL, repr=False)  # several may be joined with commas
+    namespace: str = DEFAULT_NAMESPACE
+    creds: Path | str | None = None
+    token: str | None = field(default=None, repr=False)
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+    tls_ca: Path | str | None = None
+    tls_cert: Path | str | None = None
+    tls_key: Path | str | None = None
+
+    @property
+    def servers(self) -> list[str]:
+        return [url.strip() for url in self.url.split(",")]
+
+    @property
+    def address(self) -> str:
+        """The URL without its credentials, for messages."""
+        return ",".join(re.sub(r"(^\w+://|^).*@", r"\1", url) for url in self.servers)
+
+    def tls(self) -> ssl.SSLContext | None:
+        if not (self.tls_ca or self.tls_cert or self.url.startswith("tls://")):
+            return None
+        try:
+            context = ssl.create_default_context(cafile=self.tls_ca)
+            if self.tls_cert:
+                context.load_cert_chain(self.tls_cert, self.tls_key)
+        except OSError as error:
+            files = ", ".join(str(f) for f in (self.tls_ca, self.tls_cert, self.tls_key) if f)
+            raise InvalidInput(f"cannot load the TLS files {files}: {error}") from error
+        return context
+
+
+def _check_url(url: str) -> None:
+    """The URL is not quoted: in one that cannot be read, any part may be a password."""
+    with suppress(ValueError):
+        parts = urlsplit(url if "://" in url else f"nats://{url}")
+        known = parts.scheme in ("nats", "tls", "ws", "wss")
+        stray_at = url.count("@") > parts.netloc.count("@")
+        if known and parts.hostname and parts.port != 0 and not stray_at:
+            return
+    raise InvalidInput(
+        f"the NATS URL cannot be read; use one such as {DEFAULT_URL}. A password or a token with "
+        "any of / ? # , [ ] goes in NATS_PASSWORD or NATS_TOKEN, and not in the URL"
+    )
+
+
+def _check_credentials(file: Path) -> None:
+    """nats-py crashes or spins on a file of another shape."""
+    try:
+        text = file.read_bytes()
+    except OSError as error:
+        raise InvalidInput(f"cannot read the NATS credentials {file}: {error.strerror}") from None
+    if not re.search(_CREDENTIALS, text):
+        raise InvalidInput(
+            f"{file} is not a NATS credentials file: it needs a user's JWT and seed, "
+            "as nsc writes them, with LF line ends"
+        )
+
+
+class Link:
+    """One connection's options, and the callbacks that tie it to its Bus."""
+
+    def __init__(self, settings: NatsSettings) -> None:
+        self.settings = settings
+        self.names = Names(settings.namespace)
+        self.bus: Bus | None = None
+        self._last_error: Exception | None = None
+        for url in settings.servers:
+            _check_url(url)
+        if settings.creds:
+            _check_credentials(Path(settings.creds))
+
+    def options(self) -> dict[str, Any]:
+        """What nats-py and FastStream both take."""
+        return {
+            "servers": self.settings.servers,
+            "name": "routebook",
+            "token": self.settings.token,
+            "user_credentials": str(self.settings.creds) if self.settings.creds else None,
+            "error_cb": self._on_error,
+            "reconnected_cb": self._on_reconnect,
+            "connect_timeout": 2,
+            # The first connection fails at once; `attach` makes the later ones go on for ever.
+            "max_reconnect_attempts": 1,
+            "reconnect_time_wait": 0,
+            "ping_interval": 2,
+            "max_outstanding_pings": 3,
+            "pending_size": 64 * 1024 * 1024,
+        }
+
+    async def attach(self, connection: Client) -> Bus:
+        connection.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.25)
+        make_tolerant(connection)
+        self.bus = Bus(connection, self.names)
+        await self.bus.open()
+        return self.bus
+
+    def failure(self, error: Exception) -> Unreachable:
+        cause = str(self._last_error or error).removeprefix("nats: ").strip("'") or "no answer"
+        mend = "is `routebook up` running?"
+        if self.settings.tls() and not self.settings.tls_cert:  # such a server just hangs up
+            mend = "is it running, and does it want a TLS client certificate (--tls-cert)?"
+        mend = next((better for sign, better in _MENDS.items() if sign in cause), mend)
+        return Unreachable(f"cannot reach NATS at {self.settings.address} ({cause}); {mend}")
+
+    async def _on_error(self, error: Exception) -> None:
+        if "uthoriz" not in str(self._last_error):  # the next try may be reset without a word
+            self._last_error = error
+        denied = re.search(r'(?i)permissions violation for \w+ to "([^"]*)"', str(error))
+        if self.bus and denied:
+            self.bus.deny(denied[1])
+        logger.debug("NATS reported %s", type(error).__name__)
+
+    async def _on_reconnect(self) -> None:
+        if self.bus:
+            self.bus.reconnects += 1
+
+
+@asynccontextmanager
+async def open_bus(settings: NatsSettings) -> AsyncIterator[Bus]:
+    link, connection = Link(settings), Client()
+    try:
+        await connection.connect(
+            **link.options(), user=settings.user, password=settings.password, tls=settings.tls()
+        )
+    except (nats.errors.Error, OSError) as error:
+        raise link.failure(error) from None
+    try:
+        yield await link.attach(connection)
+    finally:
+        await hang_up(connection)
+
+
+async def hang_up(connection: Client) -> None:
+    # Just after the server has gone, nats-py raises a cancellation that nobody asked for.
+    await asyncio.gather(connection.close(), return_exceptions=True)

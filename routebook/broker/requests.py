@@ -1,0 +1,170 @@
+"""Request and reply, with errors and with bodies larger than one NATS message.
+
+A large body travels as parts, each with the header `Routebook-Part: <number>/<count>`.
+A control request is repeated until it is answered, so that one which a dying leader took reaches
+the next. Its copies share the header `Routebook-Request`, and a leader acts on the first alone.
+"""
+
+import asyncio
+import secrets
+from collections import OrderedDict
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+from nats.aio.msg import Msg
+
+from routebook.broker.bus import Bus, NoRespondersError
+from routebook.schemas import errors
+from routebook.schemas.limits import MESSAGE_BYTES, REQUEST_BYTES
+from routebook.schemas.messages import Problem
+
+T = TypeVar("T")
+
+_PART = "Routebook-Part"
+_REQUEST = "Routebook-Request"
+_REPEAT_S = 1.0
+_REMEMBERED = 10_000
+_ASSEMBLING = 8
+_REPLY_SUBJECT_BYTES = 2048  # a server hangs up on a line of over 4 KiB
+_TAKEOVER_S = 3.0
+_ELECTION_S = 15.0
+_ERRORS: dict[str, type[errors.RoutebookError]] = {
+    "not_found": errors.NotFound,
+    "invalid_config": errors.InvalidConfig,
+    "invalid": errors.InvalidInput,
+    "unavailable": errors.Unreachable,
+    "refused": errors.Refused,
+}
+
+
+class _Envelope(msgspec.Struct):
+    error: Problem | None = None
+
+
+class Parts:
+    """Puts bodies together again. Each is known by a key, such as its reply subject."""
+
+    def __init__(self) -> None:
+        self._bodies: dict[str, list[bytes]] = {}
+
+    def add(self, key: str, message: Msg) -> bytes | None:
+        """The whole body, once this is its last part. A body with a gap never completes."""
+        if not message.headers or _PART not in message.headers:
+            return message.data
+        number, _, count = message.headers[_PART].partition("/")
+        parts = [*self._bodies.pop(key, []), message.data]
+        if number != str(len(parts)) or sum(map(len, parts)) > REQUEST_BYTES:
+            return None
+        if number == count:
+            return b"".join(parts)
+        self._bodies[key] = parts
+        if len(self._bodies) > _ASSEMBLING:
+            del self._bodies[next(iter(self._bodies))]
+        return None
+
+
+class Repeats:
+    def __init__(self) -> None:
+        self._seen: OrderedDict[int, None] = OrderedDict()
+
+    def is_repeat(self, message: Msg) -> bool:
+        if not (name := (message.headers or {}).get(_REQUEST)):
+            return False
+        if hash(name) in self._seen:
+            return True
+        self._seen[hash(name)] = None
+        if len(self._seen) > _REMEMBERED:
+            self._seen.popitem(last=False)
+        return False
+
+
+def _split(body: object) -> list[tuple[bytes, dict[str, str] | None]]:
+    data = msgspec.json.encode(body)
+    if len(data) <= MESSAGE_BYTES:
+        return [(data, None)]
+    if len(data) > REQUEST_BYTES:
+        raise errors.InvalidInput(f"{len(data):,} bytes is over the limit of {REQUEST_BYTES:,}")
+    starts = range(0, len(data), MESSAGE_BYTES)
+    return [
+        (data[start : start + MESSAGE_BYTES], {_PART: f"{number}/{len(starts)}"})
+        for number, start in enumerate(starts, 1)
+    ]
+
+
+async def respond(bus: Bus, reply: str, answer: object) -> None:
+    """Sends `answer`, which may be one of our errors, to the subject that a request named."""
+    if isinstance(answer, errors.RoutebookError):
+        code = next((code for code, kind in _ERRORS.items() if isinstance(answer, kind)), "refused")
+        answer = _Envelope(Problem(code, str(answer)))
+    if not 0 < len(reply.encode()) <= _REPLY_SUBJECT_BYTES:
+        return
+    try:
+        parts = _split(answer)
+    except errors.InvalidInput as error:
+        parts = _split(_Envelope(Problem("refused", f"it is done, but its answer of {error}")))
+    with suppress(errors.Unreachable):
+        for data, headers in parts:
+            await bus.tell(reply, data, headers)
+
+
+async def call(
+    bus: Bus, subject: str, body: object, answer: type[T], timeout_s: float, request_id: str = ""
+) -> T:
+    """Raises `NoRespondersError` if nothing listens, and `TimedOut` if the outcome is unknown.
+
+    With a `request_id`, the request is repeated while it has no answer.
+    """
+    inbox, parts = bus.connection.new_inbox(), Parts()
+    whole: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+
+    async def on_reply(message: Msg) -> None:
+        if whole.done():
+            return
+        if message.headers and message.headers.get("Status") == "503":
+            whole.set_exception(NoRespondersError(f"nothing answers on {subject}"))
+        elif (data := parts.add(inbox, message)) is not None:
+            whole.set_result(data)
+
+    async with bus.listening(inbox, on_reply):
+        with bus.failing_if_denied(subject, whole):
+            pieces, named = _split(body), {_REQUEST: request_id} if request_id else {}
+            try:
+                async with asyncio.timeout(timeout_s):
+                    while not whole.done():
+                        for data, headers in pieces:
+                            await bus.tell(subject, data, (headers or {}) | named or None, inbox)
+                        await asyncio.wait(
+                            [whole], timeout=_REPEAT_S * len(pieces) if named else None
+                        )
+                reply = whole.result()
+            except TimeoutError:
+                raise errors.TimedOut(f"no answer on {subject} within {timeout_s:g} s") from None
+    if problem := msgspec.json.decode(reply, type=_Envelope).error:
+        raise _ERRORS.get(problem.code, errors.Refused)(problem.message)
+    return msgspec.json.decode(reply, type=answer)
+
+
+async def command(bus: Bus, verb: str, body: object, answer: type[T], timeout_s: float = 60) -> T:
+    """Calls a control verb, waiting out a change of leader, ours or a stream's."""
+    clock, subject = asyncio.get_running_loop().time, bus.names.control(verb)
+    retry_until, vacant_until = clock() + min(timeout_s, _ELECTION_S), clock() + _TAKEOVER_S
+    request_id = secrets.token_hex(8)
+    while True:
+        asked_at = clock()
+        try:
+            return await call(bus, subject, body, answer, timeout_s, request_id)
+        except errors.TimedOut as error:
+            raise errors.Unreachable(f"{error}; the request may have taken effect") from None
+        except NoRespondersError:
+            vacant_until += clock() - asked_at
+            if clock() > vacant_until:
+                raise errors.Unreachable(
+                    f"no coordinator leads the namespace {bus.names.namespace}; "
+                    "start one with `routebook up`"
+                ) from None
+        except errors.Unreachable:
+            if clock() > retry_until or bus.connection.is_closed:
+                raise
+            request_id, vacant_until = secrets.token_hex(8), clock() + _TAKEOVER_S
+        await asyncio.sleep(0.1)

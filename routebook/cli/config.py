@@ -1,0 +1,105 @@
+"""`routebook apply` and `routebook config`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from routebook.broker.connection import open_bus
+from routebook.cli.options import NATS, Json, Nats
+from routebook.cli.printing import one_line, print_json, say, warn
+from routebook.client.configs import read_config, with_live_cards
+from routebook.routing.revisions import describe, plan
+from routebook.schemas.config import config_toml
+from routebook.schemas.control import Apply
+from routebook.store.states import load_state
+
+
+async def apply(
+    file: Path,
+    /,
+    *,
+    prune: bool = False,
+    dry_run: bool = False,
+    by: str | None = None,
+    message: Annotated[str, Parameter(alias="-m", show_default=False)] = "",
+    json: Json = False,
+    nats: Nats = NATS,
+) -> None:
+    """Put a file's agents and routes in force, as one revision in the log.
+
+    routebook apply routebook.toml --dry-run
+    routebook apply routebook.toml -m "Add the billing agent"
+
+    Parameters
+    ----------
+    file
+        A routebook.toml. Each agent or route in it replaces the one of that name.
+    prune
+        Also remove every agent, route and setting that the file leaves out.
+    dry_run
+        Show what would change, and which recent tasks would have moved. Change nothing.
+    by
+        Who makes the change. Default: your user name.
+    message
+        Why. This and --by stay in the log for good.
+    """
+    wanted = replace(read_config(file), prune=prune)
+    if dry_run:
+        return await _preview(wanted, json=json, nats=nats)
+    async with nats.connect() as book:
+        applied = await book.apply(wanted, prune=prune, by=by, message=message)
+    if json:
+        return print_json(applied)
+    if applied.outcome == "applied":
+        say(f"Applied revision {applied.revision}:")
+    else:
+        say(f"Nothing changed; revision {applied.revision} stays in force.")
+    return _print_changes(applied.changes, applied.unread_cards)
+
+
+async def _preview(wanted: Apply, *, json: bool, nats: Nats) -> None:
+    from routebook.cli.what_if import print_what_if
+    from routebook.replay.sources import LiveLog
+    from routebook.replay.what_if import what_if_lately
+
+    async with open_bus(nats.settings) as bus:
+        registry = (await load_state(bus)).registry
+        wanted, unread_cards = await with_live_cards(wanted, registry)
+        planned = plan(registry, wanted)
+        effect = await what_if_lately(LiveLog(bus), registry.revised(*planned))
+    changes = describe(registry, *planned)
+    if json:
+        outcome = {"revision": registry.revision, "outcome": "dry_run", **to_builtins(effect)}
+        return print_json({**outcome, "changes": changes, "unread_cards": unread_cards})
+    verdict = "would make these changes to" if changes else "would change nothing in"
+    say(one_line(f"The file {verdict} revision {registry.revision}{':' if changes else '.'}"))
+    _print_changes(changes, unread_cards)
+    if changes:
+        say("\nTried on recent traffic:")
+        print_what_if(effect)
+    return None
+
+
+def _print_changes(changes: list[str], unread_cards: Mapping[str, str]) -> None:
+    for change in changes:
+        say(f"  {one_line(change)}")
+    for agent, problem in unread_cards.items():
+        warn(one_line(f"The card of {agent} will be read when it comes up: {problem}"))
+
+
+async def config(*, json: Json = False, nats: Nats = NATS) -> None:
+    """Print the agents and routes in force, as a file that `apply` reads.
+
+    routebook config > routebook.toml
+    """
+    if json:
+        async with nats.connect() as book:
+            return print_json(await book.config())
+    async with open_bus(nats.settings) as bus:
+        registry = (await load_state(bus)).registry
+    text = config_toml(registry.agents.values(), registry.routes.values(), registry.settings)
+    return say(f"# Revision {registry.revision}\n\n{text}", end="")

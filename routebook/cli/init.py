@@ -1,0 +1,116 @@
+"""`routebook init`."""
+
+import asyncio
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from cyclopts import Parameter
+from msgspec.structs import replace
+
+from routebook.agents.card_shapes import CardProblem
+from routebook.agents.cards import CardFetcher
+from routebook.cli.options import NATS, Json, Nats
+from routebook.cli.printing import one_line, print_json, say, warn
+from routebook.schemas.agents import Agent, Card, default_uri
+from routebook.schemas.config import config_toml, parse_agent
+from routebook.schemas.errors import InvalidConfig, InvalidInput
+from routebook.schemas.rules import Settings
+
+_NAME_CHARS = 60
+_COMMENT_CHARS = 98
+_HEADING = """\
+# Each agent's card gives its description and skills. An agent may also have cost_class and
+# latency_class ("low", "medium" or "high"), trust_domain, concurrency, timeout and token_env.
+"""
+
+
+async def init(
+    urls: list[str],
+    /,
+    *,
+    output: Annotated[Path, Parameter(alias="-o")] = Path("routebook.toml"),
+    force: bool = False,
+    token_env: str | None = None,
+    ca_file: Path | None = None,
+    json: Json = False,
+    nats: Annotated[Nats, Parameter(show=False)] = NATS,
+) -> int:
+    """Write a first configuration from running agents. It needs no server.
+
+    routebook init http://localhost:9001 http://localhost:9002
+
+    Parameters
+    ----------
+    urls
+        Each agent's address, or that of its card.
+    output
+        The file to write.
+    force
+        Replace that file if it exists.
+    token_env
+        The variable that holds a bearer token, which all of these agents are sent.
+    ca_file
+        The certificate of the private CA that signed theirs.
+    """
+    if output.is_file() and output.stat().st_size and not force:
+        raise InvalidInput(
+            f"{output} exists; name another file with -o, or replace it with --force"
+        )
+    access = {"token_env": token_env, "ca_file": ca_file}
+    options: dict[str, object] = {key: value for key, value in access.items() if value}
+    wanted = {agent.url.rstrip("/"): agent for agent in (_at(url, options) for url in urls)}
+    async with CardFetcher() as fetcher:
+        found = await asyncio.gather(*(_with_card(agent, fetcher) for agent in wanted.values()))
+    agents = _named([agent for agent in found if agent])
+    if len(agents) < len(found):
+        warn(f"{output} was not written.")
+        return 1
+    text = "\n".join([_HEADING, *map(_table, agents)])
+    output.write_text(text, encoding="utf-8")
+    if json:
+        print_json({"file": str(output), "agents": {agent.name: agent.url for agent in agents}})
+    else:
+        say(text, end="")
+        warn(f"\nWrote {output}. Next: routebook up -c {shlex.quote(str(output))}")
+    return 0
+
+
+def _at(url: str, options: dict[str, object]) -> Agent:
+    try:
+        return parse_agent("new", {"url": url if "://" in url else f"http://{url}", **options})
+    except InvalidConfig as error:
+        raise InvalidInput(str(error).replace("agents.new.", "")) from None
+
+
+async def _with_card(agent: Agent, fetcher: CardFetcher) -> Agent | None:
+    try:
+        return replace(agent, card=await fetcher.fetch(agent.url, agent.access))
+    except CardProblem as problem:
+        warn(one_line(f"error: {problem}"))
+        return None
+
+
+def _named(agents: list[Agent]) -> list[Agent]:
+    """Each takes its card's name, in a form that is easy to type."""
+    named: dict[str, Agent] = {}
+    for agent in agents:
+        words = re.findall(r"\w+", (agent.card or Card()).name.lower())
+        words = words or re.findall(r"\w+", urlsplit(agent.url).netloc)
+        name = stem = "-".join(words)[:_NAME_CHARS]
+        copies = 1
+        while name in named:
+            copies += 1
+            name = f"{stem}-{copies}"
+        named[name] = replace(agent, name=name, uri=default_uri(name))
+    return list(named.values())
+
+
+def _table(agent: Agent) -> str:
+    card = agent.card or Card()
+    skills = ", ".join(skill.id for skill in card.skills)
+    comments = filter(None, [card.description, skills and f"Skills: {skills}"])
+    lines = [f"# {one_line(comment, _COMMENT_CHARS)}\n" for comment in comments]
+    return "".join(lines) + config_toml([agent], [], Settings())

@@ -1,0 +1,94 @@
+"""Options that commands share.
+
+A command takes `*, json: Json = False, since: Since = None, nats: Nats = NATS`.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter, Token
+
+from routebook.broker.connection import DEFAULT_URL, NatsSettings
+from routebook.client.asynchronous import Client, open_client
+from routebook.schemas.subjects import DEFAULT_NAMESPACE
+from routebook.schemas.times import parse_duration, parse_moment
+
+
+def _past(_: object, tokens: Sequence[Token]) -> datetime:
+    return parse_moment(tokens[0].value)
+
+
+def _future(_: object, tokens: Sequence[Token]) -> datetime:
+    return parse_moment(tokens[0].value, "ahead")
+
+
+def _seconds(_: object, tokens: Sequence[Token]) -> float:
+    text = tokens[0].value
+    return parse_duration(f"{text}s" if text[-1:].isdigit() else text).total_seconds()
+
+
+_TIMES = "2h (ago), 2030-01-31 (local midnight) or 2030-01-31T17:00:00Z."
+
+Json = Annotated[bool, Parameter(help="Print JSON, one object a line.", show_default=False)]
+Since = Annotated[datetime | None, Parameter(converter=_past, help=f"From this time: {_TIMES}")]
+Until = Annotated[datetime | None, Parameter(converter=_past, help=f"Before this time: {_TIMES}")]
+Deadline = Annotated[datetime | None, Parameter(converter=_future)]
+Seconds = Annotated[float | None, Parameter(converter=_seconds)]  # typed as 30, 30s or 5m
+
+
+@Parameter(name="*", group=Group("NATS", sort_key=99))
+@dataclass(frozen=True, kw_only=True)
+class Nats:
+    """Where NATS is, and how to sign in.
+
+    Parameters
+    ----------
+    url
+        The server, or several with commas between. Default: nats://127.0.0.1:4222.
+    namespace
+        The first word of every subject. Each namespace is a Routebook of its own.
+    credentials
+        A NATS credentials file (a JWT and its seed).
+    token
+        A token. Prefer the variable: other users can read a command line.
+    user
+        A user name.
+    password
+        That user's password. Prefer the variable.
+    tls_ca
+        The certificate of a private CA.
+    tls_cert
+        A client certificate.
+    tls_key
+        That certificate's key.
+    """
+
+    url: Annotated[str | None, Parameter(name="--nats", env_var="NATS_URL")] = field(
+        default=None, repr=False
+    )
+    namespace: Annotated[str, Parameter(env_var="ROUTEBOOK_NAMESPACE")] = DEFAULT_NAMESPACE
+    credentials: Annotated[Path | None, Parameter(alias="--creds", env_var="NATS_CREDS")] = None
+    token: Annotated[str | None, Parameter(env_var="NATS_TOKEN")] = field(default=None, repr=False)
+    user: Annotated[str | None, Parameter(env_var="NATS_USER")] = None
+    password: Annotated[str | None, Parameter(env_var="NATS_PASSWORD")] = field(
+        default=None, repr=False
+    )
+    tls_ca: Annotated[Path | None, Parameter(env_var="NATS_CA")] = None
+    tls_cert: Annotated[Path | None, Parameter(env_var="NATS_CERT")] = None
+    tls_key: Annotated[Path | None, Parameter(env_var="NATS_KEY")] = None
+
+    @property
+    def settings(self) -> NatsSettings:
+        """What `open_bus` and the services take."""
+        given = asdict(self) | {"url": self.url or DEFAULT_URL}
+        return NatsSettings(creds=given.pop("credentials"), **given)
+
+    def connect(self) -> AbstractAsyncContextManager[Client]:
+        return open_client(self.settings)
+
+
+NATS = Nats()

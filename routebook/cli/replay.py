@@ -1,0 +1,126 @@
+"""`routebook replay`."""
+
+from datetime import datetime
+from pathlib import Path
+
+from routebook.cli.options import NATS, Json, Nats, Since, Until
+from routebook.cli.printing import one_line, print_json, say
+from routebook.cli.sources import SHOWN, From, open_source, print_caveats, print_problems, reading
+from routebook.replay import recompute
+from routebook.replay.recompute import ReplayReport
+from routebook.replay.rematch import Rematched
+from routebook.replay.wording import count, utc
+from routebook.schemas.errors import InvalidInput
+from routebook.schemas.tasks import check_id
+
+
+async def replay(
+    task_id: str | None = None,
+    /,
+    *,
+    since: Since = None,
+    until: Until = None,
+    what_if: Path | None = None,
+    rematch: bool = False,
+    skip_content: bool = False,
+    file: From = None,
+    json: Json = False,
+    nats: Nats = NATS,
+) -> int:
+    """Make past decisions again from the log, and compare. No agent or LLM is called.
+
+    routebook replay
+    routebook replay ticket-7 --from audit.jsonl
+    routebook replay --since 7d --what-if routebook.toml
+
+    Parameters
+    ----------
+    task_id
+        One task's id. Default: every task.
+    what_if
+        A routebook.toml. Show which past tasks it would have sent elsewhere.
+    rematch
+        Also rerun the matcher, where the text and the model are at hand, and report drift.
+    skip_content
+        Read the log alone, and do not check tasks' content against their digests.
+    """
+    if task_id is not None:
+        check_id(task_id)
+    if what_if:
+        if rematch:
+            raise InvalidInput("--what-if reruns the matcher where it must; leave out --rematch")
+        return await _try_config(what_if, task_id, since, until, file, json, nats)
+    async with open_source(file, nats) as source, reading(source, "Replaying") as progress:
+        report = await recompute.replay(
+            source,
+            task_id,
+            since=since,
+            until=until,
+            rematch=rematch,
+            check_content=not skip_content,
+            progress=progress,
+        )
+    (print_json if json else print_replay)(report)
+    return 0 if report.ok else 1
+
+
+async def _try_config(
+    path: Path,
+    task_id: str | None,
+    since: datetime | None,
+    until: datetime | None,
+    file: Path | None,
+    json: bool,
+    nats: Nats,
+) -> int:
+    from routebook.cli.what_if import print_what_if, registry_for
+    from routebook.client.configs import read_config
+    from routebook.replay.what_if import what_if
+
+    config = read_config(path)
+    async with open_source(file, nats) as source:
+        other = await registry_for(source, config)
+        async with reading(source, "Trying") as progress:
+            report = await what_if(
+                source, other, task_id, since=since, until=until, progress=progress
+            )
+    (print_json if json else print_what_if)(report)
+    return 0 if report.ok else 1
+
+
+def print_replay(report: ReplayReport) -> None:
+    say(report.summary)
+    for each in report.divergences[:SHOWN]:
+        where = f"attempt {each.attempt}, position {each.position}, {utc(each.time)}"
+        say("\n" + one_line(f"Task {each.task_id} diverged ({where}):"))
+        for difference in each.differences:
+            say(f"  {one_line(difference)}")
+    if report.diverged > SHOWN:
+        say(f"\n{report.diverged - SHOWN:,} more diverged; --json lists the first hundred.")
+    print_problems(report.problems)
+    if report.rematch:
+        _print_rematch(report.rematch)
+    if report.checked:
+        for heading, items in (
+            ("Recomputed", report.recomputed),
+            ("Taken as recorded", report.taken_as_recorded),
+        ):
+            say(f"\n{heading}:")
+            say("\n".join(f"  {item}" for item in items))
+    print_caveats(report.caveats)
+
+
+def _print_rematch(rematch: Rematched) -> None:
+    say(
+        f"\nMatched {count(rematch.checked, 'text')} again: {rematch.same:,} the same, "
+        f"{rematch.drifted:,} drifted, {rematch.changes_choice:,} enough to change the choice."
+    )
+    for drift in rematch.drifts[:SHOWN]:
+        other = drift.matcher != drift.logged_matcher
+        matchers = f" ({drift.logged_matcher} then, {drift.matcher} now)" * other
+        effect = ", which changes the choice" * drift.changes_choice
+        say("  " + one_line(f"{drift.task_id}: a fit moved by {drift.gap:.4f}{effect}{matchers}"))
+    if rematch.no_text:
+        say(f"{rematch.no_text:,} had no text; `routebook export --with-content` keeps it.")
+    if rematch.no_model:
+        say(f"{rematch.no_model:,} needed a model that is not at hand.")

@@ -1,0 +1,1 @@
+"""The Python clients and custom strategies. `routebook` exports their public names."""

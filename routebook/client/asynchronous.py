@@ -1,0 +1,212 @@
+"""The asynchronous client."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from typing import Unpack
+
+import msgspec
+from nats.aio.msg import Msg
+
+from routebook.broker.bus import Bus
+from routebook.broker.connection import NatsSettings, open_bus
+from routebook.client.controls import Controls
+from routebook.client.feeds import Feeds, Since
+from routebook.client.publishing import (
+    Outgoing,
+    TaskFields,
+    TaskLike,
+    Trace,
+    check_route,
+    prepare,
+)
+from routebook.client.waiting import Waiters
+from routebook.schemas.errors import DamagedLog, IdConflict, TimedOut
+from routebook.schemas.messages import Decision, Progress, Result
+from routebook.schemas.subjects import key_of
+from routebook.schemas.tasks import check_id, task_sha256
+from routebook.store.results import decode_result, find_result, whole_result
+
+logger = logging.getLogger("routebook")
+
+_decode_decision = msgspec.json.Decoder(Decision).decode
+_decode_progress = msgspec.json.Decoder(Progress).decode
+
+
+@asynccontextmanager
+async def open_client(settings: NatsSettings) -> AsyncIterator["Client"]:
+    async with open_bus(settings) as bus, aclosing(Client(bus)) as client:
+        yield client
+
+
+class Client(Controls):
+    """One connection to one Routebook. Any number of coroutines may share it."""
+
+    def __init__(self, bus: Bus) -> None:
+        super().__init__(bus)
+        self._waiters = Waiters(bus)
+        self._feeds = Feeds(bus)
+
+    async def aclose(self) -> None:
+        await self._waiters.close()
+        await self._feeds.close()
+
+    async def ask(
+        self,
+        task: TaskLike = None,
+        *,
+        route: str | None = None,
+        timeout: float | None = None,
+        on_progress: Callable[[Progress], object] | None = None,
+        trace: Trace = None,
+        **fields: Unpack[TaskFields],
+    ) -> Result:
+        """Publishes a task and returns its Result, whatever its status.
+
+        A used id gives the first Result, or IdConflict if that task had other content.
+        After `timeout` seconds it raises TimedOut, and the task goes on.
+        """
+        outgoing = prepare(task, route, fields)
+        if on_progress is None:
+            return await self._wait(outgoing.task_id, timeout, outgoing, trace)
+        async with self._hearing_progress(outgoing.task_id, on_progress):
+            return await self._wait(outgoing.task_id, timeout, outgoing, trace)
+
+    async def publish(
+        self,
+        task: TaskLike = None,
+        *,
+        route: str | None = None,
+        timeout: float | None = None,
+        trace: Trace = None,
+        **fields: Unpack[TaskFields],
+    ) -> str:
+        """Returns the task's id once NATS has stored the task."""
+        outgoing = prepare(task, route, fields)
+        try:
+            async with asyncio.timeout(timeout):
+                await self._publisher.publish(outgoing, trace)
+        except TimeoutError:
+            raise _timed_out(outgoing.task_id, timeout, stored=False) from None
+        return outgoing.task_id
+
+    async def result(self, task_id: str, *, timeout: float | None = None) -> Result:
+        """The task's Result, however long ago it came. With `timeout=0` it only looks."""
+        check_id(task_id)
+        if timeout != 0:
+            return await self._wait(task_id, timeout)
+        if result := await find_result(self._bus, task_id):
+            return result
+        raise _timed_out(task_id, timeout, stored=None)
+
+    async def progress(self, task_id: str) -> AsyncGenerator[Progress, None]:
+        """What the agent streams from now on. It ends when the task does."""
+        heard: asyncio.Queue[Progress | None] = asyncio.Queue()
+        async with self._hearing_progress(check_id(task_id), heard.put_nowait):
+            ending = asyncio.create_task(self.result(task_id))
+            ending.add_done_callback(lambda _: heard.put_nowait(None))
+            try:
+                while progress := await heard.get():
+                    yield progress
+                await ending
+            finally:
+                ending.cancel()
+
+    def decisions(
+        self,
+        durable: str | None = None,
+        *,
+        route: str | None = None,
+        since: Since = None,
+        count: int | None = None,
+    ) -> AsyncGenerator[Decision, None]:
+        """Every stored Decision (or those `since` a time), then each new one, up to `count`.
+
+        Under a `durable` name NATS keeps the place. A Decision counts as handled once the loop
+        asks for the next, so the last one before a crash or a `break` comes again.
+        """
+
+        async def decode(data: bytes) -> Decision:
+            return _decode_decision(data)
+
+        names = self._bus.names
+        subject = names.decisions(check_route(route)) if route else None
+        return self._feeds.read(names.decision_stream, subject, decode, durable, since, count)
+
+    def results(
+        self, durable: str | None = None, *, since: Since = None, count: int | None = None
+    ) -> AsyncGenerator[Result, None]:
+        """Like `decisions`, for Results. Erased ones are left out."""
+
+        async def decode(data: bytes) -> Result | None:
+            result = await self._whole(data)
+            return None if result.status == "erased" else result
+
+        return self._feeds.read(self._bus.names.result_stream, None, decode, durable, since, count)
+
+    async def _wait(
+        self, task_id: str, timeout: float | None, new: Outgoing | None = None, trace: Trace = None
+    ) -> Result:
+        key, stored = key_of(task_id), False if new else None
+        future = await self._waiters.add(key)
+        try:
+            async with asyncio.timeout(timeout):
+                if new:
+                    await self._publisher.publish(new, trace)
+                    stored = True
+                if not future.done() and not (new and new.id_is_new):
+                    await self._waiters.look_up(key)
+                result = await self._whole(await future)
+        except TimeoutError:
+            raise _timed_out(task_id, timeout, stored) from None
+        finally:
+            await self._waiters.remove(key, future)
+        if new and not new.id_is_new:
+            _check_same_task(new, result)
+        return result
+
+    async def _whole(self, data: bytes) -> Result:
+        try:
+            return await whole_result(self._bus, data)
+        except DamagedLog:
+            latest = await find_result(self._bus, decode_result(data).task_id, whole=False)
+            if latest and latest.status == "erased":  # between the message and its body
+                return latest
+            raise
+
+    def _hearing_progress(
+        self, task_id: str, handle: Callable[[Progress], object]
+    ) -> AbstractAsyncContextManager[None]:
+        async def on_message(message: Msg) -> None:
+            try:
+                handle(_decode_progress(message.data))
+            except Exception:
+                logger.exception("progress was dropped")
+
+        return self._bus.listening(self._bus.names.progress(key_of(task_id)), on_message)
+
+
+def _check_same_task(task: Outgoing, result: Result) -> None:
+    if result.task_sha256 is None and result.status != "invalid":
+        return  # erased, so there is nothing to compare
+    if result.task_sha256 != task_sha256(task.task, task.route):
+        error = IdConflict(
+            f"the id {task.task_id!r} was used for a task with other content or another route, "
+            "so this one did not run; give it a new id"
+        )
+        error.task_id = task.task_id
+        raise error
+
+
+def _timed_out(task_id: str, timeout: float | None, stored: bool | None) -> TimedOut:
+    error = TimedOut(
+        f"the task {task_id!r} has no Result{f' after {timeout:g} s' if timeout else ''}; "
+        + {
+            True: "it goes on, and its Result can be fetched later",
+            False: "NATS has not confirmed it, so send it again only under the same id",
+            None: "it is still open, or the id is wrong",
+        }[stored]
+    )
+    error.task_id = task_id
+    return error

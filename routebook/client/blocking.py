@@ -1,0 +1,111 @@
+"""The client for scripts and notebooks.
+
+It runs a Client on an event loop in a thread of its own, so it works beside a running loop too.
+"""
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from contextlib import AsyncExitStack
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from routebook.broker.connection import NatsSettings
+from routebook.client.asynchronous import Client, open_client
+from routebook.schemas.errors import Unreachable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _call(
+    method: Callable[Concatenate[Client, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["BlockingClient", P], T]:
+    def blocking(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._run(method(self._client, *args, **kwargs))
+
+    return wraps(method)(blocking)
+
+
+def _iterate(
+    method: Callable[Concatenate[Client, P], AsyncGenerator[T, None]],
+) -> Callable[Concatenate["BlockingClient", P], Iterator[T]]:
+    def blocking(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        # The loop closes the generator once nothing refers to it.
+        items = method(self._client, *args, **kwargs)
+
+        async def step() -> T | None:
+            return await anext(items, None)
+
+        while (item := self._run(step())) is not None:
+            yield item
+
+    return wraps(method)(blocking)
+
+
+class BlockingClient:
+    """Has every method of Client, without `await`. Threads may share it."""
+
+    def __init__(self, settings: NatsSettings) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._closed = False
+        self._stack = AsyncExitStack()
+        self._thread = threading.Thread(target=self._serve, name="routebook", daemon=True)
+        self._thread.start()
+        try:
+            self._client = self._run(self._stack.enter_async_context(open_client(settings)))
+        except BaseException:
+            self.close()
+            raise
+
+    ask = _call(Client.ask)
+    publish = _call(Client.publish)
+    result = _call(Client.result)
+    progress = _iterate(Client.progress)
+    decisions = _iterate(Client.decisions)
+    results = _iterate(Client.results)
+    cancel = _call(Client.cancel)
+    retry = _call(Client.retry)
+    feedback = _call(Client.feedback)
+    erase = _call(Client.erase)
+    replay = _call(Client.replay)
+    explain = _call(Client.explain)
+    pause = _call(Client.pause)
+    resume = _call(Client.resume)
+    status = _call(Client.status)
+    agents = _call(Client.agents)
+    config = _call(Client.config)
+    apply = _call(Client.apply)
+    add_agent = _call(Client.add_agent)
+    add_route = _call(Client.add_route)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        try:
+            self._run(self._stack.aclose())
+        finally:
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _serve(self) -> None:
+        # Leaving the Runner cancels what other threads still wait for, and closes the loop.
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.get_loop().run_forever()
+
+    def _run(self, step: Coroutine[Any, Any, T]) -> T:
+        if self._closed:
+            step.close()
+            raise Unreachable("the client was closed")
+        future = asyncio.run_coroutine_threadsafe(step, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C

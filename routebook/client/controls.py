@@ -1,0 +1,149 @@
+"""The half of the client that steers a Routebook, and reads its log."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from routebook.broker.bus import Bus
+from routebook.broker.requests import command
+from routebook.client import reruns
+from routebook.client.publishing import Publisher
+from routebook.schemas import control
+from routebook.schemas.errors import InvalidInput
+from routebook.schemas.tasks import check_id
+from routebook.store.results import find_result
+
+if TYPE_CHECKING:
+    from routebook.replay.explain import Explanation
+    from routebook.replay.recompute import ReplayReport
+
+
+class Controls:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._publisher = Publisher(bus)
+
+    async def cancel(self, task_id: str) -> control.Canceled:
+        """Stops a task. One that an agent has begun ends as that agent says."""
+        request = control.Cancel(check_id(task_id))
+        return await command(self._bus, "cancel", request, control.Canceled)
+
+    async def retry(self, task_id: str) -> str:
+        """Sends a task that has ended again, and returns its new id.
+
+        While an earlier retry of it is still open, this returns that one's id.
+        """
+        result = await reruns.ended(self._bus, check_id(task_id))
+        new_id = reruns.next_id(task_id)
+        while await find_result(self._bus, new_id, whole=False):
+            new_id = reruns.next_id(new_id)
+        await self._publisher.publish(await reruns.copy_of(self._bus, result, new_id), None)
+        return new_id
+
+    async def feedback(
+        self, task_id: str, agent: str, *, rerun: bool = False, teach: bool = False
+    ) -> control.Noted:
+        """Records that the task belonged with `agent`.
+
+        `rerun` runs it there, once, as `rerun_id`. `teach` keeps its text as a routing example.
+        """
+        request, copy = control.Feedback(check_id(task_id), agent, teach), None
+        if rerun:
+            result = await reruns.ended(self._bus, task_id)
+            copy = await reruns.copy_of(self._bus, result, reruns.next_id(task_id, agent), agent)
+        noted = await command(self._bus, "feedback", request, control.Noted)
+        if copy is None:
+            return noted
+        await self._publisher.publish(copy, None)
+        return msgspec.structs.replace(noted, rerun_id=copy.task_id)
+
+    async def erase(
+        self, task_id: str | None = None, *, conversation: str | None = None
+    ) -> control.Erasure:
+        """Overwrites a task's content, or every turn's. The decisions still replay and verify."""
+        if bool(task_id) == bool(conversation):
+            raise InvalidInput("name a task's id or a conversation to erase, and not both")
+        request = control.Erase(task_id and check_id(task_id), conversation)
+        return await command(self._bus, "erase", request, control.Erasure)
+
+    async def replay(
+        self,
+        task_id: str | None = None,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        rematch: bool = False,
+    ) -> "ReplayReport":
+        """Makes one task's decisions again from the log, or every task's, and compares."""
+        from routebook.replay.recompute import replay
+        from routebook.replay.sources import LiveLog
+
+        task_id = task_id if task_id is None else check_id(task_id)
+        return await replay(LiveLog(self._bus), task_id, since=since, until=until, rematch=rematch)
+
+    async def explain(self, task_id: str) -> "Explanation":
+        """Why the task went where it did, and what became of it."""
+        from routebook.replay.explain import explain
+        from routebook.replay.sources import LiveLog
+
+        return await explain(LiveLog(self._bus), check_id(task_id))
+
+    async def pause(self, agent: str) -> None:
+        """Sends the agent no more tasks until `resume`. Those that it has begun go on."""
+        await command(self._bus, "pause", control.Switch(agent), object)
+
+    async def resume(self, agent: str) -> None:
+        await command(self._bus, "resume", control.Switch(agent), object)
+
+    async def status(self) -> control.SystemStatus:
+        return await command(self._bus, "status", {}, control.SystemStatus, timeout_s=10)
+
+    async def agents(self) -> list[control.AgentStatus]:
+        return (await self.status()).agents
+
+    async def config(self) -> dict[str, Any]:
+        """The configuration in force, in the shape of `routebook.toml`, and its `revision`."""
+        from routebook.schemas.config import config_dict
+        from routebook.store.states import load_state
+
+        registry = (await load_state(self._bus)).registry
+        tables = config_dict(registry.agents.values(), registry.routes.values(), registry.settings)
+        return {"revision": registry.revision, **tables}
+
+    async def apply(
+        self,
+        file: str | Path | control.Apply,
+        *,
+        prune: bool = False,
+        by: str | None = None,
+        message: str = "",
+    ) -> control.Applied:
+        """Applies a `routebook.toml` as one revision. Only `prune` removes what it leaves out."""
+        from routebook.client.configs import read_config
+
+        config = file if isinstance(file, control.Apply) else read_config(file)
+        return await self._apply(config, prune=prune, by=by, message=message)
+
+    async def add_agent(self, /, name: str, url: str, **options: Any) -> control.Applied:
+        """Adds or replaces an agent. `options` are the keys of its table in `routebook.toml`."""
+        from routebook.client.configs import with_card_file
+        from routebook.schemas.config import parse_agent
+
+        agent = with_card_file(parse_agent(name, {"url": url, **options}))
+        return await self._apply(control.Apply(agents=(agent,)))
+
+    async def add_route(self, /, name: str, **options: Any) -> control.Applied:
+        """Adds or replaces a route. `options` are the keys of its table in `routebook.toml`."""
+        from routebook.schemas.config import parse_route
+
+        return await self._apply(control.Apply(routes=(parse_route(name, options),)))
+
+    async def _apply(
+        self, config: control.Apply, by: str | None = None, **changes: Any
+    ) -> control.Applied:
+        by = os.environ.get("USER", "") if by is None else by
+        request = msgspec.structs.replace(config, by=by, **changes)
+        return await command(self._bus, "apply", request, control.Applied, timeout_s=300)

@@ -1,0 +1,59 @@
+"""Makes a new task from one that has ended.
+
+The new id follows from the old one. So asking twice publishes one id twice, which runs once.
+"""
+
+import hashlib
+import re
+
+from msgspec.structs import replace
+
+from routebook.broker.bus import Bus
+from routebook.client.publishing import Outgoing, prepare
+from routebook.schemas.clock import now_ms, to_ms
+from routebook.schemas.errors import InvalidInput, NotFound
+from routebook.schemas.messages import Result
+from routebook.schemas.tasks import parse_task, task_sha256
+from routebook.store.results import find_result
+
+
+def next_id(task_id: str, pin: str | None = None) -> str:
+    stem = re.sub(r"-retry-[0-9a-f]{10}\Z", "", task_id)[:180]
+    digest = hashlib.sha256(f"{pin or ''}\n{task_id}".encode()).hexdigest()
+    return f"{stem}-retry-{digest[:10]}"
+
+
+async def ended(bus: Bus, task_id: str) -> Result:
+    if result := await find_result(bus, task_id, whole=False):
+        return result
+    raise NotFound(
+        f"the task {task_id!r} has no Result; check the id, and if it is still open, "
+        "wait for it or cancel it first"
+    )
+
+
+async def copies_of(bus: Bus, task_id: str, agents: list[str]) -> list[str]:
+    """The retries and reruns of a task, and theirs in turn, that have ended and are not erased."""
+    kept, originals = [], [task_id]
+    while originals:
+        original = originals.pop()
+        for pin in (None, *agents):
+            if copy := await find_result(bus, next_id(original, pin), whole=False):
+                originals.append(copy.task_id)
+                if copy.status != "erased":
+                    kept.append(copy.task_id)
+    return kept
+
+
+async def copy_of(bus: Bus, result: Result, new_id: str, pin: str | None = None) -> Outgoing:
+    if result.status == "invalid":
+        raise InvalidInput(f"{result.task_id!r} was not a valid task; mend it and send it anew")
+    stored = result.task_sequence and await bus.get(bus.names.task_stream, result.task_sequence)
+    if not stored:
+        raise NotFound(f"the content of the task {result.task_id!r} has been erased")
+    task, route = parse_task(stored.data), bus.names.route_of(stored.subject)
+    if result.task_sha256 not in (None, task_sha256(task, route)):
+        raise NotFound(f"the task stream no longer holds the task {result.task_id!r}")
+    passed = task.deadline and to_ms(task.deadline) <= now_ms()
+    task = replace(task, agent=pin or task.agent, deadline=None if passed else task.deadline)
+    return prepare(task, route, {"id": new_id})

@@ -1,0 +1,122 @@
+"""Serves custom strategies to coordinators, over NATS."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Any, Self
+
+import msgspec
+from nats.aio.msg import Msg
+
+from routebook.broker.bus import Bus
+from routebook.broker.connection import open_bus
+from routebook.broker.requests import Parts, respond
+from routebook.client.connecting import connect
+from routebook.client.strategy import CoordinatorStrategy
+from routebook.client.strategy_stages import answer
+from routebook.schemas.errors import InvalidInput, Refused
+from routebook.schemas.limits import NAME_CHARS
+from routebook.schemas.strategy import Locate, Location, Question
+from routebook.schemas.subjects import is_subject_name
+
+_QUEUE_GROUP = "strategies"
+_decode = msgspec.json.Decoder(Question | Locate).decode
+
+logger = logging.getLogger("routebook")
+
+
+class StrategyServer:
+    """Takes the arguments of `routebook.connect`. Servers of one strategy share its tasks.
+
+    `run()` blocks. In async code, `await server.serve()`, or `async with server:`.
+    """
+
+    def __init__(self, url: str | None = None, **options: Any) -> None:
+        self._settings = connect(url, **options).settings
+        self._strategies: dict[str, CoordinatorStrategy] = {}
+        self._parts = Parts()
+        self._working: set[asyncio.Task[None]] = set()
+        self._stack: AsyncExitStack | None = None
+
+    def register(self, name: str, strategy: CoordinatorStrategy) -> None:
+        """A route with `strategy = name` will consult it."""
+        if not is_subject_name(name):
+            raise InvalidInput(
+                f"the strategy's name is {name!r}; "
+                f"use up to {NAME_CHARS} ASCII letters, digits, - and _"
+            )
+        if isinstance(strategy, type):
+            raise InvalidInput(f"{name} is a class; register an instance: {strategy.__name__}()")
+        if not any(hasattr(strategy, stage) for stage in ("discover", "score", "decide")):
+            raise InvalidInput(f"{name} is not a strategy; subclass routebook.CoordinatorStrategy")
+        if self._stack:
+            raise InvalidInput(f"the server is running; register {name} before it starts")
+        self._strategies[name] = strategy
+
+    def run(self) -> None:
+        """Serves until Ctrl-C. Like `routebook up`, it prints a line that starts with "ready"."""
+        names, address = ", ".join(self._strategies), self._settings.address
+        line = f"ready: {names} in the namespace {self._settings.namespace} at {address}"
+        with suppress(KeyboardInterrupt):
+            asyncio.run(self.serve(lambda: print(line, flush=True)))
+
+    async def serve(self, on_ready: Callable[[], object] = lambda: None) -> None:
+        """Serves until it is cancelled."""
+        async with self:
+            on_ready()
+            await asyncio.Future()
+
+    async def __aenter__(self) -> Self:
+        if not self._strategies:
+            raise InvalidInput("there is no strategy to serve; call register(name, strategy) first")
+        async with AsyncExitStack() as stack:
+            bus = await stack.enter_async_context(open_bus(self._settings))
+            stack.push_async_callback(self._finish)
+            for name in self._strategies:
+                shared = bus.names.strategy(name)
+                own = f"{shared}.{secrets.token_hex(8)}"
+                handler = partial(self._on_message, bus, name, own)
+                await stack.enter_async_context(bus.listening(shared, handler, _QUEUE_GROUP))
+                await stack.enter_async_context(bus.listening(own, handler))
+            for _ in range(2):  # nats-py's first ping can overtake the subscriptions
+                await bus.connection.flush()
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        stack, self._stack = self._stack, None
+        if stack:
+            await stack.aclose()
+
+    async def _finish(self) -> None:
+        await asyncio.gather(*self._working)
+
+    async def _on_message(self, bus: Bus, name: str, own_subject: str, message: Msg) -> None:
+        if (body := self._parts.add(message.reply, message)) is None:
+            return
+        try:
+            request = _decode(body)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            await respond(bus, message.reply, Refused(f"the request is not a question: {error}"))
+            return
+        if isinstance(request, Locate):
+            await respond(bus, message.reply, Location(own_subject))
+        else:
+            work = asyncio.create_task(self._reply(bus, name, request, message.reply))
+            self._working.add(work)
+            work.add_done_callback(self._working.discard)
+
+    async def _reply(self, bus: Bus, name: str, question: Question, inbox: str) -> None:
+        task_id = question.task.id
+        try:
+            async with asyncio.timeout(question.timeout_ms / 1000):
+                await respond(bus, inbox, await answer(self._strategies[name], question))
+        except TimeoutError:
+            logger.warning("%s was too slow for the task %r, and was cancelled", name, task_id)
+        except Exception as error:
+            logger.exception("%s failed on the task %r", name, task_id)
+            unread = Refused("its answer could not be read; see the strategy server's log")
+            await respond(bus, inbox, error if isinstance(error, Refused) else unread)

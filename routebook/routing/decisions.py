@@ -1,0 +1,122 @@
+"""The public Decision, and its reasoning in words, from the logged event."""
+
+from routebook.routing.registry import Registry
+from routebook.schemas.choices import Choice, Note, Observations, Scores
+from routebook.schemas.clock import to_datetime
+from routebook.schemas.events import Decided
+from routebook.schemas.messages import Decision, Score
+from routebook.schemas.rules import ONE
+
+REASONS = {
+    "missing_skill": "lacking a required skill",
+    "trust_domain": "in another trust domain",
+    "declined": "having declined it",
+    "not_pinned": "not the pinned agent",
+    "route_removed": "on a route that was removed",
+    "no_card": "with a card not read yet",
+    "not_relevant": "not relevant to the text",
+    "down": "down",
+    "paused": "paused",
+    "conversation": "outside the conversation",
+    "strategy": "left out by the strategy",
+    "tiebreak": "passed over by the tiebreaker",
+}
+
+
+def note_of(observed: Observations) -> Note | None:
+    """Where the words are of whoever had the last say."""
+    notes = (said.note for said in (observed.verdict, observed.advice) if said and said.note)
+    return next(notes, None)
+
+
+def decision_of(event: Decided, position: int, registry: Registry, words: str = "") -> Decision:
+    """`words` are the LLM's or the strategy's own, which the log does not hold."""
+    choice, observed = event.choice, event.observed
+    spent = [said.tokens for said in (observed.advice, observed.verdict) if said and said.tokens]
+    tokens = None
+    if spent:
+        tokens = {"input": sum(t.input for t in spent), "output": sum(t.output for t in spent)}
+    uri_of = registry.uri_of
+    return Decision(
+        task_id=event.task,
+        attempt=event.attempt,
+        route=event.route,
+        time=to_datetime(event.at),
+        position=position,
+        selected_uri=choice.agent and uri_of(choice.agent),
+        selected_agent=choice.agent,
+        method=choice.method,
+        reasoning=_with_words(choice, words) if words else reasoning_of(choice),
+        confidence=choice.confidence / ONE,
+        scores=[score_of(marks) for marks in choice.scores],
+        rejected=[{"uri": uri_of(name), "reason": reason} for name, reason in choice.rejected],
+        rejected_counts=dict(choice.rejected_counts),
+        tiebreaker_tokens=tokens,
+        matcher=observed.match.matcher if observed.match else None,
+        revision=event.revision,
+    )
+
+
+def score_of(marks: Scores) -> Score:
+    return Score(
+        marks.agent,
+        marks.composite / ONE,
+        marks.capability_fit / ONE,
+        marks.cost_fit / ONE,
+        marks.latency_fit / ONE,
+        marks.trust_compatibility / ONE,
+        marks.historical_performance / ONE,
+    )
+
+
+def _with_words(choice: Choice, words: str) -> str:
+    heeded = choice.method in ("llm_tiebreaker", "strategy")
+    return words if heeded else f"{reasoning_of(choice)} {words}"
+
+
+def reasoning_of(choice: Choice) -> str:
+    agent = choice.agent
+    match choice.method:
+        case "pinned":
+            return f"The task is pinned to {agent}."
+        case "conversation":
+            return f"The conversation stays with {agent}: no other agent fits clearly better."
+        case "explore":
+            return f"{agent} fits as well as the leader, and gets a turn to improve its record."
+        case "llm_tiebreaker":
+            return f"The scores did not settle it, and the LLM picked {agent}."
+        case "strategy":
+            return f"The route's strategy picked {agent}."
+        case "fallback":
+            return f"No agent fits, so the route's fallback, {agent}, takes it."
+        case "tiebreaker_failed":
+            return f"The tiebreaker failed ({choice.cause}). {_by_the_scores(choice)}"
+        case "strategy_failed":
+            return f"The strategy failed ({choice.cause}). {_by_the_scores(choice)}"
+        case _:
+            return _by_the_scores(choice)
+
+
+def _counted(choice: Choice) -> str:
+    return ", ".join(f"{count} {REASONS[why]}" for why, count in choice.rejected_counts)
+
+
+def _by_the_scores(choice: Choice) -> str:
+    if choice.agent is None:
+        if [why for why, _ in choice.rejected_counts] == ["not_pinned"]:
+            return "No agent fits: the task is pinned to a name that no agent has."
+        return f"No agent fits: {_counted(choice) or 'none is configured'}."
+    if len(choice.scores) == 1:
+        if choice.method == "tiebreaker_failed":
+            return f"{choice.agent} is the built-in choice."
+        others = f" Left out: {_counted(choice)}." if choice.rejected_counts else ""
+        return f"{choice.agent} is the only candidate.{others}"
+    first, second = choice.scores[:2]
+    if first.agent != choice.agent:
+        return f"{choice.agent} is the built-in choice."
+    if first.composite == second.composite:
+        return f"{first.agent} ties with {second.agent}, and a hash of the task's id picks it."
+    return (
+        f"{first.agent} scores highest: {first.composite / ONE:g} against "
+        f"{second.composite / ONE:g} for {second.agent}."
+    )

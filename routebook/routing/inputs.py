@@ -1,0 +1,76 @@
+"""What the machine is told. A Heartbeat and an Apply are inputs as they come."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from routebook.schemas.choices import Advice, Match, Request, Verdict
+from routebook.schemas.control import Apply
+from routebook.schemas.dispatch import Heartbeat
+from routebook.schemas.events import Event
+from routebook.schemas.messages import Remote, Status
+
+
+class Arrival(Struct, frozen=True, gc=False):
+    """A message of the task stream."""
+
+    task: str
+    sequence: int
+    at: int
+    digest: str
+    request: Request | None  # None: it is not a task
+
+
+class Outcome(Struct, frozen=True, gc=False):
+    """A message of the result stream."""
+
+    task: str
+    sequence: int
+    digest: str
+    status: Status
+    remote: Remote | None = None
+
+
+class Observation(Struct, frozen=True, gc=False):
+    """The answer to a Want."""
+
+    task: str
+    answer: Match | Verdict | Advice
+    revision: int  # under which it was made
+
+
+class Unanswerable(Struct, frozen=True):
+    """A Want cannot be answered."""
+
+    task: str
+    code: Literal["content_lost", "matcher_failed"]
+
+
+class Cancellation(Struct, frozen=True):
+    task: str
+
+
+class NoResponders(Struct, frozen=True):
+    """NATS had nobody to give these orders to, and they were sent only that once."""
+
+    dispatcher: str
+    orders: list[tuple[int, str]]  # (ticket, task)
+
+
+class Tick(Struct, frozen=True):
+    stalled: bool = False  # we could not have heard a heartbeat, so no lease may lapse yet
+
+
+# An Event is an input where the fact needs no judgement: it is logged, and its consequences follow.
+Input = (
+    Arrival
+    | Outcome
+    | Observation
+    | Unanswerable
+    | Cancellation
+    | NoResponders
+    | Tick
+    | Heartbeat
+    | Apply
+    | Event
+)

@@ -1,0 +1,222 @@
+"""The coordinator's whole mind: inputs in, events out. No I/O and no clock."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from routebook.routing.decide import Needs
+from routebook.routing.fold import fold
+from routebook.routing.inputs import (
+    Arrival,
+    Cancellation,
+    Input,
+    NoResponders,
+    Observation,
+    Outcome,
+    Tick,
+    Unanswerable,
+)
+from routebook.routing.lifecycle import Lifecycle
+from routebook.routing.queues import DispatcherLease, OrderedSet
+from routebook.routing.revisions import plan
+from routebook.routing.state import State
+from routebook.schemas import events
+from routebook.schemas.control import Apply
+from routebook.schemas.dispatch import Heartbeat, Report
+from routebook.schemas.events import Event
+from routebook.schemas.limits import OPEN_TURNS
+
+# A change that touches a million waiting tasks is worked off over many steps.
+_REVIEWS_PER_STEP = 100
+_ENDINGS_PER_TICK = 2_000
+
+
+class Machine:
+    """Any prefix of the events that it emits leaves a state from which a new Machine goes on."""
+
+    def __init__(self, state: State, now: int) -> None:
+        self.state = state
+        self.lifecycle = Lifecycle(state, self._emit, now)
+        self._events: list[Event] = []
+        self._to_review = OrderedSet.fromkeys(state.tasks)
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            Arrival: self._on_arrival,
+            Outcome: self._on_outcome,
+            Observation: self._on_observation,
+            Unanswerable: self._on_unanswerable,
+            Cancellation: self._on_cancellation,
+            Heartbeat: self._on_heartbeat,
+            NoResponders: self._on_bounce,
+            Apply: self._on_apply,
+            Tick: self._on_tick,
+            events.AgentWentDown: self._on_outage,
+            events.AgentPaused: self._on_outage,
+            events.AgentCameUp: self._on_recovery,
+            events.AgentResumed: self._on_recovery,
+        }
+
+    def step(self, given: Input, now: int) -> list[Event]:
+        """Returns the events, which are already folded into `state`."""
+        self.lifecycle.now = now
+        self._handlers.get(type(given), self._emit)(given)
+        if not isinstance(given, events.SnapshotTaken):  # which must end its batch
+            self.lifecycle.dispatch()
+        emitted, self._events = self._events, []
+        return emitted
+
+    def take_wants(self) -> list[tuple[str, Needs]]:
+        """The observations asked for since the last call. Each is owed an Observation."""
+        wants, self.lifecycle.wants = self.lifecycle.wants, []
+        return wants
+
+    @property
+    def is_behind(self) -> bool:
+        """True while there is work that the next Tick would go on with."""
+        return bool(self._to_review)
+
+    def _emit(self, event: Event) -> None:
+        fold(self.state, event)
+        self._events.append(event)
+
+    def _on_arrival(self, arrival: Arrival) -> None:
+        task_id, sequence, at, digest = arrival.task, arrival.sequence, arrival.at, arrival.digest
+        if sequence <= self.state.tasks_read:
+            return
+        # Before validity, so that a bad message cannot take the Result of the task with its id.
+        if task_id in self.state.used:
+            self._emit(events.Duplicated(at, task_id, sequence, digest))
+            return
+        self._emit(events.Received(at, task_id, sequence, digest, arrival.request))
+        task = self.state.tasks[task_id]
+        conversation = task.request.conversation
+        if conversation and len(self.state.conversations[conversation].turns) > OPEN_TURNS:
+            self.lifecycle.close(task_id, "undeliverable", "conversation_full")
+        self.lifecycle.watch_deadline(task_id, task)
+        self.lifecycle.advance(task_id)
+
+    def _on_outcome(self, outcome: Outcome) -> None:
+        state, task_id, now = self.state, outcome.task, self.lifecycle.now
+        task = state.tasks.get(task_id)
+        if task is None:
+            if task_id not in state.used:
+                self._emit(events.Adopted(now, task_id, outcome.sequence))
+            return
+        conversation = task.request.conversation
+        remote = outcome.remote if conversation else None
+        self.lifecycle.release(task_id, task)
+        self._emit(
+            events.Finished(now, task_id, outcome.sequence, outcome.digest, outcome.status, remote)
+        )
+        if conversation and (turns := state.conversations[conversation].turns):
+            self.lifecycle.advance(turns[0])
+
+    def _on_observation(self, observation: Observation) -> None:
+        self.lifecycle.observe(observation.task, observation.answer, observation.revision)
+
+    def _on_unanswerable(self, want: Unanswerable) -> None:
+        task = self.state.tasks.get(want.task)
+        if task and not task.closed and task.agent is None:
+            self.lifecycle.close(want.task, "undeliverable", want.code)
+
+    def _on_cancellation(self, cancellation: Cancellation) -> None:
+        task = self.state.tasks.get(cancellation.task)
+        if task and not task.closed and not task.cancel_requested:
+            self._emit(events.CancelRequested(self.lifecycle.now, cancellation.task))
+            self.lifecycle.advance(cancellation.task)
+
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        name, lifecycle = heartbeat.dispatcher, self.lifecycle
+        if name not in lifecycle.leases:
+            if heartbeat.phase != "joining":
+                return
+            self._emit(events.DispatcherJoined(lifecycle.now, name, heartbeat.capacity))
+            lifecycle.leases[name] = DispatcherLease(heartbeat.capacity, lifecycle.now)
+        lease = lifecycle.leases[name]
+        lease.renew(lifecycle.now)
+        lease.heard_at = lifecycle.now
+        lease.draining |= heartbeat.phase in ("draining", "gone")
+        for report in heartbeat.reports:
+            self._on_report(name, report)
+        if heartbeat.phase == "gone":
+            for task_id in self._held_by(name):
+                if (ticket := self.state.tasks[task_id].ticket) > heartbeat.seen:
+                    self._on_report(name, Report(ticket, task_id, "stopping"))
+            self._dismiss(name, lapsed=False)
+
+    def _on_bounce(self, bounce: NoResponders) -> None:
+        if lease := self.lifecycle.leases.get(bounce.dispatcher):
+            lease.heard_at = None
+            for ticket, task_id in reversed(bounce.orders):
+                self._on_report(bounce.dispatcher, Report(ticket, task_id, "stopping"))
+
+    def _on_report(self, dispatcher: str, report: Report) -> None:
+        task_id, now = report.task_id, self.lifecycle.now
+        task = self.state.tasks.get(task_id)
+        if task is None or task.holder != dispatcher or task.ticket != report.ticket:
+            return  # late, or repeated
+        if report.kind == "accepted":
+            if report.remote and report.remote != task.accepted and report.remote.fits_in_log:
+                self._emit(events.Accepted(now, task_id, report.remote))
+            return
+        self.lifecycle.release(task_id, task)
+        if report.kind == "declined":
+            self._emit(events.Declined(now, task_id))
+        else:
+            self._emit(events.Returned(now, task_id, report.kind))
+            if report.kind != "stopping":
+                self._on_outage(events.AgentWentDown(now, task.agent or ""))
+        self.lifecycle.advance(task_id, first=True)
+
+    def _held_by(self, dispatcher: str) -> list[str]:
+        held = self.lifecycle.leases[dispatcher].held
+        return sorted(held, key=lambda task_id: self.state.tasks[task_id].ticket)
+
+    def _dismiss(self, dispatcher: str, lapsed: bool) -> None:
+        held = self._held_by(dispatcher)
+        del self.lifecycle.leases[dispatcher]
+        self._emit(events.DispatcherLeft(self.lifecycle.now, dispatcher, lapsed))
+        for task_id in held:
+            self.lifecycle.advance(task_id)
+
+    def _on_apply(self, apply: Apply) -> None:
+        """Raises `InvalidConfig`, and then has changed nothing."""
+        registry, now = self.state.registry, self.lifecycle.now
+        changes, settings = plan(registry, apply, now)
+        is_new = apply.source is not None and apply.source not in self.state.sources
+        if not (changes or settings != registry.settings or is_new):
+            return
+        for change in changes:
+            self._emit(change)
+        revision = registry.revision + 1
+        self._emit(events.Revised(now, revision, settings, apply.by, apply.message, apply.source))
+        self._review(self.lifecycle.awaiting_cards, *self.lifecycle.queues.values())
+
+    def _on_outage(self, event: events.AgentWentDown | events.AgentPaused) -> None:
+        marked = self.state.down if isinstance(event, events.AgentWentDown) else self.state.paused
+        if event.agent in self.state.registry.agents and event.agent not in marked:
+            self._emit(event)
+            self._review(self.lifecycle.queues[event.agent])
+
+    def _on_recovery(self, event: events.AgentCameUp | events.AgentResumed) -> None:
+        state = self.state
+        if event.agent in (state.down if isinstance(event, events.AgentCameUp) else state.paused):
+            self._emit(event)
+            self.lifecycle.stir(event.agent)
+            self._review(*(self.lifecycle.queues[name] for name in (*state.down, *state.paused)))
+
+    def _on_tick(self, tick: Tick) -> None:
+        lifecycle = self.lifecycle
+        for name, lease in list(lifecycle.leases.items()):
+            if tick.stalled:
+                lease.renew(lifecycle.now)
+            elif lease.lease_ends < lifecycle.now:
+                self._dismiss(name, lapsed=True)
+        lifecycle.end_long_waits(_ENDINGS_PER_TICK)
+        for task_id in lifecycle.overdue(_ENDINGS_PER_TICK):
+            lifecycle.advance(task_id)
+        self._review()
+
+    def _review(self, *groups: Iterable[str]) -> None:
+        for group in groups:
+            self._to_review.update(dict.fromkeys(group))
+        for _ in range(min(len(self._to_review), _REVIEWS_PER_STEP)):
+            self.lifecycle.advance(self._to_review.popitem(last=False)[0])

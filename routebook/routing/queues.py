@@ -1,0 +1,94 @@
+"""Who waits and who works. All of it follows from the state, so a new leader rebuilds it."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+
+from routebook.schemas.dispatch import HEARTBEAT_MS, LEASE_MS
+
+_SILENCE_MS = HEARTBEAT_MS * 5 // 2
+
+OrderedSet = OrderedDict[str, None]  # an ordered set, quick at both ends
+
+
+class FairQueue:
+    """Tasks that wait for one agent, or the matcher. Routes take turns, so none is starved."""
+
+    def __init__(self) -> None:
+        self._lines: OrderedDict[str, OrderedSet] = OrderedDict()
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[str]:
+        for line in self._lines.values():
+            yield from line
+
+    def add(self, route: str, task_id: str, first: bool = False) -> None:
+        line = self._lines.get(route) or self._lines.setdefault(route, OrderedSet())
+        if task_id not in line:
+            line[task_id] = None
+            self._count += 1
+            if first:
+                line.move_to_end(task_id, last=False)
+
+    def discard(self, route: str, task_id: str) -> None:
+        line = self._lines.get(route)
+        if line and task_id in line:
+            del line[task_id]
+            self._count -= 1
+            if not line:
+                del self._lines[route]
+
+    def pop(self) -> str:
+        route, line = self._lines.popitem(last=False)
+        task_id, _ = line.popitem(last=False)
+        self._count -= 1
+        if line:
+            self._lines[route] = line
+        return task_id
+
+    def has_route(self, route: str) -> bool:
+        return route in self._lines
+
+    def heads(self) -> list[str]:
+        """The longest-waiting task of each route."""
+        return [next(iter(line)) for line in self._lines.values()]
+
+
+class DispatcherLease:
+    """One dispatcher's lease and load."""
+
+    def __init__(self, capacity: int, now: int) -> None:
+        self.capacity = capacity
+        self.held: set[str] = set()
+        self.draining = False
+        self.heard_at: int | None = None
+        self.renew(now)
+
+    def renew(self, now: int) -> None:
+        self.lease_ends = now + LEASE_MS
+
+    def room(self, now: int) -> int:
+        """None for one that has missed heartbeats: what it took would only end in doubt."""
+        silent = self.heard_at is None or now - self.heard_at > _SILENCE_MS
+        return 0 if self.draining or silent else self.capacity - len(self.held)
+
+
+class InFlight:
+    """The attempts that count against each agent's concurrency."""
+
+    def __init__(self) -> None:
+        self._agents: dict[str, str] = {}
+        self.counts: Counter[str] = Counter()
+
+    def add(self, task_id: str, agent: str) -> None:
+        if task_id not in self._agents:
+            self._agents[task_id] = agent
+            self.counts[agent] += 1
+
+    def discard(self, task_id: str) -> str | None:
+        """Returns the agent that now has room."""
+        if agent := self._agents.pop(task_id, None):
+            self.counts[agent] -= 1
+        return agent

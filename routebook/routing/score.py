@@ -1,0 +1,92 @@
+"""The second stage: five dimensions, and their weighted mean."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable
+
+from routebook.routing.discover import Limits
+from routebook.routing.history import History
+from routebook.routing.registry import Registry
+from routebook.schemas.choices import Request, Scores
+from routebook.schemas.rules import ONE, Route
+
+Ranking = list[tuple[int, str]]  # (minus the composite, agent), sorted
+
+
+class Scorer:
+    """Scores agents for one kind of request."""
+
+    def __init__(self, registry: Registry, route: Route, request: Request, limits: Limits) -> None:
+        self._registry, self._limits, self._weights = registry, limits, route.weights
+        preferred = map(str.casefold, route.preferred_skills + request.preferred_skills)
+        self._skills = limits.skills.union(preferred)
+        self._modes = frozenset(request.modes)
+        self._modes_share = registry.settings.rules.modes_share if request.modes else 0
+        self._total_weight = max(
+            1, sum(getattr(route.weights, d) for d in Scores.__struct_fields__[2:])
+        )
+        self._fixed: dict[str, tuple[int, int, int, int, int, int]] = {}
+
+    def marks(self, name: str, fit: int | None, history: History) -> Scores:
+        """`fit` is None where the text plays no part."""
+        coverage, modes, cost, latency, trust, weighted = self._fixed.get(name) or self._fix(name)
+        capability = coverage if fit is None else (coverage + fit) // 2 if self._skills else fit
+        if share := self._modes_share:
+            capability = (capability * (ONE - share) + modes * share) // ONE
+        rate, weights = history.rate(name), self._weights
+        weighted += capability * weights.capability_fit + rate * weights.historical_performance
+        composite = (weighted + self._total_weight // 2) // self._total_weight
+        return Scores(name, composite, capability, cost, latency, trust, rate)
+
+    def _fix(self, name: str) -> tuple[int, int, int, int, int, int]:
+        """What neither the text nor history changes."""
+        agent, rules = self._registry.agents[name], self._registry.settings.rules
+        grades = {"low": rules.low_fit, "medium": rules.medium_fit, "high": rules.high_fit}
+        cost, latency = grades[agent.cost_class], grades[agent.latency_class]
+        trust = ONE if agent.trust_domain in self._limits.domains else rules.other_domain_fit
+        weights = self._weights
+        self._fixed[name] = (
+            _share(self._skills, self._registry.labels[name]),
+            _share(self._modes, map(str.casefold, agent.reasoning_modes)),
+            cost,
+            latency,
+            trust,
+            cost * weights.cost_fit
+            + latency * weights.latency_fit
+            + trust * weights.trust_compatibility,
+        )
+        return self._fixed[name]
+
+
+def _share(wanted: frozenset[str], offered: Iterable[str]) -> int:
+    return ONE * len(wanted.intersection(offered)) // len(wanted) if wanted else ONE
+
+
+class Standings:
+    """A pool's ranking where the text plays no part.
+
+    Only history moves it, so it is mended rather than remade: a decision then costs the same
+    among a thousand agents as among ten.
+    """
+
+    def __init__(self, scorer: Scorer, names: list[str]) -> None:
+        self._scorer, self._names = scorer, names
+        self._history: History | None = None
+        self._seen = 0
+        self._marks: dict[str, Scores] = {}
+        self._ranking: Ranking = []
+
+    def current(self, history: History) -> tuple[Ranking, dict[str, Scores]]:
+        changed = history.journal.since(self._seen) if history is self._history else None
+        self._history, self._seen = history, history.journal.count
+        if changed is None:
+            self._marks = {name: self._scorer.marks(name, None, history) for name in self._names}
+            self._ranking = rank(self._marks)
+        for name in self._marks.keys() & changed if changed else ():
+            del self._ranking[bisect_left(self._ranking, (-self._marks[name].composite, name))]
+            self._marks[name] = self._scorer.marks(name, None, history)
+            insort(self._ranking, (-self._marks[name].composite, name))
+        return self._ranking, self._marks
+
+
+def rank(marks: dict[str, Scores]) -> Ranking:
+    return sorted([(-scored.composite, name) for name, scored in marks.items()])

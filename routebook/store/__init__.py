@@ -1,0 +1,1 @@
+"""What Routebook stores: the log, snapshots, content, keys and audit files."""

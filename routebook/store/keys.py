@@ -1,0 +1,87 @@
+"""The coordinators' keys: files outside NATS, private to their owner, made once."""
+
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from routebook.schemas.errors import Refused
+from routebook.store.signatures import content_digest, keyed_hash
+
+_SECRET = "secret"
+
+
+class WrongKeys(Refused):
+    """The key folder is not the one that this log was written with."""
+
+
+class Keys:
+    def __init__(self, folder: Path, namespace: str) -> None:
+        self.folder = folder
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not (folder / _SECRET).exists():
+                self._create(_SECRET, secrets.token_bytes(32))
+        except OSError as error:
+            raise Refused(f"cannot make keys in {folder}: {error.strerror}") from error
+        self._secret = keyed_hash(self._read(_SECRET), f"namespace {namespace}".encode())
+        self.secret_check = keyed_hash(self._secret, b"check").hex()
+
+    def task_key(self, task_id: str) -> bytes:
+        return keyed_hash(self._secret, b"task " + task_id.encode())
+
+    def digest(self, task_id: str, content: bytes) -> str:
+        return content_digest(self.task_key(task_id), content)
+
+    def conversation(self, name: str) -> str:
+        return keyed_hash(self._secret, b"conversation " + name.encode())[:16].hex()
+
+    def new_signing_key(self) -> str:
+        """Makes and keeps a key, and returns its public half."""
+        key = Ed25519PrivateKey.generate()
+        public_key = key.public_key().public_bytes_raw().hex()
+        self._create(_signing_file(public_key), key.private_bytes_raw())
+        return public_key
+
+    def signing_key(self, public_key: str) -> Ed25519PrivateKey:
+        key = Ed25519PrivateKey.from_private_bytes(self._read(_signing_file(public_key)))
+        if key.public_key().public_bytes_raw().hex() != public_key:
+            raise self.mismatch()
+        return key
+
+    def mismatch(self) -> WrongKeys:
+        return WrongKeys(
+            f"the keys in {self.folder} are not those of this log, so this coordinator refuses to "
+            "lead; give every coordinator of a namespace the same --keys folder"
+        )
+
+    def _read(self, name: str) -> bytes:
+        try:
+            key = bytes.fromhex((self.folder / name).read_text())
+        except FileNotFoundError:
+            raise self.mismatch() from None
+        except (OSError, ValueError) as error:
+            raise WrongKeys(f"cannot read the key {self.folder / name}: {error}") from None
+        if len(key) != 32:
+            raise WrongKeys(f"the key {self.folder / name} is damaged; restore it from a backup")
+        return key
+
+    def _create(self, name: str, key: bytes) -> None:
+        """Links a finished file into place, so that coordinators that start together agree."""
+        with tempfile.NamedTemporaryFile("w", dir=self.folder) as draft:
+            print(key.hex(), file=draft, flush=True)
+            os.fsync(draft.fileno())
+            with suppress(FileExistsError):
+                os.link(draft.name, self.folder / name)
+        directory = os.open(self.folder, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+def _signing_file(public_key: str) -> str:
+    return f"signing-{public_key[:16]}"

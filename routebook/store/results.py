@@ -1,0 +1,141 @@
+"""Writes and reads Results, and the notes that hold words which may not enter the log."""
+
+import hashlib
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import replace
+
+from routebook.broker.bus import Bus, Conflict, Stored, retry_forever
+from routebook.broker.objects import get_object, put_object
+from routebook.schemas.clock import now_ms, to_datetime
+from routebook.schemas.errors import DamagedLog
+from routebook.schemas.free_json import encode_exactly, float_or_decimal
+from routebook.schemas.limits import ID_CHARS, MESSAGE_BYTES
+from routebook.schemas.messages import BodyRef, Remote, Result, Status, Task
+from routebook.schemas.subjects import Names, key_of
+from routebook.schemas.tasks import task_sha256
+from routebook.store.wiping import wipe_message, wipe_objects
+
+_CREATE_ONCE = {"Nats-Expected-Last-Subject-Sequence": "0"}
+_REFUSAL = "refusal"
+
+
+class Ending(msgspec.Struct, gc=False):
+    """The little of a Result that the coordinator needs."""
+
+    task_id: Annotated[str, msgspec.Meta(max_length=ID_CHARS)]
+    status: Status
+    remote: Remote | None = None
+
+
+_decode_ending = msgspec.json.Decoder(Ending).decode
+decode_result = msgspec.json.Decoder(Result, float_hook=float_or_decimal).decode
+
+
+def stamp(result: Result, task: Task | None, route: str, sequence: int, received_at: int) -> Result:
+    """Fills in, in place, what every Result says of its task and of the time."""
+    finished_at = now_ms()
+    result.route, result.task_sequence = route, sequence
+    result.received_at, result.finished_at = to_datetime(received_at), to_datetime(finished_at)
+    result.duration_ms = max(0, finished_at - received_at)
+    if task:
+        result.conversation, result.metadata = task.conversation, task.metadata
+        result.task_sha256 = task_sha256(task, route)
+    return result
+
+
+async def _as_message(bus: Bus, result: Result) -> bytes:
+    data = encode_exactly(result)
+    if len(data) <= MESSAGE_BYTES:
+        return data
+    bucket = bus.names.body_bucket
+    name = await retry_forever(lambda: put_object(bus, bucket, key_of(result.task_id), data))
+    body_ref = BodyRef(bucket, name, hashlib.sha256(data).hexdigest())
+    result = replace(result, text="", artifacts=[], message=None, body_ref=body_ref)
+    if len(message := encode_exactly(result)) <= MESSAGE_BYTES:
+        return message
+    # Metadata that nearly filled the task's own message, or an enormous error: the object has them.
+    error = result.error and replace(result.error, message=result.error.message[:1000])
+    return encode_exactly(
+        replace(result, metadata=None, conversation=None, remote=None, error=error)
+    )
+
+
+async def store_result(bus: Bus, result: Result) -> None:
+    """Returns once the task has a stored Result: this one, unless another came first."""
+    subject, data = bus.names.results(key_of(result.task_id)), await _as_message(bus, result)
+    while True:
+        try:
+            await retry_forever(lambda: bus.publish(subject, data, _CREATE_ONCE))
+            return None
+        except Conflict:
+            if not await retry_forever(lambda: _wipe_impostor(bus, subject)):
+                return await retry_forever(lambda: _wipe_unused_body(bus, decode_result(data)))
+
+
+def ending_in(names: Names, message: Stored) -> Ending | None:
+    """None if the message is not the Result that belongs on its subject."""
+    try:
+        ending = _decode_ending(message.data)
+    except (ValueError, RecursionError):
+        return None
+    return ending if message.subject == names.results(key_of(ending.task_id)) else None
+
+
+async def _wipe_impostor(bus: Bus, subject: str) -> bool:
+    """Anything else on a Result's subject would keep its task open for ever."""
+    stored = await bus.get(bus.names.result_stream, subject)
+    if stored is None or ending_in(bus.names, stored):
+        return False
+    await wipe_message(bus, bus.names.result_stream, stored.sequence)
+    return True
+
+
+async def _wipe_unused_body(bus: Bus, ours: Result) -> None:
+    """It could otherwise outlive an erasure. The winner may be our own earlier try."""
+    if ours.body_ref:
+        stored = await find_result(bus, ours.task_id, whole=False)
+        if stored and stored.body_ref != ours.body_ref:
+            await wipe_objects(bus, ours.body_ref.bucket, ours.body_ref.name)
+
+
+async def whole_result(bus: Bus, data: bytes) -> Result:
+    """Decodes a Result's message, following `body_ref`."""
+    result = decode_result(data)
+    if not result.body_ref:
+        return result
+    body = await get_object(bus, result.body_ref.bucket, result.body_ref.name)
+    if body is None:
+        raise DamagedLog(f"the body of the Result of {result.task_id!r} is not in the object store")
+    return replace(decode_result(body), body_ref=result.body_ref)
+
+
+async def find_result_message(bus: Bus, key: str) -> Stored | None:
+    """Passes over junk. A Result is stored only on an empty subject, so it is the first there."""
+    stream, subject = bus.names.result_stream, bus.names.results(key)
+    last = await bus.get(stream, subject)
+    if not last or ending_in(bus.names, last):
+        return last
+    first = await bus.get(stream, 1, next_on=subject)
+    return first if first and ending_in(bus.names, first) else None
+
+
+async def find_result(bus: Bus, task_id: str, *, whole: bool = True) -> Result | None:
+    if not (stored := await find_result_message(bus, key_of(task_id))):
+        return None
+    return await whole_result(bus, stored.data) if whole else decode_result(stored.data)
+
+
+async def store_note(bus: Bus, task_id: str, kind: str, data: bytes) -> int:
+    return await retry_forever(lambda: bus.publish(bus.names.notes(key_of(task_id), kind), data))
+
+
+async def store_refusal(bus: Bus, result: Result) -> None:
+    """Keeps an agent's `rejected` Result, which becomes the task's if no other agent takes it."""
+    await store_note(bus, result.task_id, _REFUSAL, await _as_message(bus, result))
+
+
+async def find_refusal(bus: Bus, task_id: str) -> Result | None:
+    stored = await bus.get(bus.names.note_stream, bus.names.notes(key_of(task_id), _REFUSAL))
+    return await whole_result(bus, stored.data) if stored else None

@@ -1,0 +1,45 @@
+"""Signs the head of the log."""
+
+import asyncio
+
+from routebook.schemas.clock import now_ms
+from routebook.schemas.control import Checkpoint
+from routebook.schemas.events import KeyRotated, Signed
+from routebook.services.coordinator.log_writer import LogWriter
+from routebook.store.keys import Keys
+from routebook.store.signatures import head_statement, key_statement
+
+_INTERVAL_S = 1.0
+
+
+class Signer:
+    def __init__(self, log: LogWriter, keys: Keys) -> None:
+        self._log, self._keys, self._state = log, keys, log.state
+        self._key = keys.signing_key(self._state.public_key)
+        self._signed = 0
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_INTERVAL_S)
+            if self._log.last_news > self._signed:
+                self._sign()
+
+    async def checkpoint(self) -> Checkpoint:
+        """Signs all that has been emitted so far."""
+        await self._log.committed()
+        checkpoint = self._sign()
+        await self._log.committed()
+        return checkpoint
+
+    def rotate_key(self) -> None:
+        public_key = self._keys.new_signing_key()
+        endorsement = self._key.sign(key_statement(self._state.namespace, public_key))
+        self._key = self._keys.signing_key(public_key)
+        self._log.submit(KeyRotated(now_ms(), public_key, endorsement.hex()))
+
+    def _sign(self) -> Checkpoint:
+        namespace, chain = self._state.namespace, self._log.chain
+        signature = self._key.sign(head_statement(namespace, chain.position, chain.head)).hex()
+        self._log.submit(Signed(now_ms(), chain.position, chain.head, signature))
+        self._signed = chain.position
+        return Checkpoint(namespace, chain.position, chain.head, signature, self._state.public_key)

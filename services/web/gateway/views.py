@@ -1,0 +1,161 @@
+"""Says in A2A's terms how a task stands."""
+
+from contextlib import suppress
+from typing import TypeVar
+
+from a2a import types as a2a
+from google.protobuf.json_format import ParseDict, ParseError
+from google.protobuf.message import Message as Proto
+
+from routebook.agents.shapes import Json, objects, string
+from routebook.schemas.clock import now_ms, to_ms
+from routebook.schemas.messages import Result
+from routebook.services.web.gateway.json_passthrough import JsonPassthrough
+from routebook.services.web.gateway.turns import Turn
+
+P = TypeVar("P", a2a.Message, a2a.Artifact)
+
+# The other statuses are A2A's own. It has a state "unknown" too, but clients wait for that to pass.
+_STATES = {
+    "unroutable": "rejected",
+    "invalid": "rejected",
+    "undeliverable": "failed",
+    "expired": "failed",
+    "unknown": "failed",
+}
+_AGENTS_OWN_ERRORS = ("agent_failed", "declined")
+
+
+def artifacts_of(turns: list[Turn]) -> dict[str, Json]:
+    """By id. An agent that goes on with its own task repeats its earlier artifacts."""
+    artifacts: dict[str, Json] = {}
+    for turn in turns:
+        seen = set()
+        for index, artifact in enumerate(turn.result.artifacts if turn.result else ()):
+            name = string(artifact.get("artifactId"))
+            if not name or name in seen:
+                name = f"{name or 'artifact'}-{turn.number}-{index}"
+            seen.add(name)
+            artifacts[name] = artifact | {"artifactId": name}
+    return artifacts
+
+
+class View:
+    """One A2A task, for one caller."""
+
+    def __init__(self, task_id: str, context_id: str, cloakroom: JsonPassthrough) -> None:
+        self._task_id, self._context_id, self._cloakroom = task_id, context_id, cloakroom
+
+    def task(self, turns: list[Turn]) -> a2a.Task:
+        history = []
+        for turn in turns:
+            parts = [{"text": turn.task.text}] if turn.task.text else []
+            said = {"parts": parts + (turn.task.parts or []), "metadata": turn.task.metadata}
+            history.append(self._message(said, turn.message_id, a2a.Role.ROLE_USER))
+            if (turn is not turns[-1] or turn.abandoned_at) and (question := self._remark(turn)):
+                history.append(question)
+        return a2a.Task(
+            id=self._task_id,
+            context_id=self._context_id,
+            status=self._status_of(turns[-1]),
+            artifacts=[self._holder(each, a2a.Artifact()) for each in artifacts_of(turns).values()],
+            history=history,
+            metadata=_facts(turns[-1]),
+        )
+
+    def refusal(self, reason: str) -> a2a.Task:
+        message = self._message({"parts": [{"text": reason}]}, f"{self._task_id}-answer")
+        status = _status("rejected", now_ms(), message)
+        return a2a.Task(id=self._task_id, context_id=self._context_id, status=status)
+
+    def ending(self, turn: Turn) -> a2a.TaskStatusUpdateEvent:
+        return self._update(self._status_of(turn), _facts(turn))
+
+    def working(self, parts: list[Json], message_id: str) -> a2a.TaskStatusUpdateEvent:
+        message = self._message({"parts": parts}, message_id) if parts else None
+        return self._update(_status("working", now_ms(), message), None)
+
+    def chunk(self, artifact: Json, *, append: bool, last: bool) -> a2a.TaskArtifactUpdateEvent:
+        return a2a.TaskArtifactUpdateEvent(
+            task_id=self._task_id,
+            context_id=self._context_id,
+            artifact=self._holder(artifact, a2a.Artifact()),
+            append=append,
+            last_chunk=last,
+        )
+
+    def _update(self, status: a2a.TaskStatus, facts: Json | None) -> a2a.TaskStatusUpdateEvent:
+        return a2a.TaskStatusUpdateEvent(
+            task_id=self._task_id, context_id=self._context_id, status=status, metadata=facts
+        )
+
+    def _status_of(self, turn: Turn) -> a2a.TaskStatus:
+        if turn.abandoned_at:
+            return _status("canceled", turn.abandoned_at)
+        if result := turn.result:
+            ended_at = to_ms(result.finished_at) if result.finished_at else turn.received_at
+            return _status(_STATES.get(result.status, result.status), ended_at, self._remark(turn))
+        if turn.started_at:
+            return _status("working", turn.started_at)
+        return _status("submitted", turn.received_at)
+
+    def _remark(self, turn: Turn) -> a2a.Message | None:
+        """The agent's last word, after the reason for an ending that was not the agent's."""
+        assert turn.result
+        said = turn.result.message or {}
+        if reason := _reason(turn.result):
+            said = {"parts": [{"text": reason}, *objects(said.get("parts"))]}
+        return self._message(said, f"{turn.id}-answer") if said.get("parts") else None
+
+    def _message(
+        self, said: Json, default_id: str, role: a2a.Role = a2a.Role.ROLE_AGENT
+    ) -> a2a.Message:
+        message = self._holder(said, a2a.Message())
+        message.message_id = message.message_id or default_id
+        message.task_id, message.context_id, message.role = self._task_id, self._context_id, role
+        message.ClearField("reference_task_ids")  # the agent's ids, which mean nothing here
+        return message
+
+    def _holder(self, fields: Json, proto: P) -> P:
+        """Agents may write anything, and callers' SDKs read only what fits the specification."""
+        others = self._cloakroom.check_in(fields | {"parts": None})
+        for name, value in others.items():
+            _merge({name: value}, proto)
+        proto.parts.extend(map(self._part, objects(fields.get("parts"))))
+        return proto
+
+    def _part(self, fields: Json) -> a2a.Part:
+        if fields.keys() == {"text"} and type(fields["text"]) is str:
+            return a2a.Part(text=fields["text"])
+        part = a2a.Part()
+        if not (_merge(self._cloakroom.check_in(fields), part) and part.WhichOneof("content")):
+            _merge(self._cloakroom.check_in({"data": fields}), part := a2a.Part())
+        return part
+
+
+def _merge(fields: Json, proto: Proto) -> bool:
+    with suppress(ParseError):
+        ParseDict(fields, proto, ignore_unknown_fields=True)
+        return True
+    return False
+
+
+def _status(state: str, time_ms: int, message: a2a.Message | None = None) -> a2a.TaskStatus:
+    status = a2a.TaskStatus(state=f"TASK_STATE_{state.upper()}", message=message)
+    status.timestamp.FromMilliseconds(time_ms)
+    return status
+
+
+def _reason(result: Result) -> str | None:
+    if not result.error or (result.message and result.error.code in _AGENTS_OWN_ERRORS):
+        return None
+    return f"{result.status}: {result.error.message}"
+
+
+def _facts(turn: Turn) -> Json:
+    facts = {"task_id": turn.id}
+    if result := turn.result:
+        facts["status"] = result.status
+        facts |= {"agent": result.agent} if result.agent else {}
+        facts |= {"error": result.error.code} if result.error else {}
+    return {"routebook": facts}

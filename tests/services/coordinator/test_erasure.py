@@ -1,0 +1,184 @@
+import json
+
+import pytest
+
+import routebook
+from routebook.replay.sources import LiveLog
+from routebook.replay.verify import verify
+from routebook.schemas import events
+from routebook.services.local_server import local_server
+from routebook.store.results import store_result
+from tests.support.rig import REFUND
+from tests.support.scripted_agent import decline, keep_working, replying
+from tests.support.waiting import eventually
+
+MARKER = "zebra-marker-7431"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def server(data):
+    with local_server(data) as server:
+        yield server
+
+
+@pytest.fixture
+async def rig(server, open_rig):
+    return await open_rig(server.url)
+
+
+def files_holding(data, marker=MARKER):
+    found = []
+    for path in data.rglob("*"):
+        try:
+            if marker.encode() in path.read_bytes():
+                found.append(str(path.relative_to(data)))
+        except (IsADirectoryError, FileNotFoundError):
+            continue
+    return found
+
+
+async def assert_still_sound(rig, decisions):
+    report = await rig.book.replay()
+    assert (report.checked, report.diverged) == (decisions, 0)
+    assert (await verify(LiveLog(rig.bus))).problems == []
+
+
+class Chatty(routebook.CoordinatorStrategy):
+    async def decide(self, task, top_candidates, threshold, tiebreaker_model, context):
+        return routebook.Decision(selected_uri=top_candidates[0].uri, reasoning=f"As {MARKER} said")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        replying(lambda call: MARKER),
+        replying(lambda call: MARKER * 100_000),
+        replying(lambda call: call.task("failed", said=MARKER)),
+        replying(lambda call: call.task("rejected", said=MARKER * 100_000)),
+    ],
+    ids=["answer", "large answer", "error", "large refusal"],
+)
+async def test_an_erased_task_is_nowhere_on_disk_and_still_replays(rig, data, script):
+    strategies = routebook.StrategyServer(rig.settings.url, namespace=rig.settings.namespace)
+    strategies.register("chatty", Chatty())
+    await rig.stack.enter_async_context(strategies)
+    await rig.coordinator('[routes.default]\nstrategy = "chatty"')
+    await rig.dispatcher()
+    await rig.book.ask(f"{REFUND} kept-before")
+    rig.agent.script = script
+    task = {
+        "id": "secret/1",
+        "text": f"{REFUND} {MARKER}",
+        "parts": [{"data": {MARKER: MARKER}}],
+        "preferred_skills": [MARKER],
+        "context": {"preferred_reasoning_modes": [MARKER], "note": MARKER},
+        "conversation": MARKER,
+        "metadata": {MARKER: MARKER},
+    }
+    for _ in range(2):
+        await rig.bus.publish(rig.names.tasks(), json.dumps(task).encode(), {"Note": MARKER})
+    await rig.book.result("secret/1")
+    await rig.book.feedback("secret/1", "billing", teach=True)
+    assert not any(MARKER.encode() in m.data for m in await rig.messages(rig.names.log_stream))
+    assert files_holding(data)
+
+    await rig.book.erase("secret/1")
+    # The other task's Decision quotes the strategy too, so it is erased by its own id.
+    assert files_holding(data, "kept-before")
+    await rig.book.erase((await rig.events(events.Received))[0].task)
+
+    assert files_holding(data) == []
+    assert (await rig.book.result("secret/1")).status == "erased"
+    await assert_still_sound(rig, decisions=2)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"text": MARKER, "agent": MARKER},
+        {"text": MARKER, "required_skills": [MARKER], "trust_domain": MARKER},
+        {"text": "x", MARKER: 1},
+    ],
+)
+async def test_a_task_that_went_nowhere_is_erased_as_well(rig, data, fields):
+    await rig.coordinator()
+    await rig.bus.publish(rig.names.tasks(), json.dumps({"id": "lost", **fields}).encode())
+    assert (await rig.book.result("lost")).status in ("unroutable", "invalid")
+    await rig.book.erase("lost")
+    assert files_holding(data) == []
+
+
+async def test_a_conversation_is_erased_with_all_its_turns_and_no_others(rig, data):
+    await rig.coordinator()
+    await rig.dispatcher()
+    for turn in ("one", "other", "two"):
+        name = "kept" if turn == "other" else MARKER
+        await rig.book.ask(f"{REFUND} {name}", id=turn, conversation=name)
+    assert (await rig.book.erase(conversation=MARKER)).task_ids == ["one", "two"]
+    assert files_holding(data) == []
+    assert (await rig.book.result("other")).text == f"{REFUND} kept"
+    with pytest.raises(routebook.NotFound):
+        await rig.book.erase(conversation="never held")
+
+
+async def test_a_conversation_takes_its_invalid_turns_with_it(rig, data):
+    await rig.coordinator()
+    for task_id, route, fields in [
+        ("mistyped", None, {"conversation": "c", "txet": MARKER}),
+        ("other", None, {"conversation": "d", "txet": "kept"}),
+        ("no-route", "nowhere", {"conversation": "c", "text": MARKER}),
+    ]:
+        subject = rig.names.tasks(route) if route else rig.names.tasks()
+        await rig.bus.publish(subject, json.dumps({"id": task_id, **fields}).encode())
+        assert (await rig.book.result(task_id)).status == "invalid"
+    assert (await rig.book.erase(conversation="c")).task_ids == ["mistyped", "no-route"]
+    assert files_holding(data) == []
+
+
+async def test_an_open_task_is_not_erased(rig):
+    await rig.coordinator()
+    await rig.dispatcher()
+    rig.agent.script = keep_working
+    task_id = await rig.book.publish(REFUND)
+    with pytest.raises(routebook.Refused, match="still open"):
+        await rig.book.erase(task_id)
+
+
+async def test_a_late_writer_cannot_bring_a_result_back(rig, data):
+    await rig.coordinator()
+    await rig.dispatcher()
+    await rig.book.ask(REFUND, id="gone")
+    await rig.book.erase("gone")
+    await store_result(
+        rig.bus, routebook.Result(task_id="gone", status="completed", text=MARKER * 100_000)
+    )
+    assert (await rig.book.result("gone")).status == "erased"
+    assert files_holding(data) == []
+
+
+async def test_content_ages_out_across_a_restart_but_never_while_its_task_is_open(rig, data):
+    leader = await rig.coordinator()
+    await rig.dispatcher()
+    rig.agent.script = keep_working
+    await rig.book.publish(f"{REFUND} still-open", id="open")
+    await eventually(lambda: rig.agent.sends)
+    rig.agent.script = decline
+    await rig.book.ask(f"{REFUND} {MARKER}", id="old")
+    await leader.crash()
+    await rig.coordinator('[storage]\ncontent_retention = "1s"')
+    await rig.book.publish(f"{REFUND} {MARKER}", id="old")
+
+    async def both_wiped():
+        return len(await rig.events(events.Wiped)) == 2
+
+    await eventually(both_wiped)
+    assert files_holding(data) == []
+    assert files_holding(data, "still-open")
+    rig.agent.finish(rig.agent.sends[0].task_id, "done")
+    await eventually(lambda: not files_holding(data, "still-open"))
+    await assert_still_sound(rig, decisions=2)

@@ -1,0 +1,147 @@
+"""The table, its search and its counts, against a plain reading of the same events."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from routebook.schemas.choices import Choice, Observations, Request, Tokens, Verdict
+from routebook.schemas.errors import InvalidInput
+from routebook.schemas.events import Decided, Finished, Received
+from routebook.services.web.console import charts
+from routebook.services.web.console import table as tables
+from routebook.services.web.console.search import Query, search
+from routebook.services.web.console.table import Stretch, TaskTable
+from routebook.services.web.console.traffic import measure
+
+START_MS = 1_767_258_000_000  # 2026-01-01 09:00 UTC
+TASKS = 300
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(tables, "BLOCK_ROWS", 16)
+
+
+def history(chance):
+    """Tasks whose lives overlap; and for each, newest first, what its row must say."""
+    timed, truth = [], []
+    for number in range(TASKS):
+        name, at, route = f"täsk/{number}", START_MS + 1000 * number, chance.choice("xy")
+        timed.append(Received(at, name, number + 1, "", Request(route)))
+        row = {"task_id": name, "at": at, "route": route, "agent": "", "method": "", "tokens": 0}
+        for attempt in range(1, chance.choice((1, 2, 2, 3))):
+            at += chance.randrange(1, 40_000)
+            agent, method = chance.choice("abc"), chance.choice(("structured", "llm_tiebreaker"))
+            verdict = Verdict((), tokens=Tokens(100, 7)) if method == "llm_tiebreaker" else None
+            choice, observed = Choice(agent, method, 5000), Observations(verdict=verdict)
+            timed.append(Decided(at, name, attempt, 0, 1, route, choice, observed))
+            row |= {"agent": agent, "method": method, "tokens": row["tokens"] + 107 * bool(verdict)}
+        row |= {"status": chance.choice(("completed", "failed", "open")), "took_ms": None}
+        if row["status"] != "open":
+            at += chance.randrange(1, 40_000)
+            timed.append(Finished(at, name, 0, "", row["status"]))
+            row["took_ms"] = at - row["at"]
+        truth.append(row)
+    return sorted(timed, key=lambda event: event.at), truth[::-1]
+
+
+def read_newest_first(events, chance):
+    """As the follower does: stretches of the past, while the present goes on."""
+    table, edge = TaskTable(), chance.randrange(len(events))
+    coming = events[edge:]
+    while edge or coming:
+        start, stretch = max(0, edge - chance.randrange(1, 150)), Stretch(table.codes)
+        for event in events[start:edge]:
+            stretch.take(event)
+        for event in coming[:40]:
+            table.newest.take(event)
+        table.prepend(stretch)
+        edge, coming = start, coming[40:]
+    return table
+
+
+async def all_pages(table, query):
+    rows, found = [], await search(table, query)
+    while True:
+        assert found.newer == len(rows)
+        rows += found.rows
+        if not found.has_older:
+            assert found.total == len(rows)
+            return rows
+        found = await search(table, query, rows[-1].sequence)
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_rows_are_the_same_wherever_the_log_was_cut(seed):
+    events, truth = history(chance := random.Random(seed))
+    table = read_newest_first(events, chance)
+    fields = ("task_id", "at", "route", "agent", "method", "status", "took_ms")
+    rows = await all_pages(table, Query())
+    assert [[getattr(r, f) for f in fields] for r in rows] == [
+        [r[f] for f in fields] for r in truth
+    ]
+    assert not table.newest.strays
+    assert len(table.newest.open) == sum(row["status"] == "open" for row in truth)
+
+
+@pytest.mark.parametrize(
+    ("given", "holds"),
+    [
+        ({"id": " äsk/1 "}, lambda r: "/1" in r["task_id"]),
+        ({"agent": "a", "route": "y"}, lambda r: (r["agent"], r["route"]) == ("a", "y")),
+        ({"status": "open"}, lambda r: r["status"] == "open"),
+        ({"method": "llm_tiebreaker"}, lambda r: r["method"] == "llm_tiebreaker"),
+        ({"agent": "nobody"}, lambda r: False),
+        ({"since": "2026-01-01 09:01"}, lambda r: r["at"] >= START_MS + 60_000),
+        ({"until": "2026-01-01T10:01:00+01:00"}, lambda r: r["at"] < START_MS + 60_000),
+    ],
+)
+async def test_search(given, holds):
+    events, truth = history(chance := random.Random(0))
+    rows = await all_pages(read_newest_first(events, chance), Query.parse(given))
+    assert [row.task_id for row in rows] == [row["task_id"] for row in truth if holds(row)]
+
+
+async def test_a_repeated_search_sees_new_tasks():
+    table = TaskTable()
+    for number, (name, part, total) in enumerate(
+        [("ab", "a", 1), ("b", "a", 1), ("ca", "a", 2), ("bb", "b", 3)]
+    ):
+        table.newest.take(Received(START_MS, name, number + 1, "", Request()))
+        assert (await search(table, Query(part))).total == total
+
+
+@pytest.mark.parametrize(
+    "given", [{"since": "01/02/2026"}, {"until": "2026-13-45"}, {"since": "1h", "until": "2h"}]
+)
+def test_a_time_that_makes_no_sense_is_refused(given):
+    with pytest.raises(InvalidInput):
+        Query.parse(given)
+
+
+async def test_counts_and_charts():
+    events, truth = history(chance := random.Random(1))
+    table = read_newest_first(events, chance)
+    traffic = await measure(table, Query(), START_MS, START_MS + 1000 * TASKS)
+    for column, totals in traffic.totals.items():
+        assert totals == Counter(row[column] for row in truth)
+    assert traffic.tokens_spent == sum(row["tokens"] for row in truth)
+    took_ms = sorted(row["took_ms"] for row in truth if row["took_ms"])
+    assert traffic.median_ms == pytest.approx(took_ms[(len(took_ms) - 1) // 2], rel=0.01)
+
+    chart = charts.endings(traffic)
+    assert (chart.step_ms, chart.top, len(chart.bars)) == (5000, 6, 60)
+    for bar in chart.bars:
+        assert sum(height for *_, height in bar.pieces) == pytest.approx(100 * 5 / 6)
+    assert sum(series.total for series in charts.ties(traffic).series) == traffic.ties > 0
+
+
+async def test_the_oldest_rows_are_let_go():
+    events, truth = history(chance := random.Random(2))
+    table = read_newest_first(events, chance)
+    table.cut(100)
+    kept = [row.task_id for row in await all_pages(table, Query())]
+    assert table.is_cut
+    assert 84 < len(kept) <= 100
+    assert kept == [row["task_id"] for row in truth[: len(kept)]]

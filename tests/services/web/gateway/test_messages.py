@@ -1,0 +1,238 @@
+import asyncio
+import json
+from decimal import Decimal
+
+import pytest
+
+from routebook.schemas.limits import MIB
+from tests.services.web.gateway.calling import (
+    REFUND,
+    answer_of,
+    http_service,
+    message,
+    remark_of,
+    state_of,
+)
+from tests.support.scripted_agent import decline, in_turn, keep_working, raw_result, replying
+from tests.support.waiting import eventually
+
+NUMBERS = '{"count":800,"big":9007199254740993,"whole":2.0,"fine":0.12345678901234567890123}'
+ask_which = replying(lambda call: call.task("input_required", said="Which invoice?"))
+
+
+def older(text=REFUND, **fields):
+    parts = [{"kind": "text", "text": text}]
+    return message(role="user", kind="message", parts=parts) | fields
+
+
+async def test_a_message_becomes_a_task_and_its_context_the_conversation(door, book, agent):
+    sent = message(contextId="ticket 7", metadata={"customer": "c-1"})
+    task = await door.ask(sent)
+    assert (state_of(task), answer_of(task), task["contextId"]) == ("completed", REFUND, "ticket 7")
+    assert task["history"] == [sent | {"taskId": task["id"]}]
+    assert task["metadata"]["routebook"]["agent"] == "billing"
+    assert await door.task(task["id"]) == task
+    assert "history" not in await door.task(task["id"], historyLength=0)
+    result = await book.result(task["id"])
+    assert (result.conversation, result.metadata) == ("ticket 7", {"customer": "c-1"})
+
+    later = await door.ask(message("and the other one?", contextId="ticket 7"))
+    assert later["id"] != task["id"] and state_of(later) == "completed"
+    assert len({call.message["contextId"] for call in agent.sends}) == 1
+
+
+@pytest.mark.parametrize("method", ["SendMessage", "SendStreamingMessage", "message/send"])
+async def test_numbers_pass_exactly_in_both_directions(door, agent, method):
+    parts = f'[{{"data":{NUMBERS},"metadata":{NUMBERS}}},{{"data":[1,2.5],"metadata":{{"n":1}}}}]'
+    answer = (
+        '{"task":{"id":"t","status":{"state":"TASK_STATE_COMPLETED"},'
+        f'"artifacts":[{{"artifactId":"a","metadata":{NUMBERS},"parts":{parts}}}]}}}}'
+    )
+    agent.script = replying(lambda call: raw_result(answer))
+    sent = older() if "/" in method else message()
+    sent["parts"].append({"kind": "data", "data": "NUMBERS"})
+    params = {"message": sent | {"metadata": "NUMBERS"}}
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+    headers = {} if "/" in method else {"A2A-Version": "1.0"}
+    reply = await door.post("/", content=body.replace('"NUMBERS"', NUMBERS), headers=headers)
+    assert agent.sends[0].body.decode().count(NUMBERS) == 2
+    assert reply.text.count(NUMBERS) == 5  # three in the answer, and two in the history
+    assert "[1,2.5]" in reply.text and '"n":1' in reply.text
+
+
+async def test_version_0_3_gets_its_own_shapes(door, agent):
+    file = {"kind": "file", "file": {"bytes": "AP8=", "name": "a.bin", "mimeType": "x/y"}}
+    listed = {"kind": "data", "data": {"value": [1]}, "metadata": {"data_part_compat": True}}
+    agent.script = replying(
+        lambda call: call.task(artifacts=[{"artifactId": "a", "parts": call.message["parts"]}])
+    )
+    sent = older()
+    sent["parts"] += [file, listed]
+    task = (await door.rpc("message/send", message=sent))["result"]
+    assert (task["kind"], task["status"]["state"]) == ("task", "completed")
+    assert task["artifacts"][0]["parts"] == sent["parts"]
+    assert agent.sends[0].message["parts"][1:] == [
+        {"raw": "AP8=", "filename": "a.bin", "mediaType": "x/y"},
+        {"data": [1]},
+    ]
+    assert (await door.rpc("tasks/get", id=task["id"]))["result"] == task
+
+
+async def test_large_and_deep_answers_come_back_whole(door, agent):
+    deep = json.loads("[" * 100 + "1" + "]" * 100)
+    parts = [{"text": "é" * MIB}, {"data": deep}]
+    agent.script = replying(lambda call: call.task(artifacts=[{"artifactId": "a", "parts": parts}]))
+    assert (await door.ask())["artifacts"][0]["parts"] == parts
+
+
+async def test_what_an_agent_writes_outside_the_specification_is_kept_as_data(door, agent):
+    odd = [{"picture": 1}, {"text": 5}]
+    agent.script = replying(lambda call: call.task(artifacts=[{"name": 3, "parts": odd}]))
+    (artifact,) = (await door.ask())["artifacts"]
+    assert artifact["artifactId"] and artifact["parts"] == [{"data": part} for part in odd]
+
+
+async def test_an_answer_that_is_only_a_message_is_the_status(door, agent):
+    agent.script = replying(lambda call: call.say("Refunded."))
+    task = await door.ask()
+    assert (state_of(task), remark_of(task)) == ("completed", "Refunded.")
+    assert task["status"]["message"]["taskId"] == task["id"]
+
+
+async def test_a_repeated_message_runs_once_at_any_front_door(door, agent, nats_url, namespace):
+    sent = message()
+    async with http_service(nats_url, namespace) as other:
+        tasks = await asyncio.gather(*(each.ask(sent) for each in (door, other) * 3))
+        tasks.append(await other.ask(sent | {"contextId": tasks[0]["contextId"]}))
+    assert all(task == tasks[0] for task in tasks) and len(agent.sends) == 1
+    changed = await door.rpc("SendMessage", message=sent | {"parts": [{"text": "Refund twice"}]})
+    assert changed["error"]["code"] == -32602 and "other content" in changed["error"]["message"]
+    assert len(agent.sends) == 1
+
+
+async def test_a_question_is_answered_on_the_same_task(door, agent, book):
+    agent.script = in_turn(ask_which, ask_which, replying(lambda call: "Refunded."))
+    asked = await door.ask()
+    assert (state_of(asked), remark_of(asked)) == ("input_required", "Which invoice?")
+    assert state_of(await door.ask(message("the last", taskId=asked["id"]))) == "input_required"
+    reply = message("number 12", taskId=asked["id"])
+    done = await door.ask(reply)
+    assert (done["id"], state_of(done), answer_of(done)) == (asked["id"], "completed", "Refunded.")
+    said = [entry["parts"][0]["text"] for entry in done["history"]]
+    assert said == [REFUND, "Which invoice?", "the last", "Which invoice?", "number 12"]
+    assert len({call.task_id for call in agent.sends}) == 1
+    assert await door.ask(reply) == done and len(agent.sends) == 3
+    late = await door.rpc("SendMessage", message=message("more", taskId=asked["id"]))
+    assert late["error"]["code"] == -32004
+
+
+async def test_of_two_answers_at_once_one_is_taken_and_the_other_is_told(door, agent):
+    agent.script = in_turn(ask_which, replying(lambda call: call.text))
+    task_id = (await door.ask())["id"]
+    replies = await asyncio.gather(
+        *(door.rpc("SendMessage", message=message(text, taskId=task_id)) for text in "ab")
+    )
+    ((text, taken),) = [pair for pair in zip("ab", replies, strict=True) if "result" in pair[1]]
+    assert answer_of(taken["result"]["task"]) == text and agent.texts == [REFUND, text]
+
+
+async def test_an_answer_goes_to_the_agent_that_asked(door, agent, book):
+    await book.add_agent("weather", agent.url, skills=["forecast"], examples=["Will it rain?"])
+    agent.script = in_turn(ask_which, replying(lambda call: "Refunded."))
+    asked = await door.ask(metadata={"routebook": {"agent": "billing"}})
+    done = await door.ask(message("Will it rain?", taskId=asked["id"]))
+    assert done["metadata"]["routebook"]["agent"] == "billing"
+
+
+async def test_cancel(door, agent):
+    agent.script = in_turn(keep_working, ask_which, replying(lambda call: "done"))
+    running = await door.ask(wait=False)
+    await door.reaches(running["id"], "working")
+    await eventually(lambda: agent.tasks)
+    assert state_of((await door.rpc("CancelTask", id=running["id"]))["result"]) == "canceled"
+    assert agent.asked("cancel")
+
+    asking = await door.ask()
+    assert state_of((await door.rpc("CancelTask", id=asking["id"]))["result"]) == "canceled"
+    assert state_of(await door.task(asking["id"])) == "canceled"
+    late = await door.rpc("SendMessage", message=message("12", taskId=asking["id"]))
+    assert late["error"]["code"] == -32004
+
+    done = await door.ask()
+    assert (await door.rpc("CancelTask", id=done["id"]))["error"]["code"] == -32002
+
+
+async def test_endings_that_no_agent_gave_say_why(door, agent, book):
+    async def ending(text=REFUND, **options):
+        task = await door.ask(message(text), metadata={"routebook": options})
+        return state_of(task), task["metadata"]["routebook"]["status"], remark_of(task)
+
+    assert await ending("zebra xylophone") == (
+        "rejected",
+        "unroutable",
+        "unroutable: no agent fits this task; its Decision says why",
+    )
+    assert (await ending(trust_domain="secret"))[:2] == ("rejected", "unroutable")
+    assert await ending(deadline="2001-01-01T00:00:00Z") == (
+        "failed",
+        "expired",
+        "expired: the deadline passed",
+    )
+    assert not agent.sends
+    await book.add_route("default", max_wait="1s")
+    await agent.stop()
+    assert (await ending())[:2] == ("failed", "undeliverable")
+    await agent.start()
+    await book.add_route("default")
+    agent.script = decline
+    assert await ending() == ("rejected", "rejected", "Not my line of work.")
+    agent.version, agent.script = "0.3", replying(lambda call: call.hang_up())
+    await book.add_agent("billing", agent.url)
+    state, status, words = await ending()
+    assert (state, status) == ("failed", "unknown") and "may have acted" in words
+
+
+async def test_an_erased_task_is_gone_and_does_not_run_again(door, agent, book):
+    sent = message()
+    task = await door.ask(sent)
+    await eventually(lambda: _is_idle(book))
+    await book.erase(task["id"])
+    assert (await door.rpc("GetTask", id=task["id"]))["error"]["code"] == -32001
+    assert "erased" in (await door.rpc("SendMessage", message=sent))["error"]["message"]
+    assert len(agent.sends) == 1
+
+
+async def _is_idle(book):
+    return not (await book.status()).open_tasks
+
+
+async def test_bad_requests_get_the_error_that_names_the_cause(door, agent, book):
+    other = await book.ask(REFUND)
+    push = {"taskPushNotificationConfig": {"url": agent.url}}
+    for method, params, code, words in [
+        ("SendMessage", {"message": message(" ")}, -32602, "needs text or parts"),
+        ("SendMessage", {"message": message(parts=[{}])}, -32602, "has no content"),
+        ("SendMessage", {"message": message(parts=[{"text": "a"}] * 1001)}, -32602, "1,000 parts"),
+        ("SendMessage", {"message": message(messageId="")}, -32602, "messageId"),
+        ("SendMessage", {"message": message("x" * MIB)}, -32602, "over the limit"),
+        ("SendMessage", {"message": message(taskId="a2a-" + "0" * 24)}, -32001, "no such task"),
+        ("SendMessage", {"message": message(), "configuration": push}, -32003, ""),
+        ("SendMessage", {"message": message(parts=5)}, -32602, ""),
+        ("SendStreamingMessage", {}, -32602, "messageId"),
+        (
+            "SendMessage",
+            {"message": message(), "metadata": {"routebook": {"trust_domian": "x"}}},
+            -32602,
+            "did you mean trust_domain?",
+        ),
+        ("GetTask", {"id": other.task_id}, -32001, ""),
+        ("CancelTask", {"id": "a b.>"}, -32001, ""),
+        ("ListTasks", {}, -32004, ""),
+        ("Nonsense", {}, -32601, ""),
+    ]:
+        error = (await door.rpc(method, **params))["error"]
+        assert error["code"] == code and words in error["message"], (method, error)
+    for body in (b"{", b"\xff", b"[" * 100_000, b'{"a":NaN}', b'"\\ud800"'):
+        reply = json.loads((await door.post("/", content=body)).text, parse_float=Decimal)
+        assert reply["error"]["code"] == -32700
+    assert len(agent.sends) == 1

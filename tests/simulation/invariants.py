@@ -1,0 +1,89 @@
+"""The invariants, checked against the committed log and against what agents really did."""
+
+from collections import Counter, defaultdict
+
+from routebook.routing.decide import decide
+from routebook.routing.fold import fold
+from routebook.routing.state import State
+from routebook.schemas import events
+
+NEVER_RAN = {"unroutable", "undeliverable", "invalid", "canceled", "expired", "rejected"}
+
+
+class Invariants:
+    def __init__(self, world):
+        self.world = world
+        self.state = State()
+        self.kinds = Counter()
+        self.sequences = []
+        self.received = set()
+        self.runs = Counter()  # by (task, attempt)
+        self.acted_on = defaultdict(set)  # task: attempts that an agent ran and did not decline
+        self.endings = {}
+
+    def on_event(self, event):
+        self.kinds[type(event).__name__] += 1
+        match event:
+            case events.Received():
+                assert event.task not in self.received, "an id was admitted twice"
+                self.received.add(event.task)
+                self.sequences.append(event.sequence)
+            case events.Duplicated():
+                self.sequences.append(event.sequence)
+            case events.Decided():
+                self.kinds[event.choice.method] += 1
+                self._check_decision(event)
+            case events.Dispatched():
+                self._check_dispatch(event)
+            case events.Erased():
+                assert event.task not in self.state.tasks, "an open task was erased"
+        fold(self.state, event)
+
+    def _check_decision(self, event):
+        state = self.state
+        task = state.tasks[event.task]
+        assert (event.number, event.attempt) == (state.decisions + 1, task.attempt + 1)
+        assert not (task.agent or task.holder or task.may_have_run), "a live attempt was replaced"
+        replayed = decide(state, event.task, task.request, event.observed, task.declined)
+        assert replayed == event.choice, "a decision does not replay"
+
+    def _check_dispatch(self, event):
+        state = self.state
+        task = state.tasks[event.task]
+        assert not task.holder and not task.closed, "a held or ended task was dispatched"
+        agent = state.registry.agents[task.agent]
+        if not task.may_have_run or (agent.idempotent and not task.accepted):
+            route = state.registry.routes[task.request.route]
+            domains = {route.trust_domain, task.request.trust_domain} - {None}
+            assert domains <= {agent.trust_domain}, "a task left its trust domain"
+        if not task.may_have_run:
+            held = sum(t.agent == agent.name and bool(t.holder) for t in state.tasks.values())
+            assert held < agent.concurrency, "an agent's concurrency was exceeded"
+            assert not state.outage(agent.name), "a task went to an agent that is down or paused"
+        if task.request.conversation:
+            turns = state.conversations[task.request.conversation].turns
+            assert turns[0] == event.task, "a turn ran out of order"
+
+    def on_run(self, order):
+        self.runs[order.task, order.attempt] += 1
+        assert order.idempotent or self.runs[order.task, order.attempt] == 1, "an attempt ran twice"
+        if not self.world.declines(order):
+            self.acted_on[order.task].add(order.attempt)
+            self._check_truth(order.task)
+
+    def on_result(self, task, status):
+        assert task not in self.endings, "a task has two Results"
+        self.endings[task] = status
+        self.kinds[status] += 1
+        self._check_truth(task)
+
+    def _check_truth(self, task):
+        assert len(self.acted_on[task]) <= 1, "two attempts at one task both ran"
+        if self.endings.get(task) in NEVER_RAN:
+            assert not self.acted_on[task], f"a task that ran is called {self.endings[task]}"
+
+    def check_the_end(self):
+        world = self.world
+        assert self.sequences == list(range(1, len(world.tasks) + 1)), "a message was not read once"
+        assert not self.state.tasks, "a task never finished"
+        assert {task for task, _ in world.tasks} <= self.endings.keys(), "a task has no Result"

@@ -1,0 +1,71 @@
+"""Each example, run by its README's commands on free ports, prints what its README shows."""
+
+import asyncio
+import re
+import sys
+from functools import partial
+from pathlib import Path
+
+from tests.support.scripted_agent import ScriptedAgent
+from tests.support.system import Process
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+LOCAL_URL = re.compile(r"http://127\.0\.0\.1:\d+")
+
+
+def configuration(example, urls):
+    urls = iter(urls)
+    toml = (EXAMPLES / example / "routebook.toml").read_text()
+    return LOCAL_URL.sub(lambda _: next(urls), toml)
+
+
+def shown(example):
+    readme = (EXAMPLES / example / "README.md").read_text()
+    return re.search(r"\n\n```\n(.*?)\n```", readme, re.DOTALL)[1].splitlines()
+
+
+def script(path, tmp_path, nats_url, namespace, *words):
+    env = {"NATS_URL": nats_url, "ROUTEBOOK_NAMESPACE": namespace}
+    log = tmp_path / f"{Path(path).stem}.log"
+    return Process([sys.executable, EXAMPLES / path, *words], log, env)
+
+
+async def printed(process):
+    with process:
+        assert await asyncio.to_thread(process.wait, 100) == 0, process.output
+    return process.output.splitlines()
+
+
+async def test_netops(start_system, netops_urls, tmp_path, nats_url, namespace):
+    await start_system(configuration("netops", netops_urls.values()))
+    lines = await printed(script("netops/ask.py", tmp_path, nats_url, namespace))
+    assert lines[:7] == shown("netops")
+    assert "- Capture: s3://examplecorp-pcaps/image-app/mirror-0001.pcap" in lines
+    assert lines[-1] == "Recomputed 7 decisions; 7 matched."
+
+
+async def test_support_desk(start_system, tmp_path, nats_url, namespace):
+    here = tmp_path, nats_url, namespace
+    with script("support_desk/agents.py", *here, 0) as agents:
+        await asyncio.to_thread(agents.wait_for, r"general\n")
+        await start_system(configuration("support_desk", LOCAL_URL.findall(agents.output)))
+        with script("support_desk/strategy.py", *here) as strategy:
+            await asyncio.to_thread(strategy.wait_for, "^ready")
+            lines = await printed(script("support_desk/tickets.py", *here))
+    assert lines[::2] == shown("support_desk")
+    assert "ANTHROPIC_API_KEY" in lines[7] and "overdue invoice" in lines[9]
+
+
+async def test_the_strategy_in_the_manual(start_system, tmp_path, nats_url, namespace):
+    page = (EXAMPLES.parent / "docs/strategies.md").read_text()
+    program, route = (re.search(f"(?s)```{kind}\n(.*?)```", page)[1] for kind in ("python", "toml"))
+    (tmp_path / "manual.py").write_text(program)
+    async with ScriptedAgent("either", skills=["accounts"]) as agent:
+        book = await start_system(route)
+        await book.add_agent("billing", agent.url)
+        await book.add_agent("technical", agent.url, cost_class="low")
+        with script(tmp_path / "manual.py", tmp_path, nats_url, namespace) as strategy:
+            await asyncio.to_thread(strategy.wait_for, "^ready")
+            ask = partial(book.ask, "Locked out", route="customers", required_skills=["accounts"])
+            assert (await ask()).agent == "technical"
+            assert (await ask(context={"overdue": True})).agent == "billing"
