@@ -13,6 +13,7 @@ from routebook.routing.fold import fold
 from routebook.routing.state import State
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import Batch, Event
+from routebook.schemas.upgrades import NewerFormat, decode_batch
 from routebook.store.batches import Chain, hash_of
 
 LISTED = 100  # of any kind of finding; the rest are only counted
@@ -36,7 +37,6 @@ class _LooseBatch(Struct):
     events: list[msgspec.Raw]
 
 
-_decode_batch = msgspec.json.Decoder(Batch).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
@@ -118,8 +118,11 @@ class Walk:
     def _read(self, data: bytes) -> list[Event]:
         self.position += 1
         try:
-            batch: Batch | None = _decode_batch(data)
-        except (ValueError, RecursionError) as error:
+            batch: Batch | None = decode_batch(data)
+        except NewerFormat as error:
+            self.complain(str(error))
+            batch = _salvage(data)
+        except ValueError as error:
             self.complain(
                 f"the batch cannot be read ({error}); it is damaged, or from a newer Routebook"
             )

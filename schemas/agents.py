@@ -2,15 +2,16 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from routebook.schemas.bounds import Duration, Label, Url
 from routebook.schemas.clock import HOUR_MS
+from routebook.schemas.strict import Strict
 
 Grade = Literal["low", "medium", "high"]
 
 
-class Skill(Struct, frozen=True, omit_defaults=True):
+class Skill(Strict, frozen=True, omit_defaults=True):
     id: Label
     name: str = ""
     description: str = ""
@@ -18,7 +19,7 @@ class Skill(Struct, frozen=True, omit_defaults=True):
     examples: tuple[str, ...] = ()
 
 
-class Interface(Struct, frozen=True, omit_defaults=True):
+class Interface(Strict, frozen=True, omit_defaults=True):
     """One way to call an agent, as its card advertises it."""
 
     url: Url
@@ -27,7 +28,7 @@ class Interface(Struct, frozen=True, omit_defaults=True):
     tenant: Label = ""
 
 
-class Card(Struct, frozen=True, omit_defaults=True):
+class Card(Strict, frozen=True, omit_defaults=True):
     """The parts of an A2A agent card that Routebook uses, whatever version it was written in."""
 
     name: str = ""
@@ -37,7 +38,7 @@ class Card(Struct, frozen=True, omit_defaults=True):
     streaming: bool = False
 
 
-class OAuth(Struct, frozen=True, omit_defaults=True):
+class OAuth(Strict, frozen=True, omit_defaults=True):
     token_url: str
     client_id: str
     client_secret_env: str | None = None
@@ -46,7 +47,7 @@ class OAuth(Struct, frozen=True, omit_defaults=True):
     audience: str | None = None
 
 
-class Access(Struct, frozen=True, omit_defaults=True):
+class Access(Strict, frozen=True, omit_defaults=True):
     """Where an agent's credentials are found. Secrets are named, never held."""
 
     token_env: str | None = None
@@ -59,7 +60,7 @@ class Access(Struct, frozen=True, omit_defaults=True):
     client_key: str | None = None
 
 
-class Endpoint(Struct, frozen=True):
+class Endpoint(Strict, frozen=True):
     """All that a dispatcher needs to know of an agent."""
 
     url: str
@@ -71,7 +72,7 @@ class Endpoint(Struct, frozen=True):
 
 
 # Every field is written out, so that a later change of a default cannot change an old log.
-class Agent(Struct, frozen=True, kw_only=True):
+class Agent(Strict, frozen=True, kw_only=True):
     name: str
     uri: Label
     url: Url

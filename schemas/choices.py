@@ -2,15 +2,14 @@
 
 from typing import Literal
 
-from msgspec import Struct
-
 from routebook.schemas.messages import Method
+from routebook.schemas.strict import Strict
 from routebook.schemas.subjects import DEFAULT_ROUTE
 
 UNKNOWN_NAME = "?"
 
 
-class Request(Struct, frozen=True, omit_defaults=True, gc=False):
+class Request(Strict, frozen=True, omit_defaults=True, gc=False):
     """What a task asks of routing.
 
     A name that the configuration does not know is the user's text, and stands as `UNKNOWN_NAME`.
@@ -27,7 +26,7 @@ class Request(Struct, frozen=True, omit_defaults=True, gc=False):
     deadline: int | None = None  # milliseconds since 1970
 
 
-class Fit(Struct, frozen=True, array_like=True, gc=False):
+class Fit(Strict, frozen=True, array_like=True, gc=False):
     """How well the text fits an agent, from 0 to `ONE`.
 
     The fit is shared by every agent that offers `skill` (a case-folded skill id). Where that is
@@ -39,9 +38,11 @@ class Fit(Struct, frozen=True, array_like=True, gc=False):
     value: int
 
 
-class Match(Struct, frozen=True, gc=False):
+class Match(Strict, frozen=True, omit_defaults=True, gc=False):
     matcher: str
     fits: tuple[Fit, ...]  # the best few, best first; the rest count as 0
+    # For each fit, the probability that the agents who share it are right for the text.
+    probabilities: tuple[int, ...] = ()
 
     @property
     def used_a_model(self) -> bool:
@@ -49,14 +50,14 @@ class Match(Struct, frozen=True, gc=False):
         return "+" in self.matcher
 
 
-class Note(Struct, frozen=True):
+class Note(Strict, frozen=True):
     """Points to words that are kept in the note stream."""
 
     sequence: int
     digest: str
 
 
-class Tokens(Struct, frozen=True):
+class Tokens(Strict, frozen=True):
     input: int
     output: int
 
@@ -66,7 +67,7 @@ class Tokens(Struct, frozen=True):
         return cls(*(min(max(0, int(count or 0)), 10**9) for count in (input, output)))
 
 
-class Verdict(Struct, frozen=True, omit_defaults=True):
+class Verdict(Strict, frozen=True, omit_defaults=True):
     """What an LLM said. With neither `pick` nor `failure`, it said that no agent fits."""
 
     among: tuple[str, ...]
@@ -77,7 +78,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     note: Note | None = None
 
 
-class Advice(Struct, frozen=True, omit_defaults=True):
+class Advice(Strict, frozen=True, omit_defaults=True):
     """What a strategy said: its ranking and, where it has a decide stage of its own, its pick."""
 
     ranking: tuple[tuple[str, int], ...] = ()  # (agent, composite), best first
@@ -90,7 +91,7 @@ class Advice(Struct, frozen=True, omit_defaults=True):
     note: Note | None = None
 
 
-class Observations(Struct, frozen=True, omit_defaults=True, gc=False):
+class Observations(Strict, frozen=True, omit_defaults=True, gc=False):
     """Answers from outside. Replay takes them as recorded."""
 
     match: Match | None = None
@@ -98,7 +99,7 @@ class Observations(Struct, frozen=True, omit_defaults=True, gc=False):
     verdict: Verdict | None = None
 
 
-class Scores(Struct, frozen=True, array_like=True, gc=False):
+class Scores(Strict, frozen=True, array_like=True, gc=False):
     """One candidate's scores, each from 0 to `ONE`."""
 
     agent: str
@@ -126,7 +127,7 @@ Reason = Literal[
 ]
 
 
-class Choice(Struct, frozen=True, omit_defaults=True, gc=False):
+class Choice(Strict, frozen=True, omit_defaults=True, gc=False):
     """The outcome of `decide`. Replay compares all of it."""
 
     agent: str | None

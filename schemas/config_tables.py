@@ -126,6 +126,7 @@ class TiebreakerTable(Table):
     fallback_model: Label | None = None
     fallback_base_url: Url | None = None
     timeout_ms: Duration | None = Field(None, alias="timeout")
+    max_calls_per_minute: Annotated[int, whole(1, 1_000_000)] | None = None
 
 
 class RouteTable(Table):
@@ -141,6 +142,10 @@ class RouteTable(Table):
     fallback: Name | None = None
     max_wait_ms: Wait | None = Field(None, alias="max_wait")
     max_attempts: Annotated[int, whole(1, 100)] | None = None
+    on_strategy_failure: Annotated[str, one_of("wait", "builtin")] | None = None
+    min_confidence: Fraction | None = None
+    on_unsure: Annotated[str, one_of("best", "llm", "fallback", "unroutable")] | None = None
+    learn: StrictBool | None = None
 
     @model_validator(mode="after")
     def _has_an_llm_to_ask(self) -> Self:

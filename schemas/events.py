@@ -6,17 +6,16 @@ Times are milliseconds since 1970.
 
 from typing import Literal
 
-from msgspec import Struct
-
 from routebook.schemas.agents import Agent
 from routebook.schemas.choices import Choice, Observations, Request
 from routebook.schemas.messages import Remote, Status
 from routebook.schemas.rules import Route, Settings
+from routebook.schemas.strict import Strict
 
-LOG_FORMAT = 1
+LOG_FORMAT = 2
 
 
-class Happened(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_fields=True):
+class Happened(Strict, frozen=True, tag=True, omit_defaults=True):
     at: int
 
 
@@ -30,6 +29,12 @@ class LogOpened(Happened, frozen=True):
     namespace: str
     public_key: str
     secret_check: str  # tells a coordinator whether it holds the log's secret
+
+
+class FormatUpgraded(Happened, frozen=True):
+    """A log that an older Routebook opened is written in a newer format from here on."""
+
+    format: int
 
 
 class LeaderChanged(Happened, frozen=True):
@@ -232,6 +237,7 @@ Change = AgentRegistered | AgentRemoved | RouteSet | RouteRemoved
 
 Event = (
     LogOpened
+    | FormatUpgraded
     | LeaderChanged
     | Signed
     | KeyRotated
@@ -262,10 +268,11 @@ Event = (
 )
 
 
-class Batch(Struct, frozen=True, forbid_unknown_fields=True):
+class Batch(Strict, frozen=True):
     """One message of the log. Its hash is the SHA-256 of its bytes."""
 
     position: int  # its sequence in the log stream, from 1
     previous: str  # the hash of the batch before; empty in the first
     writer: str
     events: list[Event]
+    format: int = 1  # format 1 did not write this field

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from routebook.schemas.limits import ID_CHARS
+from routebook.schemas.strict import Strict
 
 Method = Literal[
     "structured",
@@ -107,7 +108,7 @@ class BodyRef(Struct, frozen=True):
     sha256: str = ""
 
 
-class Remote(Struct, frozen=True, omit_defaults=True):
+class Remote(Strict, frozen=True, omit_defaults=True):
     """The agent's own names for a piece of work."""
 
     task_id: str = ""

@@ -12,8 +12,10 @@ from msgspec.structs import fields
 
 from routebook.schemas.bounds import Duration, Label, SubjectName, Url, Wait
 from routebook.schemas.clock import DAY_MS, HOUR_MS
+from routebook.schemas.strict import Strict
 
 ONE = 10_000
+RULES_VERSION = 2  # routing/versions.py says how the versions differ
 
 _Fraction = Annotated[int, Meta(ge=0, le=ONE)]
 _Weight = Annotated[int, Meta(ge=0, le=1000 * ONE)]
@@ -26,7 +28,7 @@ def scaled_fields(kind: type[Struct]) -> frozenset[str]:
     return frozenset(each.name for each in fields(kind) if each.type in (_Fraction, _Weight))
 
 
-class Weights(Struct, frozen=True):
+class Weights(Strict, frozen=True):
     capability_fit: _Weight = ONE
     cost_fit: _Weight = ONE
     latency_fit: _Weight = ONE
@@ -34,16 +36,17 @@ class Weights(Struct, frozen=True):
     historical_performance: _Weight = ONE
 
 
-class Tiebreaker(Struct, frozen=True):
+class Tiebreaker(Strict, frozen=True):
     model: Label = "claude-sonnet-4-6"
     threshold: _Fraction = 1_000
     base_url: Url | None = None
     fallback_model: Label | None = None
     fallback_base_url: Url | None = None
     timeout_ms: Duration = 10_000
+    max_calls_per_minute: Annotated[int, Meta(ge=1, le=1_000_000)] = 600
 
 
-class Route(Struct, frozen=True):
+class Route(Strict, frozen=True):
     name: str
     description: str = ""
     required_skills: tuple[str, ...] = ()
@@ -57,12 +60,16 @@ class Route(Struct, frozen=True):
     fallback: str | None = None
     max_wait_ms: Wait = HOUR_MS
     max_attempts: Annotated[int, Meta(ge=1, le=100)] = 3
+    on_strategy_failure: Literal["wait", "builtin"] = "wait"
+    min_confidence: _Fraction = 8_000  # a decision below this is unsure
+    on_unsure: Literal["best", "llm", "fallback", "unroutable"] | None = None  # None: llm, or best
+    learn: bool = True  # the LLM's choices become examples
 
 
-class Rules(Struct, frozen=True):
+class Rules(Strict, frozen=True):
     """Every constant that a decision depends on."""
 
-    version: int = 1
+    version: int = RULES_VERSION
     floor: _Fraction = 3_000  # a lower fit is not relevant
     margin: _Fraction = 200  # nor is one this far below the best
     stay_margin: _Fraction = 1_000  # the lead that takes a conversation from its agent
@@ -84,17 +91,17 @@ class Rules(Struct, frozen=True):
     max_queue: _Many = 1_000_000  # tasks waiting for one agent
 
 
-class Matching(Struct, frozen=True):
+class Matching(Strict, frozen=True):
     model: str = "default"  # or "none", a hub name, or a folder
 
 
-class Storage(Struct, frozen=True):
+class Storage(Strict, frozen=True):
     replicas: Annotated[int, Meta(ge=1, le=5)] = 1
     max_bytes: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
     content_retention_ms: Duration | None = None
 
 
-class Settings(Struct, frozen=True):
+class Settings(Strict, frozen=True):
     matcher: Matching = Matching()
     storage: Storage = Storage()
     rules: Rules = Rules()

@@ -1,6 +1,7 @@
 import os
 
 pytest_plugins = [
+    "tests.support.scripted_agent",
     "tests.support.servers",
     "tests.support.system",
     "tests.support.office",

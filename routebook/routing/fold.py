@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from routebook.routing.registry import Registry
 from routebook.routing.state import Conversation, OpenTask, State
+from routebook.routing.versions import behavior_of
 from routebook.schemas import events
 from routebook.schemas.choices import Choice, Request
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.rules import Rules
+from routebook.schemas.rules import Rules, Settings
+from routebook.schemas.upgrades import check_format, route_of_format_1
 
 _DAY_MS = 86_400_000
 _PLAIN_REQUEST = Request()
@@ -26,10 +29,17 @@ def fold(state: State, event: events.Event) -> None:
 
 
 def _log_opened(state: State, event: events.LogOpened) -> None:
-    if event.format > events.LOG_FORMAT:
-        raise DamagedLog(f"the log has format {event.format}; upgrade Routebook to read it")
+    _format_set(state, event)
+    if event.format == 1:
+        routes = {name: route_of_format_1(one) for name, one in state.registry.routes.items()}
+        state.registry = Registry(routes=routes, settings=Settings(rules=Rules(version=1)))
     state.namespace = event.namespace
     state.public_key, state.secret_check = event.public_key, event.secret_check
+
+
+def _format_set(state: State, event: events.LogOpened | events.FormatUpgraded) -> None:
+    check_format(event.format)
+    state.format = event.format
 
 
 def _leader_changed(state: State, event: events.LeaderChanged) -> None:
@@ -46,8 +56,7 @@ def _staged(state: State, event: events.Change) -> None:
 
 
 def _revised(state: State, event: events.Revised) -> None:
-    if (version := event.settings.rules.version) > Rules().version:
-        raise DamagedLog(f"the log uses rules version {version}; upgrade Routebook to read it")
+    behavior_of(event.settings.rules.version)  # refuses an unknown version
     before, state.registry = state.registry, state.registry.revised(state.staged, event.settings)
     state.staged = []
     if event.source and event.source not in state.sources:
@@ -236,6 +245,7 @@ def _nothing(state: State, event: events.Event) -> None:
 
 _FOLDS: dict[type, Callable[[State, Any], None]] = {
     events.LogOpened: _log_opened,
+    events.FormatUpgraded: _format_set,
     events.LeaderChanged: _leader_changed,
     events.Signed: _nothing,
     events.KeyRotated: _key_rotated,

@@ -17,7 +17,7 @@ from routebook.routing.inputs import (
 )
 from routebook.routing.lifecycle import Lifecycle
 from routebook.routing.queues import DispatcherLease, OrderedSet
-from routebook.routing.revisions import plan
+from routebook.routing.revisions import plan, rules_upgrade
 from routebook.routing.state import State
 from routebook.schemas import events
 from routebook.schemas.control import Apply
@@ -48,6 +48,7 @@ class Machine:
             NoResponders: self._on_bounce,
             Apply: self._on_apply,
             Tick: self._on_tick,
+            events.LeaderChanged: self._on_takeover,
             events.AgentWentDown: self._on_outage,
             events.AgentPaused: self._on_outage,
             events.AgentCameUp: self._on_recovery,
@@ -76,6 +77,14 @@ class Machine:
     def _emit(self, event: Event) -> None:
         fold(self.state, event)
         self._events.append(event)
+
+    def _on_takeover(self, event: events.LeaderChanged) -> None:
+        """A new leader first moves an older log to today's format and rules."""
+        self._emit(event)
+        if self.state.format < events.LOG_FORMAT:
+            self._emit(events.FormatUpgraded(event.at, events.LOG_FORMAT))
+        if upgrade := rules_upgrade(self.state.registry):
+            self._on_apply(upgrade)
 
     def _on_arrival(self, arrival: Arrival) -> None:
         task_id, sequence, at, digest = arrival.task, arrival.sequence, arrival.at, arrival.digest

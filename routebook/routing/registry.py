@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from routebook.routing.versions import Behavior, behavior_of
 from routebook.schemas.agents import Agent, default_uri
 from routebook.schemas.events import AgentRegistered, AgentRemoved, Change, RouteRemoved, RouteSet
 from routebook.schemas.limits import ID_CHARS
@@ -36,6 +37,10 @@ class Registry(Struct, frozen=True, dict=True):
 
     def uri_of(self, name: str) -> str:
         return self.agents[name].uri if name in self.agents else default_uri(name)
+
+    @cached_property
+    def behavior(self) -> Behavior:
+        return behavior_of(self.settings.rules.version)
 
     @cached_property
     def memo(self) -> dict[Any, Any]:

@@ -3,14 +3,17 @@
 from collections import Counter
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from routebook.routing.registry import Registry
 from routebook.schemas import limits
 from routebook.schemas.choices import UNKNOWN_NAME
 from routebook.schemas.control import Apply
 from routebook.schemas.errors import InvalidConfig
 from routebook.schemas.events import AgentRegistered, AgentRemoved, Change, RouteRemoved, RouteSet
-from routebook.schemas.rules import Route, Rules, Settings
+from routebook.schemas.rules import RULES_VERSION, Route, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE, is_plain
+from routebook.schemas.upgrades import with_new_defaults
 
 
 def plan(registry: Registry, apply: Apply, at: int = 0) -> tuple[list[Change], Settings]:
@@ -19,8 +22,8 @@ def plan(registry: Registry, apply: Apply, at: int = 0) -> tuple[list[Change], S
     routes = {route.name: route for route in apply.routes}
     if len(agents) < len(apply.agents) or len(routes) < len(apply.routes):
         raise InvalidConfig("two agents or two routes have the same name; keep one")
-    if apply.rules and apply.rules.version != Rules().version:
-        raise InvalidConfig(f"this Routebook has only version {Rules().version} of the rules")
+    if apply.rules and apply.rules.version != RULES_VERSION:
+        raise InvalidConfig(f"this Routebook has only version {RULES_VERSION} of the rules")
     _check_urls(apply)
     changes: list[Change] = []
     if apply.prune:
@@ -35,6 +38,19 @@ def plan(registry: Registry, apply: Apply, at: int = 0) -> tuple[list[Change], S
     )
     _check(registry.revised(changes, settings))
     return changes, settings
+
+
+def rules_upgrade(registry: Registry) -> Apply | None:
+    """Return the change that moves a registry to today's rules, or None if it has them."""
+    rules = registry.settings.rules
+    if rules.version == RULES_VERSION:
+        return None
+    return Apply(
+        routes=tuple(map(with_new_defaults, registry.routes.values())),
+        rules=replace(rules, version=RULES_VERSION),
+        by="routebook",
+        message=f"upgraded to rules version {RULES_VERSION}",
+    )
 
 
 def applied(registry: Registry, apply: Apply) -> Registry:

@@ -9,11 +9,11 @@ from msgspec import Struct, field
 from routebook.routing.history import History
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Request
-from routebook.schemas.events import Change, Erased
+from routebook.schemas.events import LOG_FORMAT, Change, Erased
 from routebook.schemas.messages import Remote, Status
 
 # Raise this with any change to what a State holds: snapshots of other formats are passed over.
-SNAPSHOT_FORMAT = 1
+SNAPSHOT_FORMAT = 2
 
 
 class OpenTask(Struct, array_like=True, gc=False):
@@ -50,6 +50,7 @@ class Conversation(Struct, array_like=True):
 
 
 class State(Struct, dict=True):
+    format: int = LOG_FORMAT
     namespace: str = ""
     public_key: str = ""
     secret_check: str = ""

@@ -2,12 +2,9 @@
 
 import hashlib
 
-import msgspec
-
+from routebook.schemas import upgrades
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.events import Batch
-
-_decode = msgspec.json.Decoder(Batch).decode
+from routebook.schemas.events import LOG_FORMAT, Batch
 
 
 def hash_of(data: bytes) -> str:
@@ -15,17 +12,18 @@ def hash_of(data: bytes) -> str:
 
 
 def encode_batch(position: int, previous: str, writer: str, events: list[bytes]) -> bytes:
-    head = f'{{"position":{position},"previous":"{previous}","writer":"{writer}","events":['
+    head = f'{{"position":{position},"previous":"{previous}","writer":"{writer}",'
+    head += f'"format":{LOG_FORMAT},"events":['
     return b"".join((head.encode(), b",".join(events), b"]}"))
 
 
 def decode_batch(position: int, data: bytes) -> Batch:
     try:
-        return _decode(data)
-    except (ValueError, RecursionError) as error:
+        return upgrades.decode_batch(data)
+    except ValueError as error:
         raise DamagedLog(
             f"position {position} of the log cannot be read ({error}); "
-            "it is damaged, or was written by a newer Routebook"
+            "if a newer Routebook wrote it, upgrade Routebook, and otherwise run `routebook verify`"
         ) from None
 
 

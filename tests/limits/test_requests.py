@@ -52,7 +52,7 @@ async def test_a_revision_with_odd_values_is_refused_whole(running):
         {"tiebreaker": {"base_url": "http://["}},
         {"description": "x" * 449 * KIB},
     ]
-    rules = [{"version": 2}, {"scores_listed": 0}, {"history_kept": 20_000}, {"floor": -HUGE}]
+    rules = [{"version": 3}, {"scores_listed": 0}, {"history_kept": 20_000}, {"floor": -HUGE}]
     for body in [
         *({"agents": some} for some in agents),
         *({"routes": [{"name": "default", **route}]} for route in routes),

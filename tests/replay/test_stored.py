@@ -35,8 +35,8 @@ async def test_the_stored_audit_file_verifies(folder, name):
     assert (report.problems, report.signer_checked) == ([], True)
 
 
-def test_the_stored_logs_cover_every_event_and_method():
-    batches = [batch for folder in FORMATS for batch in batches_in(folder / "log.jsonl")]
-    events = [event for batch in batches for event in json.loads(batch)["events"]]
-    assert {event["type"] for event in events} == {kind.__name__ for kind in get_args(Event)}
+def test_the_story_covers_every_event_and_method(story):
+    events = [event for batch in story.batches for event in json.loads(batch)["events"]]
+    kinds = {kind.__name__ for kind in get_args(Event)} - {"FormatUpgraded"}  # only in an old log
+    assert {event["type"] for event in events} == kinds
     assert {e["choice"]["method"] for e in events if "choice" in e} == set(get_args(Method))

@@ -13,8 +13,10 @@ cancelled, and `agent.finish(task_id)` ends one that was left working.
 import asyncio
 import json
 import uuid
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
+import pytest
 from aiohttp import web
 
 _OPERATIONS = {
@@ -297,3 +299,11 @@ class ScriptedAgent:
     def _is_open(self, task_id):
         ended = map(self._state, ("completed", "failed", "canceled", "rejected"))
         return self.tasks[task_id]["status"]["state"] not in ended
+
+
+@pytest.fixture
+async def start_agent():
+    async with AsyncExitStack() as stack:
+        yield lambda *script, **options: stack.enter_async_context(
+            ScriptedAgent("agent", *script, **options)
+        )

@@ -1,24 +1,13 @@
-from contextlib import AsyncExitStack
-
 import pytest
 
 from routebook.services.dispatcher import agent_call, following
 from tests.services.dispatcher.desk import Desk
-from tests.support.scripted_agent import ScriptedAgent
 
 
 @pytest.fixture
 async def desk(bus):
     async with Desk(bus).open() as opened:
         yield opened
-
-
-@pytest.fixture
-async def start_agent():
-    async with AsyncExitStack() as stack:
-        yield lambda *script, **options: stack.enter_async_context(
-            ScriptedAgent("agent", *script, **options)
-        )
 
 
 @pytest.fixture(params=["1.0", "0.3"])

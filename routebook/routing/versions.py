@@ -1,0 +1,29 @@
+"""How each version of the rules behaves. This is the only place that looks at the version number.
+
+A revision names its rules version, and its decisions replay under that version for ever. To change
+what `decide` or the fold does, add a field here that is false for the released versions.
+"""
+
+from msgspec import Struct
+
+from routebook.schemas.rules import RULES_VERSION
+from routebook.schemas.upgrades import NewerFormat
+
+
+class Behavior(Struct, frozen=True):
+    """Each field is a rule that came after version 1."""
+
+    strategy_sees_every_task: bool = False  # pinned tasks and later turns too
+
+
+_BEHAVIORS = {
+    1: Behavior(),
+    RULES_VERSION: Behavior(**dict.fromkeys(Behavior.__struct_fields__, True)),
+}
+
+
+def behavior_of(version: int) -> Behavior:
+    """Raises `NewerFormat` for a version that this Routebook does not know."""
+    if version not in _BEHAVIORS:
+        raise NewerFormat(f"rules version {version}")
+    return _BEHAVIORS[version]

@@ -1,0 +1,3 @@
+from tests.services.dispatcher.conftest import desk
+
+__all__ = ["desk"]
