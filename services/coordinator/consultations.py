@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.decide import NeedsAdvice, NeedsVerdict
 from routebook.routing.inputs import Observation
 from routebook.schemas.choices import Advice, Note, Verdict
@@ -16,7 +17,6 @@ from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
 from routebook.services.coordinator.log_writer import LogWriter
 from routebook.services.coordinator.strategies import QUESTIONS_IN_FLIGHT, Strategies
-from routebook.services.coordinator.tiebreaker import LlmTiebreaker
 from routebook.store.keys import Keys
 from routebook.store.results import store_note
 

@@ -14,6 +14,7 @@ from nats.aio.msg import Msg
 from routebook.agents.cards import CardFetcher
 from routebook.broker.bus import retry_forever
 from routebook.broker.requests import respond
+from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.state import State
 from routebook.schemas import events
 from routebook.schemas.clock import now_ms
@@ -33,7 +34,6 @@ from routebook.services.coordinator.publisher import DecisionPublisher
 from routebook.services.coordinator.result_writer import ResultWriter
 from routebook.services.coordinator.signer import Signer
 from routebook.services.coordinator.snapshots import Snapshots
-from routebook.services.coordinator.tiebreaker import LlmTiebreaker
 from routebook.services.coordinator.watchdog import Watchdog
 from routebook.store.batches import Chain
 from routebook.store.keys import Keys

@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 
+from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.compiled import compile_request
 from routebook.routing.decide import Needs, NeedsMatch
 from routebook.routing.inputs import Observation, Unanswerable
@@ -15,7 +16,6 @@ from routebook.services.coordinator.consultations import Consultations
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.log_writer import LogWriter
 from routebook.services.coordinator.matchers import Matchers
-from routebook.services.coordinator.tiebreaker import LlmTiebreaker
 from routebook.store.keys import Keys
 
 _MATCH_BATCH = 64

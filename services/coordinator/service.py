@@ -12,6 +12,7 @@ from routebook.broker.bus import NoRespondersError, retry_forever
 from routebook.broker.consumer import follow
 from routebook.broker.requests import command
 from routebook.broker.streams import declare
+from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.state import State
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.errors import Unreachable
@@ -19,7 +20,6 @@ from routebook.services.app import App
 from routebook.services.coordinator.leader import Dependencies, Leader
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.snapshots import EVERY_EVENTS
-from routebook.services.coordinator.tiebreaker import LlmTiebreaker
 from routebook.store.batches import Chain
 from routebook.store.keys import Keys
 from routebook.store.states import catch_up, fold_page, nearest_state

@@ -7,6 +7,7 @@ import msgspec
 
 from routebook.broker.bus import Bus, NoRespondersError
 from routebook.broker.requests import call
+from routebook.client.llm.prompt import clip
 from routebook.routing.decide import NeedsAdvice
 from routebook.routing.decisions import score_of
 from routebook.routing.registry import Registry
@@ -17,7 +18,6 @@ from routebook.schemas.limits import MESSAGE_BYTES, STRATEGY_CANDIDATES, WORDS_C
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import ONE, Route, Tiebreaker
 from routebook.schemas.strategy import Answer, Candidate, Locate, Location, Question
-from routebook.services.coordinator.prompt import clip
 
 QUESTIONS_IN_FLIGHT = 64  # for each strategy
 

@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
+from routebook.client.llm.apis import AnthropicModel, OpenAIModel, models_of
+from routebook.client.llm.prompt import prompt_for
+from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.decide import NeedsVerdict
 from routebook.schemas.agents import Card, Skill
 from routebook.schemas.choices import Tokens, Verdict
 from routebook.schemas.limits import WORDS_CHARS
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route, Tiebreaker
-from routebook.services.coordinator.llms import AnthropicModel, OpenAIModel, models_of
-from routebook.services.coordinator.prompt import prompt_for
-from routebook.services.coordinator.tiebreaker import LlmTiebreaker
 from tests.routing.worlds import agent, world
 from tests.support.llm import KEY, pick
 from tests.support.servers import free_port

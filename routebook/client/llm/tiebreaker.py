@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
+from routebook.client.llm.apis import Model, Reply, models_of
+from routebook.client.llm.prompt import NONE, Prompt, clip, prompt_for
 from routebook.routing.decide import NeedsVerdict
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Tokens, Verdict
 from routebook.schemas.limits import WORDS_CHARS
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
-from routebook.services.coordinator.llms import Model, Reply, models_of
-from routebook.services.coordinator.prompt import NONE, Prompt, clip, prompt_for
 
 CALLS_IN_FLIGHT = 32
 

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from routebook.client.llm.prompt import Prompt
 from routebook.schemas.choices import Tokens
 from routebook.schemas.rules import Tiebreaker
-from routebook.services.coordinator.prompt import Prompt
 
 # Room for a model that thinks before it answers; the answer itself takes about fifty.
 _OUTPUT_TOKENS = 2_048
