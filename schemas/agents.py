@@ -4,8 +4,19 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from routebook.schemas.bounds import Duration, Label, Url
 from routebook.schemas.clock import HOUR_MS
+from routebook.schemas.config_values import (
+    INLINE,
+    NOT_IN_FILE,
+    Duration,
+    File,
+    Header,
+    Key,
+    Label,
+    Name,
+    Url,
+    Variable,
+)
 from routebook.schemas.strict import Strict
 
 Grade = Literal["low", "medium", "high"]
@@ -39,25 +50,38 @@ class Card(Strict, frozen=True, omit_defaults=True):
 
 
 class OAuth(Strict, frozen=True, omit_defaults=True):
-    token_url: str
-    client_id: str
-    client_secret_env: str | None = None
-    client_secret_file: str | None = None
-    scopes: tuple[str, ...] = ()
-    audience: str | None = None
+    token_url: Url
+    client_id: Label
+    client_secret_env: Variable | None = None
+    client_secret_file: File | None = None
+    scopes: tuple[Label, ...] = ()
+    audience: Label | None = None
+
+    def mistake(self) -> str | None:
+        if bool(self.client_secret_env) == bool(self.client_secret_file):
+            return "needs one of client_secret_env and client_secret_file"
+        return None
 
 
 class Access(Strict, frozen=True, omit_defaults=True):
     """Where an agent's credentials are found. Secrets are named, never held."""
 
-    token_env: str | None = None
-    token_file: str | None = None
-    headers_env: tuple[tuple[str, str], ...] = ()  # (header, environment variable)
-    headers_file: tuple[tuple[str, str], ...] = ()  # (header, path)
+    token_env: Variable | None = None
+    token_file: File | None = None
+    headers_env: tuple[tuple[Header, Variable], ...] = ()
+    headers_file: tuple[tuple[Header, File], ...] = ()
     oauth: OAuth | None = None
-    ca_file: str | None = None
-    client_cert: str | None = None
-    client_key: str | None = None
+    ca_file: File | None = None
+    client_cert: File | None = None
+    client_key: File | None = None
+
+    def mistake(self) -> str | None:
+        tokens = [key for key in ("token_env", "token_file", "oauth") if getattr(self, key)]
+        if len(tokens) > 1:
+            return f"has both {tokens[0]} and {tokens[1]}; keep one"
+        if self.client_key and not self.client_cert:
+            return "has client_key without client_cert; add the certificate"
+        return None
 
 
 class Endpoint(Strict, frozen=True):
@@ -73,21 +97,21 @@ class Endpoint(Strict, frozen=True):
 
 # Every field is written out, so that a later change of a default cannot change an old log.
 class Agent(Strict, frozen=True, kw_only=True):
-    name: str
+    name: Annotated[str, NOT_IN_FILE]
     uri: Label
     url: Url
-    card: Card | None = None  # None until the agent has been reached
-    card_file: str | None = None  # where the card was read, if not from the agent
+    card: Annotated[Card | None, NOT_IN_FILE] = None  # None until the agent has been reached
+    card_file: Annotated[File | None, Key("card")] = None  # read in place of the agent's own card
     skills: tuple[Label, ...] = ()
     examples: tuple[str, ...] = ()
     cost_class: Grade = "medium"
     latency_class: Grade = "medium"
-    trust_domain: str | None = None
-    reasoning_modes: tuple[str, ...] = ()
+    trust_domain: Name | None = None
+    reasoning_modes: tuple[Name, ...] = ()
     concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = 16
     timeout_ms: Duration = HOUR_MS
     idempotent: bool = False
-    access: Access = Access()
+    access: Annotated[Access, INLINE] = Access()
 
     @property
     def all_skills(self) -> tuple[Skill, ...]:

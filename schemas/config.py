@@ -2,61 +2,41 @@
 
 import hashlib
 import json
-import tomllib
 from collections.abc import Iterable, Mapping
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import tomli_w
-from msgspec import Struct, structs
-from pydantic import ValidationError
+from msgspec import Meta, Struct, structs
 
-from routebook.schemas import config_tables as tables
-from routebook.schemas.agents import Access, Agent, OAuth, default_uri
-from routebook.schemas.config_mistakes import in_words, key_at, shown
+from routebook.schemas.agents import Agent, default_uri
+from routebook.schemas.config_tables import key_at, load_toml, read_table, shown, write_table
+from routebook.schemas.config_values import Name, SubjectName
 from routebook.schemas.control import Apply
 from routebook.schemas.errors import InvalidConfig
-from routebook.schemas.limits import CARD_BYTES, MIB, REQUEST_BYTES
-from routebook.schemas.rules import Matching, Route, Rules, Settings, Storage, Tiebreaker, Weights
+from routebook.schemas.limits import AGENTS, CARD_BYTES, ROUTES
+from routebook.schemas.rules import Matching, Route, Rules, Settings, Storage
 
 SECTIONS = Settings.__struct_fields__
-HEADER_KEYS = ("headers_env", "headers_file")
-MISTAKES_SHOWN = 10
-TABLE_OF: dict[type[Struct], type[tables.Table]] = {
-    Agent: tables.AgentTable,
-    OAuth: tables.OAuthTable,
-    Route: tables.RouteTable,
-    Weights: tables.WeightsTable,
-    Tiebreaker: tables.TiebreakerTable,
-    Matching: tables.MatcherTable,
-    Storage: tables.StorageTable,
-    Rules: tables.RulesTable,
-}
+
+
+class ConfigFile(Struct, frozen=True):
+    agents: Annotated[dict[Name, Agent], Meta(max_length=AGENTS)] = {}
+    routes: Annotated[dict[SubjectName, Route], Meta(max_length=ROUTES)] = {}
+    matcher: Matching | None = None
+    storage: Storage | None = None
+    rules: Rules | None = None
 
 
 def load_config(path: str | Path) -> Apply:
-    """Card files are named in `card_file`, and left for the caller to parse."""
-    path = Path(path)
-    try:
-        with path.open("rb") as file:
-            data = file.read(REQUEST_BYTES + 1)
-        if len(data) > REQUEST_BYTES:
-            raise InvalidConfig(f"it is over the limit of {REQUEST_BYTES // MIB} MiB")
-        config = _parse(tomllib.loads(data.decode("utf-8-sig")), path.absolute().parent)
+    """Read a configuration file. Card files are named in `card_file`, for the caller to parse."""
+
+    def parse(written: Mapping[str, Any], folder: Path) -> Apply:
+        config = _parse(written, folder)
         return structs.replace(config, source=_digest(config))
-    except OSError as error:
-        problem = f"cannot read it: {error.strerror}"
-    except UnicodeDecodeError:
-        problem = "it is not UTF-8 text; save it as UTF-8"
-    except RecursionError:
-        problem = "its values are nested too deeply"
-    except InvalidConfig as error:
-        problem = str(error)
-    except ValueError as error:
-        problem = f"it is not valid TOML: {error}"
-    raise InvalidConfig("\n".join(f"{path}: {line}" for line in problem.split("\n")))
+
+    return load_toml(Path(path), parse)
 
 
 def parse_agent(name: str, options: Mapping[str, Any]) -> Agent:
@@ -87,72 +67,36 @@ def config_toml(agents: Iterable[Agent], routes: Iterable[Route], settings: Sett
 
 
 def _parse(written: Mapping[str, Any], folder: Path) -> Apply:
-    try:
-        file = tables.FileTable.model_validate(written, context=folder)
-    except ValidationError as error:
-        mistakes = [in_words(mistake) for mistake in error.errors()[:MISTAKES_SHOWN]]
-        raise InvalidConfig("\n".join(mistakes)) from None
-    config = msgspec.convert(
-        file.given()
-        | {
-            "agents": [_agent_fields(name, table) for name, table in file.agents.items()],
-            "routes": [{"name": name, **table.given()} for name, table in file.routes.items()],
-        },
-        Apply,
-    )
+    file = read_table(ConfigFile, written, folder, _implied_by_name)
     owners: dict[str, str] = {}
-    for agent in config.agents:
+    for agent in file.agents.values():
         if (owner := owners.setdefault(agent.uri, agent.name)) != agent.name:
             raise InvalidConfig(
                 f"{key_at('agents', agent.name, 'uri')} is {shown(agent.uri)}, "
                 f"as is {key_at('agents', owner, 'uri')}; give each agent its own"
             )
-    return config
+    sections = {name: getattr(file, name) for name in SECTIONS}
+    return Apply(tuple(file.agents.values()), tuple(file.routes.values()), **sections)
 
 
-def _agent_fields(name: str, table: tables.AgentTable) -> dict[str, Any]:
-    fields = table.given()
-    access = {key: fields.pop(key) for key in Access.__struct_fields__ if key in fields}
-    access |= {key: sorted(access[key].items()) for key in HEADER_KEYS if key in access}
-    return {"name": name, "uri": default_uri(name), "access": access, **fields}
+def _implied_by_name(name: str) -> dict[str, str]:
+    return {"name": name, "uri": default_uri(name)}
 
 
 def _written(struct: Struct) -> dict[str, Any]:
-    return _table(struct).model_dump(mode="json", by_alias=True, exclude_unset=True)
-
-
-def _table(struct: Struct) -> tables.Table:
-    table = TABLE_OF[type(struct)]
-    fields = _changed(struct)
-    if isinstance(struct, Agent):
-        fields |= _changed(struct.access)
-        fields |= {key: dict(fields[key]) for key in HEADER_KEYS if key in fields}
-        if struct.uri == default_uri(struct.name):
-            del fields["uri"]
-    if isinstance(struct, Tiebreaker):  # which LLM sees the tasks is worth saying
-        fields["model"] = struct.model
-    values: dict[str, Any] = {
-        name: _table(value) if isinstance(value, Struct) else value
-        for name, value in fields.items()
-        if name in table.model_fields
-    }
-    return table.model_construct(**values)
-
-
-def _changed(struct: Struct) -> dict[str, Any]:
-    fields = structs.asdict(struct)
-    for field in _fields_of(type(struct)):
-        factory = field.default_factory
-        if fields[field.name] == (factory() if callable(factory) else field.default):
-            del fields[field.name]
-    return fields
-
-
-_fields_of = cache(structs.fields)
+    table = write_table(struct)
+    if isinstance(struct, Agent) and struct.uri == default_uri(struct.name):
+        del table["uri"]
+    if isinstance(struct, Route) and struct.tiebreaker:  # always say which LLM sees the tasks
+        table["tiebreaker"] = {"model": struct.tiebreaker.model} | table["tiebreaker"]
+    return table
 
 
 def _digest(config: Apply) -> str:
-    """The same for a copy with other comments, order or spelling, or in another folder."""
+    """Hash what the file means, so that its comments, order and spelling do not count.
+
+    Logs hold these digests. Keys that have their defaults are left out, so a new key changes none.
+    """
     meaning = config_dict(config.agents, config.routes, Settings())
     for name in SECTIONS:
         meaning[name] = (section := getattr(config, name)) and _written(section)

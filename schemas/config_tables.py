@@ -1,197 +1,280 @@
-"""The tables of `routebook.toml`.
+"""Reads TOML tables into structs, and writes structs back as tables.
 
-A field is named as in the struct that it fills, and its alias is its key in the file. Defaults
-live in those structs alone: here, None means that the key was left out.
+A struct's fields are the only declaration of its keys. A field's type says how its value is
+written: as a `Notation` from `config_values`, a `Literal`, a `bool`, a `str`, an `int` with a
+`Meta` range, a tuple (a list), a tuple of pairs or a dict (a table of names), or another struct.
+A struct may have a method `mistake`, which says what is wrong with its keys taken together.
 """
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+import json
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr, model_validator
-from pydantic_core import PydanticCustomError
+from msgspec import NODEFAULT, Meta, Struct, structs
 
-from routebook.schemas.config_values import (
-    Duration,
-    File,
-    Fraction,
-    Grade,
-    Header,
-    Label,
-    Model,
-    Name,
-    Retention,
-    Size,
-    SubjectName,
-    Url,
-    Variable,
-    Wait,
-    Weight,
-    one_of,
-    whole,
-)
+from routebook.schemas.config_values import INLINE, SECRET_WORD, Key, Notation
+from routebook.schemas.errors import InvalidConfig
 from routebook.schemas.hints import did_you_mean
-from routebook.schemas.limits import AGENTS, ROUTES
+from routebook.schemas.limits import MIB, REQUEST_BYTES
+from routebook.schemas.subjects import is_plain
+
+MISTAKES_SHOWN = 10
+
+T = TypeVar("T")
+Place = tuple[object, ...]  # the keys and list indexes that lead to a value
 
 
-def _mistake(mend: str, key: object = None) -> PydanticCustomError:
-    return PydanticCustomError("table", "{mend}", {"mend": mend, "key": key})
+def load_toml(path: Path, parse: Callable[[dict[str, Any], Path], T]) -> T:
+    """Call `parse` with the file's content and folder. Each line of an error names the file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(REQUEST_BYTES + 1)
+        if len(data) > REQUEST_BYTES:
+            raise InvalidConfig(f"it is over the limit of {REQUEST_BYTES // MIB} MiB")
+        return parse(tomllib.loads(data.decode("utf-8-sig")), path.absolute().parent)
+    except OSError as error:
+        problem = f"cannot read it: {error.strerror}"
+    except UnicodeDecodeError:
+        problem = "it is not UTF-8 text; save it as UTF-8"
+    except RecursionError:
+        problem = "its values are nested too deeply"
+    except InvalidConfig as error:
+        problem = str(error)
+    except ValueError as error:
+        problem = f"it is not valid TOML: {error}"
+    raise InvalidConfig("\n".join(f"{path}: {line}" for line in problem.split("\n")))
 
 
-class Table(BaseModel):
-    model_config = ConfigDict(defer_build=True)
+def read_table(
+    kind: type[T],
+    written: object,
+    folder: Path,
+    implied_by_name: Callable[[str], dict[str, str]] = lambda name: {},
+) -> T:
+    """Build the struct, or raise `InvalidConfig` with a line for each mistake.
 
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, written: object) -> object:
-        if not isinstance(written, Mapping):
-            return written
-        keys = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in written:
-            if key not in keys:
-                mend = did_you_mean(str(key).lower(), keys) or f"use {', '.join(keys)}"
-                raise _mistake(f"is not a known key; {mend}", key)
-        return {key: value for key, value in written.items() if value is not None}
-
-    def given(self) -> dict[str, Any]:
-        """The keys that were written, as the struct's fields."""
-        values = {name: getattr(self, name) for name in self.model_fields_set}
-        return {name: v.given() if isinstance(v, Table) else v for name, v in values.items()}
+    Paths are relative to `folder`. `implied_by_name` gives the fields of a table such as
+    `[agents.billing]` that follow from its name.
+    """
+    reader = _Reader(folder, implied_by_name)
+    struct: T = reader.read(kind, written, ())
+    if reader.mistakes:
+        raise InvalidConfig("\n".join(reader.mistakes[:MISTAKES_SHOWN]))
+    return struct
 
 
-class OAuthTable(Table):
-    token_url: Url
-    client_id: Label
-    client_secret_env: Variable | None = None
-    client_secret_file: File | None = None
-    scopes: tuple[Label, ...] | None = None
-    audience: Label | None = None
-
-    @model_validator(mode="after")
-    def _one_secret(self) -> Self:
-        if bool(self.client_secret_env) == bool(self.client_secret_file):
-            raise _mistake("needs one of client_secret_env and client_secret_file")
-        return self
+def write_table(struct: Struct) -> dict[str, Any]:
+    """Return the struct as a file would have it, without the keys that have their defaults."""
+    table: dict[str, Any] = {}
+    for field in _fields(type(struct)):
+        if (value := getattr(struct, field.name)) != field.default:
+            written = _write(field.type, value)
+            table |= written if field.is_inline else {field.key: written}
+    return table
 
 
-class AgentTable(Table):
-    url: Url
-    uri: Label | None = None
-    card_file: File | None = Field(None, alias="card")
-    skills: tuple[Label, ...] | None = None
-    examples: tuple[StrictStr, ...] | None = None
-    cost_class: Grade | None = None
-    latency_class: Grade | None = None
-    trust_domain: Name | None = None
-    reasoning_modes: tuple[Name, ...] | None = None
-    concurrency: Annotated[int, whole(1, 1_000_000)] | None = None
-    timeout_ms: Duration | None = Field(None, alias="timeout")
-    idempotent: StrictBool | None = None
-    token_env: Variable | None = None
-    token_file: File | None = None
-    headers_env: dict[Header, Variable] | None = None
-    headers_file: dict[Header, File] | None = None
-    oauth: OAuthTable | None = None
-    ca_file: File | None = None
-    client_cert: File | None = None
-    client_key: File | None = None
-
-    @model_validator(mode="after")
-    def _credentials_agree(self) -> Self:
-        tokens = [key for key in ("token_env", "token_file", "oauth") if getattr(self, key)]
-        if len(tokens) > 1:
-            raise _mistake(f"has both {tokens[0]} and {tokens[1]}; keep one")
-        if self.client_key and not self.client_cert:
-            raise _mistake("has client_key without client_cert; add the certificate")
-        return self
+@cache
+def keys_of(kind: type[Struct]) -> tuple[str, ...]:
+    return tuple(
+        key
+        for field in _fields(kind)
+        for key in (keys_of(_shape(field.type).base) if field.is_inline else (field.key,))
+    )
 
 
-class WeightsTable(Table):
-    capability_fit: Weight | None = None
-    cost_fit: Weight | None = None
-    latency_fit: Weight | None = None
-    trust_compatibility: Weight | None = None
-    historical_performance: Weight | None = None
-
-    @model_validator(mode="after")
-    def _something_counts(self) -> Self:
-        if all(weight == 0 for _, weight in self):
-            raise _mistake("are all 0; make at least one larger")
-        return self
+def key_at(*place: object) -> str:
+    """Spell a place as a dotted key, such as `agents.billing.skills[0]`."""
+    steps = (
+        f"[{step}]" if isinstance(step, int) else f".{step if is_plain(str(step)) else shown(step)}"
+        for step in place
+    )
+    return "".join(steps).removeprefix(".")
 
 
-class TiebreakerTable(Table):
-    model: Label | None = None
-    threshold: Fraction | None = None
-    base_url: Url | None = None
-    fallback_model: Label | None = None
-    fallback_base_url: Url | None = None
-    timeout_ms: Duration | None = Field(None, alias="timeout")
-    max_calls_per_minute: Annotated[int, whole(1, 1_000_000)] | None = None
+def shown(value: object) -> str:
+    """Spell a value for a message: short, and safe to print."""
+    if isinstance(value, Mapping | list):
+        return "a list" if isinstance(value, list) else "a table"
+    text = json.dumps(value, default=str, ensure_ascii=not str(value).isprintable())
+    return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-class RouteTable(Table):
-    description: StrictStr | None = None
-    required_skills: tuple[Label, ...] | None = None
-    preferred_skills: tuple[Label, ...] | None = None
-    trust_domain: Name | None = None
-    weights: WeightsTable | None = None
-    tiebreaker: TiebreakerTable | None = None
-    strategy: SubjectName | None = None
-    strategy_timeout_ms: Duration | None = Field(None, alias="strategy_timeout")
-    on_no_match: Annotated[str, one_of("unroutable", "llm")] | None = None
-    fallback: Name | None = None
-    max_wait_ms: Wait | None = Field(None, alias="max_wait")
-    max_attempts: Annotated[int, whole(1, 100)] | None = None
-    on_strategy_failure: Annotated[str, one_of("wait", "builtin")] | None = None
-    min_confidence: Fraction | None = None
-    on_unsure: Annotated[str, one_of("best", "llm", "fallback", "unroutable")] | None = None
-    learn: StrictBool | None = None
+class _Field(NamedTuple):
+    name: str
+    key: str
+    type: Any
+    default: Any
 
-    @model_validator(mode="after")
-    def _has_an_llm_to_ask(self) -> Self:
-        if self.on_no_match == "llm" and not self.tiebreaker:
-            raise _mistake(
-                'has on_no_match = "llm" and no LLM to ask; '
-                'add tiebreaker = { model = "claude-sonnet-4-6" }'
+    @property
+    def is_inline(self) -> bool:
+        return self.key == INLINE.name
+
+
+class _Shape(NamedTuple):
+    """A type, apart from its annotations and its `| None`."""
+
+    base: Any
+    annotations: tuple[object, ...] = ()
+
+    def find(self, kind: type[T]) -> T | None:
+        return next((each for each in self.annotations if isinstance(each, kind)), None)
+
+
+@cache
+def _shape(kind: Any, is_table: bool = False) -> _Shape:
+    """Of a union such as `Model | Remote`, take the struct for a table, or else the other."""
+    if get_origin(kind) is Annotated:
+        inner, *annotations = get_args(kind)
+        base, more = _shape(inner, is_table)
+        return _Shape(base, (*annotations, *more))
+    if get_origin(kind) in (Union, UnionType):
+        shapes = [_shape(each) for each in get_args(kind) if each is not NoneType]
+        return next((each for each in shapes if _is_struct(each.base) == is_table), shapes[0])
+    return _Shape(kind)
+
+
+def _is_struct(kind: object) -> bool:
+    return isinstance(kind, type(Struct))
+
+
+@cache
+def _fields(kind: type[Struct]) -> list[_Field]:
+    fields = []
+    for each in structs.fields(kind):
+        key = _shape(each.type).find(Key) or Key(each.name.removesuffix("_ms"))
+        default = each.default_factory() if callable(each.default_factory) else each.default
+        if key.name is not None:
+            fields.append(_Field(each.name, key.name, each.type, default))
+    return fields
+
+
+def _write(kind: Any, value: Any) -> Any:
+    if isinstance(value, Struct):
+        return write_table(value)
+    shape = _shape(kind)
+    if notation := shape.find(Notation):
+        return notation.write(value)
+    if get_origin(shape.base) is tuple:
+        item = get_args(shape.base)[0]
+        if get_origin(item) is tuple:
+            return {name: _write(get_args(item)[1], each) for name, each in value}
+        return [_write(item, each) for each in value]
+    return value
+
+
+class _Reader:
+    """Converts written values, and collects the mistakes. A value with a mistake reads as None."""
+
+    def __init__(self, folder: Path, implied_by_name: Callable[[str], dict[str, str]]) -> None:
+        self._folder = folder
+        self._implied_by_name = implied_by_name
+        self.mistakes: list[str] = []
+
+    def read(self, kind: Any, value: object, place: Place, name: str | None = None) -> Any:
+        try:
+            return self._convert(kind, value, place, name)
+        except ValueError as fix:
+            # A secret is most often pasted where its name belongs, or into an address.
+            may_be_secret = re.search("[@?]", str(value)) or any(
+                SECRET_WORD.search(str(key)) for key in place[2:]
             )
-        return self
+            problem = "cannot be used" if may_be_secret else f"is {shown(value)}"
+            self._note(place, f"{problem}; {fix}")
+            return None
+
+    def _note(self, place: Place, mistake: str) -> None:
+        self.mistakes.append(f"{key_at(*place)} {mistake}".lstrip())
+
+    def _convert(self, kind: Any, value: Any, place: Place, name: str | None = None) -> Any:
+        shape = _shape(kind, isinstance(value, Mapping))
+        if notation := shape.find(Notation):
+            folder = [self._folder] if notation.needs_folder else []
+            return notation.read(value, *folder)
+        origin, arguments = get_origin(shape.base), get_args(shape.base)
+        if _is_struct(shape.base):
+            if not isinstance(value, Mapping):
+                raise ValueError(_table_advice(place[:1] if name else ()))
+            implied = self._implied_by_name(name) if name else {}
+            return self._struct(shape.base, value, place, implied)
+        if origin is dict:
+            return self._named(*arguments, value=value, place=place, meta=shape.find(Meta))
+        if origin is tuple and get_origin(arguments[0]) is tuple:
+            pairs = self._named(*get_args(arguments[0]), value=value, place=place, meta=None)
+            return tuple(sorted(pairs.items()))
+        if origin is tuple:
+            if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+                raise ValueError('use a list, such as ["one", "two"]')
+            return tuple(self.read(arguments[0], v, (*place, i)) for i, v in enumerate(value))
+        return _scalar(shape, value)
+
+    def _named(self, *kinds: Any, value: object, place: Place, meta: Meta | None) -> dict[str, Any]:
+        """Read a table whose keys are names that the user chooses."""
+        name_kind, value_kind = kinds
+        if not isinstance(value, Mapping):
+            raise ValueError(_table_advice(place if len(place) == 1 else ()))
+        if meta and meta.max_length and len(value) > meta.max_length:
+            self._note(place, f"has more than the limit of {meta.max_length:,} entries")
+            return {}
+        entries = {}
+        for key, entry in value.items():
+            try:
+                name = self._convert(name_kind, key, place)
+            except ValueError as fix:
+                self._note((*place, key), f"is not a usable name; {fix}")
+            else:
+                entries[name] = self.read(value_kind, entry, (*place, key), name)
+        return entries
+
+    def _struct(
+        self, kind: Any, table: Mapping[str, Any], place: Place, implied: dict[str, Any]
+    ) -> Any:
+        keys = keys_of(kind)
+        for key in table:
+            if key not in keys:
+                fix = did_you_mean(str(key).lower(), keys) or f"use {', '.join(keys)}"
+                self._note((*place, key), f"is not a known key; {fix}")
+                return None
+        earlier = len(self.mistakes)
+        values = {name: value for name, value in implied.items() if name in kind.__struct_fields__}
+        for field in _fields(kind):
+            read = partial(self.read, field.type)
+            if field.is_inline:
+                own = keys_of(_shape(field.type).base)
+                values[field.name] = read({key: table[key] for key in table if key in own}, place)
+            elif table.get(field.key) is not None:
+                values[field.name] = read(table[field.key], (*place, field.key))
+            elif field.default is NODEFAULT and field.name not in values:
+                self._note((*place, field.key), f'is missing; add {field.key} = "..."')
+        if len(self.mistakes) > earlier:
+            return None
+        struct = kind(**values)
+        if hasattr(struct, "mistake") and (mistake := struct.mistake()):
+            self._note(place, mistake)
+        return struct
 
 
-class MatcherTable(Table):
-    model: Model | None = None
+def _table_advice(section: Place) -> str:
+    if not section:
+        return "use a table, such as { key = ... }"
+    example = ' with url = "..."' if section[0] == "agents" else ""
+    return f"write a table for each, such as [{section[0]}.my-name]{example}"
 
 
-class StorageTable(Table):
-    replicas: Annotated[int, whole(1, 5)] | None = None
-    max_bytes: Size | None = None
-    content_retention_ms: Retention = Field(None, alias="content_retention")
-
-
-class RulesTable(Table):
-    floor: Fraction | None = None
-    margin: Fraction | None = None
-    stay_margin: Fraction | None = None
-    question_margin: Fraction | None = None
-    clear_lead: Fraction | None = None
-    low_fit: Fraction | None = None
-    medium_fit: Fraction | None = None
-    high_fit: Fraction | None = None
-    other_domain_fit: Fraction | None = None
-    modes_share: Fraction | None = None
-    history_kept: Fraction | None = None
-    explore_one_in: Annotated[int, whole(0, 1_000_000)] | None = None
-    tie_size: Annotated[int, whole(2, 10)] | None = None
-    scores_listed: Annotated[int, whole(1, 100)] | None = None
-    rejections_listed: Annotated[int, whole(0, 100)] | None = None
-    conversation_idle_ms: Duration | None = Field(None, alias="conversation_idle")
-    conversations_kept: Annotated[int, whole(1, 100_000_000)] | None = None
-    card_wait_ms: Wait | None = Field(None, alias="card_wait")
-    max_queue: Annotated[int, whole(1, 100_000_000)] | None = None
-
-
-class FileTable(Table):
-    agents: dict[Name, AgentTable] = Field(default_factory=dict, max_length=AGENTS)
-    routes: dict[SubjectName, RouteTable] = Field(default_factory=dict, max_length=ROUTES)
-    matcher: MatcherTable | None = None
-    storage: StorageTable | None = None
-    rules: RulesTable | None = None
+def _scalar(shape: _Shape, value: Any) -> Any:
+    if get_origin(shape.base) is Literal:
+        *others, last = words = get_args(shape.base)
+        if (word := str(value).strip().lower()) not in words:
+            raise ValueError(f"use {', '.join(others)} or {last}" if others else f"use {last}")
+        return word
+    if shape.base is int:
+        bounds: Any = shape.find(Meta)
+        if type(value) is not int or not bounds.ge <= value <= bounds.le:
+            raise ValueError(f"use a whole number from {bounds.ge} to {bounds.le:,}")
+    elif not isinstance(value, shape.base):
+        raise ValueError({str: "use text in quotes", bool: "use true or false"}[shape.base])
+    return value

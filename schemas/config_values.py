@@ -1,6 +1,7 @@
-"""The kinds of value in a configuration: how people write each, and how the log holds it.
+"""The types of configured values.
 
-A check's error is the mend alone. The loader adds the file, the key and the value.
+Each has a `Notation`, which says how people write it in a file, and may have a `Meta`, whose range
+is checked wherever a request or a log is decoded.
 """
 
 import re
@@ -9,18 +10,18 @@ from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import PlainSerializer, PlainValidator, ValidationInfo
+from msgspec import Meta, Struct
 
 from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.limits import LABEL_CHARS, LONGEST_MS, NAME_CHARS, URL_CHARS
-from routebook.schemas.rules import ONE
 from routebook.schemas.subjects import is_subject_name
 from routebook.schemas.times import parse_duration
 
+ONE = 10_000  # scores are integers, in which this stands for 1.0
 MS_IN = {"d": DAY_MS, "h": HOUR_MS, "m": MINUTE_MS, "s": SECOND_MS, "ms": 1}
 BYTES_IN = {
     **{f"{prefix}iB": 1024 ** (4 - power) for power, prefix in enumerate("TGMK")},
@@ -28,6 +29,28 @@ BYTES_IN = {
     "B": 1,
 }
 SECRET_WORD = re.compile("token|secret|passw|key|^sig|^code$|auth|headers", re.IGNORECASE)
+
+
+class Notation(Struct, frozen=True):
+    """Converts a value as people write it to the value that the log holds, and back.
+
+    `read` raises a `ValueError` that says only how to fix the value. The loader adds the file, the
+    key and the value.
+    """
+
+    read: Callable[..., Any]
+    write: Callable[[Any], Any] = lambda value: value
+    needs_folder: bool = False  # `read` also gets the folder of the file
+
+
+class Key(Struct, frozen=True):
+    """The key of a field in the file, where that is not the field's name without `_ms`."""
+
+    name: str | None
+
+
+NOT_IN_FILE = Key(None)
+INLINE = Key("")  # the struct's keys stand directly in the table that holds it
 
 
 def duration_ms(value: object) -> int:
@@ -70,43 +93,25 @@ def _size_text(size: int) -> str:
     return f"{size // BYTES_IN[unit]}{unit}"
 
 
-def _scaled(most: int) -> PlainValidator:
-    def check(value: float) -> int:
+def _scaled(most: int) -> Notation:
+    def read(value: float) -> int:
         if type(value) not in (int, float) or not 0 <= value <= most:
             raise ValueError(f"use a number from 0 to {most}")
         return round(value * ONE)
 
-    return PlainValidator(check)
+    return Notation(read, lambda scaled: scaled / ONE)
 
 
-def whole(least: int, most: int) -> PlainValidator:
-    def check(value: object) -> int:
-        if type(value) is not int or not least <= value <= most:
-            raise ValueError(f"use a whole number from {least} to {most:,}")
-        return value
-
-    return PlainValidator(check)
-
-
-def one_of(*words: str) -> PlainValidator:
-    def check(value: object) -> str:
-        if (word := str(value).strip().lower()) not in words:
-            raise ValueError(f"use {', '.join(words[:-1])} or {words[-1]}")
-        return word
-
-    return PlainValidator(check)
-
-
-def _text_that(is_right: Callable[[str], object], mend: str) -> PlainValidator:
-    def check(value: object) -> str:
+def _text_that(is_right: Callable[[str], object], fix: str) -> Notation:
+    def read(value: object) -> str:
         if not isinstance(value, str) or not is_right(value.strip()):
-            raise ValueError(mend)
+            raise ValueError(fix)
         return value.strip()
 
-    return PlainValidator(check)
+    return Notation(read)
 
 
-def _label(most_chars: int) -> PlainValidator:
+def _label(most_chars: int) -> Notation:
     return _text_that(
         lambda text: 0 < len(text) <= most_chars and text.isprintable(),
         f"use one line of text in quotes, of 1 to {most_chars} characters",
@@ -114,7 +119,7 @@ def _label(most_chars: int) -> PlainValidator:
 
 
 def _is_key_like(text: str) -> bool:
-    """Such as ghp_4fT9..., which is a valid name too, and would stay in the log for good."""
+    """Whether the text looks like a pasted secret, such as ghp_4fT9..., and not like a name."""
     return any(
         len(word) >= 24 and re.search("[a-z]", word) and len(re.findall("[0-9]+", word)) > 2
         for word in text.split("_")
@@ -140,10 +145,9 @@ def _url(value: object) -> str:
     return url
 
 
-def _path(value: object, info: ValidationInfo) -> str:
+def _path(value: object, folder: Path) -> str:
     if not isinstance(value, str | Path) or not str(value).isprintable() or value == "":
         raise ValueError("use a file's path in quotes")
-    folder = info.context or Path.cwd()
     try:
         # Links stay as written: rotating a mounted secret repoints its link.
         return str(folder / Path(value).expanduser())
@@ -151,33 +155,31 @@ def _path(value: object, info: ValidationInfo) -> str:
         raise ValueError("no user has that home folder; write the path in full") from None
 
 
-def _model(value: object, info: ValidationInfo) -> str:
+def _model(value: object, folder: Path) -> str:
     if not isinstance(value, str | Path) or not (name := str(value).strip()):
         raise ValueError('use "none", a model\'s name on the hub, or a folder')
     if name.lower() in ("none", "default"):
         return name.lower()
-    path = _path(name, info)
+    path = _path(name, folder)
     return path if name[0] in "./~" or Path(path).is_dir() else name
 
 
-_unscaled = PlainSerializer(lambda scaled: scaled / ONE)
-
-Duration = Annotated[int, PlainValidator(duration_ms), PlainSerializer(duration_text)]
+Duration = Annotated[int, Meta(ge=1, le=LONGEST_MS), Notation(duration_ms, duration_text)]
 Wait = Annotated[
-    int, PlainValidator(_wait_ms), PlainSerializer(lambda ms: duration_text(ms) or "0s")
+    int, Meta(ge=0, le=LONGEST_MS), Notation(_wait_ms, lambda ms: duration_text(ms) or "0s")
 ]
-Retention = Annotated[int | None, PlainValidator(_retention_ms), PlainSerializer(duration_text)]
-Size = Annotated[int, PlainValidator(_size_bytes), PlainSerializer(_size_text)]
-Fraction = Annotated[int, _scaled(1), _unscaled]
-Weight = Annotated[int, _scaled(1000), _unscaled]
-Grade = Annotated[str, one_of("low", "medium", "high")]
-Url = Annotated[str, PlainValidator(_url)]
-File = Annotated[str, PlainValidator(_path)]
-Model = Annotated[str, PlainValidator(_model)]
+Retention = Annotated[int, Meta(ge=1, le=LONGEST_MS), Notation(_retention_ms, duration_text)]
+Size = Annotated[int, Meta(ge=1, le=2**63 - 1), Notation(_size_bytes, _size_text)]
+Fraction = Annotated[int, Meta(ge=0, le=ONE), _scaled(1)]
+Weight = Annotated[int, Meta(ge=0, le=1000 * ONE), _scaled(1000)]
+Url = Annotated[str, Meta(max_length=URL_CHARS), Notation(_url)]
+File = Annotated[str, Notation(_path, needs_folder=True)]
+Model = Annotated[str, Notation(_model, needs_folder=True)]
 Name = Annotated[str, _label(NAME_CHARS)]
-Label = Annotated[str, _label(LABEL_CHARS)]
+Label = Annotated[str, Meta(max_length=LABEL_CHARS), _label(LABEL_CHARS)]
 SubjectName = Annotated[
     str,
+    Meta(pattern=r"^[A-Za-z0-9_-]+\Z", max_length=NAME_CHARS),
     _text_that(
         is_subject_name,
         f"use up to {NAME_CHARS} ASCII letters, digits, - and _, since it is part of a subject",

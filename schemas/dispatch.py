@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw, Struct
 
 from routebook.schemas.agents import Endpoint
-from routebook.schemas.bounds import SubjectName
+from routebook.schemas.config_values import SubjectName
 from routebook.schemas.limits import DISPATCHER_CAPACITY
 from routebook.schemas.messages import Remote
 

@@ -1,4 +1,4 @@
-"""Routes and constants, as a revision records them.
+"""Routes and constants, as a revision records them. Each field is also a key of `routebook.toml`.
 
 Scores are integers, so that every machine computes the same ones: `ONE` stands for 1.0.
 Every field is written to the log, so a later change of a default cannot change an old decision.
@@ -8,37 +8,51 @@ from functools import cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import fields
+from msgspec.structs import astuple, fields
 
-from routebook.schemas.bounds import Duration, Label, SubjectName, Url, Wait
 from routebook.schemas.clock import DAY_MS, HOUR_MS
+from routebook.schemas.config_values import (
+    NOT_IN_FILE,
+    Duration,
+    Fraction,
+    Label,
+    Model,
+    Name,
+    Retention,
+    Size,
+    SubjectName,
+    Url,
+    Wait,
+    Weight,
+)
+from routebook.schemas.config_values import ONE as ONE
 from routebook.schemas.strict import Strict
 
-ONE = 10_000
 RULES_VERSION = 2  # routing/versions.py says how the versions differ
 
-_Fraction = Annotated[int, Meta(ge=0, le=ONE)]
-_Weight = Annotated[int, Meta(ge=0, le=1000 * ONE)]
 _Many = Annotated[int, Meta(ge=1, le=100_000_000)]
 
 
 @cache
 def scaled_fields(kind: type[Struct]) -> frozenset[str]:
     """The fields in which `ONE` stands for 1.0."""
-    return frozenset(each.name for each in fields(kind) if each.type in (_Fraction, _Weight))
+    return frozenset(each.name for each in fields(kind) if each.type in (Fraction, Weight))
 
 
 class Weights(Strict, frozen=True):
-    capability_fit: _Weight = ONE
-    cost_fit: _Weight = ONE
-    latency_fit: _Weight = ONE
-    trust_compatibility: _Weight = ONE
-    historical_performance: _Weight = ONE
+    capability_fit: Weight = ONE
+    cost_fit: Weight = ONE
+    latency_fit: Weight = ONE
+    trust_compatibility: Weight = ONE
+    historical_performance: Weight = ONE
+
+    def mistake(self) -> str | None:
+        return None if any(astuple(self)) else "are all 0; make at least one larger"
 
 
 class Tiebreaker(Strict, frozen=True):
     model: Label = "claude-sonnet-4-6"
-    threshold: _Fraction = 1_000
+    threshold: Fraction = 1_000
     base_url: Url | None = None
     fallback_model: Label | None = None
     fallback_base_url: Url | None = None
@@ -47,40 +61,48 @@ class Tiebreaker(Strict, frozen=True):
 
 
 class Route(Strict, frozen=True):
-    name: str
+    name: Annotated[str, NOT_IN_FILE]
     description: str = ""
-    required_skills: tuple[str, ...] = ()
-    preferred_skills: tuple[str, ...] = ()
-    trust_domain: str | None = None
+    required_skills: tuple[Label, ...] = ()
+    preferred_skills: tuple[Label, ...] = ()
+    trust_domain: Name | None = None
     weights: Weights = Weights()
     tiebreaker: Tiebreaker | None = None
     strategy: SubjectName | None = None
     strategy_timeout_ms: Duration = 5_000
     on_no_match: Literal["unroutable", "llm"] = "unroutable"
-    fallback: str | None = None
+    fallback: Name | None = None
     max_wait_ms: Wait = HOUR_MS
     max_attempts: Annotated[int, Meta(ge=1, le=100)] = 3
     on_strategy_failure: Literal["wait", "builtin"] = "wait"
-    min_confidence: _Fraction = 8_000  # a decision below this is unsure
+    min_confidence: Fraction = 8_000  # a decision below this is unsure
     on_unsure: Literal["best", "llm", "fallback", "unroutable"] | None = None  # None: llm, or best
     learn: bool = True  # the LLM's choices become examples
+
+    def mistake(self) -> str | None:
+        if self.on_no_match == "llm" and not self.tiebreaker:
+            return (
+                'has on_no_match = "llm" and no LLM to ask; '
+                'add tiebreaker = { model = "claude-sonnet-4-6" }'
+            )
+        return None
 
 
 class Rules(Strict, frozen=True):
     """Every constant that a decision depends on."""
 
-    version: int = RULES_VERSION
-    floor: _Fraction = 3_000  # a lower fit is not relevant
-    margin: _Fraction = 200  # nor is one this far below the best
-    stay_margin: _Fraction = 1_000  # the lead that takes a conversation from its agent
-    question_margin: _Fraction = 2_000  # the same, while that agent waits for an answer
-    clear_lead: _Fraction = 1_000  # the composite lead that gives full confidence
-    low_fit: _Fraction = ONE
-    medium_fit: _Fraction = 7_000
-    high_fit: _Fraction = 4_000
-    other_domain_fit: _Fraction = 5_000
-    modes_share: _Fraction = 2_000
-    history_kept: _Fraction = 9_800  # the weight that earlier outcomes keep at each new one
+    version: Annotated[int, NOT_IN_FILE] = RULES_VERSION
+    floor: Fraction = 3_000  # a lower fit is not relevant
+    margin: Fraction = 200  # nor is one this far below the best
+    stay_margin: Fraction = 1_000  # the lead that takes a conversation from its agent
+    question_margin: Fraction = 2_000  # the same, while that agent waits for an answer
+    clear_lead: Fraction = 1_000  # the composite lead that gives full confidence
+    low_fit: Fraction = ONE
+    medium_fit: Fraction = 7_000
+    high_fit: Fraction = 4_000
+    other_domain_fit: Fraction = 5_000
+    modes_share: Fraction = 2_000
+    history_kept: Fraction = 9_800  # the weight that earlier outcomes keep at each new one
     explore_one_in: Annotated[int, Meta(ge=0, le=1_000_000)] = 20
     tie_size: Annotated[int, Meta(ge=2, le=10)] = 3
     scores_listed: Annotated[int, Meta(ge=1, le=100)] = 10
@@ -92,13 +114,13 @@ class Rules(Strict, frozen=True):
 
 
 class Matching(Strict, frozen=True):
-    model: str = "default"  # or "none", a hub name, or a folder
+    model: Model = "default"  # or "none", a hub name, or a folder
 
 
 class Storage(Strict, frozen=True):
     replicas: Annotated[int, Meta(ge=1, le=5)] = 1
-    max_bytes: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
-    content_retention_ms: Duration | None = None
+    max_bytes: Size | None = None
+    content_retention_ms: Retention | None = None
 
 
 class Settings(Strict, frozen=True):

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from routebook.schemas.agents import Access, Agent, OAuth
-from routebook.schemas.config import TABLE_OF, config_toml, load_config, parse_agent, parse_route
+from routebook.schemas.config import config_toml, load_config, parse_agent, parse_route
+from routebook.schemas.config_tables import keys_of
 from routebook.schemas.config_values import LONGEST_MS, duration_ms, duration_text
 from routebook.schemas.errors import InvalidConfig
 from routebook.schemas.rules import Matching, Route, Rules, Settings, Storage, Tiebreaker, Weights
@@ -110,17 +111,11 @@ def test_a_url_is_enough_and_absent_sections_stay_absent(load):
     assert load(AGENT + '[storage]\ncontent_retention = "keep"').storage == Storage()
 
 
-@pytest.mark.parametrize("struct", TABLE_OF)
-def test_every_field_has_a_key(struct):
-    fields = {*struct.__struct_fields__, *(Access.__struct_fields__ if struct is Agent else ())}
-    assert fields - {"name", "card", "access", "version"} == set(TABLE_OF[struct].model_fields)
-
-
 def test_the_manual_has_every_key_and_the_rules_as_they_are(load):
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    for table in TABLE_OF.values():
-        for name, field in table.model_fields.items():
-            assert f"`{field.alias or name}`" in manual
+    for struct in (Agent, OAuth, Route, Weights, Tiebreaker, Matching, Storage, Rules):
+        for key in keys_of(struct):
+            assert f"`{key}`" in manual
     rows = re.findall(r"^\| (`.*?) \| (.*?) \|", manual.partition("## `[rules]`")[2], re.M)
     keys, values = (
         ", ".join(column).replace("`", "").split(", ") for column in zip(*rows, strict=True)
@@ -141,6 +136,20 @@ def test_the_source_follows_meaning_and_cards(load, tmp_path):
     assert load(FULL.replace("0.25", "0.26")).source != source
     (tmp_path / "card.json").write_text('{"name": "new"}')
     assert load(FULL).source != source
+
+
+def test_the_source_is_the_one_that_the_first_release_logged(load):
+    assert load(FULL).source == "b44a53c82c88ab4b6f6a2439250f54966ae1accef06a4b0ebcc34d04cd841e69"
+
+
+def test_every_mistake_gets_a_line(load):
+    with pytest.raises(InvalidConfig) as refusal:
+        load(AGENT + 'idempotent = "yes"\nexamples = [1]\n[routes]\nr = 1')
+    assert [line.partition("toml: ")[2] for line in str(refusal.value).splitlines()] == [
+        "agents.a.examples[0] is 1; use text in quotes",
+        'agents.a.idempotent is "yes"; use true or false',
+        "routes.r is 1; write a table for each, such as [routes.my-name]",
+    ]
 
 
 def test_paths_are_relative_to_the_file(load, tmp_path):
