@@ -1,7 +1,8 @@
-"""The names of a namespace's subjects, streams and buckets."""
+"""The names of a namespace's subjects, streams and buckets, and the ids that go into them."""
 
 import hashlib
 import re
+from typing import NamedTuple
 
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.limits import NAME_CHARS
@@ -10,6 +11,33 @@ DEFAULT_NAMESPACE = "routebook"
 DEFAULT_ROUTE = "default"
 
 is_plain = re.compile(r"[A-Za-z0-9_-]+").fullmatch
+_match_full_id = re.compile(rf"@([A-Za-z0-9_-]{{1,{NAME_CHARS}}})::(.+)", re.DOTALL).fullmatch
+_match_sender = re.compile(rf"(.+)\.(from|by)\.([A-Za-z0-9_-]{{1,{NAME_CHARS}}})").fullmatch
+
+
+class Sender(NamedTuple):
+    """The user who sent a task or a control request. NATS appends it to the subject."""
+
+    name: str
+    is_producer: bool  # a producer has ids and conversations of its own
+
+    @property
+    def suffix(self) -> str:
+        return f".{'from' if self.is_producer else 'by'}.{self.name}"
+
+    def full_id(self, task_id: str) -> str:
+        return full_id(self.name if self.is_producer else None, task_id)
+
+
+def full_id(producer: str | None, task_id: str) -> str:
+    """The id by which the log and the services know a task, such as `@support::ticket-7`."""
+    return f"@{producer}::{task_id}" if producer else task_id
+
+
+def split_id(task_id: str) -> tuple[str | None, str]:
+    """Return the producer in a full id, if there is one, and the id as that producer knows it."""
+    found = _match_full_id(task_id)
+    return (found[1], found[2]) if found else (None, task_id)
 
 
 def is_subject_name(name: str) -> bool:
@@ -19,7 +47,17 @@ def is_subject_name(name: str) -> bool:
 
 def key_of(task_id: str) -> str:
     """The form of an id that is safe as one token of a subject."""
-    return task_id if is_plain(task_id) else "=" + hashlib.sha256(task_id.encode()).hexdigest()
+    if is_plain(task_id):
+        return task_id
+    producer, own_id = split_id(task_id)
+    if producer:
+        return key_prefix(producer) + key_of(own_id)
+    return "=" + hashlib.sha256(task_id.encode()).hexdigest()
+
+
+def key_prefix(producer: str) -> str:
+    """What the keys of a producer's tasks start with."""
+    return f"{producer}~"
 
 
 class Names:
@@ -47,7 +85,13 @@ class Names:
     def tasks(self, route: str = DEFAULT_ROUTE) -> str:
         return f"{self.namespace}.tasks" + ("" if route == DEFAULT_ROUTE else f".{route}")
 
+    def split_sender(self, subject: str) -> tuple[str, Sender | None]:
+        """Return a task's or a control request's subject as the user wrote it, and that user."""
+        found = subject.count(".") == 4 and _match_sender(subject)
+        return (found[1], Sender(found[3], found[2] == "from")) if found else (subject, None)
+
     def route_of(self, subject: str) -> str:
+        subject, _ = self.split_sender(subject)
         route = subject[len(self.namespace) + len(".tasks.") :] or DEFAULT_ROUTE
         return route if len(route) <= NAME_CHARS else f"{route[: NAME_CHARS - 3]}..."
 
@@ -70,6 +114,18 @@ class Names:
 
     def control(self, verb: str) -> str:
         return f"{self.namespace}.control.{verb}"
+
+    def for_producer(self, producer: str, subject: str) -> str:
+        """Where a message is published for that producer alone to hear it on `subject`."""
+        return f"{self.namespace}.internal.producers.{producer}.{subject}"
+
+    def jetstream_proxy(self, role: str, user: str, path: str) -> str:
+        """Where a user's call to `$JS.API.<path>` arrives if it has to be checked first."""
+        return f"{self.namespace}.internal.jetstream.{role}.{user}.{path}"
+
+    def pushed(self, user: str, subject: str) -> str:
+        """Where a push consumer delivers for that user alone to hear it on `subject`."""
+        return f"{self.namespace}.internal.pushed.{user}.{subject}"
 
     def strategy(self, name: str) -> str:
         return f"{self.namespace}.strategy.{name}"
