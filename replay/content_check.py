@@ -132,7 +132,8 @@ class ContentCheck:
     def caveats(self) -> list[str]:
         if not self._walk.source.has_content:
             return ["The file holds no content, so its digests were not checked."]
-        caveats = []
+        source = self._walk.source
+        caveats = source.caveats() if isinstance(source, LiveLog) else []
         if self.counts.unchecked:
             messages = count(self.counts.unchecked, "stored message")
             caveats.append(f"No coordinator gave the keys, so {messages} could not be checked.")

@@ -1,5 +1,6 @@
 """Writes the live log as one audit file."""
 
+import logging
 import os
 from contextlib import aclosing, suppress
 from pathlib import Path
@@ -19,6 +20,8 @@ from routebook.store.audit_file import AuditWriter, Content, End
 from routebook.store.batches import Chain
 
 _SIGNING_TIMEOUT_S = 3
+
+logger = logging.getLogger("routebook")
 
 
 class Exported(Struct, frozen=True):
@@ -47,6 +50,8 @@ async def export(
         end, messages, problems = await _write(log, file, with_content, progress)
         file.flush()
         os.fsync(file.fileno())
+    for caveat in log.caveats():
+        logger.warning(caveat)
     size_bytes = path.stat().st_size
     return Exported(
         str(path), size_bytes, end.end, end.head, with_content, messages, checkpoint, problems
@@ -65,9 +70,9 @@ async def _write(
 ) -> tuple[End, int, list[Problem]]:
     writer = AuditWriter(file, log.bus.names.namespace, with_content)
     if not with_content:
-        async with aclosing(log.pages(0)) as pages:
+        async with aclosing(log.pages(Chain())) as pages:
             async for page in pages:
-                writer.add_batches(page)
+                writer.add_batches([stored.data for stored in page])
                 if progress:
                     progress(len(page))
         return writer.finish(), 0, []

@@ -11,12 +11,14 @@ from routebook.broker.bus import Bus, NoStream, Stored
 from routebook.broker.consumer import scan
 from routebook.broker.objects import get_object
 from routebook.broker.requests import call
+from routebook.replay.wording import count
 from routebook.routing.state import State
 from routebook.schemas.control import AskKeys, ContentKeys
 from routebook.schemas.errors import DamagedLog, NotFound, RoutebookError
 from routebook.schemas.messages import BodyRef
 from routebook.store.audit_file import PAGE_BYTES, AuditReader, Content, Kind
 from routebook.store.batches import Chain
+from routebook.store.reader import read_past_damage
 from routebook.store.results import decode_result, ending_in, find_result
 from routebook.store.states import catch_up, load_state, nearest_state
 
@@ -49,8 +51,8 @@ class Source(Protocol):
     async def start(self, task_id: str | None, since_ms: int | None) -> tuple[State, Chain]:
         """A point before the task was received, or before the time. With neither, the beginning."""
 
-    def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
-        """The batches past the position that `start` gave."""
+    def pages(self, after: Chain) -> AsyncGenerator[list[Stored], None]:
+        """Yield the undecoded batches after the point that `start` gave."""
 
     def contents(self, wanted: list[Digest]) -> AsyncGenerator[tuple[Digest, Content | None], None]:
         """The messages that the current page refers to; None for each that is gone."""
@@ -74,9 +76,9 @@ class AuditFile:
     async def start(self, task_id: str | None, since_ms: int | None) -> tuple[State, Chain]:
         return State(), Chain()
 
-    async def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
+    async def pages(self, after: Chain) -> AsyncGenerator[list[Stored], None]:
         for page in self.reader.pages():
-            yield page
+            yield [Stored(0, 0, "", data) for data in page]
 
     async def contents(
         self, wanted: list[Digest]
@@ -106,6 +108,7 @@ class LiveLog:
         """`sequences` says where tasks are in their stream, which spares the search for them."""
         self.bus, self._sequences, self._page_bytes = bus, sequences or {}, page_bytes
         self.damage: list[tuple[int | None, str]] = []
+        self.foreign: set[int] = set()  # the sequences of the messages that were skipped
         self.keyless: RoutebookError | None = None  # why no keys were given
         names = bus.names
         self._streams: dict[Kind, str] = {
@@ -117,6 +120,15 @@ class LiveLog:
     async def length(self) -> int:
         return await self.bus.last_sequence(self.bus.names.log_stream)
 
+    def caveats(self) -> list[str]:
+        if not self.foreign:
+            return []
+        stream, first = self.bus.names.log_stream, min(self.foreign)
+        return [
+            f"Skipped {count(len(self.foreign), 'foreign message')} in {stream}, from sequence "
+            f"{first} on. Another client has published to {self.bus.names.log}."
+        ]
+
     async def start(self, task_id: str | None, since_ms: int | None) -> tuple[State, Chain]:
         with suppress(DamagedLog):  # reading from the beginning will say where
             if task_id is not None:
@@ -126,13 +138,13 @@ class LiveLog:
                 return await nearest_state(self.bus, lambda s: s.time_ms < since_ms)
         return State(), Chain()
 
-    async def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
-        page: list[bytes] = []
+    async def pages(self, after: Chain) -> AsyncGenerator[list[Stored], None]:
+        page: list[Stored] = []
         size_bytes = 0
-        async with aclosing(scan(self.bus, self.bus.names.log_stream, after)) as arrivals:
+        async with aclosing(read_past_damage(self.bus, after, self.foreign.add)) as arrivals:
             async for messages in arrivals:
                 for stored in messages:
-                    page.append(stored.data)
+                    page.append(stored)
                     if (size_bytes := size_bytes + len(stored.data)) > self._page_bytes:
                         yield page
                         page, size_bytes = [], 0

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from routebook.broker.bus import Stored
 from routebook.replay.differences import NONSENSE
 from routebook.replay.sources import Source
 from routebook.routing.fold import fold
@@ -14,7 +15,7 @@ from routebook.routing.state import State
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import Batch, Event
 from routebook.schemas.upgrades import NewerFormat, decode_batch
-from routebook.store.batches import Chain, hash_of
+from routebook.store.batches import Chain
 
 LISTED = 100  # of any kind of finding; the rest are only counted
 
@@ -44,7 +45,7 @@ class Walk:
     def __init__(self, source: Source, state: State, chain: Chain) -> None:
         self.source, self.state = source, state
         self.began_after = chain.position
-        self.position, self.head = chain.position, chain.head
+        self._chain = chain
         self.events = 0
         self.at_end = False
         self.page: list[bytes] = []
@@ -59,6 +60,14 @@ class Walk:
         cls, source: Source, task_id: str | None = None, since_ms: int | None = None
     ) -> "Walk":
         return cls(source, *await source.start(task_id, since_ms))
+
+    @property
+    def position(self) -> int:
+        return self._chain.position
+
+    @property
+    def head(self) -> str:
+        return self._chain.head
 
     @property
     def problems(self) -> list[Problem]:
@@ -90,13 +99,13 @@ class Walk:
         state, watcher_of = self.state, watchers.get
         if progress and self.position == self.began_after:
             progress(self.position)
-        async with aclosing(self.source.pages(self.position)) as pages:
+        async with aclosing(self.source.pages(self._chain)) as pages:
             async for page in pages:
                 if until():
                     return
-                self.page = page
-                for data in page:
-                    events = self._read(data)
+                self.page = [stored.data for stored in page]
+                for stored in page:
+                    events = self._read(stored)
                     self.events += len(events)
                     for event in events:
                         if (watch := watcher_of(type(event))) and (pending := watch(event)):
@@ -115,8 +124,18 @@ class Walk:
         for position, message in self.source.damage:
             self.note(Problem(position, message))
 
-    def _read(self, data: bytes) -> list[Event]:
-        self.position += 1
+    def _read(self, stored: Stored) -> list[Event]:
+        try:
+            batch = self._chain.read(stored.data, stored.sequence)
+        except DamagedLog:
+            return self._read_damaged(stored)
+        self._unreadable = False
+        return batch.events
+
+    def _read_damaged(self, stored: Stored) -> list[Event]:
+        """Report what is wrong with the batch, and return those events that can be read."""
+        data, previous = stored.data, self.head
+        self._chain.advance(data, stored.sequence)
         try:
             batch: Batch | None = decode_batch(data)
         except NewerFormat as error:
@@ -127,20 +146,20 @@ class Walk:
                 f"the batch cannot be read ({error}); it is damaged, or from a newer Routebook"
             )
             batch = _salvage(data)
-        if batch and (batch.position != self.position or batch.previous != self.head):
-            self._broken_link(batch)
-        self.head, self._unreadable = hash_of(data), batch is None
+        if batch and (batch.position != self.position or batch.previous != previous):
+            self._broken_link(batch, previous)
+        self._unreadable = batch is None
         return batch.events if batch else []
 
-    def _broken_link(self, batch: Batch) -> None:
-        if batch.previous == self.head:
+    def _broken_link(self, batch: Batch, previous: str) -> None:
+        if batch.previous == previous:
             self.complain(f"the batch was altered: it gives its position as {batch.position}")
         elif batch.position != self.position:
             fault = "dropped or moved" if batch.position > self.position else "inserted or moved"
             self.complain(f"a batch was {fault}: the one here is number {batch.position}")
             self._fell_back_at = max(self._fell_back_at, self.position)
-            self.position = max(batch.position, 1)
-        elif self.position == 1 or sum(map(str.__eq__, batch.previous, self.head)) > 32:
+            self._chain.position = max(batch.position, 1)
+        elif self.position == 1 or sum(map(str.__eq__, batch.previous, previous)) > 32:
             # No change to the batch before could leave its hash nearly the same.
             self.complain("the batch was altered: it misquotes the hash of the one before")
         elif not self._unreadable:

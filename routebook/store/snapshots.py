@@ -16,10 +16,11 @@ from routebook.schemas.errors import DamagedLog
 
 @dataclass(frozen=True, order=True)
 class Snapshot:
-    position: int  # of the batch that its SnapshotTaken ends
+    sequence: int  # in the log stream, of the batch that its SnapshotTaken ends
     tasks_read: int
     time_ms: int
     used_ids: int
+    decisions: int
     name: str = ""
 
 
@@ -34,9 +35,10 @@ async def read_catalogue(bus: Bus) -> Catalogue:
     catalogue = Catalogue()
     runs: dict[int, tuple[int, str]] = {}
     for name in await list_objects(bus, bus.names.snapshot_bucket):
-        if found := re.fullmatch(r"state\.(\d+)\.(\d+)\.(\d+)\.(\d+)\.\w+", name):
-            position, tasks_read, time_ms, used_ids = map(int, found.groups())
-            catalogue.snapshots.append(Snapshot(position, tasks_read, time_ms, used_ids, name))
+        if found := re.fullmatch(r"state\.(\d+)\.(\d+)\.(\d+)\.(\d+)\.(\d+)\.\w+", name):
+            sequence, tasks_read, time_ms, used_ids, decisions = map(int, found.groups())
+            snapshot = Snapshot(sequence, tasks_read, time_ms, used_ids, decisions, name)
+            catalogue.snapshots.append(snapshot)
         elif found := re.fullmatch(r"ids\.(\d+)\.(\d+)\.\w+", name):
             runs[int(found[1])] = int(found[2]), name
     while catalogue.ids_stored in runs:
@@ -53,8 +55,8 @@ async def store_snapshot(bus: Bus, snapshot: Snapshot, state: bytes, new_ids: li
         await put_object(
             bus, bucket, f"ids.{end - len(new_ids)}.{end}", msgspec.json.encode(new_ids)
         )
-    prefix = f"state.{snapshot.position}.{snapshot.tasks_read}.{snapshot.time_ms}.{end}"
-    await put_object(bus, bucket, prefix, state)
+    prefix = f"state.{snapshot.sequence}.{snapshot.tasks_read}.{snapshot.time_ms}.{end}"
+    await put_object(bus, bucket, f"{prefix}.{snapshot.decisions}", state)
 
 
 async def read_object(bus: Bus, name: str) -> bytes:

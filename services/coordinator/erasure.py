@@ -9,17 +9,17 @@ from typing import Literal
 import msgspec
 
 from routebook.broker.bus import Stored, retry_forever
-from routebook.broker.consumer import follow, scan
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.events import Decided, Duplicated, Erased, Event, Finished, Received, Wiped
 from routebook.schemas.tasks import salvage_conversation
 from routebook.services.coordinator.log_writer import Effect, LogWriter
 from routebook.services.coordinator.publisher import DecisionPublisher
-from routebook.store.batches import decode_batch
+from routebook.store.batches import Chain, decode_batch
 from routebook.store.keys import Keys
+from routebook.store.reader import read_log
 from routebook.store.results import find_result
-from routebook.store.snapshots import read_catalogue
+from routebook.store.states import nearest_state
 from routebook.store.wiping import wipe_task
 
 _AT_ONCE = 16
@@ -69,7 +69,7 @@ class Eraser:
         return [task_id]
 
     async def erase_conversation(self, name: str) -> list[str]:
-        found = await self._trace(0, conversation=name)
+        found = await self._trace(Chain(), conversation=name)
         if not found:
             raise NotFound("no task belongs to that conversation")
         for task_id in found:
@@ -84,9 +84,9 @@ class Eraser:
         oldest_kept = stream["state"]["first_seq"]
         start = await retry_forever(lambda: self._position_before(oldest_kept))
         open_then: dict[str, _Traces] = {}
-        async with aclosing(follow(self._bus, self._bus.names.log_stream, start)) as pages:
-            async for page in pages:
-                for event in (event for stored in page for event in _events(stored)):
+        async with aclosing(read_log(self._bus, start, follow=True)) as batches:
+            async for batch, _ in batches:
+                for event in batch.events:
                     if isinstance(event, Received) and event.sequence >= oldest_kept:
                         open_then[event.task] = _Traces()
                     if not isinstance(event, Received | Duplicated | Decided | Finished):
@@ -144,12 +144,11 @@ class Eraser:
         while task_id in self._state.tasks:  # its Result is stored, and about to be read
             await asyncio.sleep(0.01)
 
-    async def _position_before(self, task_sequence: int) -> int:
-        snapshots = (await read_catalogue(self._bus)).snapshots
-        return max((s.position for s in snapshots if s.tasks_read < task_sequence), default=0)
+    async def _position_before(self, task_sequence: int) -> Chain:
+        return (await nearest_state(self._bus, lambda s: s.tasks_read < task_sequence))[1]
 
     async def _trace(
-        self, start: int, *, task_id: str = "", conversation: str = ""
+        self, start: Chain, *, task_id: str = "", conversation: str = ""
     ) -> dict[str, _Traces]:
         """Finds one task, or each turn of a conversation."""
         await self._log.committed()
@@ -182,11 +181,10 @@ class Eraser:
         )
         return message is not None and salvage_conversation(message.data) == conversation
 
-    async def _log_from(self, start: int) -> AsyncGenerator[Stored, None]:
-        async with aclosing(scan(self._bus, self._bus.names.log_stream, start)) as pages:
-            async for page in pages:
-                for stored in page:
-                    yield stored
+    async def _log_from(self, start: Chain) -> AsyncGenerator[Stored, None]:
+        async with aclosing(read_log(self._bus, start)) as batches:
+            async for _, stored in batches:
+                yield stored
 
 
 def _has_invalid_task(batch: bytes) -> bool:

@@ -15,7 +15,7 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.events import Event, Signed, SnapshotTaken
 from routebook.schemas.limits import KIB, MIB
 from routebook.store.batches import Chain
-from routebook.store.writer import Deposed, append
+from routebook.store.writer import Appender
 
 Effect = Callable[[int], None]  # run after the commit, with the batch's position
 
@@ -31,6 +31,7 @@ class LogWriter:
 
     def __init__(self, bus: Bus, state: State, chain: Chain, writer: str) -> None:
         self.bus, self.state, self.chain, self.writer = bus, state, chain, writer
+        self.appender = Appender(bus, chain, writer)
         self.machine = Machine(state, now_ms())
         self.effect_of: Callable[[Event], Effect | None] = lambda event: None
         self.on_want: Callable[[str, Needs], None] = lambda task_id, want: None
@@ -71,8 +72,7 @@ class LogWriter:
         """Raises `Deposed`."""
         end = await self.bus.last_sequence(self.bus.names.log_stream)
         await self.committed()
-        if end > self.chain.position:
-            raise Deposed
+        await self.appender.check_last_writer(end)
 
     @property
     def is_idle(self) -> bool:
@@ -88,7 +88,7 @@ class LogWriter:
             await self._due.wait()
             self._due.clear()
             if batch := self._cut():
-                await append(self.bus, self.chain, self.writer, [data for _, data, _ in batch])
+                await self.appender.append([data for _, data, _ in batch])
                 self._after_commit(batch)
 
     def _lingered(self) -> None:

@@ -8,15 +8,15 @@ from itertools import islice
 import msgspec
 
 from routebook.broker.bus import Conflict, retry_forever
-from routebook.broker.consumer import scan
 from routebook.broker.runs import ONE_FLUSH_FROM, store_run
 from routebook.routing.decisions import decision_of, note_of
+from routebook.routing.fold import fold
 from routebook.routing.registry import Registry
 from routebook.schemas.errors import DamagedLog, Unreachable
 from routebook.schemas.events import Decided
 from routebook.services.coordinator.log_writer import Effect, LogWriter
-from routebook.store.batches import decode_batch
-from routebook.store.states import registry_at
+from routebook.store.reader import read_log
+from routebook.store.states import nearest_state
 
 _WINDOW = 256
 _GATHER_S = 0.04
@@ -32,7 +32,6 @@ class DecisionPublisher:
         self._log, self._bus = log, log.bus
         self._owed: deque[_Owed] = deque(maxlen=_OWED_IN_MEMORY)
         self._logged = log.state.decisions
-        self._registry = log.state.registry  # of the last Decision that was read from the log
         self._published: int | None = None  # None: ask the stream
         self._takes_batches = False
         self._due = asyncio.Event()
@@ -109,32 +108,21 @@ class DecisionPublisher:
         stored = await self._bus.get(self._bus.names.note_stream, note.sequence) if note else None
         return stored.data.decode(errors="replace") if stored else ""
 
-    async def _as_owed(self, event: Decided, position: int) -> _Owed:
-        """A Decision names its agents by the URIs that they had then."""
-        if self._registry.revision != event.revision:
-            self._registry = await registry_at(self._bus, event.revision, position)
-        return event, position, self._registry
-
     async def _send_from_log(self, first: int) -> None:
-        """After a takeover, or where the stream has lost its tail."""
-        end, back = self._log.chain.position, 16
-        while True:
-            start, sent = max(0, end - back), False
-            async with aclosing(scan(self._bus, self._bus.names.log_stream, start)) as pages:
-                async for page in pages:
-                    owed = [
-                        (event, stored.sequence)
-                        for stored in page
-                        for event in decode_batch(stored.sequence, stored.data).events
-                        if isinstance(event, Decided) and first <= event.number <= self._logged
-                    ]
-                    if owed and not sent and owed[0][0].number != first:
-                        break
-                    for at in range(0, len(owed), _WINDOW):
-                        await self._send([await self._as_owed(*e) for e in owed[at : at + _WINDOW]])
-                        sent = True
-            if sent:
-                return
-            if start == 0:
-                raise DamagedLog(f"Decision {first} is owed, and the log does not hold it")
-            back *= 8
+        """Publish from Decision `first` on: after a takeover, or if the stream lost its tail."""
+        state, chain = await nearest_state(self._bus, lambda snapshot: snapshot.decisions < first)
+        last = self._logged
+        owed: list[_Owed] = []
+        async with aclosing(read_log(self._bus, chain)) as batches:
+            async for batch, _ in batches:
+                for event in batch.events:
+                    fold(state, event)
+                    if isinstance(event, Decided) and event.number >= first:
+                        owed.append((event, batch.position, state.registry))
+                        if len(owed) == _WINDOW or event.number == last:
+                            await self._send(owed)
+                            owed = []
+                        if event.number == last:
+                            return
+                state.used.clear()
+        raise DamagedLog(f"Decision {last} has to be published, and the log does not hold it")

@@ -9,10 +9,10 @@ from typing import Literal
 
 from routebook.agents.cards import CardFetcher
 from routebook.broker.bus import NoRespondersError, retry_forever
-from routebook.broker.consumer import follow
 from routebook.broker.requests import command
 from routebook.broker.streams import declare
 from routebook.client.llm.tiebreaker import LlmTiebreaker
+from routebook.routing.fold import fold
 from routebook.routing.state import State
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.errors import Unreachable
@@ -22,7 +22,8 @@ from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.snapshots import EVERY_EVENTS
 from routebook.store.batches import Chain
 from routebook.store.keys import Keys
-from routebook.store.states import catch_up, fold_page, nearest_state
+from routebook.store.reader import read_log
+from routebook.store.states import catch_up, nearest_state
 from routebook.store.writer import Deposed
 
 _PING_S = 0.25
@@ -138,9 +139,10 @@ class Coordinator:
             pass
 
     async def _follow(self, state: State, chain: Chain) -> None:
-        async with aclosing(follow(self._bus, self._bus.names.log_stream, chain.position)) as pages:
-            async for page in pages:
-                fold_page(state, chain, page)
+        async with aclosing(read_log(self._bus, chain, follow=True)) as batches:
+            async for batch, _ in batches:
+                for event in batch.events:
+                    fold(state, event)
                 self._check_keys(state)
 
     async def _get_ready(self, state: State) -> None:

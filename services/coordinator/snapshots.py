@@ -19,11 +19,11 @@ _POLL_S = 0.5
 class Snapshots:
     def __init__(self, log: LogWriter, every_events: int) -> None:
         self._log, self._every_events = log, every_events
-        self._position = 0
+        self._sequence = 0
         self._size_bytes = 0
 
-    def taken_at(self, position: int) -> None:
-        self._position = position
+    def taken_at(self, _position: int) -> None:
+        self._sequence = self._log.chain.sequence
 
     async def run(self) -> None:
         bus, state = self._log.bus, self._log.state
@@ -43,9 +43,9 @@ class Snapshots:
         log, state, now = self._log, self._log.state, now_ms()
         data, tasks_read, used_ids = encode_state(state), state.tasks_read, state.used_ids
         new_ids = list(islice(reversed(state.used), max(0, used_ids - ids_stored)))[::-1]
-        self._size_bytes = len(data)
+        self._size_bytes, decisions = len(data), state.decisions
         log.submit(SnapshotTaken(now, SNAPSHOT_FORMAT, hash_of(data)))
         await log.committed()
-        snapshot = Snapshot(self._position, tasks_read, now, used_ids)
+        snapshot = Snapshot(self._sequence, tasks_read, now, used_ids, decisions)
         await retry_forever(lambda: store_snapshot(log.bus, snapshot, data, new_ids))
         return max(used_ids, ids_stored)

@@ -9,7 +9,6 @@ from routebook.broker.bus import NoStream
 from routebook.routing.inputs import Tick
 from routebook.schemas.errors import DamagedLog, Unreachable
 from routebook.services.coordinator.log_writer import LogWriter
-from routebook.store.writer import Deposed
 
 _TICK_S = 0.1
 _CHECK_S = 1.0
@@ -64,7 +63,7 @@ class Watchdog:
             state.last_task_at,
             state.results_read,
         )
-        position = self._log.chain.position
+        log_written = self._log.chain.sequence
         try:
             log_end = await bus.last_sequence(names.log_stream)
             tasks = await bus.info(names.task_stream)
@@ -72,10 +71,10 @@ class Watchdog:
         except NoStream:
             return "one of the namespace's streams has been deleted"
         # An idle leader makes no append that would tell it.
-        if log_end > self._log.chain.position and self._log.is_idle:
-            raise Deposed
+        if self._log.is_idle:
+            await self._log.appender.check_last_writer(log_end)
         for stream, end, read in (
-            (names.log_stream, log_end, position),
+            (names.log_stream, log_end, log_written),
             (names.task_stream, tasks["state"]["last_seq"], tasks_read),
             (names.result_stream, results_end, results_read),
         ):

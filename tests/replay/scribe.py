@@ -168,7 +168,9 @@ class Scribe:
         self.commit()
         latest = zip(reversed(state.used), range(state.used_ids - self._ids_stored), strict=False)
         new_ids, self._ids_stored = [task_id for task_id, _ in latest][::-1], state.used_ids
-        taken = Snapshot(self.chain.position, state.tasks_read, self.now, state.used_ids)
+        taken = Snapshot(
+            self.chain.sequence, state.tasks_read, self.now, state.used_ids, state.decisions
+        )
         self._snapshots.append((taken, data, new_ids))
 
     async def publish(self, bus):

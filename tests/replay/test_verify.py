@@ -73,7 +73,9 @@ DAMAGE = {
 async def test_damage_is_named_at_its_position(source_of, story, damage):
     assert find(story.batches, "Finished", "tie")[0] == 15
     source = await source_of(DAMAGE[damage](story.batches))
-    assert (await verify(source)).first_bad_position == 15
+    # Anyone can publish a copy of a batch to the live log, which skips it as foreign.
+    is_foreign = damage == "batch inserted" and isinstance(source, LiveLog)
+    assert (await verify(source)).first_bad_position == (None if is_foreign else 15)
 
 
 async def test_a_rechained_log_fails_its_signature(verifying, story):

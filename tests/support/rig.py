@@ -12,6 +12,7 @@ from routebook.services.app import open_app
 from routebook.services.coordinator.service import Coordinator
 from routebook.services.dispatcher import Dispatcher
 from routebook.store.batches import Chain
+from routebook.store.reader import read_log
 from tests.support.scripted_agent import ScriptedAgent
 from tests.support.system import write_config
 
@@ -62,8 +63,7 @@ class Rig:
             return [message async for page in pages for message in page]
 
     async def events(self, kind=object):
-        chain = Chain()
-        batches = [chain.read(m.data) for m in await self.messages(self.names.log_stream)]
+        batches = [batch async for batch, _ in read_log(self.bus, Chain())]
         return [event for batch in batches for event in batch.events if isinstance(event, kind)]
 
     async def _run(self, service):

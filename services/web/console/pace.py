@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from time import perf_counter
 
-from routebook.broker.bus import Bus
+from routebook.broker.bus import Bus, Stored
 from routebook.replay.sources import LiveLog
+from routebook.store.batches import Chain
 
 _SLICE_S = 0.003
 _PAGE_BYTES = 64 * 1024
@@ -30,7 +31,7 @@ class PacedLog(LiveLog):
         super().__init__(bus, sequences={task_id: sequence}, page_bytes=_PAGE_BYTES)
         self._rest = rest
 
-    async def pages(self, after: int) -> AsyncGenerator[list[bytes], None]:
+    async def pages(self, after: Chain) -> AsyncGenerator[list[Stored], None]:
         pace = Pace()
         async with aclosing(super().pages(after)) as pages:
             async for page in pages:
