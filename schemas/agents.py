@@ -47,6 +47,8 @@ class Card(Strict, frozen=True, omit_defaults=True):
     skills: tuple[Skill, ...] = ()
     interfaces: tuple[Interface, ...] = ()
     streaming: bool = False
+    input_modes: tuple[Label, ...] = ()  # media types, of the card and its skills; empty: any
+    required_extensions: tuple[Label, ...] = ()
 
 
 class OAuth(Strict, frozen=True, omit_defaults=True):
@@ -71,12 +73,15 @@ class Access(Strict, frozen=True, omit_defaults=True):
     headers_env: tuple[tuple[Header, Variable], ...] = ()
     headers_file: tuple[tuple[Header, File], ...] = ()
     oauth: OAuth | None = None
+    cloud: Literal["aws", "google"] | None = None  # sign in with that vendor's default credentials
+    aws_region: Name | None = None
     ca_file: File | None = None
     client_cert: File | None = None
     client_key: File | None = None
 
     def mistake(self) -> str | None:
-        tokens = [key for key in ("token_env", "token_file", "oauth") if getattr(self, key)]
+        keys = ("token_env", "token_file", "oauth", "cloud")
+        tokens = [key for key in keys if getattr(self, key)]
         if len(tokens) > 1:
             return f"has both {tokens[0]} and {tokens[1]}; keep one"
         if self.client_key and not self.client_cert:
@@ -93,6 +98,7 @@ class Endpoint(Strict, frozen=True):
     streaming: bool = False
     idempotent: bool = False
     timeout_ms: int = HOUR_MS
+    session_header: str | None = None
 
 
 # Every field is written out, so that a later change of a default cannot change an old log.
@@ -102,6 +108,8 @@ class Agent(Strict, frozen=True, kw_only=True):
     url: Url
     card: Annotated[Card | None, NOT_IN_FILE] = None  # None until the agent has been reached
     card_file: Annotated[File | None, Key("card")] = None  # read in place of the agent's own card
+    card_url: Url | None = None
+    card_key: File | None = None  # the public key that must have signed the card
     skills: tuple[Label, ...] = ()
     examples: tuple[str, ...] = ()
     cost_class: Grade = "medium"
@@ -111,7 +119,14 @@ class Agent(Strict, frozen=True, kw_only=True):
     concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = 16
     timeout_ms: Duration = HOUR_MS
     idempotent: bool = False
+    streaming: bool | None = None  # None: as the card says
+    session_header: Header | None = None  # carries the A2A context id
     access: Annotated[Access, INLINE] = Access()
+
+    def mistake(self) -> str | None:
+        if self.card_file and (self.card_url or self.card_key):
+            return "has card, which is read in place of a fetched card; drop card_url and card_key"
+        return None
 
     @property
     def all_skills(self) -> tuple[Skill, ...]:
@@ -130,7 +145,13 @@ class Agent(Strict, frozen=True, kw_only=True):
     def endpoint(self) -> Endpoint:
         card = self.card or Card()
         return Endpoint(
-            self.url, self.access, card.interfaces, card.streaming, self.idempotent, self.timeout_ms
+            self.url,
+            self.access,
+            card.interfaces,
+            card.streaming if self.streaming is None else self.streaming,
+            self.idempotent,
+            self.timeout_ms,
+            self.session_header,
         )
 
 

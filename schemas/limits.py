@@ -14,6 +14,7 @@ NESTING = 64
 MESSAGE_BYTES = MIB - 4 * KIB  # NATS counts headers against its default payload limit of 1 MiB
 TASK_BYTES = MIB  # with its headers, however much the server would carry
 RESULT_BYTES = 128 * MIB
+ANSWERS_BYTES = 128 * MIB  # of all answers that a dispatcher holds; past it, large ones take turns
 CARD_BYTES = 512 * KIB  # an agent's registration must fit in one log message
 SETTINGS_BYTES = 448 * KIB  # of a route, or of an agent without its card
 ENDPOINT_BYTES = 64 * KIB  # an agent's addresses and the names of its secrets
