@@ -124,6 +124,7 @@ Reason = Literal[
     "conversation",
     "strategy",
     "tiebreak",
+    "unsure",
 ]
 
 
@@ -137,3 +138,4 @@ class Choice(Strict, frozen=True, omit_defaults=True, gc=False):
     rejected: tuple[tuple[str, Reason], ...] = ()  # the nearest first
     rejected_counts: tuple[tuple[Reason, int], ...] = ()
     cause: str | None = None  # why the tiebreaker or the strategy failed
+    unsure: bool = False  # the confidence is below the route's `min_confidence`

@@ -26,5 +26,6 @@ OPEN_TURNS = 100_000  # of one conversation
 TAUGHT_EXAMPLES = 10_000
 DISPATCHER_CAPACITY = 25_000  # so that the tickets to cancel fit in one message
 AWAITING_ADVICE = 100_000  # tasks of one route that wait for its strategy or its LLM
+LLM_CANDIDATES = 20  # shown to the LLM for a task that the router is unsure about
 STRATEGY_CANDIDATES = 100  # offered to a strategy, and ranked by it
 WORDS_CHARS = 2_000  # of an LLM's or a strategy's reasoning

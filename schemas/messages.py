@@ -87,6 +87,7 @@ class Decision(Struct, kw_only=True):
     method: str = "strategy"
     reasoning: str = ""
     confidence: float = 0.0
+    unsure: bool = False
     scores: list[Score] = []
     rejected: list[dict[str, str]] = []  # {uri, reason}
     rejected_counts: dict[str, int] = {}

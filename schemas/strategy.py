@@ -21,6 +21,7 @@ class Candidate(Struct):
     relevant: bool  # the built-in discovery would keep it
     available: bool  # neither down nor paused
     scores: Score  # the built-in ones
+    confidence: float = 0.0  # the built-in one, were this agent chosen
 
 
 class Question(Struct, tag="question"):

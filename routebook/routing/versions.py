@@ -14,6 +14,7 @@ class Behavior(Struct, frozen=True):
     """Each field is a rule that came after version 1."""
 
     strategy_sees_every_task: bool = False  # pinned tasks and later turns too
+    asks_when_unsure: bool = False  # confidence is a probability, and a low one has effects
 
 
 _BEHAVIORS = {
