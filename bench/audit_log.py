@@ -42,7 +42,7 @@ async def write_log(url, keys, decisions):
     # A coordinator does not call an idle agent whose card came from a file, and these do not exist.
     agents = tuple(replace(each, card_file="card.json") for each in twenty_agents())
     texts = [f"Please {verb} the {topic} today" for topic in TOPICS.split() for verb in VERBS]
-    fits = Matcher(agents, None).match_many(texts, [None] * len(texts))
+    fits = Matcher(agents).match_many(texts, [None] * len(texts))
     matches, chance = dict(zip(texts, fits, strict=True)), random.Random(0)
     scribe = Scribe(Keys(keys, "routebook"), "routebook", lambda text, _: matches[text])
     scribe.step(Apply(agents, matcher=Matching("none")))

@@ -8,18 +8,19 @@ from routebook.routing.registry import Registry
 from routebook.routing.state import State
 from routebook.schemas.choices import Match
 from routebook.schemas.messages import Task
+from routebook.schemas.rules import Matching
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 
 if TYPE_CHECKING:
     from routebook.matching.matcher import Matcher
-    from routebook.matching.model import SentenceModel
+    from routebook.matching.models import Models
 
 
 class Texts:
     def __init__(self, source: Source) -> None:
         self._source = source
-        self.unavailable: dict[str, str] = {}  # a model's setting: why it cannot be loaded
-        self._models: dict[str, SentenceModel | None] = {}
+        self.unavailable: dict[Matching, str] = {}  # a model's setting: why it cannot be loaded
+        self._models: dict[Matching, Models] = {}
         self._taught: dict[int, str] = {}
         self._built_for: object = None
         self._matcher: Matcher | None = None
@@ -39,31 +40,32 @@ class Texts:
         model: str | None = None,
     ) -> Match | None:
         """None if the model, by default the one that `state` configures, is not to be had."""
-        model = model or state.registry.settings.matcher.model
-        if self._built_for != (model, state.registry, state.taught):
-            self._matcher = await self._build(model, state.registry, state.taught)
-            self._built_for = model, state.registry, dict(state.taught)
+        setting = Matching(model) if model else state.registry.settings.matcher
+        if self._built_for != (setting, state.registry, state.taught):
+            self._matcher = await self._build(setting, state.registry, state.taught)
+            self._built_for = setting, state.registry, dict(state.taught)
         return self._matcher.match_many([text_of(task)], [allowed])[0] if self._matcher else None
 
     async def _build(
-        self, model: str, registry: Registry, taught: dict[str, tuple[str, int]]
+        self, model: Matching, registry: Registry, taught: dict[str, tuple[str, int]]
     ) -> "Matcher | None":
+        from routebook.matching.examples import Example
         from routebook.matching.matcher import Matcher
-        from routebook.matching.model import ModelUnavailable, load_model
+        from routebook.matching.models import ModelUnavailable, load_models
 
         if model not in self._models and model not in self.unavailable:
             try:
-                self._models[model] = await asyncio.to_thread(load_model, model)
+                self._models[model] = await asyncio.to_thread(load_models, model)
             except ModelUnavailable as error:
                 self.unavailable[model] = str(error)
         if model in self.unavailable:
             return None
-        examples: dict[str, list[str]] = {}
+        examples = []
         for agent, sequence in taught.values():
             if sequence not in self._taught:
                 task = await self.task(sequence)
                 self._taught[sequence] = text_of(task) if task else ""
             if self._taught[sequence]:
-                examples.setdefault(agent, []).append(self._taught[sequence])
+                examples.append(Example(self._taught[sequence], agent, "person"))
         agents = registry.agents.values()
         return await asyncio.to_thread(Matcher, agents, self._models[model], examples)

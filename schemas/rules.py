@@ -22,6 +22,7 @@ from routebook.schemas.config_values import (
     Size,
     SubjectName,
     Url,
+    Variable,
     Wait,
     Weight,
 )
@@ -113,8 +114,15 @@ class Rules(Strict, frozen=True):
     max_queue: _Many = 1_000_000  # tasks waiting for one agent
 
 
+class EmbeddingsApi(Strict, frozen=True):
+    url: Url  # requests go to this address followed by /embeddings
+    name: Label
+    token_env: Variable | None = None
+
+
 class Matching(Strict, frozen=True):
-    model: Model = "default"  # or "none", a hub name, or a folder
+    model: Model | EmbeddingsApi = "default"  # or "none", a hub name, or a folder
+    multilingual_model: Model = "default"  # for the texts that the default model cannot read
 
 
 class Storage(Strict, frozen=True):

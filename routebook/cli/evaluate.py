@@ -13,12 +13,13 @@ from routebook.cli.options import Json
 from routebook.cli.printing import one_line, print_json, print_table, progress_bar, say, warn
 from routebook.client.configs import read_config, with_live_cards
 from routebook.matching.matcher import Matcher
-from routebook.matching.model import ModelUnavailable, SentenceModel, load_model
+from routebook.matching.models import NO_MODELS, Models, ModelUnavailable, load_models
 from routebook.replay import evaluate as evaluation
 from routebook.replay.evaluate import Case, Evaluation
 from routebook.routing.registry import Registry
 from routebook.routing.revisions import applied
 from routebook.schemas.errors import InvalidConfig, InvalidInput, NotFound
+from routebook.schemas.rules import Matching
 from routebook.schemas.subjects import DEFAULT_ROUTE
 
 _ROW = '{"text": "...", "agent": "NAME"}, with "agent": null where none fits'
@@ -57,7 +58,7 @@ def evaluate(
     if not rows:
         raise InvalidInput(f"{cases} has no rows; write one on each line, as {_ROW}")
     with progress_bar("Reading the cards", None):
-        matcher = Matcher(registry.agents.values(), _model(registry.settings.matcher.model))
+        matcher = Matcher(registry.agents.values(), _model(registry.settings.matcher))
     with progress_bar("Routing", len(rows)) as advance:
         report = evaluation.evaluate(registry, route, matcher, rows, advance)
     if json:
@@ -99,12 +100,12 @@ def _parse_case(line: bytes, registry: Registry) -> Case:
     raise ValueError(f'no agent is named "{one_line(case.agent, 80)}"; the nearest is "{nearest}"')
 
 
-def _model(setting: str) -> SentenceModel | None:
+def _model(setting: Matching) -> Models:
     try:
-        return load_model(setting)
+        return load_models(setting)
     except ModelUnavailable as error:
         warn(f"{error}; routing on words alone")
-        return None
+        return NO_MODELS
 
 
 def _print(report: Evaluation) -> None:

@@ -1,6 +1,7 @@
 """Text to fits: words first, and a sentence model where words leave a doubt."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from routebook.matching.evidence import blend
+from routebook.matching.examples import Example
 from routebook.matching.meaning import MeaningIndex
-from routebook.matching.model import SentenceModel
+from routebook.matching.models import NO_MODELS, Models
 from routebook.matching.passages import passages_of
 from routebook.matching.ranking import FLOOR_FIT, NOTHING, Allowed, Ranked, Ranking, Tuning
 from routebook.matching.text import words_of
@@ -38,9 +40,13 @@ class Matcher:
     def __init__(
         self,
         agents: Iterable[Agent],
-        model: SentenceModel | None,
-        taught: Mapping[str, Sequence[str]] = {},
+        models: Models = NO_MODELS,
+        examples: Iterable[Example] = (),
     ) -> None:
+        model, self.needs_multilingual = models.main, False
+        taught: dict[str, list[str]] = {}
+        for example in examples:
+            taught.setdefault(example.agent or "", []).append(example.text)
         # For the whole process: these products are small, and idle BLAS threads spin.
         threadpool_limits(1, "blas")
         self.name = f"words/1+{model.name}" if model else "words/1"
@@ -59,10 +65,9 @@ class Matcher:
         self, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
     ) -> list[Match]:
         """One Match for each text, among its allowed agents (None: all). Blocks."""
-        return [
-            Match(self.name, self._match(text, self._allowed(among)).fits)
-            for text, among in zip(texts, allowed, strict=True)
-        ]
+        pairs = zip(texts, allowed, strict=True)
+        found = (self._match(text, self._allowed(among)).fits for text, among in pairs)
+        return [Match(self.name, fits, _probabilities(fits)) for fits in found]
 
     def overlaps(self) -> Iterator[Overlap]:
         """Each skill and description, taken as a task that only other cards may have."""
@@ -109,3 +114,9 @@ class Matcher:
             return None
         barred = [agents.isdisjoint(topic.agents) for topic in self._topics.all]
         return Allowed(agents, np.flatnonzero(barred))
+
+
+def _probabilities(fits: Sequence[Fit]) -> tuple[int, ...]:
+    """A softmax over the fits, in which "none of these" has a fit just above the floor."""
+    odds = [math.exp(15 * (fit.value / ONE - 0.33)) for fit in fits]
+    return tuple(int(ONE * each / (1 + sum(odds))) for each in odds)

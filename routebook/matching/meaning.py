@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from routebook.matching.contrast import learn_contrast
+from routebook.matching.encoders import Encoder
 from routebook.matching.evidence import Evidence, Floats, length_without
-from routebook.matching.model import SentenceModel
 from routebook.matching.text import gist_of, trimmed
 from routebook.matching.topics import Topics
 
@@ -16,7 +16,7 @@ SHARPNESS = 2.0
 
 
 class MeaningIndex:
-    def __init__(self, topics: Topics, model: SentenceModel) -> None:
+    def __init__(self, topics: Topics, model: Encoder) -> None:
         self._model = model
         # A long description is met halfway: tasks of its length are read by their gist.
         forms = [
@@ -39,11 +39,10 @@ class MeaningIndex:
 
     def can_read(self, words: list[str]) -> bool:
         """Whether most of the words, numbers aside, are in a script that the model knows."""
-        known = [self._model.knows(word[-1]) for word in words if word[-1].isalpha()]
-        return 2 * sum(known) > len(known)
+        return any(map(str.isalpha, "".join(words))) and self._model.can_read(" ".join(words))
 
     def compare(self, text: str) -> Evidence:
-        vector = self._model.encode(gist_of(self._model.legible(text)))
+        vector = self._model.encode([gist_of(self._model.legible(text))])[0]
         return Evidence(self._centres @ vector, _kernel(self._contrasted @ vector) @ self._contrast)
 
 

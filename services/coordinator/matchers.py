@@ -4,18 +4,19 @@ import asyncio
 import logging
 import math
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
 from routebook.broker.bus import Bus
+from routebook.matching.examples import Example
 from routebook.matching.matcher import Matcher
-from routebook.matching.model import ModelUnavailable, SentenceModel, load_model
+from routebook.matching.models import NO_MODELS, Models, ModelUnavailable, load_models
 from routebook.routing.registry import Registry
 from routebook.routing.state import State
 from routebook.schemas.choices import Match
+from routebook.schemas.rules import Matching
 from routebook.schemas.tasks import text_of
 from routebook.services.coordinator.contents import Contents
 
@@ -34,8 +35,8 @@ class Matchers:
         self._contents, self._notify = Contents(bus), notify
         self._threads = ThreadPoolExecutor(_THREADS, "matcher")
         self._building = asyncio.Lock()
-        self._model: tuple[str, SentenceModel | None] = "none", None
-        self._matcher: Matcher | None = Matcher([], None)  # None: it could not be built
+        self._model: tuple[Matching, Models] = Matching("none"), NO_MODELS
+        self._matcher: Matcher | None = Matcher([])  # None: it could not be built
         self._registry = Registry()
         self._taught: dict[str, tuple[str, int]] = {}
         self._lessons: dict[int, str] = {}
@@ -74,7 +75,7 @@ class Matchers:
     async def _match_all(
         self, matcher: Matcher, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
     ) -> list[Match]:
-        match_many, has_model = matcher.match_many, self._model[1] is not None
+        match_many, has_model = matcher.match_many, self._model[1].main is not None
         if not texts or (not has_model and sum(map(len, texts)) <= _QUICK_CHARS):
             return match_many(texts, allowed)
         # Only the model lets go of the interpreter's lock, so only it gains from more threads.
@@ -84,24 +85,24 @@ class Matchers:
         return [match for matches in await asyncio.gather(*jobs) for match in matches]
 
     async def _build(self, registry: Registry, taught: dict[str, tuple[str, int]]) -> None:
-        lessons, by_agent = {}, defaultdict(list)
+        lessons, examples = {}, []
         for agent, sequence in taught.values():
             if sequence in self._lessons:
                 lessons[sequence] = self._lessons[sequence]
             elif task := await self._contents.task(sequence):
                 lessons[sequence] = text_of(task)
             if sequence in lessons and agent in registry.agents:
-                by_agent[agent].append(lessons[sequence])
-        setting = registry.settings.matcher.model
+                examples.append(Example(lessons[sequence], agent, "person"))
+        setting = registry.settings.matcher
         if setting != self._model[0]:
             try:
-                self._model = setting, await self._in_thread(lambda: load_model(setting))
+                self._model = setting, await self._in_thread(lambda: load_models(setting))
             except ModelUnavailable as error:
-                self._model = setting, None
+                self._model = setting, NO_MODELS
                 self._notify(f"{error}; routing on words alone")
         agents, model = list(registry.agents.values()), self._model[1]
         try:
-            self._matcher = await self._in_thread(lambda: Matcher(agents, model, by_agent))
+            self._matcher = await self._in_thread(lambda: Matcher(agents, model, examples))
         except Exception as error:  # staying up lets a revision or an erasure remove the cause
             self._matcher = None
             logger.error("learning the cards failed with %s", type(error).__name__)

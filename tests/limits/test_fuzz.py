@@ -13,6 +13,7 @@ from nats.aio.client import Client
 from routebook.agents.card_shapes import CardProblem, parse_card
 from routebook.agents.dialects import ways_to
 from routebook.broker.wire import TolerantParser
+from routebook.matching.examples import Example
 from routebook.matching.matcher import Matcher
 from routebook.schemas.agents import Card
 from routebook.schemas.errors import InvalidInput
@@ -73,7 +74,7 @@ def test_any_card_that_is_read_can_be_logged_matched_and_addressed(documents, te
     for one in agents:
         assert msgspec.json.decode(msgspec.json.encode(one.card), type=Card) == one.card
         assert all(way.url.startswith(one.url) for way in ways_to(one.endpoint))
-    matcher = Matcher(agents, None, {"a0": [lesson]})
+    matcher = Matcher(agents, examples=[Example(lesson, "a0", "person")])
     for match in matcher.match_many([text, lesson], [None, frozenset(["a0"])]):
         assert all(0 <= fit.value <= 10_000 for fit in match.fits)
 

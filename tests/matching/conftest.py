@@ -2,13 +2,14 @@ import os
 
 import pytest
 
-from routebook.matching.model import ModelUnavailable, load_model
+from routebook.matching.models import NO_MODELS, ModelUnavailable, load_models
+from routebook.schemas.rules import Matching
 
 
 @pytest.fixture(scope="session")
 def model():
     try:
-        return load_model("default")
+        return load_models(Matching())
     except ModelUnavailable:
         if os.environ.get("HF_HUB_OFFLINE"):
             pytest.skip("offline, and the sentence model is not cached")
@@ -17,4 +18,4 @@ def model():
 
 @pytest.fixture(params=["words", "default"])
 def either_model(request):
-    return request.getfixturevalue("model") if request.param == "default" else None
+    return request.getfixturevalue("model") if request.param == "default" else NO_MODELS

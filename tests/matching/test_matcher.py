@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from routebook.matching.examples import Example
 from routebook.matching.matcher import Matcher
+from routebook.matching.models import NO_MODELS
 from routebook.schemas.rules import ONE, Rules
 from tests.matching import registries as cards
 from tests.matching.registries import DESK, agent, skill
@@ -60,7 +62,7 @@ def test_small_registries_route_from_their_cards_alone(agents, tasks, either_mod
 
 
 def test_the_model_routes_what_shares_no_word_with_a_card(model):
-    matcher, words = Matcher(DESK, model), Matcher(DESK, None)
+    matcher, words = Matcher(DESK, model), Matcher(DESK)
     for text, expected in cards.DESK_PARAPHRASES.items():
         assert relevant(matcher, text) == [expected]
         assert relevant(words, text) == []
@@ -157,7 +159,9 @@ def test_other_scripts_route(description, text, either_model):
 )
 def test_a_paraphrase_follows_one_taught_example(lesson, paraphrase, either_model):
     assert relevant(Matcher(DESK, either_model), paraphrase) == ["billing"]
-    matcher = Matcher(DESK, either_model, {"technical": [lesson], "removed": ["anything"]})
+    matcher = Matcher(
+        DESK, either_model, [Example(lesson, "technical", "person"), Example("anything", "removed")]
+    )
     assert relevant(matcher, paraphrase) == ["technical"]
     for text, expected in cards.DESK_TASKS.items():
         assert relevant(matcher, text) == [expected]
@@ -166,7 +170,9 @@ def test_a_paraphrase_follows_one_taught_example(lesson, paraphrase, either_mode
 def test_teaching_separates_two_agents_with_one_skill(either_model):
     refunds = skill("refunds", "Refunds a payment")
     agents = [agent("east", "", refunds), agent("west", "", refunds)]
-    matcher = Matcher(agents, either_model, {"west": ["refund a payment made in Oregon"]})
+    matcher = Matcher(
+        agents, either_model, [Example("refund a payment made in Oregon", "west", "person")]
+    )
     taught, shared = fits_of(matcher, "refund my Oregon payment")
     assert (taught.agent, taught.skill, shared.skill) == ("west", "", "refunds")
     assert taught.value > shared.value + RULES.margin
@@ -222,7 +228,7 @@ def test_a_registry_too_large_for_contrast_still_routes():
         agent(word, "", skill(f"s{n}", "", "", f"sell {word}", f"buy {word}", f"mend {word}"))
         for n, word in enumerate(words)
     ]
-    assert relevant(Matcher(agents, None), f"please mend my {words[700]}") == [words[700]]
+    assert relevant(Matcher(agents), f"please mend my {words[700]}") == [words[700]]
 
 
 TEXTS = st.text(max_size=30) | st.sampled_from(["", "the", "refund", "a\ud800", "?\n" * 300])
@@ -234,7 +240,7 @@ SKILLS = st.builds(lambda a, b, c: skill(a, b, "", *c), TEXTS, TEXTS, st.lists(T
 @given(st.lists(st.tuples(TEXTS, st.lists(SKILLS, max_size=2)), max_size=3), TEXTS, st.booleans())
 def test_any_cards_and_text_give_a_sound_match(model, described, text, words_only):
     agents = [agent(f"a{n}", about, *skills) for n, (about, skills) in enumerate(described)]
-    matcher = Matcher(agents, None if words_only else model, {"a0": [text]})
+    matcher = Matcher(agents, NO_MODELS if words_only else model, [Example(text, "a0")])
     values = [fit.value for fit in fits_of(matcher, text)]
     assert values == sorted(values, reverse=True)
     assert all(0 < value <= ONE for value in values)

@@ -8,7 +8,9 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 from routebook.matching.matcher import Matcher
-from routebook.matching.model import DEFAULT_MODEL, ModelUnavailable, load_model
+from routebook.matching.model_files import ENGLISH_MODEL, REVISIONS
+from routebook.matching.models import ModelUnavailable, load_models
+from routebook.schemas.rules import Matching
 from tests.matching.registries import DESK, KOREAN, agent
 
 
@@ -26,8 +28,8 @@ def dead_hub():
 
 @pytest.fixture
 def encoded(model, monkeypatch):
-    texts, encode = [], model.encode
-    monkeypatch.setattr(model, "encode", lambda text: texts.append(text) or encode(text))
+    texts, encode = [], model.main.encode
+    monkeypatch.setattr(model.main, "encode", lambda some: texts.extend(some) or encode(some))
     return texts
 
 
@@ -35,17 +37,17 @@ def test_words_alone_import_no_model_library():
     code = """
 import sys
 from routebook.matching.matcher import Matcher
-from routebook.matching.model import load_model
-name = Matcher([], load_model("none")).name
+name = Matcher([]).name
 print(name, {"onnxruntime", "tokenizers", "huggingface_hub"} & set(sys.modules))
 """
     assert python(code).stdout == "words/1 set()\n"
 
 
 LOAD = """
-from routebook.matching.model import ModelUnavailable, load_model
+from routebook.matching.models import ModelUnavailable, load_models
+from routebook.schemas.rules import Matching
 try:
-    print(load_model("default").name)
+    print(load_models(Matching()).main.name)
 except ModelUnavailable as error:
     print(error)
 """
@@ -53,29 +55,31 @@ except ModelUnavailable as error:
 
 def test_an_unreachable_hub_is_one_line(dead_hub, tmp_path):
     done = python(LOAD, HF_ENDPOINT=dead_hub, HF_HUB_CACHE=str(tmp_path), NO_PROXY="127.0.0.1")
-    assert done.stdout.startswith(f"the sentence model {DEFAULT_MODEL} cannot be fetched ")
+    assert done.stdout.startswith(f"the sentence model {ENGLISH_MODEL} cannot be fetched ")
     assert (done.stdout.count("\n"), done.stderr) == (1, "")
 
 
 def test_a_cached_model_needs_no_hub(model, dead_hub):
-    assert python(LOAD, HF_ENDPOINT=dead_hub, NO_PROXY="127.0.0.1").stdout == f"{DEFAULT_MODEL}\n"
+    assert python(LOAD, HF_ENDPOINT=dead_hub, NO_PROXY="127.0.0.1").stdout == model.main.name + "\n"
 
 
 def test_a_folder_is_named_by_its_weights(model, tmp_path):
     for name in ("tokenizer.json", "onnx/model_quantized.onnx"):
-        shutil.copy(try_to_load_from_cache(DEFAULT_MODEL, name), tmp_path)
-    local = load_model(str(tmp_path))
+        shutil.copy(
+            try_to_load_from_cache(ENGLISH_MODEL, name, revision=REVISIONS[ENGLISH_MODEL]), tmp_path
+        )
+    local = load_models(Matching(str(tmp_path)))
     assert Matcher([], local).name.startswith("words/1+sha256:")
-    assert (local.encode("a parcel") == model.encode("a parcel")).all()
+    assert (local.main.encode(["a parcel"]) == model.main.encode(["a parcel"])).all()
 
 
 def test_a_folder_without_a_model_says_what_it_needs(tmp_path):
     with pytest.raises(ModelUnavailable, match=r"a folder with tokenizer\.json and model\.onnx"):
-        load_model(str(tmp_path))
+        load_models(Matching(str(tmp_path)))
     for name in ("tokenizer.json", "model.onnx"):
         (tmp_path / name).write_text("not a model")
     with pytest.raises(ModelUnavailable):
-        load_model(str(tmp_path))
+        load_models(Matching(str(tmp_path)))
 
 
 def test_a_new_revision_encodes_only_new_texts(model, encoded):

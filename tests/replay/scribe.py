@@ -217,10 +217,10 @@ class Scribe:
         self._stored.setdefault(task_id, []).append((stream, sequence))
 
     def _match_words(self, text, allowed) -> Match:
+        from routebook.matching.examples import Example
         from routebook.matching.matcher import Matcher
 
-        taught = {}
-        for task_id, (agent, _) in self.state.taught.items():
-            taught.setdefault(agent, []).append(self._taught[task_id])
-        matcher = Matcher(self.state.registry.agents.values(), None, taught)
+        taught = self.state.taught.items()
+        examples = [Example(self._taught[task], agent, "person") for task, (agent, _) in taught]
+        matcher = Matcher(self.state.registry.agents.values(), examples=examples)
         return matcher.match_many([text], [allowed])[0]
