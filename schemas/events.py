@@ -54,6 +54,7 @@ class Signed(Happened, frozen=True):
 class KeyRotated(Happened, frozen=True):
     public_key: str
     endorsement: str  # the old key's signature of the new
+    request: str = ""  # a digest of the request's id, so that a repeat of it rotates nothing
 
 
 class SnapshotTaken(Happened, frozen=True):
@@ -61,6 +62,23 @@ class SnapshotTaken(Happened, frozen=True):
 
     format: int
     digest: str
+
+
+class Repaired(Happened, frozen=True):
+    """`routebook repair` has run. The ContentLost events before this one say what is gone."""
+
+    findings: tuple[str, ...]
+    # Where the log had lost events, tasks up to this sequence may have run, and are never started.
+    in_doubt_through: int = 0
+    decisions: int = 0  # the next Decision's number is above this
+    evidence: str = ""  # the stream that holds a copy of the damaged log
+
+
+class ContentLost(Happened, frozen=True):
+    """These messages are gone from their stream, or replaced, and no erasure accounts for it."""
+
+    kind: Literal["task", "result", "note", "decision"]
+    ranges: tuple[tuple[int, int], ...]  # of sequences: the first and the last
 
 
 # A revision is any number of changes, and then Revised, which puts them in force together.
@@ -116,6 +134,17 @@ class Decided(Happened, frozen=True):
     route: str
     choice: Choice
     observed: Observations
+
+
+class DecisionMoved(Happened, frozen=True):
+    """A Decision of the task is stored at `number`, because a foreign message took its place.
+
+    Without `was`, a repair found it there, and the log has lost its Decided event.
+    """
+
+    task: str
+    number: int
+    was: int = 0
 
 
 class Withdrawn(Happened, frozen=True):
@@ -242,11 +271,14 @@ Event = (
     | Signed
     | KeyRotated
     | SnapshotTaken
+    | Repaired
+    | ContentLost
     | Change
     | Revised
     | Received
     | Duplicated
     | Decided
+    | DecisionMoved
     | Withdrawn
     | Dispatched
     | Accepted

@@ -2,12 +2,15 @@
 
 A large body travels as parts, each with the header `Routebook-Part: <number>/<count>`.
 A control request is repeated until it is answered, so that one which a dying leader took reaches
-the next. Its copies share the header `Routebook-Request`, and a leader acts on the first alone.
+the next. Its copies share the header `Routebook-Request`. A leader acts on the first, and answers
+later ones with the same reply.
 """
 
 import asyncio
+import hashlib
 import secrets
 from collections import OrderedDict
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -25,6 +28,7 @@ _PART = "Routebook-Part"
 _REQUEST = "Routebook-Request"
 _REPEAT_S = 1.0
 _REMEMBERED = 10_000
+_REMEMBERED_BYTES = REQUEST_BYTES
 _ASSEMBLING = 8
 _REPLY_SUBJECT_BYTES = 2048  # a server hangs up on a line of over 4 KiB
 _TAKEOVER_S = 3.0
@@ -64,19 +68,44 @@ class Parts:
         return None
 
 
-class Repeats:
-    def __init__(self) -> None:
-        self._seen: OrderedDict[int, None] = OrderedDict()
+def request_id_of(message: Msg) -> str:
+    """A digest of the header that all copies of one request share; empty if there is none."""
+    name = (message.headers or {}).get(_REQUEST)
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32] if name else ""
 
-    def is_repeat(self, message: Msg) -> bool:
-        if not (name := (message.headers or {}).get(_REQUEST)):
+
+class RecentReplies:
+    """The replies to the latest requests, so that a repeat is answered and not carried out."""
+
+    def __init__(self) -> None:
+        self._replies: OrderedDict[Hashable, bytes] = OrderedDict()  # empty while in progress
+        self._size_bytes = 0
+
+    def begin(self, key: Hashable) -> bool:
+        """Returns False if the request is a repeat."""
+        if key in self._replies:
             return False
-        if hash(name) in self._seen:
-            return True
-        self._seen[hash(name)] = None
-        if len(self._seen) > _REMEMBERED:
-            self._seen.popitem(last=False)
-        return False
+        self._replies[key] = b""
+        return True
+
+    def get(self, key: Hashable) -> msgspec.Raw | None:
+        return msgspec.Raw(reply) if (reply := self._replies.get(key)) else None
+
+    def end(self, key: Hashable, reply: object) -> None:
+        if reply is None or isinstance(reply, errors.Unreachable):  # a repeat may try again
+            self._replies.pop(key, None)
+            return
+        self._replies[key] = data = msgspec.json.encode(_on_the_wire(reply))
+        self._size_bytes += len(data)
+        while len(self._replies) > _REMEMBERED or self._size_bytes > _REMEMBERED_BYTES:
+            self._size_bytes -= len(self._replies.popitem(last=False)[1])
+
+
+def _on_the_wire(reply: object) -> object:
+    if not isinstance(reply, errors.RoutebookError):
+        return reply
+    code = next((code for code, kind in _ERRORS.items() if isinstance(reply, kind)), "refused")
+    return _Envelope(Problem(code, str(reply)))
 
 
 def _split(body: object) -> list[tuple[bytes, dict[str, str] | None]]:
@@ -94,13 +123,10 @@ def _split(body: object) -> list[tuple[bytes, dict[str, str] | None]]:
 
 async def respond(bus: Bus, reply: str, answer: object) -> None:
     """Sends `answer`, which may be one of our errors, to the subject that a request named."""
-    if isinstance(answer, errors.RoutebookError):
-        code = next((code for code, kind in _ERRORS.items() if isinstance(answer, kind)), "refused")
-        answer = _Envelope(Problem(code, str(answer)))
-    if not 0 < len(reply.encode()) <= _REPLY_SUBJECT_BYTES:
+    if answer is None or not 0 < len(reply.encode()) <= _REPLY_SUBJECT_BYTES:
         return
     try:
-        parts = _split(answer)
+        parts = _split(_on_the_wire(answer))
     except errors.InvalidInput as error:
         parts = _split(_Envelope(Problem("refused", f"it is done, but its answer of {error}")))
     with suppress(errors.Unreachable):
@@ -166,5 +192,5 @@ async def command(bus: Bus, verb: str, body: object, answer: type[T], timeout_s:
         except errors.Unreachable:
             if clock() > retry_until or bus.connection.is_closed:
                 raise
-            request_id, vacant_until = secrets.token_hex(8), clock() + _TAKEOVER_S
+            vacant_until = clock() + _TAKEOVER_S
         await asyncio.sleep(0.1)

@@ -9,11 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 import msgspec
-from nats.aio.msg import Msg
 
-from routebook.broker.bus import Bus
-from routebook.broker.connection import open_bus
-from routebook.broker.requests import Parts, respond
 from routebook.client.connecting import connect
 from routebook.client.strategy import CoordinatorStrategy
 from routebook.client.strategy_stages import answer
@@ -23,7 +19,6 @@ from routebook.schemas.strategy import Locate, Location, Question
 from routebook.schemas.subjects import is_subject_name
 
 _QUEUE_GROUP = "strategies"
-_decode = msgspec.json.Decoder(Question | Locate).decode
 
 logger = logging.getLogger("routebook")
 
@@ -37,8 +32,6 @@ class StrategyServer:
     def __init__(self, url: str | None = None, **options: Any) -> None:
         self._settings = connect(url, **options).settings
         self._strategies: dict[str, CoordinatorStrategy] = {}
-        self._parts = Parts()
-        self._working: set[asyncio.Task[None]] = set()
         self._stack: AsyncExitStack | None = None
 
     def register(self, name: str, strategy: CoordinatorStrategy) -> None:
@@ -73,16 +66,19 @@ class StrategyServer:
         if not self._strategies:
             raise InvalidInput("there is no strategy to serve; call register(name, strategy) first")
         async with AsyncExitStack() as stack:
-            bus = await stack.enter_async_context(open_bus(self._settings))
-            stack.push_async_callback(self._finish)
+            from routebook.broker.app import Endpoint, open_app  # FastStream is slow to import
+
+            app = await stack.enter_async_context(open_app(self._settings))
+            endpoints = []
             for name in self._strategies:
-                shared = bus.names.strategy(name)
-                own = f"{shared}.{secrets.token_hex(8)}"
-                handler = partial(self._on_message, bus, name, own)
-                await stack.enter_async_context(bus.listening(shared, handler, _QUEUE_GROUP))
-                await stack.enter_async_context(bus.listening(own, handler))
+                shared = app.bus.names.strategy(name)
+                own = f"{shared}.{secrets.token_hex(8)}"  # for a question that comes in parts
+                handler = partial(self._answer, name, own)
+                endpoints.append(Endpoint(shared, Question | Locate, handler, _QUEUE_GROUP))
+                endpoints.append(Endpoint(own, Question | Locate, handler))
+            await stack.enter_async_context(app.serving(endpoints, drain=True))
             for _ in range(2):  # nats-py's first ping can overtake the subscriptions
-                await bus.connection.flush()
+                await app.bus.connection.flush()
             self._stack = stack.pop_all()
         return self
 
@@ -91,32 +87,20 @@ class StrategyServer:
         if stack:
             await stack.aclose()
 
-    async def _finish(self) -> None:
-        await asyncio.gather(*self._working)
-
-    async def _on_message(self, bus: Bus, name: str, own_subject: str, message: Msg) -> None:
-        if (body := self._parts.add(message.reply, message)) is None:
-            return
-        try:
-            request = _decode(body)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            await respond(bus, message.reply, Refused(f"the request is not a question: {error}"))
-            return
+    async def _answer(self, name: str, own_subject: str, request: Question | Locate) -> object:
         if isinstance(request, Locate):
-            await respond(bus, message.reply, Location(own_subject))
-        else:
-            work = asyncio.create_task(self._reply(bus, name, request, message.reply))
-            self._working.add(work)
-            work.add_done_callback(self._working.discard)
-
-    async def _reply(self, bus: Bus, name: str, question: Question, inbox: str) -> None:
-        task_id = question.task.id
+            return Location(own_subject)
+        task_id = request.task.id
         try:
-            async with asyncio.timeout(question.timeout_ms / 1000):
-                await respond(bus, inbox, await answer(self._strategies[name], question))
+            async with asyncio.timeout(request.timeout_ms / 1000):
+                return msgspec.Raw(
+                    msgspec.json.encode(await answer(self._strategies[name], request))
+                )
         except TimeoutError:
             logger.warning("%s was too slow for the task %r, and was cancelled", name, task_id)
+            return None
         except Exception as error:
             logger.exception("%s failed on the task %r", name, task_id)
-            unread = Refused("its answer could not be read; see the strategy server's log")
-            await respond(bus, inbox, error if isinstance(error, Refused) else unread)
+            if isinstance(error, Refused):
+                raise
+            raise Refused("its answer could not be read; see the strategy server's log") from None

@@ -13,6 +13,8 @@ from routebook.schemas.rules import Rules, Settings
 from routebook.schemas.upgrades import check_format, route_of_format_1
 
 _DAY_MS = 86_400_000
+_ROTATIONS_KEPT = 100
+_CORRECTIONS_KEPT = 10_000
 _PLAIN_REQUEST = Request()
 _SUCCEEDED = {"completed": True, "input_required": True, "failed": False}
 _REACHED_AGENT = {"completed", "failed", "input_required", "auth_required", "rejected"}
@@ -49,6 +51,31 @@ def _leader_changed(state: State, event: events.LeaderChanged) -> None:
 
 def _key_rotated(state: State, event: events.KeyRotated) -> None:
     state.public_key = event.public_key
+    if event.request:
+        state.rotation_requests = [*state.rotation_requests, event.request][-_ROTATIONS_KEPT:]
+
+
+def _repaired(state: State, event: events.Repaired) -> None:
+    state.staged = []
+    state.in_doubt_through = max(state.in_doubt_through, event.in_doubt_through)
+    _skip_decision_numbers(state, event.decisions)
+
+
+def _content_lost(state: State, event: events.ContentLost) -> None:
+    if event.kind == "task":
+        state.task_messages_removed += sum(last - first + 1 for first, last in event.ranges)
+
+
+def _decision_moved(state: State, event: events.DecisionMoved) -> None:
+    if event.was:
+        state.moved_decisions[event.number] = event.was
+    _skip_decision_numbers(state, event.number)
+
+
+def _skip_decision_numbers(state: State, through: int) -> None:
+    skipped = max(0, through - state.decisions)
+    state.decisions += skipped
+    state.decision_numbers_skipped += skipped
 
 
 def _staged(state: State, event: events.Change) -> None:
@@ -78,6 +105,8 @@ def _received(state: State, event: events.Received) -> None:
         _forget_idle_conversations(state, event.at)
         conversation = state.conversations.setdefault(request.conversation, Conversation())
         conversation.turns.append(event.task)
+    if event.sequence <= state.in_doubt_through:
+        task.closed = "unknown", "log_lost"
 
 
 def _task_read(state: State, event: events.Received | events.Duplicated) -> None:
@@ -194,7 +223,13 @@ def _adopted(state: State, event: events.Adopted) -> None:
 
 
 def _corrected(state: State, event: events.Corrected) -> None:
-    if event.wrong in state.registry.agents:
+    earlier = state.corrected.pop(event.task, None)
+    state.corrected[event.task] = event.right, event.taught
+    if len(state.corrected) > _CORRECTIONS_KEPT:
+        del state.corrected[next(iter(state.corrected))]
+    counts_once = behavior_of(state.registry.settings.rules.version).feedback_counts_once
+    is_counted = counts_once and earlier is not None and earlier[0] != event.wrong
+    if event.wrong in state.registry.agents and not is_counted:
         state.history.add(event.wrong, False, state.registry.settings.rules.history_kept)
     if event.taught:
         state.taught[event.task] = event.right, event.sequence
@@ -203,6 +238,7 @@ def _corrected(state: State, event: events.Corrected) -> None:
 def _erased(state: State, event: events.Erased) -> None:
     state.taught.pop(event.task, None)
     state.erasing[event.task] = event
+    state.task_messages_removed += len(event.sequences)
     if event.reason == "request":
         state.erased_on_request[event.task] = event.at
 
@@ -250,6 +286,9 @@ _FOLDS: dict[type, Callable[[State, Any], None]] = {
     events.Signed: _nothing,
     events.KeyRotated: _key_rotated,
     events.SnapshotTaken: _nothing,
+    events.Repaired: _repaired,
+    events.ContentLost: _content_lost,
+    events.DecisionMoved: _decision_moved,
     events.AgentRegistered: _staged,
     events.AgentRemoved: _staged,
     events.RouteSet: _staged,

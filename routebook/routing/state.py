@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from routebook.routing.history import History
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Request
-from routebook.schemas.events import LOG_FORMAT, Change, Erased
+from routebook.schemas.events import LOG_FORMAT, Change, Corrected, Erased
 from routebook.schemas.messages import Remote, Status
 
 # Raise this with any change to what a State holds: snapshots of other formats are passed over.
@@ -55,6 +55,7 @@ class State(Struct, dict=True):
     public_key: str = ""
     secret_check: str = ""
     leader: str = ""
+    rotation_requests: list[str] = []  # the latest few
 
     registry: Registry = field(default_factory=Registry)
     staged: list[Change] = []  # waiting for Revised
@@ -65,6 +66,7 @@ class State(Struct, dict=True):
     conversations_swept_at: int = 0
     history: History = field(default_factory=History)
     taught: dict[str, tuple[str, int]] = {}  # task: (agent, sequence in the task stream)
+    corrected: dict[str, tuple[str, bool]] = {}  # the latest feedback; task: (agent, taught)
     erasing: dict[str, Erased] = {}
     erased_on_request: dict[str, int] = {}  # task: when
 
@@ -77,6 +79,10 @@ class State(Struct, dict=True):
     last_task_at: int = 0
     results_read: int = 0
     decisions: int = 0
+    decision_numbers_skipped: int = 0
+    moved_decisions: dict[int, int] = {}  # number: the number that it had before
+    task_messages_removed: int = 0  # erased, or logged as lost; an upper bound
+    in_doubt_through: int = 0  # see Repaired
     tickets: int = 0
     used_ids: int = 0
     finished: dict[str, int] = {}  # by status
@@ -85,6 +91,11 @@ class State(Struct, dict=True):
     def used(self) -> dict[str, None]:
         """Every id that has been used, in order. Too large for a snapshot, so not a field."""
         return {}
+
+    def is_corrected_by(self, event: Corrected) -> bool:
+        """Whether this feedback has been recorded already."""
+        right, taught = self.corrected.get(event.task, (None, False))
+        return right == event.right and taught >= event.taught
 
     def outage(self, agent: str) -> Literal["down", "paused"] | None:
         return "paused" if agent in self.paused else "down" if agent in self.down else None

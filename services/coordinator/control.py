@@ -1,25 +1,22 @@
 """The control verbs. Each answers only once what it did is in the log."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from nats.aio.msg import Msg
 
+from routebook.broker.app import Endpoint, Handler, current_request
 from routebook.broker.bus import retry_forever
-from routebook.broker.requests import Parts, Repeats, respond
+from routebook.broker.requests import request_id_of
 from routebook.routing.inputs import Cancellation
 from routebook.routing.revisions import describe, plan
 from routebook.schemas import control, limits
 from routebook.schemas.clock import now_ms
-from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError, Unreachable
+from routebook.schemas.errors import InvalidInput, NotFound, Refused
 from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected
 from routebook.schemas.hints import did_you_mean
-from routebook.services.app import answer_in
 from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.erasure import Eraser
 from routebook.services.coordinator.health import Health
@@ -33,8 +30,6 @@ from routebook.store.results import find_result
 
 _REMARK_CHARS = 2_000
 _CATCH_UP_S = 5.0
-
-logger = logging.getLogger("routebook")
 
 
 class Control:
@@ -57,9 +52,8 @@ class Control:
             admission,
             group,
         )
-        self._parts, self._repeats = Parts(), Repeats()
         self._applying = asyncio.Lock()
-        self._verbs: dict[str, tuple[type, Callable[[Any], Awaitable[object]]]] = {
+        self._verbs: dict[str, tuple[type, Handler]] = {
             "apply": (control.Apply, self.apply),
             "cancel": (control.Cancel, self._cancel),
             "feedback": (control.Feedback, self._feedback),
@@ -72,35 +66,26 @@ class Control:
             "keys": (control.AskKeys, self._content_keys),
         }
 
-    async def on_request(self, message: Msg) -> None:
-        body = self._parts.add(message.reply, message)
-        if body is not None and not self._repeats.is_repeat(message):
-            verb = message.subject.rpartition(".")[2]
-            answer_in(self._group, self._answer(verb, body, message.reply))
+    def endpoints(self) -> Iterator[Endpoint]:
+        """A subscriber for each verb, with and without a caller's name at the subject's end."""
+        subject = self._bus.names.control
+        for verb, (request_type, handler) in self._verbs.items():
+            for caller in ("", ".*.*"):
+                yield Endpoint(subject(verb) + caller, request_type, partial(self._commit, handler))
+        yield Endpoint(subject(">"), msgspec.Raw, self._no_such_verb, accepts=self._is_unknown)
 
-    async def _answer(self, verb: str, body: bytes, reply: str) -> None:
-        answer: object = Unreachable("the coordinator stopped leading; try again")
-        try:
-            outcome = await self._carry_out(verb, body)
-            await self._log.committed()
-            answer = outcome
-        except RoutebookError as error:
-            answer = error
-        except Exception as error:  # its words might quote a task
-            logger.error("the %s request failed with %s", verb, type(error).__name__)
-            answer = Refused(f"the {verb} request met an internal error ({type(error).__name__})")
-        finally:
-            await respond(self._bus, reply, answer)
+    async def _commit(self, handler: Handler, request: object) -> object:
+        reply = await handler(request)
+        await self._log.committed()
+        return reply
 
-    async def _carry_out(self, verb: str, body: bytes) -> object:
-        if verb not in self._verbs:
-            raise NotFound(f"there is no verb {verb!r}; use one of {', '.join(self._verbs)}")
-        shape, handler = self._verbs[verb]
-        try:
-            request: object = msgspec.json.decode(body or b"{}", type=shape)
-        except (ValueError, RecursionError) as error:
-            raise InvalidInput(f"the {verb} request cannot be read: {str(error)[:300]}") from None
-        return await handler(request)
+    def _is_unknown(self, subject: str) -> bool:
+        verb, *caller = subject.split(".")[2:]
+        return verb not in self._verbs or len(caller) not in (0, 2)
+
+    async def _no_such_verb(self, _: object) -> None:
+        verb = current_request.get().subject.split(".", 2)[2]
+        raise NotFound(f"there is no verb {verb!r}; use one of {', '.join(self._verbs)}")
 
     async def apply(self, apply: control.Apply) -> control.Applied:
         state = self._state
@@ -151,9 +136,9 @@ class Control:
                 "erase the tasks of some, or add this text to the agent's `examples`"
             )
         wrong = result.agent if result.agent != right else None
-        self._log.submit(
-            Corrected(now_ms(), task_id, result.task_sequence, right, wrong, feedback.teach)
-        )
+        event = Corrected(now_ms(), task_id, result.task_sequence, right, wrong, feedback.teach)
+        if not self._state.is_corrected_by(event):
+            self._log.submit(event)
         return control.Noted(task_id, right, wrong, feedback.teach)
 
     async def _erase(self, erase: control.Erase) -> control.Erasure:
@@ -180,7 +165,7 @@ class Control:
 
     async def _checkpoint(self, request: control.TakeCheckpoint) -> control.Checkpoint:
         if request.rotate_key:
-            self._signer.rotate_key()
+            self._signer.rotate_key(request_id_of(current_request.get()))
         return await self._signer.checkpoint()
 
     async def _content_keys(self, request: control.AskKeys) -> control.ContentKeys:

@@ -12,6 +12,7 @@ from pathlib import Path
 from nats.aio.msg import Msg
 
 from routebook.agents.cards import CardFetcher
+from routebook.broker.app import App
 from routebook.broker.bus import retry_forever
 from routebook.broker.requests import respond
 from routebook.client.llm.tiebreaker import LlmTiebreaker
@@ -19,7 +20,6 @@ from routebook.routing.state import State
 from routebook.schemas import events
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Applied, Apply
-from routebook.services.app import App
 from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.assignments import AssignmentSender
 from routebook.services.coordinator.contents import Contents
@@ -112,7 +112,7 @@ class Leader:
             self._start(self._results.run(), self._assignments.take_back_bounces())
             self._start(self._signer.run(), self._admission.run())
             self._eraser.resume()
-            async with app.serving(names.heartbeats, self._assignments.on_heartbeat):
+            async with app.bus.listening(names.heartbeats, self._assignments.on_heartbeat):
                 # Before any task is read, so that those already waiting meet the configuration.
                 applied = (
                     await retry_forever(partial(self._control.apply, first)) if first else None
@@ -120,7 +120,7 @@ class Leader:
                 self._start(self._intake.read_tasks(self._room), self._watchdog.tick())
                 self._start(self._observers.run(), self._health.run(), self._snapshots.run())
                 self._start(self._eraser.run())
-                async with app.serving(names.control("*"), self._control.on_request):
+                async with app.serving(self._control.endpoints()):
                     if log.state.registry.agents:
                         await self._deps.matchers.prepare(log.state)
                     await log.committed()

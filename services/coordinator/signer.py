@@ -31,11 +31,14 @@ class Signer:
         await self._log.committed()
         return checkpoint
 
-    def rotate_key(self) -> None:
+    def rotate_key(self, request_id: str) -> None:
+        """Does nothing if this request has already rotated the key, under any leader."""
+        if request_id in self._state.rotation_requests:
+            return
         public_key = self._keys.new_signing_key()
         endorsement = self._key.sign(key_statement(self._state.namespace, public_key))
         self._key = self._keys.signing_key(public_key)
-        self._log.submit(KeyRotated(now_ms(), public_key, endorsement.hex()))
+        self._log.submit(KeyRotated(now_ms(), public_key, endorsement.hex(), request_id))
 
     def _sign(self) -> Checkpoint:
         namespace, chain = self._state.namespace, self._log.chain

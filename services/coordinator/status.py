@@ -25,7 +25,7 @@ async def system_status(
         dispatchers=len(state.dispatchers),
         unread_tasks=max(0, tasks_end - state.tasks_read),
         open_tasks=len(state.tasks),
-        decisions=state.decisions,
+        decisions=state.decisions - state.decision_numbers_skipped,
         finished=dict(state.finished),
         agents=[agent_status(log, health, name) for name in state.registry.sorted_names],
         stored_bytes=size_bytes,
