@@ -129,8 +129,8 @@ class App:
         await asyncio.gather(*self._answering, return_exceptions=True)
 
 
-class _Requests(BaseMiddleware[Any, Msg]):
-    def __init__(self, app: App, message: Msg, *, context: Any) -> None:
+class _Requests(BaseMiddleware[Any, Any]):
+    def __init__(self, app: App, message: Msg | None, *, context: Any) -> None:
         super().__init__(message, context=context)
         self._app = app
 
