@@ -9,6 +9,7 @@ from routebook.schemas.limits import NAME_CHARS
 
 DEFAULT_NAMESPACE = "routebook"
 DEFAULT_ROUTE = "default"
+SERVICE_USER = "service"  # the NATS user of coordinators, dispatchers and the web server
 
 is_plain = re.compile(r"[A-Za-z0-9_-]+").fullmatch
 _match_full_id = re.compile(rf"@([A-Za-z0-9_-]{{1,{NAME_CHARS}}})::(.+)", re.DOTALL).fullmatch

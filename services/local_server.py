@@ -1,9 +1,11 @@
-"""A real `nats-server`, run as a child that cannot outlive this process."""
+"""Runs `nats-server` as a child process that cannot outlive this one."""
 
 import fcntl
 import json
+import logging
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import time
@@ -13,27 +15,34 @@ from pathlib import Path
 from typing import IO
 
 from routebook.broker.durability import SYNCING_SINCE, SYNCS_EACH_WRITE
+from routebook.broker.owner import listening_host, sharing_password
 from routebook.schemas.errors import InvalidInput, Refused, Unreachable
 from routebook.schemas.hosts import LOOPBACK, dial_address, is_loopback
 from routebook.schemas.limits import MIB
+from routebook.services.access.accounts import LOCAL_ACCOUNT
 
 DEBIAN_FOLDER = "/usr/sbin"  # not on an ordinary user's PATH
+PASSWORD_FILE = "service.password"
 OLDEST_VERSION = (2, 9)
 START_TIMEOUT_S = 600  # a large store takes minutes to check after a crash
 STOP_TIMEOUT_S = 30
 POLL_S = 0.01
 _FULL_BYTES = MIB
 _ROOM_BYTES = 4 * MIB
+_GLOBAL_ACCOUNT = "$G"  # the one account of a server that is given none
+
+logger = logging.getLogger("routebook")
 
 # The shell becomes the server, and leaves a watcher on its standard input. That pipe closes
 # however this process ends, `kill -9` included, and the watcher then stops the server.
-TETHER = 'exec 3<&0; (read -r _ <&3; kill $$) >/dev/null 2>&1 & exec "$@"'
+_STOP_WITH_PARENT = 'exec 3<&0; (read -r _ <&3; kill $$) >/dev/null 2>&1 & exec "$@"'
 
 
 class LocalServer:
     """Made by `local_server`."""
 
     process: "subprocess.Popen[bytes]"
+    password: str | None = None  # the service user's, on a server that has accounts
 
     def __init__(
         self, program: str, log: IO[bytes], host: str, port: int, config: Callable[[int], str]
@@ -69,7 +78,7 @@ class LocalServer:
         try:
             config.write_text(self._config(self.port), "utf-8")
             self.process = subprocess.Popen(
-                ["/bin/sh", "-c", TETHER, "sh", self._program, "--config", str(config)],
+                ["/bin/sh", "-c", _STOP_WITH_PARENT, "sh", self._program, "--config", str(config)],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -97,19 +106,19 @@ def local_server(
     port: int = 0,
     host: str = LOOPBACK,
     authorization: Mapping[str, str] | None = None,
+    accounts: Callable[[str], str] | None = None,
     sync: bool = True,
     program: str | None = None,
     extra_config: str = "",
 ) -> Iterator[LocalServer]:
     """Runs a server with JetStream that stores under `data`. Port 0 takes a free port.
 
-    `authorization` holds a `token`, or a `user` and a `password`.
+    `authorization` holds a `token`, or a `user` and a `password`, with which a client may do
+    everything. Instead, `accounts` may turn the service user's password into configuration that
+    limits the other clients. With neither, the server is open to all.
     """
-    if not authorization and not is_loopback(host):
-        raise InvalidInput(
-            f"anyone who can reach {host} could read and write every task; "
-            "set NATS_TOKEN, or NATS_USER and NATS_PASSWORD, or listen on 127.0.0.1"
-        )
+    if not (authorization or accounts):
+        check_loopback(host)
     program = program or find_program()
     sync = version_of(program) >= SYNCING_SINCE and sync
     store = data.absolute() / "nats"
@@ -121,6 +130,8 @@ def local_server(
             store.mkdir(exist_ok=True)
             store.chmod(0o700)
             log = _claim(store, stack)
+            password = _service_password(store) if accounts else None
+            _move_streams(store, LOCAL_ACCOUNT if accounts else _GLOBAL_ACCOUNT)
         except OSError as error:
             raise InvalidInput(
                 f"cannot keep data in {data}: {error.strerror}; choose another folder with --data"
@@ -130,13 +141,59 @@ def local_server(
         if shutil.disk_usage(store).free < _FULL_BYTES:
             raise Refused(f"the disk that holds {data} is full; free some room, and start again")
 
+        if accounts and password:
+            extra_config += accounts(password)
+
         def config(port: int) -> str:
             return _config(store, host, port, authorization, sync) + extra_config
 
         server = LocalServer(program, log, host, port, config)
         stack.callback(server.stop)
         server.start()
+        if password:
+            server.password = password
+            try:
+                stack.enter_context(sharing_password(listening_host(host), server.port, password))
+            except OSError as error:
+                logger.warning(
+                    "cannot write %s (%s), so commands must sign in as the user service, "
+                    "with the password in %s",
+                    *(error.filename, error.strerror, store / PASSWORD_FILE),
+                )
         yield server
+
+
+def check_loopback(host: str) -> None:
+    """For a server that lets in clients without credentials."""
+    if not is_loopback(host):
+        raise InvalidInput(
+            f"anyone who can reach {host} could send tasks and read every Result; give --access "
+            "FILE, or set NATS_TOKEN, or NATS_USER and NATS_PASSWORD, or listen on 127.0.0.1"
+        )
+
+
+def _service_password(store: Path) -> str:
+    """Made once for each data folder, so that a program in another language can keep using it."""
+    file = store / PASSWORD_FILE
+    file.touch(mode=0o600)
+    if not (password := file.read_text().strip()):
+        file.write_text(password := secrets.token_urlsafe(32))
+    return password
+
+
+def _move_streams(store: Path, account: str) -> None:
+    """JetStream keeps streams in a folder for each account, and the way of signing in picks it."""
+    [other] = {_GLOBAL_ACCOUNT, LOCAL_ACCOUNT} - {account}
+    source, target = (store / "jetstream" / name / "streams" for name in (other, account))
+    if not any(source.glob("*")):
+        return
+    if any(target.glob("*")):
+        raise InvalidInput(
+            f"both {source} and {target} hold streams, as after copying one data folder over "
+            "another; move away the one that you do not want"
+        )
+    target.parent.mkdir(exist_ok=True)
+    source.rename(target)
 
 
 def find_program() -> str:

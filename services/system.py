@@ -6,10 +6,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from routebook.agents.own_secrets import protecting
 from routebook.broker.connection import NatsSettings
+from routebook.broker.owner import password_folder
 from routebook.schemas.control import Apply
+from routebook.services.access.proxy import JetStreamProxy
 from routebook.services.app import App, open_app
 from routebook.services.coordinator.service import Coordinator
 from routebook.services.dispatcher import Dispatcher
@@ -29,11 +32,12 @@ class System:
     http: "Host | None" = None
     jobs: list[asyncio.Task[None]] = field(default_factory=list)
 
-    async def until(self, condition: Awaitable[object]) -> None:
-        """Waits for `condition`, and raises what ends a service meanwhile."""
+    async def until(self, condition: Awaitable[object], *watched: asyncio.Task[Any]) -> None:
+        """Wait for `condition`, or raise the error of a service or a `watched` task."""
         waiting = asyncio.ensure_future(condition)
         try:
-            done, _ = await asyncio.wait([waiting, *self.jobs], return_when=asyncio.FIRST_COMPLETED)
+            tasks = [waiting, *watched, *self.jobs]
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             waiting.cancel()
         for job in done:
@@ -74,7 +78,10 @@ async def open_system(
     """Starts the services without waiting for them. `first`, `notify`, `disk`: see Coordinator."""
     async with AsyncExitStack() as stack:
         stack.enter_context(exporting())
+        folders = [keys, password_folder(), *([disk] if disk else [])]
+        stack.enter_context(protecting(folders, [settings.password or ""]))
         system = System(await stack.enter_async_context(open_app(settings)), http=http)
+        await stack.enter_async_context(JetStreamProxy(system.app.bus).serving())
         stack.push_async_callback(system._stop)
         if http:
             from routebook.services.web.sites import all_sites  # a2a-sdk is slow to import

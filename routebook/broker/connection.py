@@ -6,20 +6,23 @@ import re
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import nats.errors
 from nats.aio.client import Client
 
 from routebook.broker.bus import Bus
+from routebook.broker.owner import find_password, listening_host
 from routebook.broker.wire import make_tolerant
 from routebook.schemas.errors import InvalidInput, Unreachable
-from routebook.schemas.subjects import DEFAULT_NAMESPACE, Names
+from routebook.schemas.hosts import join_host
+from routebook.schemas.subjects import DEFAULT_NAMESPACE, SERVICE_USER, Names
 
-DEFAULT_URL = "nats://127.0.0.1:4222"
+DEFAULT_PORT = 4222
+DEFAULT_URL = f"nats://127.0.0.1:{DEFAULT_PORT}"
 
 _MENDS = {
     "uthoriz": "check the NATS credentials",
@@ -65,6 +68,16 @@ class NatsSettings:
         return context
 
 
+def _address_without_sign_in(settings: NatsSettings) -> tuple[str, int] | None:
+    """The server's host and port, if the settings name one server and do not say how to sign in."""
+    url = settings.url.strip()
+    signs_in = settings.creds or settings.token or settings.user or settings.password or "@" in url
+    if signs_in or settings.tls() or len(settings.servers) > 1 or url.startswith("ws"):
+        return None
+    parts = urlsplit(url if "://" in url else f"nats://{url}")
+    return listening_host(parts.hostname or ""), parts.port or DEFAULT_PORT
+
+
 def _check_url(url: str) -> None:
     """The URL is not quoted: in one that cannot be read, any part may be a password."""
     with suppress(ValueError):
@@ -104,6 +117,12 @@ class Link:
             _check_url(url)
         if settings.creds:
             _check_credentials(Path(settings.creds))
+        self._owned = _address_without_sign_in(settings)  # that of this user's own `up`, if any
+        if self._owned and (password := find_password(*self._owned)):
+            url = f"nats://{SERVICE_USER}:{quote(password, safe='')}@{join_host(*self._owned)}"
+            self.settings = replace(settings, url=url)
+        else:
+            self._owned = None
 
     def options(self) -> dict[str, Any]:
         """What nats-py and FastStream both take."""
@@ -125,6 +144,10 @@ class Link:
 
     async def attach(self, connection: Client) -> Bus:
         connection.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.25)
+        if owned := self._owned:  # by a reconnect, another server may have taken the port
+            connection.options.update(
+                user=SERVICE_USER, password=lambda: find_password(*owned) or "unknown"
+            )
         make_tolerant(connection)
         self.bus = Bus(connection, self.names)
         await self.bus.open()

@@ -5,7 +5,9 @@ import dataclasses
 import logging
 import os
 import signal
+import sys
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -13,24 +15,27 @@ import uvloop
 from cyclopts import Parameter, validators
 from msgspec.structs import replace
 
-from routebook.broker.connection import NatsSettings
+from routebook.agents.own_secrets import protecting
+from routebook.broker.connection import DEFAULT_PORT, NatsSettings
 from routebook.broker.durability import durability_of
 from routebook.cli.logs import start_logging
 from routebook.cli.options import NATS, Nats
 from routebook.cli.printing import one_line, say, warn
+from routebook.schemas.access import AccessFile, load_access
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.errors import InvalidInput, Unreachable
 from routebook.schemas.hosts import LOOPBACK
-from routebook.schemas.subjects import Names
-from routebook.services.local_server import LocalServer, local_server
+from routebook.schemas.subjects import SERVICE_USER, Names
+from routebook.services.access.accounts import local_accounts
+from routebook.services.local_server import LocalServer, check_loopback, local_server
 
 if TYPE_CHECKING:
     from routebook.services.system import System
     from routebook.services.web.host import Host
 
-DEFAULT_PORT = 4222
 _LEASE_WAIT_S = 3.0
 _SERVER_CHECK_S = 0.25
+_SIGNAL_WAIT_S = 1.0
 
 logger = logging.getLogger("routebook")
 
@@ -40,6 +45,7 @@ def up(
     config: Annotated[Path | None, Parameter(alias="-c")] = None,
     data: Path = Path("routebook-data"),
     keys: Path | None = None,
+    access: Path | None = None,
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = DEFAULT_PORT,
     host: str = LOOPBACK,
     only: Literal["coordinator", "dispatcher", "http"] | None = None,
@@ -67,10 +73,13 @@ def up(
     keys
         The folder of the signing key and the secret, which all coordinators must share.
         Default: keys in the data folder.
+    access
+        An access.toml: the users who may sign in, and their roles. Without it, other local
+        users can send tasks and read Results, and only you can do more.
     port
         The server's port; 0 takes a free one.
     host
-        The server's address. Beyond loopback it needs a token, or a user and a password.
+        The server's address. Beyond loopback it needs --access, a token, or a user and a password.
     only
         Run just this service.
     http
@@ -81,12 +90,14 @@ def up(
     message
         Why the file is applied.
     """
-    Names(nats.namespace)  # refuses a bad one before anything starts
+    names = Names(nats.namespace)  # refuses a bad one before anything starts
+    users = _users(access, names) if access else None
     first = _first_revision(config, by, message) if config else None
     if first and only not in (None, "coordinator"):
         warn(f"{config} is left unapplied: only a coordinator applies a file")
     start_logging()
     with ExitStack() as stack:
+        stack.enter_context(protecting([], users.secrets().values() if users else ()))
         web = None
         if http is not None or only == "http":
             web = stack.enter_context(closing(_http_host(http)))
@@ -95,12 +106,29 @@ def up(
             if (host, port) != (LOOPBACK, DEFAULT_PORT):
                 warn(f"using the server at {settings.address}; --host and --port do not apply")
         else:
+            sign_in = _sign_in(nats, has_users=bool(users))
+            if not (sign_in or users):
+                check_loopback(host)
+            accounts = None if sign_in else partial(local_accounts, names, access=users)
             server = stack.enter_context(
-                local_server(data, host=host, port=port, authorization=_sign_in(nats))
+                local_server(data, host=host, port=port, authorization=sign_in, accounts=accounts)
             )
             settings = dataclasses.replace(settings, url=server.url)
+            if server.password:
+                settings = dataclasses.replace(
+                    settings, user=SERVICE_USER, password=server.password
+                )
         with suppress(asyncio.CancelledError):  # a second signal
             uvloop.run(_serve(settings, keys or data / "keys", first, only, server, web))
+
+
+def _users(file: Path, names: Names) -> AccessFile:
+    access = load_access(file)
+    if access.namespace not in (None, names.namespace):
+        raise InvalidInput(
+            f"{file} is for the namespace {access.namespace}; add --namespace {access.namespace}"
+        )
+    return access
 
 
 def _first_revision(file: Path, by: str | None, message: str) -> Apply:
@@ -118,10 +146,15 @@ def _http_host(address: str | None) -> "Host":
     return Host(HttpSettings.read(DEFAULT_ADDRESS if address is None else address))
 
 
-def _sign_in(nats: Nats) -> dict[str, str]:
-    """What the local server asks of every client, this one included."""
+def _sign_in(nats: Nats, *, has_users: bool) -> dict[str, str]:
+    """The one token, or user and password, that the local server is to ask of every client."""
     given = {"token": nats.token, "user": nats.user, "password": nats.password}
     sign_in = {name: value for name, value in given.items() if value}
+    if sign_in and has_users:
+        raise InvalidInput(
+            "--access says who may sign in to the server that `up` starts; "
+            "unset NATS_TOKEN, NATS_USER and NATS_PASSWORD for this command"
+        )
     if set(sign_in) not in (set(), {"token"}, {"user", "password"}):
         raise InvalidInput("give the server either a token, or both a user and a password")
     if nats.credentials or nats.tls_ca or nats.tls_cert:
@@ -144,34 +177,53 @@ async def _serve(
 
     stop = _stop_on_signals()
     disk = server.log_file.parent if server else None
-    async with open_system(settings, keys, first, only=only, http=http, disk=disk) as system:
-        announcing = asyncio.create_task(_announce(system, settings))
-        try:
-            await system.until(_told_to_stop(stop, server))
-        finally:
-            announcing.cancel()
-        say("stopping")
+    supervising = asyncio.create_task(_supervise(server, stop) if server else stop.wait())
+    try:
+        async with open_system(settings, keys, first, only=only, http=http, disk=disk) as system:
+            announcing = asyncio.create_task(_announce(system, settings))
+            try:
+                await system.until(stop.wait(), supervising)
+            finally:
+                announcing.cancel()
+            _say_while_stopping("stopping")
+    finally:
+        supervising.cancel()
 
 
 def _stop_on_signals() -> asyncio.Event:
-    stop, main = asyncio.Event(), asyncio.current_task()
+    stop, main, loop = asyncio.Event(), asyncio.current_task(), asyncio.get_running_loop()
     assert main
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: main.cancel() if stop.is_set() else stop.set()
-        )
+        loop.add_signal_handler(number, lambda: main.cancel() if stop.is_set() else stop.set())
+    # A closing terminal may send SIGHUP twice, so it never counts as a second signal.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        loop.add_signal_handler(signal.SIGHUP, stop.set)
     return stop
 
 
-async def _told_to_stop(stop: asyncio.Event, server: LocalServer | None) -> None:
-    while not stop.is_set():
-        if server and server.process.poll() is not None:
-            raise Unreachable(f"nats-server has stopped; its log is {server.log_file}")
-        if server and server.needs_restart():
+def _say_while_stopping(text: str) -> None:
+    try:
+        say(text)
+    except OSError:  # the terminal has been closed
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+async def _supervise(server: LocalServer, stop: asyncio.Event) -> None:
+    """Keeps the server running until the services have stopped. Raises if it dies before that."""
+    while True:
+        if server.process.poll() is not None:
+            # systemd signals the server and this process together, in either order.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _SIGNAL_WAIT_S)
+            if not stop.is_set():
+                raise Unreachable(f"nats-server has stopped; its log is {server.log_file}")
+            logger.info("starting nats-server again, to store the answers of the running calls")
+            await asyncio.to_thread(server.restart)
+        elif server.needs_restart():
             logger.warning("the disk was full and has room again: restarting nats-server")
             await asyncio.to_thread(server.restart)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), _SERVER_CHECK_S)
+        await asyncio.sleep(_SERVER_CHECK_S)
 
 
 async def _announce(system: "System", settings: NatsSettings) -> None:

@@ -1,0 +1,56 @@
+"""The password with which the owner of a local `routebook up` signs in, with no option given.
+
+`up` writes it to a private file, named after the server's address, and locks the file while it
+runs. A file that is not locked is not used, so the password never goes to whichever server takes
+that port next.
+"""
+
+import fcntl
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from routebook.schemas.hosts import LOOPBACK
+
+
+def password_folder() -> Path:
+    return Path(os.path.expanduser("~/.routebook/servers"))  # noqa: PTH111, it must never raise
+
+
+def _file_for(host: str, port: int) -> Path:
+    # Machines may share a home folder.
+    return password_folder() / f"{socket.gethostname()}_{host}_{port}"
+
+
+@contextmanager
+def sharing_password(host: str, port: int, password: str) -> Iterator[None]:
+    """Let this user's programs find the password of the server that listens at this address."""
+    file = _file_for(host, port)
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft_name = tempfile.mkstemp(dir=file.parent)
+    with os.fdopen(descriptor, "w") as draft:
+        fcntl.flock(draft, fcntl.LOCK_EX)
+        print(password, end="", file=draft, flush=True)
+        Path(draft_name).replace(file)
+        try:
+            yield
+        finally:
+            file.unlink(missing_ok=True)
+
+
+def find_password(host: str, port: int) -> str | None:
+    """None unless this user's `routebook up` is running a server at this address now."""
+    with suppress(OSError), _file_for(host, port).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read()
+    return None
+
+
+def listening_host(host: str) -> str:
+    """`localhost` also stands for ::1, where another program could listen on the same port."""
+    return LOOPBACK if host in ("localhost", "0.0.0.0") else "::1" if host == "::" else host

@@ -1,0 +1,30 @@
+"""What each role may do."""
+
+from typing import Literal, NamedTuple
+
+from routebook.broker.streams import object_stream
+from routebook.schemas.access import ANONYMOUS_USER
+from routebook.schemas.subjects import Names
+
+ALL = ("*",)
+
+
+class Rights(NamedTuple):
+    sends_tasks: bool
+    reads: Literal["own results", "results", "everything"]  # "results" includes Decisions
+    verbs: tuple[str, ...]  # the control verbs that it may call
+
+    def streams(self, names: Names) -> tuple[str, ...]:
+        """The streams that the role may read whole."""
+        results = (names.result_stream, names.decision_stream, object_stream(names.body_bucket))
+        return {"own results": (), "results": results, "everything": ALL}[self.reads]
+
+
+RIGHTS = {
+    "producer": Rights(True, "own results", ("cancel",)),
+    "reader": Rights(False, "results", ("status",)),
+    "reviewer": Rights(False, "results", ("status", "review", "approve", "deny")),
+    "auditor": Rights(False, "everything", ("status", "checkpoint", "keys")),
+    "operator": Rights(True, "everything", ALL),
+    ANONYMOUS_USER: Rights(True, "results", ()),
+}
