@@ -63,7 +63,8 @@ def _unequal(
 
 
 def _in_choice(logged: Choice, recomputed: Choice) -> Iterator[Difference]:
-    for field, name in (("agent", "selected_agent"), ("method", "method"), ("cause", "cause")):
+    named = {"agent": "selected_agent", "method": "method", "cause": "cause", "unsure": "unsure"}
+    for field, name in named.items():
         if (old := getattr(logged, field)) != (new := getattr(recomputed, field)):
             yield Difference(name, old, new)
     names = [marks.agent for marks in logged.scores], [marks.agent for marks in recomputed.scores]

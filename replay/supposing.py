@@ -50,7 +50,7 @@ class Contrast:
             fit if fit.skill else replace(fit, agent=self._heirs.get(fit.agent) or "")
             for fit in match.fits
         ]
-        return Match(match.matcher, tuple(fits))
+        return replace(match, fits=tuple(fits))
 
     def may_hide_a_fit(self, match: Match, allowed: Allowed) -> bool:
         """Whether an agent below the recorded few could be relevant, with some of those gone."""

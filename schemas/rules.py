@@ -81,11 +81,14 @@ class Route(Strict, frozen=True):
     learn: bool = True  # the LLM's choices become examples
 
     def mistake(self) -> str | None:
-        if self.on_no_match == "llm" and not self.tiebreaker:
-            return (
-                'has on_no_match = "llm" and no LLM to ask; '
-                'add tiebreaker = { model = "claude-sonnet-4-6" }'
-            )
+        for key in ("on_no_match", "on_unsure"):
+            if getattr(self, key) == "llm" and not self.tiebreaker:
+                return (
+                    f'has {key} = "llm" and no LLM to ask; '
+                    'add tiebreaker = { model = "claude-sonnet-4-6" }'
+                )
+        if self.on_unsure == "fallback" and not self.fallback:
+            return 'has on_unsure = "fallback" and no fallback; add fallback = "<agent>"'
         return None
 
 
@@ -105,6 +108,7 @@ class Rules(Strict, frozen=True):
     modes_share: Fraction = 2_000
     history_kept: Fraction = 9_800  # the weight that earlier outcomes keep at each new one
     explore_one_in: Annotated[int, Meta(ge=0, le=1_000_000)] = 20
+    sample_one_in: Annotated[int, Meta(ge=0, le=1_000_000)] = 50  # sure tasks that the LLM sees
     tie_size: Annotated[int, Meta(ge=2, le=10)] = 3
     scores_listed: Annotated[int, Meta(ge=1, le=100)] = 10
     rejections_listed: Annotated[int, Meta(ge=0, le=100)] = 20

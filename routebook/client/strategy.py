@@ -53,10 +53,11 @@ class TaskText(str):
 
 @dataclass
 class Consultation:
-    """One task's passage through a strategy: what the built-in stages need, and what they said."""
+    """What the built-in stages need to know of the task in hand, and what they returned."""
 
     offered: dict[str, AgentCandidate]  # by URI
     relevant: list[str]
+    confidences: dict[str, float]  # by URI
     ranked: list[tuple[str, float]] = field(default_factory=list)
     proposal: tuple[Decision, list[AgentCandidate]] | None = None
 
@@ -127,6 +128,7 @@ class CoordinatorStrategy:
         route's tiebreaker.
         """
         leader = top_candidates[0].uri if top_candidates else None
-        decision = Decision(selected_uri=leader, method="structured")
+        confidence = _current().confidences.get(leader or "", 0.0)
+        decision = Decision(selected_uri=leader, method="structured", confidence=confidence)
         _current().proposal = decision, list(top_candidates)
         return decision

@@ -88,7 +88,8 @@ def _consultation(question: Question) -> Consultation:
         )
         for c in question.candidates
     }
-    return Consultation(offered, [c.uri for c in question.candidates if c.relevant])
+    relevant = [c.uri for c in question.candidates if c.relevant]
+    return Consultation(offered, relevant, {c.uri: c.confidence for c in question.candidates})
 
 
 def _field(entry: object, *names: str) -> Any:

@@ -20,11 +20,12 @@ REASONS = {
     "conversation": "outside the conversation",
     "strategy": "left out by the strategy",
     "tiebreak": "passed over by the tiebreaker",
+    "unsure": "below the route's min_confidence",
 }
 
 
 def note_of(observed: Observations) -> Note | None:
-    """Where the words are of whoever had the last say."""
+    """Return the reference to the LLM's reasoning, or else the strategy's."""
     notes = (said.note for said in (observed.verdict, observed.advice) if said and said.note)
     return next(notes, None)
 
@@ -48,7 +49,8 @@ def decision_of(event: Decided, position: int, registry: Registry, words: str = 
         method=choice.method,
         reasoning=_with_words(choice, words) if words else reasoning_of(choice),
         confidence=choice.confidence / ONE,
-        scores=[score_of(marks) for marks in choice.scores],
+        unsure=choice.unsure,
+        scores=[score_of(scores) for scores in choice.scores],
         rejected=[{"uri": uri_of(name), "reason": reason} for name, reason in choice.rejected],
         rejected_counts=dict(choice.rejected_counts),
         tiebreaker_tokens=tokens,
@@ -57,15 +59,15 @@ def decision_of(event: Decided, position: int, registry: Registry, words: str = 
     )
 
 
-def score_of(marks: Scores) -> Score:
+def score_of(scores: Scores) -> Score:
     return Score(
-        marks.agent,
-        marks.composite / ONE,
-        marks.capability_fit / ONE,
-        marks.cost_fit / ONE,
-        marks.latency_fit / ONE,
-        marks.trust_compatibility / ONE,
-        marks.historical_performance / ONE,
+        scores.agent,
+        scores.composite / ONE,
+        scores.capability_fit / ONE,
+        scores.cost_fit / ONE,
+        scores.latency_fit / ONE,
+        scores.trust_compatibility / ONE,
+        scores.historical_performance / ONE,
     )
 
 
@@ -82,15 +84,21 @@ def reasoning_of(choice: Choice) -> str:
         case "conversation":
             return f"The conversation stays with {agent}: no other agent fits clearly better."
         case "explore":
-            return f"{agent} fits as well as the leader, and gets a turn to improve its record."
+            return f"{agent} fits as well as the leader, and gets a turn to prove itself."
         case "llm_tiebreaker":
             return f"The scores did not settle it, and the LLM picked {agent}."
         case "strategy":
             return f"The route's strategy picked {agent}."
+        case "fallback" if "unsure" in dict(choice.rejected_counts):
+            return f"The router is unsure, so the route's fallback, {agent}, takes the task."
         case "fallback":
             return f"No agent fits, so the route's fallback, {agent}, takes it."
+        case "tiebreaker_failed" if choice.cause == "rate_limited":
+            return f"The LLM was not asked (max_calls_per_minute). {_by_the_scores(choice)}"
         case "tiebreaker_failed":
             return f"The tiebreaker failed ({choice.cause}). {_by_the_scores(choice)}"
+        case "strategy_failed" if agent is None:
+            return f"The strategy failed ({choice.cause}). No agent may take the task."
         case "strategy_failed":
             return f"The strategy failed ({choice.cause}). {_by_the_scores(choice)}"
         case _:
@@ -105,6 +113,8 @@ def _by_the_scores(choice: Choice) -> str:
     if choice.agent is None:
         if [why for why, _ in choice.rejected_counts] == ["not_pinned"]:
             return "No agent fits: the task is pinned to a name that no agent has."
+        if "unsure" in dict(choice.rejected_counts):
+            return f"No agent is a sure fit; the best guess is {choice.scores[0].agent}."
         return f"No agent fits: {_counted(choice) or 'none is configured'}."
     if len(choice.scores) == 1:
         if choice.method == "tiebreaker_failed":

@@ -1,5 +1,6 @@
-"""The first stage: who may take a task, and who is relevant to it."""
+"""Finds the agents that may take a task, and those of them that are relevant to its text."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from itertools import filterfalse, islice
 
@@ -52,7 +53,7 @@ class Pool:
         if unpinned := len(registry.agents) - len(considered):
             self.counts["not_pinned"] = unpinned
         self.rejected: list[Rejection] = []
-        listed = registry.settings.rules.rejections_listed
+        listed = self.listed = registry.settings.rules.rejections_listed
         nearest_first: list[tuple[Reason, frozenset[str], frozenset[str]]] = [
             ("declined", trusted, self.members),
             ("no_card", considered, carded),
@@ -67,14 +68,6 @@ class Pool:
                 self.rejected += [(name, reason) for name in islice(out, min(count, room))]
         copies = registry.copies
         self.one_card = all(copies[name] is copies[self.names[0]] for name in self.names)
-        self._first_rejected: dict[tuple[int, Reason], dict[str, Rejection]] = {}
-
-    def first_rejected(self, count: int, why: Reason) -> dict[str, Rejection]:
-        """Rejections for at least the first `count` members, by name, in a dict of the caller's."""
-        key = 1 << count.bit_length(), why  # rounded up, so that few are kept
-        if key not in self._first_rejected:
-            self._first_rejected[key] = {name: (name, why) for name in self.names[: key[0]]}
-        return self._first_rejected[key].copy()
 
 
 def share_fits(registry: Registry, match: Match, members: frozenset[str]) -> dict[str, int]:
@@ -88,10 +81,21 @@ def share_fits(registry: Registry, match: Match, members: frozenset[str]) -> dic
     return fits
 
 
-def relevant(fits: dict[str, int], rules: Rules) -> list[str]:
-    """Above the floor, and close to the best.
+def share_probabilities(registry: Registry, match: Match, agent: str) -> int:
+    """Return the probability that goes with the agent's best fit."""
+    for fit, probability in zip(match.fits, match.probabilities, strict=False):
+        if fit.agent == agent:
+            return probability
+        sharing = registry.offering.get(fit.skill) if fit.skill else registry.copies.get(fit.agent)
+        if sharing and sharing[(at := bisect_left(sharing, agent)) : at + 1] == [agent]:
+            return probability
+    return 0
 
-    Without this gate the other four dimensions outweigh relevance, and the cheapest agent wins.
+
+def relevant(fits: dict[str, int], rules: Rules) -> list[str]:
+    """Return the agents whose fit reaches the floor and is close to the best fit.
+
+    Without this filter the other four dimensions outweigh relevance, and the cheapest agent wins.
     """
     if not fits:
         return []

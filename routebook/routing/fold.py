@@ -9,7 +9,8 @@ from routebook.routing.versions import behavior_of
 from routebook.schemas import events
 from routebook.schemas.choices import Choice, Request
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.rules import Rules, Settings
+from routebook.schemas.messages import Status
+from routebook.schemas.rules import Route, Rules, Settings
 from routebook.schemas.upgrades import check_format, route_of_format_1
 
 _DAY_MS = 86_400_000
@@ -137,15 +138,24 @@ def _decided(state: State, event: events.Decided) -> None:
     task.attempt, task.agent, task.revision = event.attempt, choice.agent, event.revision
     task.started_at = 0
     if choice.agent is None:
-        task.closed = "unroutable", "no_candidates"
+        task.closed = _ending_without_agent(choice, state.registry.routes.get(event.route))
     else:
         advice = event.observed.advice
         insisted = choice.method == "strategy" and advice and advice.insists
         task.equals = None if insisted or choice.method in _BOUND else _equals(choice)
 
 
+def _ending_without_agent(choice: Choice, route: Route | None) -> tuple[Status, str]:
+    if choice.method == "strategy_failed" and route and route.on_strategy_failure != "builtin":
+        return "undeliverable", "strategy_failed"
+    return "unroutable", "unsure" if "unsure" in dict(choice.rejected_counts) else "no_candidates"
+
+
 def _equals(choice: Choice) -> tuple[str, ...]:
+    """Return the agents that may take the task if the chosen one goes down."""
     equals = [marks.agent for marks in choice.scores if marks.agent != choice.agent]
+    if choice.unsure and choice.method == "llm_tiebreaker":  # it ruled the others out
+        equals = [name for name in equals if (name, "tiebreak") not in choice.rejected]
     for reason, _ in choice.rejected_counts:
         if reason in ("down", "paused"):
             equals += [name for name, why in choice.rejected if why == reason]

@@ -21,7 +21,7 @@ _NO_RECORD = Record()
 
 
 class Journal:
-    """Whose rate has changed lately, so that a ranking can be mended instead of remade."""
+    """The agents whose rate changed lately, so that a cached ranking can be updated in place."""
 
     def __init__(self) -> None:
         self.count = 0

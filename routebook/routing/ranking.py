@@ -1,137 +1,184 @@
-"""The working of one decision: who is in the running, in what order, and who is out."""
+"""The candidates of one decision: who they are, in what order, and who was left out."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from hashlib import blake2b
-from itertools import chain, islice, takewhile
-from operator import itemgetter
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
 from routebook.routing.compiled import CompiledRequest
-from routebook.routing.discover import Rejection
-from routebook.routing.score import Ranking, rank
+from routebook.routing.discover import Rejection, share_fits, share_probabilities
+from routebook.routing.rejections import list_rejections
+from routebook.routing.score import Order, rank
 from routebook.routing.state import State
-from routebook.schemas.choices import Choice, Reason, Scores
+from routebook.schemas.choices import Advice, Choice, Match, Reason, Request, Scores
 from routebook.schemas.messages import Method
 from routebook.schemas.rules import ONE
 
-_Rejections = tuple[tuple[Rejection, ...], tuple[tuple[Reason, int], ...]]  # the nearest; counts
 
-_REMEMBERED_CASES = 4_096
-_REMEMBERED_NAMES = 32  # in one case
+def lot_of(task_id: str, purpose: bytes = b"") -> int:
+    """Return a number that is as good as random, and that replay can recompute."""
+    return int.from_bytes(blake2b(task_id.encode(), digest_size=8, person=purpose).digest())
 
 
 class CandidateRanking:
-    def __init__(self, state: State, terms: CompiledRequest, task_id: str) -> None:
-        self._state, self._terms, self.task_id = state, terms, task_id
-        self.registry = state.registry
-        self.rules = state.registry.settings.rules
-        self.fits: dict[str, int] | None = None  # None where the text plays no part
-        self.marks: dict[str, Scores] = {}  # of all who entered
-        self.ranking: Ranking = []  # those still in the running
-        self._left_out_for: Reason = "not_relevant"
-        self._rejected: list[Rejection] = []  # after they entered
+    """The working data of one call of `decide`. It starts with no candidates."""
 
-    def score(self, name: str) -> Scores:
-        fit = None if self.fits is None else self.fits.get(name, 0)
-        return self._terms.scorer.marks(name, fit, self._state.history)
+    fits: dict[str, int] | None = None  # None where the text plays no part
+    match: Match | None = None
+    bound_by: Method | None = None  # a pin or a conversation names the only candidate
+    has_followed_strategy = False
+    is_refused = False  # the strategy left no candidate
+    _is_overruled = False  # the strategy put another agent first
+    _confidence: int | None = None  # where it does not come from the match
+    _skills_named = False
+    _left_out_for: Reason = "not_relevant"
+
+    def __init__(self, state: State, compiled: CompiledRequest, task_id: str) -> None:
+        self._state, self._compiled, self.task_id = state, compiled, task_id
+        self.registry, self.route, self.pool = state.registry, compiled.route, compiled.pool
+        self.rules = state.registry.settings.rules
+        self.scores: dict[str, Scores] = {}  # of all who have been candidates
+        self._order: Order = []
+        self._dropped: list[Rejection] = []
+
+    # Who the candidates are
+
+    def read_match(self, match: Match, request: Request) -> None:
+        self.match, self._skills_named = match, bool(request.required_skills)
+        self.fits = share_fits(self.registry, match, self.pool.members)
 
     def enter(self, names: list[str], others: Reason = "not_relevant") -> None:
-        """These are in the running; the rest of the pool is out, for the reason `others`."""
-        self.marks, self.ranking, self._left_out_for = {}, [], others
-        for name in names:
-            marks = self.marks[name] = self.score(name)
-            self.ranking.append((-marks.composite, name))
-        self.ranking.sort()
-        if self._rejected:  # by a strategy, which then left nobody
-            self._rejected = [entry for entry in self._rejected if entry[0] not in names]
-            self.marks |= {name: self.score(name) for name, _ in self._rejected}
+        """Make these the candidates. The rest of the pool is out for the reason `others`."""
+        self.scores = {name: self.score(name) for name in names}
+        self._order, self._left_out_for, self.bound_by = rank(self.scores), others, None
+        if self._dropped:
+            self._dropped = [entry for entry in self._dropped if entry[0] not in names]
+            self.scores |= {name: self.score(name) for name, _ in self._dropped}
 
-    def overrule(self, composites: Mapping[str, int], pick: str | None = None) -> None:
-        """A strategy's candidates take the place of those in the running."""
+    def enter_all(self) -> None:
+        """Make the whole pool the candidates, and ignore the text."""
+        if self.is_calibrated:
+            is_a_guess = self.match is not None and not self._skills_named
+            self._confidence = ONE // len(self.pool.names) if is_a_guess else ONE
+        self.fits = None
+        self._order, self.scores = self._compiled.pool_ranking(self._state.history)
+
+    def bind(self, agent: str, by: Method, confidence: int) -> None:
+        """Make a pinned agent, or the agent of a conversation, the only candidate."""
+        self.enter([agent], others="conversation")
+        self.bound_by, self._confidence = by, confidence
+
+    def add(self, names: Iterable[str]) -> None:
+        for name in names:
+            scores = self.scores[name] = self.score(name)
+            insort(self._order, (-scores.composite, name))
+
+    def reject(self, names: list[str], reason: Reason) -> None:
+        already = {name for name, _ in self._dropped}
+        self._dropped[:0] = [(n, reason) for n in names if n in self.scores and n not in already]
+
+    def reject_all(self, reason: Reason) -> None:
+        self.reject(list(self.in_order()), reason)
+
+    def narrow_to(self, pick: str) -> str:
+        """Keep the LLM's pick and the copies of its card, and return the best that is available."""
+        copies = self.registry.copies[pick] if self.registry.behavior.asks_when_unsure else [pick]
+        kept = [name for name in copies if name in self.pool.members and self.strategy_allows(name)]
+        self._unbind_unless(pick)
+        if not self._order:
+            self.enter(kept)
+        self.add(name for name in kept if name not in self.scores)
+        self.reject([name for name in self.in_order() if name not in kept], "tiebreak")
+        available = (n for n in self.in_order() if n in kept and not self._state.outage(n))
+        return next(available, pick)
+
+    def follow(self, advice: Advice) -> None:
+        """Replace the candidates by a strategy's."""
+        before, pick = self.best(), advice.pick
+        composites = {} if advice.decided and pick is None else dict(advice.ranking)
+        if self.bound_by == "pinned":
+            composites = {n: c for n, c in composites.items() if n == before and pick in (n, None)}
+            pick = pick if pick == before else None
         kept = {name: replace(self.score(name), composite=c) for name, c in composites.items()}
         if pick and pick not in kept:
             kept[pick] = self.score(pick)
-        self._rejected = [(name, "strategy") for _, name in self.ranking if name not in kept]
-        self.marks, self.ranking = self.marks | kept, rank(kept)
+        self._dropped = [(name, "strategy") for _, name in self._order if name not in kept]
+        self.scores, self._order = self.scores | kept, rank(kept)
+        self.has_followed_strategy = True
+        self.is_refused = not kept and (advice.decided or before is not None)
+        first = pick or self.best()
+        self._is_overruled = first != before and (before not in kept or not self._is_tied())
+        self._unbind_unless(first)
+        if self.bound_by and first:
+            self.scores, self._dropped = {first: kept[first]}, []
+            self._order = rank(self.scores)
 
-    def enter_all(self) -> None:
-        """The whole pool is in the running, and the text is ignored."""
-        self.fits = None
-        self.ranking, self.marks = self._terms.standings.current(self._state.history)
+    def skip_unavailable(self) -> None:
+        """Drop those that are down or paused, unless all are: then the task waits for the best."""
+        if not (self._state.down or self._state.paused):
+            return
+        outages, order, scores = self.outages(), self._order, self.scores
+        entries = sorted((-scores[name].composite, name) for name in outages if name in scores)
+        found = ((bisect_left(order, entry), entry) for entry in entries)
+        places = [at for at, entry in found if order[at : at + 1] == [entry]]
+        if 0 < len(places) < len(order):
+            self._dropped += [(order[at][1], outages[order[at][1]]) for at in places]
+            self._order = order.copy()  # it may be the cached ranking of the pool
+            for at in reversed(places):
+                del self._order[at]
+
+    def _unbind_unless(self, agent: str | None) -> None:
+        if self.bound_by and agent != self._bound_agent():
+            self.bound_by = self._confidence = None
+
+    def _bound_agent(self) -> str:
+        return next(iter(self.scores))  # it was the first to be scored
+
+    # Questions about them
+
+    def score(self, name: str) -> Scores:
+        fit = None if self.fits is None else self.fits.get(name, 0)
+        return self._compiled.scorer.score(name, fit, self._state.history)
 
     def outages(self) -> dict[str, Reason]:
         state = self._state
         return {name: why for name in (*state.down, *state.paused) if (why := state.outage(name))}
 
-    def pass_over_outages(self) -> None:
-        """With none left, all stay in: the task then waits for the best of them."""
-        if not (self._state.down or self._state.paused):
-            return
-        out, ranking = self.outages(), self.ranking
-        entries = sorted((-self.marks[name].composite, name) for name in out if name in self.marks)
-        found = ((bisect_left(ranking, entry), entry) for entry in entries)
-        places = [at for at, entry in found if ranking[at : at + 1] == [entry]]
-        if 0 < len(places) < len(ranking):
-            self._rejected += [(ranking[at][1], out[ranking[at][1]]) for at in places]
-            self.ranking = ranking.copy()  # it may be the pool's standings
-            for at in reversed(places):
-                del self.ranking[at]
+    def is_candidate(self, name: str | None) -> bool:
+        return name in self.scores and all(name != out for out, _ in self._dropped)
 
-    def is_running(self, name: str | None) -> bool:
-        return name in self.marks and all(name != out for out, _ in self._rejected)
-
-    def reject(self, names: list[str], reason: Reason) -> None:
-        already = {name for name, _ in self._rejected}
-        self._rejected[:0] = [(n, reason) for n in names if n in self.marks and n not in already]
+    def strategy_allows(self, name: str) -> bool:
+        """False for an agent that a strategy did not rank, if it ranked any."""
+        return not (self.has_followed_strategy and self._order) or self.is_candidate(name)
 
     def in_order(self) -> Iterator[str]:
         """Best first. A hash of the task's id says which of those tied at the top leads."""
-        ranking = self.ranking
-        tied = bisect_left(ranking, (ranking[0][0] + 1, "")) if ranking else 0
-        first = 0
-        if tied > 1:
-            first = int.from_bytes(blake2b(self.task_id.encode(), digest_size=8).digest()) % tied
-        for place in chain(range(first, tied), range(first), range(tied, len(ranking))):
-            yield ranking[place][1]
+        order = self._order
+        tied = bisect_left(order, (order[0][0] + 1, "")) if order else 0
+        first = lot_of(self.task_id) % tied if tied > 1 else 0
+        for place in chain(range(first, tied), range(first), range(tied, len(order))):
+            yield order[place][1]
 
-    def best(self) -> str:
-        return next(self.in_order()) if self._is_dead_heat() else self.ranking[0][1]
+    def best(self) -> str | None:
+        if self._is_tied():
+            return next(self.in_order())
+        return self._order[0][1] if self._order else None
 
     def leaders(self, count: int) -> list[Scores]:
-        marks = self.marks
-        if self._is_dead_heat():
-            return [marks[name] for name in islice(self.in_order(), count)]
-        return [marks[name] for _, name in self.ranking[:count]]
+        scores = self.scores
+        if self._is_tied():
+            return [scores[name] for name in islice(self.in_order(), count)]
+        return [scores[name] for _, name in self._order[:count]]
 
-    def _is_dead_heat(self) -> bool:
-        ranking = self.ranking
-        return len(ranking) > 1 and ranking[0][0] == ranking[1][0]
-
-    def within(self, threshold: int, near_misses: Iterable[str]) -> tuple[str, ...]:
-        """The near tie at the top."""
-        if self._terms.pool.one_card:
-            return (self.best(),)
-        lowest = -self.ranking[0][0] - threshold
-        near = takewhile(lambda name: self.marks[name].composite >= lowest, self.in_order())
-        doubtful = (name for name in near_misses if self.score(name).composite >= lowest)
-        return self.distinct(chain(near, doubtful), self.rules.tie_size)
-
-    def near_misses(self, threshold: int) -> list[str]:
-        """Those whose fit is too low to be scored beside the best, and too close to be sure."""
-        fits, outage = self.fits or {}, self._state.outage
-        lowest = max(self.rules.floor, max(fits.values(), default=0) - threshold)
-        left_out = (name for name in fits if name not in self.marks and not outage(name))
-        return [name for name in left_out if fits[name] >= lowest]
-
-    def admit(self, names: Iterable[str]) -> None:
-        for name in names:
-            marks = self.marks[name] = self.score(name)
-            insort(self.ranking, (-marks.composite, name))
+    def by_fit(self) -> Iterator[str]:
+        """The whole pool, the best fits first."""
+        fits = self.fits or {}
+        return chain(fits, (name for name in self.pool.names if name not in fits))
 
     def distinct(self, names: Iterable[str], count: int) -> tuple[str, ...]:
-        """The first few that are not copies of one card."""
+        """The first few names that are not copies of one card."""
         firsts: dict[int, str] = {}
         for name in names:
             firsts.setdefault(id(self.registry.copies[name]), name)
@@ -139,10 +186,73 @@ class CandidateRanking:
                 break
         return tuple(firsts.values())
 
-    def by_fit(self) -> Iterator[str]:
-        """The whole pool, the best fits first."""
-        fits = self.fits or {}
-        return chain(fits, (name for name in self._terms.pool.names if name not in fits))
+    def explored(self, best: str) -> str | None:
+        """For one task in N, pick an equal agent with a lower success rate, so it can recover."""
+        one_in = self.rules.explore_one_in
+        if len(self._order) < 2 or not one_in or self.has_followed_strategy:
+            return None
+        if (lot := lot_of(self.task_id, b"explore")) % one_in:
+            return None
+        winner = self.scores[best]
+        equals = [
+            name
+            for _, name in self._order
+            if (one := self.scores[name]).historical_performance < winner.historical_performance
+            and (one.cost_fit, one.latency_fit) == (winner.cost_fit, winner.latency_fit)
+            and one.capability_fit + self.rules.margin >= winner.capability_fit
+        ]
+        return equals[lot // one_in % len(equals)] if equals else None
+
+    def _is_tied(self) -> bool:
+        order = self._order
+        return len(order) > 1 and order[0][0] == order[1][0]
+
+    # Confidence
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether confidence is a probability. It is not for a match that 0.1.0 logged."""
+        match = self.match
+        has_probabilities = match is None or len(match.probabilities) == len(match.fits)
+        return self.registry.behavior.asks_when_unsure and has_probabilities
+
+    @property
+    def rests_on_matcher(self) -> bool:
+        """Whether the best candidate is the matcher's, with a probability to go by."""
+        is_open = not self._is_overruled and (self._order or not self.has_followed_strategy)
+        return self.match is not None and self.is_calibrated and bool(is_open)
+
+    def is_unsure(self, best: str | None) -> bool:
+        least = self.route.min_confidence
+        return self.rests_on_matcher and (self.confidence(best) if best else 0) < least
+
+    def confidence(self, agent: str) -> int:
+        if self._confidence is not None and (not self.bound_by or agent == self._bound_agent()):
+            return self._confidence
+        if self.match is not None and self.is_calibrated:
+            return self.probability(agent)
+        return self._uncalibrated_confidence(agent)
+
+    def probability(self, agent: str) -> int:
+        """The matcher's probability for the agent. Required skills rule out "none of these"."""
+        match = self.match or Match("", ())
+        probability = share_probabilities(self.registry, match, agent)
+        if self._compiled.limits.skills:
+            return probability * ONE // max(1, sum(match.probabilities))
+        return probability
+
+    def _uncalibrated_confidence(self, agent: str) -> int:
+        """The text's fit: halved at a tie with a different card, and whole at a clear lead."""
+        fit = ONE if self.fits is None else self.fits.get(agent, 0)
+        copies, clear = self.registry.copies, max(1, self.rules.clear_lead)
+        own = self.scores.get(agent) or self.score(agent)
+        for rival in self._listed(agent):
+            if copies[rival.agent] is not copies[agent]:
+                lead = min(clear, max(0, own.composite - rival.composite))
+                return fit * (clear + lead) // (2 * clear)
+        return fit
+
+    # The outcome
 
     def choose(
         self,
@@ -151,58 +261,29 @@ class CandidateRanking:
         confidence: int | None = None,
         cause: str | None = None,
     ) -> Choice:
-        scores = self.leaders(self.rules.scores_listed)
-        if agent is not None and self.marks[agent] not in scores:
-            scores[-1] = self.marks[agent]
         if confidence is None:
-            confidence = self._confidence(agent or "", scores)
-        rejected, counts = self._remembered_rejections()
-        return Choice(agent, method, confidence, tuple(scores), rejected, counts, cause)
+            confidence = self.confidence(agent or "")
+        fits, why = self.fits or {}, self._left_out_for
+        if self._dropped:
+            rejected, counts = list_rejections(self.pool, self.scores, self._dropped, fits, why)
+        else:
+            rejected, counts = self._compiled.rejections(self.scores, fits, why)
+        listed, unsure = tuple(self._listed(agent)), confidence < self.route.min_confidence
+        return Choice(agent, method, confidence, listed, rejected, counts, cause, unsure)
 
-    def _confidence(self, agent: str, scores: list[Scores]) -> int:
-        """The text's fit, halved at a dead heat with a different card and whole at a clear lead."""
-        fit = ONE if self.fits is None else self.fits.get(agent, 0)
-        copies, clear = self.registry.copies, max(1, self.rules.clear_lead)
-        for rival in scores:
-            if copies[rival.agent] is not copies[agent]:
-                lead = min(clear, max(0, self.marks[agent].composite - rival.composite))
-                return fit * (clear + lead) // (2 * clear)
-        return fit
+    def choose_fallback(self, llm_failure: str | None = None) -> Choice:
+        """Choose the route's fallback if the limits allow it, and otherwise nobody."""
+        fallback = self.route.fallback
+        if fallback and self._compiled.permits(fallback):
+            self.enter([fallback])
+            method: Method = "tiebreaker_failed" if llm_failure else "fallback"
+            return self.choose(fallback, method, 0, llm_failure)
+        method = "tiebreaker_failed" if llm_failure else "no_candidates"
+        return self.choose(None, method, 0, llm_failure)
 
-    def _remembered_rejections(self) -> _Rejections:
-        """Most tasks leave out the same agents, for the same reasons, as an earlier one did."""
-        fits = self.fits or ()
-        if self._rejected or len(self.marks) + len(fits) > _REMEMBERED_NAMES:
-            return self._rejections()
-        remembered: dict[object, _Rejections] = self.registry.rejections_memo
-        case = (self._terms.serial, self._left_out_for, len(fits), *fits, *self.marks)
-        if (found := remembered.get(case)) is None:
-            if len(remembered) >= _REMEMBERED_CASES:
-                remembered.clear()
-            found = remembered[case] = self._rejections()
-        return found
-
-    def _rejections(self) -> _Rejections:
-        pool, marks, listed = self._terms.pool, self.marks, self.rules.rejections_listed
-        counts, barred = pool.counts.copy(), pool.rejected
-        for _, reason in self._rejected:
-            counts[reason] = counts.get(reason, 0) + 1
-        entered = len(marks)
-        fallback = self._terms.route.fallback
-        if fallback in marks and fallback not in pool.members:  # its card is unread
-            barred = [rejection for rejection in barred if rejection[0] != fallback]
-            entered -= 1
-            counts["no_card"] -= 1
-        nearest = barred
-        if left_out := len(pool.names) - entered:
-            why, fits = self._left_out_for, self.fits or {}
-            counts[why] = left_out
-            near, far = [], pool.first_rejected(listed + entered, why)
-            for name in marks:
-                far.pop(name, None)
-            for name in fits:
-                if name not in marks:
-                    near.append(far.pop(name, (name, why)))
-            nearest = [*near, *barred, *far.values()]
-        nearest = (self._rejected + nearest)[:listed]
-        return tuple(nearest), tuple(sorted(filter(itemgetter(1), counts.items())))
+    def _listed(self, agent: str | None) -> list[Scores]:
+        """The scores that a Decision shows, which always include the chosen agent's."""
+        listed = self.leaders(self.rules.scores_listed)
+        if listed and agent in self.scores and self.scores[agent] not in listed:
+            listed[-1] = self.scores[agent]
+        return listed

@@ -1,6 +1,5 @@
-"""The second stage: five dimensions, and their weighted mean."""
+"""Scores an agent on five dimensions, and takes their weighted mean."""
 
-from bisect import bisect_left, insort
 from collections.abc import Iterable
 
 from routebook.routing.discover import Limits
@@ -9,7 +8,7 @@ from routebook.routing.registry import Registry
 from routebook.schemas.choices import Request, Scores
 from routebook.schemas.rules import ONE, Route
 
-Ranking = list[tuple[int, str]]  # (minus the composite, agent), sorted
+Order = list[tuple[int, str]]  # (minus the composite, agent), sorted
 
 
 class Scorer:
@@ -26,7 +25,7 @@ class Scorer:
         )
         self._fixed: dict[str, tuple[int, int, int, int, int, int]] = {}
 
-    def marks(self, name: str, fit: int | None, history: History) -> Scores:
+    def score(self, name: str, fit: int | None, history: History) -> Scores:
         """`fit` is None where the text plays no part."""
         coverage, modes, cost, latency, trust, weighted = self._fixed.get(name) or self._fix(name)
         capability = coverage if fit is None else (coverage + fit) // 2 if self._skills else fit
@@ -38,7 +37,7 @@ class Scorer:
         return Scores(name, composite, capability, cost, latency, trust, rate)
 
     def _fix(self, name: str) -> tuple[int, int, int, int, int, int]:
-        """What neither the text nor history changes."""
+        """Compute the scores that depend on neither the text nor the success rate."""
         agent, rules = self._registry.agents[name], self._registry.settings.rules
         grades = {"low": rules.low_fit, "medium": rules.medium_fit, "high": rules.high_fit}
         cost, latency = grades[agent.cost_class], grades[agent.latency_class]
@@ -61,32 +60,5 @@ def _share(wanted: frozenset[str], offered: Iterable[str]) -> int:
     return ONE * len(wanted.intersection(offered)) // len(wanted) if wanted else ONE
 
 
-class Standings:
-    """A pool's ranking where the text plays no part.
-
-    Only history moves it, so it is mended rather than remade: a decision then costs the same
-    among a thousand agents as among ten.
-    """
-
-    def __init__(self, scorer: Scorer, names: list[str]) -> None:
-        self._scorer, self._names = scorer, names
-        self._history: History | None = None
-        self._seen = 0
-        self._marks: dict[str, Scores] = {}
-        self._ranking: Ranking = []
-
-    def current(self, history: History) -> tuple[Ranking, dict[str, Scores]]:
-        changed = history.journal.since(self._seen) if history is self._history else None
-        self._history, self._seen = history, history.journal.count
-        if changed is None:
-            self._marks = {name: self._scorer.marks(name, None, history) for name in self._names}
-            self._ranking = rank(self._marks)
-        for name in self._marks.keys() & changed if changed else ():
-            del self._ranking[bisect_left(self._ranking, (-self._marks[name].composite, name))]
-            self._marks[name] = self._scorer.marks(name, None, history)
-            insort(self._ranking, (-self._marks[name].composite, name))
-        return self._ranking, self._marks
-
-
-def rank(marks: dict[str, Scores]) -> Ranking:
-    return sorted([(-scored.composite, name) for name, scored in marks.items()])
+def rank(scores: dict[str, Scores]) -> Order:
+    return sorted([(-scored.composite, name) for name, scored in scores.items()])

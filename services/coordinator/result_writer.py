@@ -18,6 +18,8 @@ _BACKLOG = 4096
 
 _MESSAGES = {
     "no_candidates": "no agent fits this task; its Decision says why",
+    "unsure": "the router is not sure which agent fits this task; its Decision has the best guess",
+    "strategy_failed": "the route's strategy gave no usable answer; the Decision has the cause",
     "canceled": "the task was cancelled",
     "deadline": "the deadline passed",
     "declined": "{agent} declined the task, and no other agent takes it",
@@ -67,7 +69,7 @@ class ResultWriter:
             result = await retry_forever(lambda: find_refusal(self._bus, task_id))
         if result is None:
             agent = task.agent or (task.declined[-1] if code == "declined" else None)
-            if status == "unroutable" and content:
+            if code == "no_candidates" and content:
                 problem = Problem(code, _why_unroutable(self._state.registry, route, content))
             elif status != "invalid":
                 problem = Problem(code, _MESSAGES[code].format(agent=agent))

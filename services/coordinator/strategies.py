@@ -32,7 +32,7 @@ class Strategies:
 
     async def consult(
         self,
-        want: NeedsAdvice,
+        needs: NeedsAdvice,
         task_id: str,
         task: Task,
         route: Route,
@@ -40,23 +40,23 @@ class Strategies:
         waited_s: float = 0,
     ) -> tuple[Advice, str]:
         """The advice, and the strategy's reasoning or the cause of its failure."""
-        name, now = want.strategy, asyncio.get_running_loop().time
+        name, now = needs.strategy, asyncio.get_running_loop().time
         arrived = now() - waited_s
         async with self._slots[name]:
             silent_s = now() - max(arrived, self._answered_at[name])
             if silent_s * 1000 >= route.strategy_timeout_ms:
                 return Advice(failure="timeout"), f"{name} is not answering the tasks ahead."
-            advice, words = await _ask(self._bus, want, task_id, task, route, registry)
+            advice, words = await _ask(self._bus, needs, task_id, task, route, registry)
             if advice.failure != "timeout":
                 self._answered_at[name] = now()
             return advice, words
 
 
 async def _ask(
-    bus: Bus, want: NeedsAdvice, task_id: str, task: Task, route: Route, registry: Registry
+    bus: Bus, needs: NeedsAdvice, task_id: str, task: Task, route: Route, registry: Registry
 ) -> tuple[Advice, str]:
-    name, timeout_s = want.strategy, route.strategy_timeout_ms / 1000
-    question = _question(want, msgspec.structs.replace(task, id=task_id), route, registry)
+    name, timeout_s = needs.strategy, route.strategy_timeout_ms / 1000
+    question = _question(needs, msgspec.structs.replace(task, id=task_id), route, registry)
     try:
         async with asyncio.timeout(timeout_s):
             answer = await _put(bus, bus.names.strategy(name), question, timeout_s)
@@ -71,7 +71,7 @@ async def _ask(
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         words = f"The reply of {name} is not an answer: {error}."
         return Advice(failure="bad_reply"), clip(words, WORDS_CHARS)
-    return _advice(answer, want, registry), clip(answer.reasoning, WORDS_CHARS)
+    return _advice(answer, needs, registry), clip(answer.reasoning, WORDS_CHARS)
 
 
 async def _put(bus: Bus, subject: str, question: Question, timeout_s: float) -> Answer:
@@ -83,9 +83,9 @@ async def _put(bus: Bus, subject: str, question: Question, timeout_s: float) -> 
     return await call(bus, subject, msgspec.Raw(body), Answer, timeout_s)
 
 
-def _question(want: NeedsAdvice, task: Task, route: Route, registry: Registry) -> Question:
-    def candidate(marks: Scores, relevant: bool) -> Candidate:
-        agent = registry.agents[marks.agent]
+def _question(needs: NeedsAdvice, task: Task, route: Route, registry: Registry) -> Question:
+    def candidate(scores: Scores, relevant: bool) -> Candidate:
+        agent = registry.agents[scores.agent]
         card = agent.card or Card()
         skills = [
             {"id": s.id, "name": s.name, "description": s.description, "tags": s.tags}
@@ -101,8 +101,9 @@ def _question(want: NeedsAdvice, task: Task, route: Route, registry: Registry) -
             agent.latency_class,
             agent.trust_domain,
             relevant,
-            agent.name not in want.unavailable,
-            score_of(marks),
+            agent.name not in needs.unavailable,
+            score_of(scores),
+            needs.confidences.get(agent.name, 0) / ONE,
         )
 
     return Question(
@@ -116,15 +117,15 @@ def _question(want: NeedsAdvice, task: Task, route: Route, registry: Registry) -
         route.tiebreaker.model if route.tiebreaker else None,
         route.strategy_timeout_ms,
         [
-            candidate(marks, group is want.relevant)
-            for group in (want.relevant, want.others)
-            for marks in group
-            if marks.agent in registry.agents  # it may have been removed while the task waited
+            candidate(scores, group is needs.relevant)
+            for group in (needs.relevant, needs.others)
+            for scores in group
+            if scores.agent in registry.agents  # it may have been removed while the task waited
         ],
     )
 
 
-def _advice(answer: Answer, want: NeedsAdvice, registry: Registry) -> Advice:
+def _advice(answer: Answer, needs: NeedsAdvice, registry: Registry) -> Advice:
     """Holds configured names and bounded numbers alone, since it enters the log."""
 
     def name_of(uri: str) -> str:
@@ -141,7 +142,7 @@ def _advice(answer: Answer, want: NeedsAdvice, registry: Registry) -> Advice:
         pick,
         _fraction(answer.confidence),
         tokens=Tokens.of(spent.get("input"), spent.get("output")) if spent else None,
-        insists=pick in want.unavailable,
+        insists=pick in needs.unavailable,
     )
 
 

@@ -237,8 +237,11 @@ def test_a_ranking_alone_is_settled_here_with_the_tiebreaker():
         (Advice((("other", 9000), ("dear", 1))), "not_permitted"),
     ],
 )
-def test_a_failed_strategy_leaves_the_built_in_choice(advice, cause):
-    choice = choose(rivals(strategy="s", trust_domain="in"), X, advice=advice)
+def test_a_failed_strategy_gives_no_agent_or_if_told_the_built_in_choice(advice, cause):
+    closed = choose(rivals(strategy="s", trust_domain="in"), X, advice=advice)
+    assert (closed.agent, closed.method, closed.cause) == (None, "strategy_failed", cause)
+    state = rivals(strategy="s", trust_domain="in", on_strategy_failure="builtin")
+    choice = choose(state, X, advice=advice)
     built_in = choose(rivals(trust_domain="in"), X)
     assert choice == replace(built_in, method="strategy_failed", cause=cause)
 

@@ -34,7 +34,7 @@ class Case:
         self.names = names = [f"a{n}" for n in range(dice.choice((1, 2, 3, 5, 8, 30)))]
         self.state = state = world(
             *map(self.agent, names),
-            rules=Rules(explore_one_in=2),
+            rules=Rules(explore_one_in=2, sample_one_in=3),
             required_skills=some(SKILLS, 0.05),
             trust_domain=maybe(("in", "out"), 0.3),
             weights=maybe([Weights(*dice.choices((0, 5000, ONE, 30_000), k=5))]) or Weights(),
@@ -42,6 +42,8 @@ class Case:
             strategy=maybe(["s"]),
             on_no_match=maybe(["llm"]) or "unroutable",
             fallback=maybe(names),
+            on_unsure=maybe(("best", "llm", "fallback", "unroutable")),
+            on_strategy_failure=maybe(["builtin"]) or "wait",
         )
         for name in names:
             record(state, name, *dice.choices((True, False), k=dice.randrange(4)))
@@ -89,7 +91,8 @@ class Case:
         if isinstance(want, NeedsMatch):
             values = sorted(dice.choices((500, 3000, 8900, 9000), k=dice.randrange(4)))[::-1]
             fits = (Fit(dice.choice(anyone), dice.choice((*SKILLS, "")), v) for v in values)
-            return {"match": Match("test", tuple(fits))}
+            shares = (dice.choice((9000, 5000)), 500, 500)[: len(values)]
+            return {"match": Match("test", tuple(fits), self.maybe([shares], 0.8) or ())}
         if failure := self.maybe(["timeout"], 0.15):
             if isinstance(want, NeedsVerdict):
                 return {"verdict": Verdict(want.among, failure=failure)}
@@ -134,6 +137,19 @@ def test_no_path_lifts_a_limit(cases):
             assert scored.name not in case.declined
             assert request.pin in (None, scored.name)
         assert case.choice.agent in [marks.agent for marks in case.choice.scores], case.task
+
+
+def test_no_path_gets_round_a_strategy(cases):
+    for case in cases:
+        route, advice = case.state.registry.routes["default"], case.observed.advice
+        if not (route.strategy and case.choice.agent) or case.choice.agent == route.fallback:
+            continue
+        assert advice, case.task
+        if case.choice.method == "strategy_failed":
+            assert route.on_strategy_failure == "builtin"
+        elif advice.decided or advice.ranking:
+            allowed = [advice.pick] if advice.decided else dict(advice.ranking)
+            assert case.choice.agent in allowed, case.task
 
 
 def test_every_agent_is_accounted_for_once(cases):

@@ -235,7 +235,7 @@ def raising(*_):
 async def test_a_faulty_strategy_leaves_the_built_in_choice(route, stages, cause, words):
     outcome = await route(strategy(**stages))
     choice = outcome.choice
-    assert (choice.agent, choice.method, choice.cause) == ("cheap", "strategy_failed", cause)
+    assert (choice.agent, choice.method, choice.cause) == (None, "strategy_failed", cause)
     assert words in outcome.words and "hunter2" not in repr(outcome)
 
 
