@@ -3,9 +3,12 @@
 Every address made here has the configured origin, so credentials can go nowhere else.
 """
 
+import re
 from urllib.parse import SplitResult, urljoin, urlsplit
 
 _CARD_NAMES = ("/.well-known/agent-card.json", "/.well-known/agent.json")
+# The end of a card's own address: a file, or Vertex Agent Engine's or Azure AI Foundry's path.
+_card_path = re.compile(r"/([^/]*\.json|v1/card/?|agentCard/v[\d.]+/?)$").search
 _PORTS = {"http": 80, "https": 443}
 
 
@@ -29,19 +32,25 @@ def redirected(url: str, location: str) -> str:
         return ""
 
 
-def card_places(url: str) -> list[tuple[str, bool]]:
-    """Where to ask, and whether that place is above the URL, which may then be the endpoint."""
+def card_places(url: str) -> dict[str, str]:
+    """Where to ask for the card, in order, and what a card found there would be.
+
+    A "certain" place holds this agent's card. The URL "itself" may return a card or anything else.
+    A card "above" the URL is this agent's only if it names the URL as its endpoint.
+    """
     parts = urlsplit(url)
-    if parts.path.endswith(".json"):
-        return [(url, False)]
-    folders = [_prefix(parts)]
-    while folders[-1]:
-        folders.append(folders[-1].rpartition("/")[0])
-    return [
-        (parts._replace(path=folder + name).geturl(), folder != folders[0])
-        for folder in folders
-        for name in _CARD_NAMES
-    ]
+    if _card_path(parts.path):
+        return {url: "certain"}
+
+    def well_known(folder: str, kind: str) -> dict[str, str]:
+        return {parts._replace(path=folder + name).geturl(): kind for name in _CARD_NAMES}
+
+    folder = _prefix(parts)
+    places = well_known(folder, "certain") | {url: "itself"}
+    while folder:
+        folder = folder.rpartition("/")[0]
+        places |= well_known(folder, "above")
+    return places
 
 
 def is_endpoint(url: str, advertised: str) -> bool:
@@ -58,7 +67,8 @@ def endpoints(url: str, advertised: str = "") -> list[str]:
     """
     home, offered = urlsplit(url), _split(advertised)
     prefix = _prefix(home)
-    own = prefix + "/" if home.path.endswith(("/", ".json")) or not prefix else prefix
+    is_folder = home.path.endswith(("/", ".json")) or not prefix
+    own = prefix + "/" if is_folder else prefix
     path = "/" + offered.path.lstrip("/")
     if not advertised:
         paths = [own]
@@ -91,5 +101,6 @@ def _origin(parts: SplitResult) -> tuple[str, str | None, int | None]:
 
 def _prefix(parts: SplitResult) -> str:
     """The agent's folder, where the URL names the folder or the card in it."""
-    path = parts.path.rpartition("/")[0] if parts.path.endswith(".json") else parts.path
+    card = _card_path(parts.path)
+    path = parts.path[: card.start()] if card else parts.path
     return path.rstrip("/").removesuffix("/.well-known")

@@ -1,15 +1,19 @@
 """Builds an agent's answer from its replies, stream events and polls."""
 
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
+import msgspec
+
 from routebook.agents.reading import too_large
-from routebook.agents.shapes import Json, modernise, objects, state_of, string, texts
+from routebook.agents.shapes import Json, is_thought, modernise, objects, state_of, string, texts
 from routebook.schemas import limits
 
 TERMINAL = frozenset({"completed", "failed", "canceled", "rejected"})
 INTERRUPTED = frozenset({"input_required", "auth_required"})
 RUNNING = frozenset({"submitted", "working"})
-_ENDINGS = TERMINAL | INTERRUPTED
+_FINAL = TERMINAL | INTERRUPTED
+_AGENT_ROLES = ("agent", "ROLE_AGENT")
 _WRAPPERS = ("task", "statusUpdate", "artifactUpdate", "message")
 
 
@@ -35,19 +39,24 @@ class Answer:
         self.replied = False  # the reply to the message came to its proper end
         self.news: list[News] = []  # for the caller to take
         self._status: Json = {}
-        self._last_said: Json | None = None
+        self._messages: list[Json] = []  # the agent's, in this turn
         self._said_last = False  # the latest event was a message
-        self._in_pieces = False  # the answer is several bare messages, which are chunks
+        self._ended_by_message = False
         self._artifacts: dict[str, Json] = {}
         self._sizes: dict[str, int] = {}
-        self._size = 0
+        self.size = 0  # the bytes of the events that this answer keeps
         self._earlier_status: Json | None = None
         self._earlier_parts: dict[str, list[Json]] = {}
         self._earlier_task_id = ""
 
     @property
     def final(self) -> bool:
-        return self.state in _ENDINGS and not self.stale
+        return self.state in _FINAL and not self.stale
+
+    @property
+    def begun(self) -> bool:
+        """Whether the agent has sent anything, after which no error proves that nothing ran."""
+        return bool(self.task_id or self.state)
 
     @property
     def artifacts(self) -> list[Json]:
@@ -55,30 +64,30 @@ class Answer:
 
     @property
     def message(self) -> Json | None:
-        """The agent's last word. One said on the way counts only where nothing else was."""
-        if last_word := _message_in(self._status):
-            return last_word
-        return self._last_said if self._last_said and not self._new_texts() else None
+        """The agent's last message, with its pieces joined."""
+        return _joined(self._pieces())
 
     @property
     def remark(self) -> str:
-        message = self.message
-        return ("" if self._in_pieces else "\n").join(texts(message["parts"])) if message else ""
+        """The text of `message`."""
+        return "".join("\n".join(texts(piece["parts"])) for piece in self._pieces())
 
     @property
     def text(self) -> str:
-        """This turn's artifacts, and the question if there is one; else the agent's last word."""
-        pieces = list(filter(None, self._new_texts()))
-        if not pieces or self.state in INTERRUPTED:
+        """This turn's artifacts, and the question if there is one; else the last message."""
+        lines = self._new_texts()
+        if not lines or self.state in INTERRUPTED:
             remark = self.remark
-            if remark and remark not in pieces:
-                pieces.append(remark)
-        if not pieces and self._earlier_parts:
-            pieces = ["".join(texts(parts)) for parts in self._earlier_parts.values()]
-        return "\n".join(pieces)
+            if not remark and self.state in INTERRUPTED:
+                remark = self._question_in_data(with_artifacts=not lines)
+            if remark and remark not in lines:
+                lines.append(remark)
+        if not lines and self._earlier_parts:
+            lines = ["".join(texts(parts)) for parts in self._earlier_parts.values()]
+        return "\n".join(lines)
 
     def continue_from(self, task: Json) -> None:
-        """Notes how a task stood before this turn, so that the old is not taken for the new."""
+        """Note how a task stood before this turn, to tell its old question from a new one."""
         self._earlier_task_id = string(task.get("id"))
         self._earlier_status = status = _status_in(task)
         if state_of(status) not in INTERRUPTED:
@@ -88,7 +97,7 @@ class Answer:
             self._artifacts[name] = artifact
 
     def take(self, event: object, size: int = 0) -> bool:
-        """Takes in a task, message or update of either version. False if it is none of them."""
+        """Take a task, message or update of either version. Return False for anything else."""
         if type(event) is not dict:
             return False
         if "kind" not in event and "status" not in event:
@@ -101,7 +110,9 @@ class Answer:
             self._take_chunk(modernise(event["artifact"]), event.get("append") is True, size)
         elif "taskId" in event and "status" in event:
             self._identify(event["taskId"], event)
-            self._take_status(_status_in(event), stale=False)
+            self._take_status(status := _status_in(event), stale=False)
+            if self.state not in _FINAL and (message := _message_in(status)):
+                self._keep(message, size)
         elif "status" in event or "artifacts" in event:
             self._identify(event.get("id"), event)
             self._take_task(event, size)
@@ -110,20 +121,21 @@ class Answer:
         return True
 
     def reply_ended(self) -> None:
-        """A message that nothing follows is the answer, even in the middle of a task."""
+        """Note that the agent has ended its reply. A message that nothing follows is the answer."""
         self.replied = True
-        if self.stale and self._new_texts():
+        if self.stale and any(self._new_parts()):
             self.stale = False  # an answer, under the same closing status as the last one
         if self._said_last and not self.final:
-            self._take_status({"state": "completed", "message": self._last_said}, stale=False)
+            self._status, self.state, self.stale = {}, "completed", False
+            self._ended_by_message = True
 
     def _identify(self, task_id: object, event: Json) -> None:
-        if not self.task_id and self.state:  # what seemed the whole answer was only a preamble
-            self.state, self._status, self._in_pieces = "", {}, False
+        if not self.task_id and self.state and not self._status:
+            self.state, self._ended_by_message = "", False  # the bare messages were a preamble
         self.task_id = string(task_id) or self.task_id
         self.context_id = string(event.get("contextId")) or self.context_id
         if self._earlier_task_id and self.task_id != self._earlier_task_id:
-            self._earlier_task_id, self._earlier_status = "", None  # the agent began afresh
+            self._earlier_task_id, self._earlier_status = "", None  # the agent began a new task
             self._earlier_parts, self._artifacts = {}, {}
 
     def _take_message(self, message: Json, size: int) -> None:
@@ -131,25 +143,49 @@ class Answer:
         if message.get("role") == "ROLE_USER" and message.get("messageId") == self.message_id:
             self._said_last = False  # an echo of the question
             return
+        self._keep(message, size)
         if self.task_id:
-            self._last_said = message
             self.news.append(News(message["parts"], "working"))
-        elif self._last_said:
-            self._in_pieces = True
-            self._last_said["parts"] += message["parts"]
-            self._count(size)
         else:
-            self._last_said = message
-            self.reply_ended()
+            self.state = "working"  # more may follow, until the reply ends
+
+    def _keep(self, message: Json, size: int) -> None:
+        if not is_thought(message):
+            self._messages.append(message)
+            self._count(size)
+
+    def _pieces(self) -> list[Json]:
+        """Return the agent's last message, as the pieces in which it came.
+
+        The final status's message is whole, unless it goes on from earlier pieces. A message from
+        before that status counts only if no artifact has text.
+        """
+        last = _message_in(self._status) if self.state in _FINAL else None
+        if last and (self.stale or not _continues(self._messages, last)):
+            return [last]
+        if not last and not self._ended_by_message and self._new_texts():
+            return []
+        messages = [*self._messages, last] if last else self._messages
+        if not self.task_id or _are_tokens(messages):
+            return messages
+        last_id = messages[-1].get("messageId") if messages else None
+        return [m for m in messages if m.get("messageId") == last_id] if last_id else messages[-1:]
+
+    def _question_in_data(self, *, with_artifacts: bool) -> str:
+        """Return a question that came as data parts, such as a LangGraph interrupt, as text."""
+        sources = [piece["parts"] for piece in self._pieces()]
+        if not sources and with_artifacts:
+            sources = self._new_parts()
+        return "\n".join(_readable(p["data"]) for parts in sources for p in parts if "data" in p)
 
     def _take_task(self, task: Json, size: int) -> None:
         status, before = _status_in(task), self._artifacts
         if artifacts := _artifacts_in(task):
-            self._artifacts, self._sizes, self._size = artifacts, {}, size
+            self._artifacts, self._sizes, self.size = artifacts, {}, size
         earlier = self._earlier_status
         stale = earlier is not None and _is_unchanged(status, earlier)
         if not stale:
-            self._last_said = _reply_in(objects(task.get("history"))) or self._last_said
+            self._take_history(objects(task.get("history")), status)
         self._take_status(status, stale=stale)
         if not self.final:
             for name, artifact in artifacts.items():
@@ -158,6 +194,15 @@ class Answer:
                 if parts := artifact["parts"][len(known) if grown else 0 :]:
                     self.news.append(News(parts, "", name, grown, string(artifact.get("name"))))
 
+    def _take_history(self, history: list[Json], status: Json) -> None:
+        """Take the agent's messages in this turn from a whole task."""
+        messages = [m for m in _replies_in(history) if not is_thought(m)]
+        message = _message_in(status) if state_of(status) not in _FINAL else None
+        if message and message not in messages[-1:]:
+            messages.append(message)
+        if messages and messages != self._messages[-len(messages) :]:
+            self._messages = messages
+
     def _take_status(self, status: Json, *, stale: bool) -> None:
         state, message = state_of(status), _message_in(status)
         changed = state != self.state or message != self._status.get("message")
@@ -165,8 +210,7 @@ class Answer:
         if stale:
             return
         self._earlier_status = None
-        self._last_said = message or self._last_said
-        if changed and state not in _ENDINGS and (message or state == "working"):
+        if changed and state not in _FINAL and (message or state == "working"):
             self.news.append(News(message["parts"] if message else [], state))
 
     def _take_chunk(self, chunk: Json, append: bool, size: int) -> None:
@@ -179,26 +223,29 @@ class Answer:
         else:
             self._artifacts[name] = chunk
             self._earlier_parts.pop(name, None)
-            self._size -= self._sizes.pop(name, 0)
+            self.size -= self._sizes.pop(name, 0)
         self._sizes[name] = self._sizes.get(name, 0) + size
         self._count(size)
 
     def _count(self, size: int) -> None:
-        self._size += size
-        if self._size > limits.RESULT_BYTES:
+        self.size += size
+        if self.size > limits.RESULT_BYTES:
             self._artifacts, self.news = {}, []
-            self.state, self._status, self._last_said = "", {}, None
+            self.state, self._status, self._messages = "", {}, []
             raise too_large()
 
     def _new_texts(self) -> list[str]:
         """The text of each artifact that this turn made or grew. Chunks join with no space."""
+        return [text for parts in self._new_parts() if (text := "".join(texts(parts)))]
+
+    def _new_parts(self) -> list[list[Json]]:
         found = []
         for name, artifact in self._artifacts.items():
             parts, earlier = artifact["parts"], self._earlier_parts.get(name)
             if earlier and parts[: len(earlier)] == earlier:
                 parts = parts[len(earlier) :]
             if parts:
-                found.append("".join(texts(parts)))
+                found.append(parts)
         return found
 
 
@@ -257,7 +304,54 @@ def _extend(artifact: Json, chunk: Json) -> None:
             artifact[key] = value
 
 
-def _reply_in(history: list[Json]) -> Json | None:
-    """The agent's last entry, if it comes after the user's."""
-    spoke_last = history and history[-1].get("role") in ("agent", "ROLE_AGENT")
-    return modernise(history[-1]) if spoke_last else None
+def _replies_in(history: list[Json]) -> list[Json]:
+    """The agent's entries after the user's last one."""
+    replies = takewhile(lambda entry: entry.get("role") in _AGENT_ROLES, reversed(history))
+    return [modernise(entry) for entry in replies][::-1]
+
+
+def _text_of(message: Json) -> str:
+    return "".join(texts(message["parts"]))
+
+
+def _continues(messages: list[Json], last: Json) -> bool:
+    """Whether `last` is one more piece of an earlier message, and does not repeat it whole."""
+    earlier = [m for m in messages if m.get("messageId") == last.get("messageId")]
+    if not earlier or not last.get("messageId") or last == earlier[-1]:
+        return False
+    return not _text_of(last).startswith("".join(map(_text_of, earlier)))
+
+
+def _are_tokens(messages: list[Json]) -> bool:
+    """Whether messages with different ids are one text. Whole messages do not meet at a space."""
+    return any(
+        first.get("messageId") != second.get("messageId")
+        and (_text_of(first).endswith(" ") or _text_of(second).startswith(" "))
+        for first, second in pairwise(messages)
+    )
+
+
+def _joined(pieces: list[Json]) -> Json | None:
+    if len(pieces) < 2:
+        return pieces[0] if pieces else None
+    return pieces[0] | {"parts": [part for piece in pieces for part in piece["parts"]]}
+
+
+def _readable(data: object, indent: str = "") -> str:
+    """JSON as lines of "key: value". A wrapper around a single value is left out."""
+    if type(data) is list and data:
+        if any(type(item) in (dict, list) for item in data):
+            return f"\n{indent}".join(_readable(item, indent) for item in data)
+        return ", ".join(map(_readable, data))
+    if type(data) is dict and len(data) == 1 and not indent:
+        (value,) = data.values()
+        if type(value) in (str, dict, list):
+            return _readable(value)
+    if type(data) is dict and data:
+        inner = indent + "  "
+        lines = [
+            f"{key}:" + (f"\n{inner}" if type(value) is dict else " ") + _readable(value, inner)
+            for key, value in data.items()
+        ]
+        return f"\n{indent}".join(lines)
+    return data if type(data) is str else msgspec.json.encode(data).decode()

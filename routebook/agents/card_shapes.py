@@ -4,29 +4,23 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import msgspec
 
+from routebook.agents.errors import CardProblem
+from routebook.agents.shapes import objects
 from routebook.schemas import limits
 from routebook.schemas.agents import Card, Interface, Skill
-from routebook.schemas.errors import RoutebookError
 
 _BINDINGS: dict[str, Literal["JSONRPC", "HTTP+JSON"]] = {
     "JSONRPC": "JSONRPC",
     "HTTPJSON": "HTTP+JSON",
     "REST": "HTTP+JSON",
 }
+_BARE_MODES = {"file": "*/*", "*": "*/*", "data": "application/json", "json": "application/json"}
 _MAX_INTERFACES = 8
 _TOO_LARGE = f"the card is over {limits.CARD_BYTES // limits.KIB} KiB; shorten it"
-
-
-class CardProblem(RoutebookError):
-    """A card cannot be had. `down` says that the agent is not there to be asked."""
-
-    def __init__(self, message: str, *, down: bool = False) -> None:
-        super().__init__(message)
-        self.down = down
 
 
 def read_card_file(path: str | Path) -> Card:
@@ -40,18 +34,21 @@ def read_card_file(path: str | Path) -> Card:
 
 
 def parse_card(document: object) -> Card:
-    """Takes JSON text or its decoded value. A field of the wrong type counts as absent."""
+    """Take JSON text or its decoded value. A field of the wrong type counts as absent."""
     if isinstance(document, bytes | str):
-        document = _decode(document)
-    if not isinstance(document, dict) or not {"name", "description", "skills"} & document.keys():
+        document = decode_card(document)
+    if not is_card(document):
         raise CardProblem("this is not an agent card; that is a JSON object with a name and skills")
-    capabilities = document.get("capabilities")
+    capabilities = _capabilities(document)
+    extensions = objects(capabilities.get("extensions"))
     card = Card(
         name=_text(document.get("name")),
         description=_text(document.get("description")),
         skills=tuple(_skills(document.get("skills"))),
         interfaces=_interfaces(document),
-        streaming=isinstance(capabilities, dict) and capabilities.get("streaming") is True,
+        streaming=capabilities.get("streaming") is True,
+        input_modes=_input_modes(document),
+        required_extensions=_texts([e.get("uri") for e in extensions if e.get("required") is True]),
     )
     # As the log will hold it, which can be several times as long as the agent wrote it.
     if len(logged := msgspec.json.encode(card)) > limits.CARD_BYTES:
@@ -62,7 +59,23 @@ def parse_card(document: object) -> Card:
         raise CardProblem(f"a value in the card is too long ({error}); shorten it") from None
 
 
-def _decode(text: bytes | str) -> object:
+def is_card(document: object) -> TypeGuard[dict[str, Any]]:
+    return isinstance(document, dict) and bool({"name", "description", "skills"} & document.keys())
+
+
+def has_extended_card(document: object) -> bool:
+    if not is_card(document):
+        return False
+    older = document.get("supportsAuthenticatedExtendedCard")
+    return older is True or _capabilities(document).get("extendedAgentCard") is True
+
+
+def plain_json(document: object) -> object:
+    """Return a card that came as an A2A answer with its decimals as floats, not as raw text."""
+    return json.loads(msgspec.json.encode(document))
+
+
+def decode_card(text: bytes | str) -> object:
     if len(text) > limits.CARD_BYTES:
         raise CardProblem(_TOO_LARGE)
     try:
@@ -84,6 +97,21 @@ def _listed(value: object) -> list[Any]:
 
 def _texts(value: object) -> tuple[str, ...]:
     return tuple(filter(None, map(_text, _listed(value))))
+
+
+def _capabilities(card: dict[str, Any]) -> dict[str, Any]:
+    capabilities = card.get("capabilities")
+    return capabilities if isinstance(capabilities, dict) else {}
+
+
+def _input_modes(card: dict[str, Any]) -> tuple[str, ...]:
+    """The media types that the agent or any of its skills takes; none if the card does not say."""
+    modes = _texts(card.get("defaultInputModes"))
+    for skill in objects(card.get("skills")) if modes else ():
+        modes += _texts(skill.get("inputModes"))
+    named = {mode.partition(";")[0].strip().lower()[: limits.LABEL_CHARS] for mode in modes}
+    # Cards from before 0.3 often say "text", "image", "file" or "data".
+    return tuple(sorted({_BARE_MODES.get(m, m if "/" in m else f"{m}/*") for m in named}))
 
 
 def _skills(listed: object) -> Iterator[Skill]:

@@ -1,128 +1,252 @@
 """The A2A operations on one agent, in whichever dialect it turns out to speak."""
 
 import asyncio
+import copy
+import hashlib
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import aiohttp
 
 from routebook.agents import addresses, errors
 from routebook.agents.answers import Answer
-from routebook.agents.dialects import Outgoing, Request, Way, ways_to
+from routebook.agents.card_shapes import parse_card
+from routebook.agents.cloud import default_session_header
+from routebook.agents.dialects import Dialect, HttpRequest, Outgoing, dialects_of
 from routebook.agents.errors import (
     AgentError,
     AmbiguousError,
     CallError,
+    CardProblem,
     NoEndpoint,
     NotRun,
     WrongDialect,
-    trouble_in,
+    error_in,
 )
-from routebook.agents.reading import Decoder, read_body, read_events
-from routebook.agents.shapes import Json, objects
-from routebook.agents.transport import MaySend, Transport
+from routebook.agents.memory import BUDGET
+from routebook.agents.reading import Decoder, read_body, read_events, read_up_to
+from routebook.agents.shapes import Json, from_older_rest, objects
+from routebook.agents.transport import MaySend, Transport, do_not_reuse
 from routebook.schemas import limits
 from routebook.schemas.agents import Endpoint
 
 T = TypeVar("T")
 Heard = Callable[[], Awaitable[None]]  # called after each event that the Answer has taken
 
+PROBE_S = 10
+_NO_SUCH_TASK = "routebook-check"
 _QUERY_S = 60
 _ERROR_BYTES = 64 * limits.KIB
-_QUIET_S = 3
 _LINGER_S = 1  # how long a stream may stay open after its last event, to keep its connection
+_is_session_id = re.compile(r"[A-Za-z0-9][\w-]{32,255}", re.ASCII).fullmatch  # by AgentCore's rule
+# An agent that keeps no tasks may say so in any error. This never decides whether a call ran.
+_is_about_tasks = re.compile(r"(?i)task|not (implemented|supported)|unsupported").search
+# HTTP+JSON in A2A 0.3 has no error codes: the status stands for one.
+_OLDER_REST_ERRORS = {422: errors.INVALID_PARAMS, 500: errors.INTERNAL, 501: errors.UNSUPPORTED}
+
+
+@dataclass
+class _Learned:
+    """What calls have shown about an agent, whatever its card says."""
+
+    streams: bool
+    dialect: Dialect | None = None  # the one that last worked
+    broken_streams: int = 0  # in a row, each before its first event
 
 
 class AgentClient:
-    """Raises Trouble, and nothing else, whatever the agent does."""
+    """Raises `CallError`, and nothing else, whatever the agent does."""
 
     def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.way: Way | None = None  # the one that last worked
-        self._ways = ways_to(endpoint)
-        self._streaming = endpoint.streaming
+        self._learned = _Learned(endpoint.streaming)
+        self._dialects = dialects_of(endpoint)
         self._transport = Transport(session, endpoint.url, endpoint.access)
-        self.redact = self._transport.credentials.redact
+        self._session_header = endpoint.session_header or default_session_header(endpoint.url)
+        # Calls outside a conversation share one session, since each new one may start a machine.
+        self.session_headers = self._headers_for(_NO_SUCH_TASK)
+        self.redact = self._transport.redactor.redact
+        self.redact_answer = self._transport.redactor.redact_answer
+
+    @property
+    def dialect(self) -> Dialect | None:
+        return self._learned.dialect
+
+    def for_context(self, context_id: str) -> Self:
+        """Return a client whose calls all reach the host's session for this A2A context."""
+        if not self._session_header:
+            return self
+        client = copy.copy(self)
+        client.session_headers = self._headers_for(context_id)
+        return client
 
     async def send(
         self, message: Outgoing, answer: Answer, heard: Heard, may_send: MaySend
     ) -> None:
-        """Returns when the reply ends, which may be before the task does."""
+        """Send a message. Return when the reply ends, which may be before the task does."""
 
-        async def by(way: Way) -> None:
+        async def send_in(dialect: Dialect) -> None:
             # Told not to wait, some servers answer a follow-up with the old question.
             wait = message.task_id is not None
-            stream = self._streaming
-            try:
-                await self._send(way, way.send(message, stream=stream, wait=wait), *listeners)
-            except CallError as trouble:
-                begun = answer.task_id or answer.state
-                if not stream or begun or not _may_lack_streaming(way, trouble):
-                    raise
-                await self._send(way, way.send(message, stream=False, wait=wait), *listeners)
-                self._streaming = False
+            if self._learned.streams:
+                try:
+                    request = dialect.send(message, stream=True, wait=wait)
+                    await self._send(dialect, request, answer, heard, may_send)
+                    return
+                except CallError as error:
+                    if answer.begun or not await self._refuses_streams(dialect, error):
+                        raise
+            request = dialect.send(message, stream=False, wait=wait)
+            await self._send(dialect, request, answer, heard, may_send)
+            self._learned.streams = False
 
-        listeners = answer, heard, may_send
-        await self._somehow(by)
+        try:
+            await self._in_any_dialect(send_in)
+        except AgentError as error:
+            # An agent may refuse a context that it did not issue (specification 3.4.1).
+            refused = error.number == errors.INVALID_PARAMS and not answer.begun
+            if not refused or message.task_id or not message.context_id:
+                raise
+            message.context_id = ""
+            await self._in_any_dialect(send_in)
 
     async def get(self, task_id: str) -> Json:
-        return await self._somehow(lambda way: self._query(way, way.get(task_id)))
+        return await self._ask(lambda dialect: dialect.get(task_id))
 
     async def cancel(self, task_id: str) -> Json:
-        return await self._somehow(lambda way: self._query(way, way.cancel(task_id)))
+        return await self._ask(lambda dialect: dialect.cancel(task_id))
+
+    async def extended_card(self) -> Json:
+        return await self._ask(Dialect.extended_card)
 
     async def tasks_in(self, context_id: str) -> list[Json]:
-        """The newest tasks of a context. Raises WrongDialect where the agent cannot list."""
+        """Return a context's newest tasks. Raise `WrongDialect` if the agent cannot list them."""
         offers = self.endpoint.interfaces
         older = bool(offers) and all(offer.version != "1.0" for offer in offers)
-        if not self.way.current if self.way else older:
+        if not self.dialect.current if self.dialect else older:
             raise WrongDialect("wrong_protocol", "A2A 0.3 cannot list tasks")
-        page = await self._somehow(lambda way: self._query(way, way.list(context_id)), current=True)
+        page = await self._ask(lambda dialect: dialect.list(context_id), only_current=True)
         return objects(page.get("tasks"))
 
-    async def _somehow(self, call: Callable[[Way], Awaitable[T]], *, current: bool = False) -> T:
-        """Tries one way after another, for as long as each shows that nothing ran."""
-        known, misses = self.way, list[CallError]()
+    async def probe(self) -> str | None:
+        """Ask for a task that cannot exist, and raise `CallError` if a real call would fail too.
+
+        Return None, or why an agent that seems to take tasks cannot be asked about one.
+        """
+        try:
+            async with asyncio.timeout(PROBE_S):
+                await self.get(_NO_SUCH_TASK)
+        except TimeoutError:
+            raise AmbiguousError(
+                "timeout", f"its endpoint did not answer within {PROBE_S} s"
+            ) from None
+        except CallError as error:
+            error.message = self.redact(error.message)[:500]
+            if isinstance(error, AgentError) and error.number == errors.TASK_NOT_FOUND:
+                return None
+            if not _only_lacks_get_task(error):
+                raise
+            return error.message
+        return None
+
+    def _headers_for(self, context_id: str) -> dict[str, str]:
+        if not self._session_header:
+            return {}
+        if not _is_session_id(context_id):
+            context_id = hashlib.sha256(context_id.encode()).hexdigest()
+        return {self._session_header: context_id}
+
+    async def _ask(
+        self, request_in: Callable[[Dialect], HttpRequest], *, only_current: bool = False
+    ) -> Json:
+        return await self._in_any_dialect(
+            lambda dialect: self._query(dialect, request_in(dialect)), only_current=only_current
+        )
+
+    async def _in_any_dialect(
+        self, call: Callable[[Dialect], Awaitable[T]], *, only_current: bool = False
+    ) -> T:
+        """Try one dialect after another, for as long as each proves that nothing ran."""
+        known, misses = self._learned.dialect, list[CallError]()
         if known:
             try:
                 return await call(known)
             except (WrongDialect, NoEndpoint) as miss:
                 misses.append(miss)
-        missing = {(known.url, known.rest)} if known and type(misses[0]) is NoEndpoint else set()
-        for way in self._ways:
-            # Once the agent is found, a card's other guesses could only lead to a stranger.
-            astray = known is not None and (way is known or way.url != known.url)
-            if astray or (way.url, way.rest) in missing or (current and not way.current):
+        missing = {known.paths} if known and type(misses[0]) is NoEndpoint else set()
+        for dialect in self._dialects:
+            # Once the agent is found, another address could only be another agent's.
+            ruled_out = known is not None and (dialect is known or dialect.url != known.url)
+            if ruled_out or dialect.paths in missing or (only_current and not dialect.current):
                 continue
             try:
-                outcome = await call(way)
+                outcome = await call(dialect)
             except (WrongDialect, NoEndpoint) as miss:
                 misses.append(miss)
                 if type(miss) is NoEndpoint:
-                    missing.add((way.url, way.rest))
+                    missing.add(dialect.paths)
             except AgentError as error:
                 if error.number == errors.TASK_NOT_FOUND:
-                    self.way = way
+                    self._learned.dialect = dialect
                 raise
             else:
-                self.way = way
+                self._learned.dialect = dialect
                 return outcome
         raise next((miss for miss in misses if type(miss) is WrongDialect), misses[0])
 
+    async def _refuses_streams(self, dialect: Dialect, error: CallError) -> bool:
+        """Whether a streaming call provably did not run, and may work without streaming."""
+        if not isinstance(error, AgentError):
+            return type(error) is WrongDialect or (dialect.rest and type(error) is NoEndpoint)
+        if error.number == errors.INTERNAL and "streaming" in error.message.lower():
+            # The older SDKs refuse with an internal error, which they also give once the agent has
+            # run. The proof is in their card: a server that offers no streaming must refuse it.
+            return await self._card_denies_streaming()
+        return error.number == errors.UNSUPPORTED
+
+    async def _card_denies_streaming(self) -> bool:
+        for place, kind in addresses.card_places(self.endpoint.url).items():
+            with suppress(CallError, CardProblem, aiohttp.ClientError, OSError):
+                if kind == "certain":
+                    request = HttpRequest(place, None, {})
+                    async with asyncio.timeout(PROBE_S), await self._open(request) as response:
+                        return not parse_card(
+                            await read_up_to(response, limits.CARD_BYTES)
+                        ).streaming
+        return False
+
+    async def _open(
+        self, request: HttpRequest, may_send: MaySend | None = None
+    ) -> aiohttp.ClientResponse:
+        if self.session_headers:
+            request = request._replace(headers=request.headers | self.session_headers)
+        return await self._transport.open(request, may_send)
+
     async def _send(
-        self, way: Way, request: Request, answer: Answer, heard: Heard, may_send: MaySend
+        self,
+        dialect: Dialect,
+        request: HttpRequest,
+        answer: Answer,
+        heard: Heard,
+        may_send: MaySend,
     ) -> None:
-        response = await self._transport.open(request, may_send)
-        lingers = False
+        response = await self._open(request, may_send)
+        learned, lingers = self._learned, False
+        is_stream = response.status < 300 and _is_stream(response)
         try:
-            if response.status < 300 and _is_stream(response):
-                await self._take_stream(way, response, answer, heard)
+            if is_stream:
+                await self._take_stream(dialect, response, answer, heard)
                 lingers = not response.content.is_eof()
-            elif answer.take(await self._result(way, response)):
+            elif answer.take(await self._result(dialect, response)):
                 answer.reply_ended()
                 await heard()
         except (aiohttp.ClientError, OSError) as error:
+            if is_stream and not answer.begun:
+                learned.broken_streams += 1
+                learned.streams &= learned.broken_streams < 2  # once may be a restart
             if not answer.final:
                 raise self._transport.broken(error) from None
         finally:
@@ -136,91 +260,86 @@ class AgentClient:
             )
 
     async def _take_stream(
-        self, way: Way, response: aiohttp.ClientResponse, answer: Answer, heard: Heard
+        self, dialect: Dialect, response: aiohttp.ClientResponse, answer: Answer, heard: Heard
     ) -> None:
-        decoder, quiet = Decoder(), None
-        try:
-            async with aclosing(read_events(response)) as events:
-                async for data in events:
-                    if not data.startswith(b"{"):  # such as a keep-alive, or [DONE]
-                        continue
-                    event = _event(way, response, decoder.decode(data), answer)
-                    if not answer.take(event, len(data)):
-                        continue
-                    self.way = way
+        decoder = Decoder()
+        async with aclosing(read_events(response)) as events:
+            async for data in events:
+                if data == b"[DONE]":
+                    break
+                if not data.startswith(b"{"):  # such as a keep-alive
+                    continue
+                await BUDGET.reserve(answer.size + len(data))
+                try:
+                    event = self._unwrapped(dialect, response, decoder.decode(data))
+                except NotRun as error:
+                    if answer.begun:  # too late to say that nothing ran
+                        raise AgentError(errors.INTERNAL, error.message) from None
+                    raise
+                if answer.take(event, len(data)):
+                    self._learned.dialect, self._learned.broken_streams = dialect, 0
                     await heard()
-                    if quiet:
-                        quiet.cancel()
-                    if answer.final and answer.task_id:
+                    if answer.final:
                         return
-                    if answer.final:  # a bare message should end its stream, yet more may follow
-                        quiet = asyncio.get_running_loop().call_later(_QUIET_S, response.close)
-        finally:
-            if quiet:
-                quiet.cancel()
+        if not answer.begun:
+            self._learned.streams = False  # it claims to stream, and sends no events
         answer.reply_ended()
 
-    async def _query(self, way: Way, request: Request) -> Json:
+    async def _query(self, dialect: Dialect, request: HttpRequest) -> Json:
         try:
             async with asyncio.timeout(_QUERY_S):
-                response = await self._transport.open(request)
+                response = await self._open(request)
                 try:
-                    result = await self._result(way, response)
+                    result = await self._result(dialect, response)
                 finally:
                     response.close()
         except (aiohttp.ClientError, OSError) as error:
             raise self._transport.broken(error) from None
         return result["task"] if type(result.get("task")) is dict else result
 
-    async def _result(self, way: Way, response: aiohttp.ClientResponse) -> Json:
+    async def _result(self, dialect: Dialect, response: aiohttp.ClientResponse) -> Json:
         if response.status < 300:
-            return _unwrapped(way, response, Decoder().decode(await read_body(response)))
-        if response.status >= 500 and response.connection:
+            return self._unwrapped(dialect, response, Decoder().decode(await read_body(response)))
+        if response.status >= 500:
             # After a crash in a handler, some servers close the connection without saying so.
-            response.connection.protocol.force_close()  # type: ignore[union-attr]
+            do_not_reuse(response)
         document = None
         with suppress(CallError, aiohttp.ClientError, OSError):  # the status alone says enough
-            document = Decoder().decode(await _error_body(response))
-        raise _trouble(response, document)
+            async with asyncio.timeout(_LINGER_S):
+                document = Decoder().decode(await read_up_to(response, _ERROR_BYTES))
+        raise self._error(dialect, response, document)
+
+    def _unwrapped(self, dialect: Dialect, response: aiohttp.ClientResponse, document: Any) -> Json:
+        """Return the result in a reply, without our secrets, or raise the error in it."""
+        if type(document) is dict and not document.get("error"):
+            result = document if dialect.rest else document.get("result")
+            if type(result) is dict:
+                if dialect.older_rest:
+                    from_older_rest(result)
+                redacted: Json = self.redact_answer(result)
+                return redacted
+        raise self._error(dialect, response, document)
+
+    def _error(
+        self, dialect: Dialect, response: aiohttp.ClientResponse, document: Any
+    ) -> CallError:
+        status, address = response.status, addresses.shown(str(response.url))
+        if dialect.older_rest and type(document) is dict and document.keys() == {"message"}:
+            lacks_task = status == 404 and _is_about_tasks(str(document["message"]))
+            number = errors.TASK_NOT_FOUND if lacks_task else _OLDER_REST_ERRORS.get(status)
+            document = {"error": document | {"code": number}}
+        retry_after = response.headers.get("Retry-After")
+        return error_in(status, self.redact_answer(document), retry_after, address)
 
 
-def _may_lack_streaming(way: Way, trouble: CallError) -> bool:
-    """A card may claim it falsely. The older SDKs then answer with an internal error."""
-    if isinstance(trouble, AgentError):
-        words = trouble.message.lower()
-        return trouble.number == errors.UNSUPPORTED or "streaming is not supported" in words
-    return isinstance(trouble, WrongDialect) or (way.rest and isinstance(trouble, NoEndpoint))
+def _only_lacks_get_task(error: CallError) -> bool:
+    """Whether an error in reply to GetTask leaves it likely that the agent takes messages."""
+    if isinstance(error, AgentError):
+        if error.number in (errors.UNSUPPORTED, errors.INVALID_PARAMS):
+            return True
+        return error.number != errors.EXTENSION_REQUIRED and bool(_is_about_tasks(error.message))
+    return isinstance(error, WrongDialect) or error.code in ("refused", "throttled", "bad_answer")
 
 
 def _is_stream(response: aiohttp.ClientResponse) -> bool:
     return response.headers.get("Content-Type", "").lower().startswith("text/event-stream")
-
-
-def _event(way: Way, response: aiohttp.ClientResponse, document: Any, answer: Answer) -> Json:
-    try:
-        return _unwrapped(way, response, document)
-    except NotRun as trouble:
-        if answer.task_id or answer.state:  # too late to say that nothing ran
-            raise AgentError(errors.INTERNAL, trouble.message) from None
-        raise
-
-
-def _unwrapped(way: Way, response: aiohttp.ClientResponse, document: Any) -> Json:
-    if type(document) is dict and not document.get("error"):
-        result = document if way.rest else document.get("result")
-        if type(result) is dict:
-            return result
-    raise _trouble(response, document)
-
-
-def _trouble(response: aiohttp.ClientResponse, document: object) -> CallError:
-    address = addresses.shown(str(response.url))
-    return trouble_in(response.status, document, response.headers.get("Retry-After"), address)
-
-
-async def _error_body(response: aiohttp.ClientResponse) -> bytes:
-    try:
-        async with asyncio.timeout(_LINGER_S):
-            return await response.content.readexactly(_ERROR_BYTES)
-    except asyncio.IncompleteReadError as short:
-        return short.partial

@@ -1,115 +1,152 @@
-"""Turns an agent's named secrets into request headers and a TLS context."""
+"""Turns an agent's named secrets into request headers."""
 
 import asyncio
+import base64
 import json
 import math
 import os
-import ssl
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-import httpx
+import aiohttp
 
+from routebook.agents import cloud
+from routebook.agents.errors import NotRun, PermanentError, Throttled
+from routebook.agents.reading import read_up_to
+from routebook.agents.redaction import Redactor
+from routebook.agents.session import proxy_for
+from routebook.agents.tls import tls_context
 from routebook.schemas import limits
 from routebook.schemas.agents import Access, OAuth
-from routebook.schemas.errors import RoutebookError
 
 _TOKEN_TIMEOUT_S = 10
 _TOKEN_REPLY_BYTES = 64 * limits.KIB
-_FAILURE_KEPT_S = 1.0  # so that a crowd of calls does not ask a broken token service once each
+_FAILURE_KEPT_S = 1.0  # so that many calls at once do not each ask a broken token service
+_AWS_KEPT_S = 300  # botocore hands out keys that have at least ten minutes left
+_SHARE_OF_LIFE = 0.9  # a token is replaced before it expires
 
 
-class CredentialProblem(RoutebookError):
-    """A secret cannot be had. `passing` says that the same request may work later."""
+@dataclass(frozen=True)
+class SignIn:
+    """What authenticates a request. Two are equal if their secrets are."""
 
-    def __init__(self, message: str, *, passing: bool = False) -> None:
-        super().__init__(message)
-        self.passing = passing
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    signer: cloud.Signer | None = field(default=None, compare=False)
 
 
 class Credentials:
     """One agent's secrets: read at first use, and again when they expire or are refused."""
 
-    def __init__(self, access: Access) -> None:
-        self._access = access
-        self._headers: dict[str, str] = {}
-        self._secrets: list[str] = []
-        self._failure: CredentialProblem | None = None
+    def __init__(self, session: aiohttp.ClientSession, url: str, access: Access) -> None:
+        self._session, self._url, self._access = session, url, access
+        self._sign_in = SignIn()
+        self._failure: NotRun | None = None
         self._good_until = 0.0
         self._reading = asyncio.Lock()
+        self.redactor = Redactor()
 
-    async def headers(self) -> dict[str, str]:
+    async def current(self) -> SignIn:
+        """Raise `Throttled` if a token service is down, or `PermanentError` for a bad secret."""
         if time.monotonic() >= self._good_until:
             async with self._reading:
                 if time.monotonic() >= self._good_until:
-                    await self._read()
+                    await self._refresh()
         if self._failure:
-            raise CredentialProblem(str(self._failure), passing=self._failure.passing)
-        return self._headers
+            raise type(self._failure)(self._failure.code, self._failure.message)
+        return self._sign_in
 
-    async def renew(self, refused: dict[str, str]) -> bool:
-        """Reads the secrets again after a refusal, and says whether another try could differ."""
-        if refused is self._headers:  # else another call has already done so
+    async def renew(self, refused: SignIn) -> bool:
+        """Read the secrets again after a refusal. Return whether they have changed."""
+        if refused is self._sign_in:  # else another call has already read them again
             self._good_until = 0.0
-        return await self.headers() != refused
+        return await self.current() != refused
 
-    def redact(self, text: str) -> str:
-        """Agents like to quote the key that they refuse."""
-        for secret in self._secrets:
-            if len(secret) > 3:  # a shorter value would match ordinary words
-                text = text.replace(secret, "[secret]")
-        return text
-
-    async def _read(self) -> None:
-        access = self._access
-        life_s = math.inf
+    async def _refresh(self) -> None:
         try:
-            keys = {name: _from_environment(source) for name, source in access.headers_env}
-            keys |= {name: _from_file(source) for name, source in access.headers_file}
-            if access.oauth:
-                token, life_s = await _grant(access.oauth, access)
-            else:
-                token = _secret(access.token_env, access.token_file).removeprefix("Bearer ")
-        except CredentialProblem as problem:
-            self._failure, life_s = problem, _FAILURE_KEPT_S
+            self._sign_in, life_s = await self._read()
+        except NotRun as failure:
+            self._failure, life_s = failure, _FAILURE_KEPT_S
         else:
             self._failure = None
-            self._headers = keys | ({"Authorization": f"Bearer {token}"} if token else {})
-            # The last word is the secret of a value such as "Basic dXNlcg==".
-            fresh = [value.split()[-1] for value in self._headers.values()]
-            earlier = self._secrets[: 2 * len(fresh)]  # calls in flight still carry these
-            self._secrets = list(dict.fromkeys(fresh + earlier))
+            self.redactor.learn(self._sign_in.secrets)
         self._good_until = time.monotonic() + life_s
 
+    async def _read(self) -> tuple[SignIn, float]:
+        """Return the sign-in, and the seconds for which to use it."""
+        access, life_s = self._access, math.inf
+        headers = {name: _from_environment(source) for name, source in access.headers_env}
+        headers |= {name: _from_file(source) for name, source in access.headers_file}
+        secrets = list(headers.values())
+        vendor = cloud.cloud_of(self._url, access)
+        if vendor == "aws":
+            signer, keys = await asyncio.to_thread(cloud.aws_signer, self._url, access.aws_region)
+            return SignIn(headers, (*secrets, *keys), signer), _AWS_KEPT_S
+        if vendor == "google":
+            google, life_s = await asyncio.to_thread(cloud.google_headers)
+            headers |= google
+        elif access.oauth:
+            token, life_s = await self._oauth_token(access.oauth)
+            headers["Authorization"] = f"Bearer {token}"
+        elif token := _secret(access.token_env, access.token_file).removeprefix("Bearer "):
+            headers["Authorization"] = f"Bearer {token}"
+        if "Authorization" in headers:
+            secrets.append(headers["Authorization"])
+        return SignIn(headers, tuple(secrets)), life_s * _SHARE_OF_LIFE
 
-def refusal(status: int, with_credentials: bool) -> str:
-    """Words for an agent's 401 or 403."""
-    if with_credentials:
-        mend = "it refuses the credentials; check that they are current and meant for this agent"
-    else:
-        mend = "it wants credentials; set token_env, token_file, headers_env or oauth"
-    return f"answered HTTP {status}: {mend}"
-
-
-def tls_context(access: Access) -> ssl.SSLContext:
-    """Trusts the private CA alone, where one is named, and shows the client certificate."""
-    try:
-        context = ssl.create_default_context(cafile=access.ca_file)
-    except OSError as error:
-        raise CredentialProblem(
-            f"ca_file {access.ca_file} cannot be used ({error.strerror}); name a PEM certificate"
-        ) from None
-    if access.client_cert:
+    async def _oauth_token(self, oauth: OAuth) -> tuple[str, float]:
+        """Return an OAuth2 client-credentials token, and its life in seconds."""
+        secret = _secret(oauth.client_secret_env, oauth.client_secret_file)
+        form = {"grant_type": "client_credentials"}
+        if oauth.scopes:
+            form["scope"] = " ".join(oauth.scopes)
+        if oauth.audience:
+            form["audience"] = oauth.audience
+        pair = f"{quote(oauth.client_id, safe='')}:{quote(secret, safe='')}"
+        basic = {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
+        service = f"the token service at {oauth.token_url}"
         try:
-            # Without a password of ours, OpenSSL would ask for one on the terminal.
-            context.load_cert_chain(access.client_cert, access.client_key, password="")
-        except OSError as error:
-            raise CredentialProblem(
-                f"client_cert {access.client_cert} cannot be used ({error.strerror}); name a PEM "
-                "certificate, with its unencrypted key in the same file or in client_key"
-            ) from None
-    return context
+            async with asyncio.timeout(_TOKEN_TIMEOUT_S):
+                status, body = await self._post(oauth.token_url, form, basic)
+                if status in (400, 401):  # RFC 6749 allows two places for the secret
+                    form |= {"client_id": oauth.client_id, "client_secret": secret}
+                    status, body = await self._post(oauth.token_url, form, {})
+        except ValueError:
+            raise _unusable(f"{service} has a malformed address; check token_url") from None
+        except (aiohttp.ClientError, OSError):
+            raise Throttled("credentials", f"{service} cannot be reached") from None
+        if status == 429 or status >= 500:
+            raise Throttled("credentials", f"{service} answered HTTP {status}")
+        if status != 200:
+            advice = "check token_url, client_id, the secret and scopes"
+            raise _unusable(f"{service} answered HTTP {status}; {advice}")
+        try:
+            reply = json.loads(body)
+            life_s = float(reply.get("expires_in") or math.inf)
+            return _checked(reply["access_token"], f"the token from {service}"), life_s
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise _unusable(f"{service} gave no access_token; check token_url") from None
+
+    async def _post(
+        self, url: str, form: dict[str, str], headers: dict[str, str]
+    ) -> tuple[int, bytes]:
+        trust = tls_context(self._access)
+        trust.load_default_certs()  # a private agent may well use a public token service
+        async with self._session.post(
+            url,
+            data=form,
+            headers=headers | {"Accept": "application/json"},
+            ssl=trust,
+            proxy=proxy_for(url),
+            allow_redirects=False,
+        ) as response:
+            return response.status, await read_up_to(response, _TOKEN_REPLY_BYTES)
+
+
+def _unusable(message: str) -> PermanentError:
+    return PermanentError("credentials", message)
 
 
 def _secret(variable: str | None, path: str | None) -> str:
@@ -119,82 +156,27 @@ def _secret(variable: str | None, path: str | None) -> str:
 
 
 def _from_environment(variable: str) -> str:
+    source = f"the environment variable {variable}"
     if variable not in os.environ:
-        raise CredentialProblem(
-            f"the environment variable {variable} is not set; set it where Routebook runs"
-        )
-    return _checked(os.environ[variable], f"the environment variable {variable}")
+        raise _unusable(f"{source} is not set; set it where Routebook runs")
+    return _checked(os.environ[variable], source)
 
 
 def _from_file(path: str) -> str:
+    source = f"the secret file {path}"
     try:
         text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
-        raise CredentialProblem(
-            f"the secret file {path} cannot be read ({error.strerror}); put it where Routebook runs"
+        raise _unusable(
+            f"{source} cannot be read ({error.strerror}); put it where Routebook runs"
         ) from None
-    return _checked(text, f"the secret file {path}")
+    return _checked(text, source)
 
 
 def _checked(secret: str, source: str) -> str:
     secret = secret.strip()
     if not secret:
-        raise CredentialProblem(f"{source} is empty; put the secret in it")
+        raise _unusable(f"{source} is empty; put the secret in it")
     if not (secret.isascii() and secret.isprintable()):
-        raise CredentialProblem(f"{source} must hold the secret alone, as one line of ASCII")
+        raise _unusable(f"{source} must hold the secret alone, as one line of ASCII")
     return secret
-
-
-async def _grant(oauth: OAuth, access: Access) -> tuple[str, float]:
-    """An OAuth2 client-credentials token, and the seconds for which to use it."""
-    secret = _secret(oauth.client_secret_env, oauth.client_secret_file)
-    form = {"grant_type": "client_credentials"}
-    if oauth.scopes:
-        form["scope"] = " ".join(oauth.scopes)
-    if oauth.audience:
-        form["audience"] = oauth.audience
-    trust = tls_context(access)
-    trust.load_default_certs()  # a private agent may well use a public token service
-    service = f"the token service at {oauth.token_url}"
-    try:
-        async with (
-            asyncio.timeout(_TOKEN_TIMEOUT_S),
-            httpx.AsyncClient(verify=trust, trust_env=False, timeout=None) as client,
-        ):
-            basic = httpx.BasicAuth(quote(oauth.client_id, safe=""), quote(secret, safe=""))
-            status, body = await _post(client, oauth.token_url, form, basic)
-            if status in (400, 401):  # RFC 6749 allows two places for the secret
-                form |= {"client_id": oauth.client_id, "client_secret": secret}
-                status, body = await _post(client, oauth.token_url, form, None)
-    except (httpx.HTTPError, OSError):
-        raise CredentialProblem(f"{service} cannot be reached", passing=True) from None
-    if status == 429 or status >= 500:
-        raise CredentialProblem(f"{service} answered HTTP {status}", passing=True)
-    if status != 200:
-        raise CredentialProblem(
-            f"{service} answered HTTP {status}; check token_url, client_id, the secret and scopes"
-        )
-    try:
-        reply = json.loads(body)
-        life_s = float(reply.get("expires_in") or math.inf)
-        return _checked(reply["access_token"], f"the token from {service}"), life_s * 0.9
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise CredentialProblem(f"{service} gave no access_token; check token_url") from None
-
-
-async def _post(
-    client: httpx.AsyncClient, url: str, form: dict[str, str], auth: httpx.Auth | None
-) -> tuple[int, bytes]:
-    accept = {"Accept": "application/json", "Accept-Encoding": "identity"}
-    async with client.stream("POST", url, data=form, auth=auth, headers=accept) as response:
-        return response.status_code, await read_up_to(response, _TOKEN_REPLY_BYTES)
-
-
-async def read_up_to(response: httpx.Response, limit_bytes: int) -> bytes:
-    """The body, or enough of it to show that it is longer than the limit."""
-    body = bytearray()
-    async for chunk in response.aiter_bytes():
-        body += chunk
-        if len(body) > limit_bytes:
-            break
-    return bytes(body)

@@ -1,4 +1,4 @@
-"""The ways to call an agent, and each operation's request in each of them."""
+"""The dialects of A2A (a version and a binding), and each operation's request in each of them."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from urllib.parse import quote, urlencode, urlsplit
 import msgspec
 
 from routebook.agents import addresses
-from routebook.agents.shapes import Json, older_part
+from routebook.agents.shapes import Json, older_part, older_rest_part
 from routebook.schemas.agents import Endpoint, Interface
 
 _encode = msgspec.json.Encoder().encode
@@ -17,8 +17,9 @@ _OLDER_METHODS = {
     "SendStreamingMessage": "message/stream",
     "GetTask": "tasks/get",
     "CancelTask": "tasks/cancel",
+    "GetExtendedAgentCard": "agent/getAuthenticatedExtendedCard",
 }
-_CURRENT_HEADERS = {"A2A-Version": "1.0"}
+CURRENT_HEADERS = {"A2A-Version": "1.0"}
 
 
 class Outgoing(msgspec.Struct, gc=False):
@@ -32,18 +33,18 @@ class Outgoing(msgspec.Struct, gc=False):
     trace: dict[str, str] = {}
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     url: str
     body: bytes | None  # None: a GET
     headers: dict[str, str]
 
 
 @dataclass(frozen=True, slots=True)
-class Way:
-    """An address, with the binding and the version that are spoken there."""
+class Dialect:
+    """A binding and a version, with the address at which they are spoken."""
 
     url: str
-    rest: bool
+    rest: bool  # HTTP+JSON; else JSON-RPC
     current: bool  # 1.0; else 0.3, which also serves for 0.2
     tenant: str = ""
 
@@ -51,7 +52,16 @@ class Way:
         binding = "HTTP+JSON" if self.rest else "JSON-RPC"
         return f"A2A {'1.0' if self.current else '0.3'} over {binding}"
 
-    def send(self, outgoing: Outgoing, *, stream: bool, wait: bool) -> Request:
+    @property
+    def older_rest(self) -> bool:
+        return self.rest and not self.current
+
+    @property
+    def paths(self) -> tuple[str, bool, bool]:
+        """Equal for dialects that use the same paths, so that one 404 rules them all out."""
+        return self.url, self.rest, self.older_rest
+
+    def send(self, outgoing: Outgoing, *, stream: bool, wait: bool) -> HttpRequest:
         message: Json = {"messageId": outgoing.message_id}
         if outgoing.context_id:
             message["contextId"] = outgoing.context_id
@@ -60,10 +70,14 @@ class Way:
         if (metadata := outgoing.metadata) is not None:
             message["metadata"] = metadata if type(metadata) is dict else {"value": metadata}
         params: Json = {"message": message}
-        # Servers differ on the default, so the flag is always given.
+        # Servers differ on whether they wait by default, so the flag is always given.
         if self.current:
             message["role"], message["parts"] = "ROLE_USER", outgoing.parts
             params["configuration"] = {"returnImmediately": not (wait or stream)}
+        elif self.rest:
+            message["role"] = "ROLE_USER"
+            message["content"] = [older_rest_part(part) for part in outgoing.parts]
+            params["configuration"] = {"blocking": wait or stream}
         else:
             message["kind"], message["role"] = "message", "user"
             message["parts"] = [older_part(part) for part in outgoing.parts]
@@ -74,53 +88,68 @@ class Way:
         else:
             request = self._rpc("SendStreamingMessage" if stream else "SendMessage", params)
         accept = "text/event-stream" if stream else "application/json, application/a2a+json"
-        return Request(
+        return HttpRequest(
             request.url, request.body, {**request.headers, **outgoing.trace, "Accept": accept}
         )
 
-    def get(self, task_id: str) -> Request:
+    def get(self, task_id: str) -> HttpRequest:
         if self.rest:
-            return self._rest(f"/tasks/{quote(task_id, safe='')}")
+            return self._rest(_task_path(task_id))
         return self._rpc("GetTask", {"id": task_id})
 
-    def cancel(self, task_id: str) -> Request:
+    def cancel(self, task_id: str) -> HttpRequest:
         if self.rest:
-            return self._rest(f"/tasks/{quote(task_id, safe='')}:cancel", {})
+            return self._rest(f"{_task_path(task_id)}:cancel", {})
         return self._rpc("CancelTask", {"id": task_id})
 
-    def list(self, context_id: str) -> Request:
+    def list(self, context_id: str) -> HttpRequest:
         if self.rest:
             return self._rest("/tasks", query=urlencode({"contextId": context_id}))
         return self._rpc("ListTasks", {"contextId": context_id})
 
-    def _rpc(self, method: str, params: Json) -> Request:
+    def extended_card(self) -> HttpRequest:
+        if self.rest:
+            return self._rest("/extendedAgentCard" if self.current else "/card")
+        return self._rpc("GetExtendedAgentCard", {})
+
+    def _rpc(self, method: str, params: Json) -> HttpRequest:
         if not self.current:
             method = _OLDER_METHODS[method]
         elif self.tenant:
             params["tenant"] = self.tenant
         body = _encode({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
-        return Request(self.url, body, _CURRENT_HEADERS if self.current else {})
+        return HttpRequest(self.url, body, CURRENT_HEADERS if self.current else {})
 
-    def _rest(self, path: str, body: Json | None = None, query: str = "") -> Request:
+    def _rest(self, path: str, body: Json | None = None, query: str = "") -> HttpRequest:
         base = urlsplit(self.url)
-        tenant = f"/{quote(self.tenant, safe='')}" if self.tenant else ""
-        url = base._replace(
-            path=base.path.rstrip("/") + tenant + path,
-            query="&".join(filter(None, (base.query, query))),
-        )
-        return Request(url.geturl(), None if body is None else _encode(body), _CURRENT_HEADERS)
+        folder = base.path.rstrip("/")
+        if not self.current:
+            folder = folder.removesuffix("/v1") + "/v1"
+        elif self.tenant:
+            folder += f"/{quote(self.tenant, safe='')}"
+        url = base._replace(path=folder + path, query="&".join(filter(None, (base.query, query))))
+        headers = CURRENT_HEADERS if self.current else {}
+        return HttpRequest(url.geturl(), None if body is None else _encode(body), headers)
 
 
-def ways_to(endpoint: Endpoint) -> list[Way]:
-    """Every way that may work, likeliest first: what the card says, then what it may mean."""
-    # 1.0 comes first, since only it can find a task again by its context.
-    offers = sorted(endpoint.interfaces, key=lambda offer: offer.version != "1.0")
+def _task_path(task_id: str) -> str:
+    return f"/tasks/{quote(task_id, safe='')}"
+
+
+def dialects_of(endpoint: Endpoint) -> list[Dialect]:
+    """Every dialect that may work, likeliest first: what the card says, then what it may mean."""
+    # 1.0 comes first, since only it can find a task again by its context. Then JSON-RPC, since
+    # 0.3's HTTP+JSON has no error codes.
+    offers = sorted(
+        endpoint.interfaces,
+        key=lambda offer: 0 if offer.version == "1.0" else 1 if offer.binding == "JSONRPC" else 2,
+    )
     claimed, guessed = [], []
     for offer in offers or [Interface("", "JSONRPC", "1.0")]:
         rest, current = offer.binding == "HTTP+JSON", offer.version == "1.0"
         for rank, url in enumerate(addresses.endpoints(endpoint.url, offer.url)):
-            claimed.append((rank, Way(url, rest, current or rest, offer.tenant)))
-            others = ((False, True), (False, False), (True, True))
-            guessed += [(rank, Way(url, *other, offer.tenant)) for other in others]
+            claimed.append((rank, Dialect(url, rest, current, offer.tenant)))
+            others = ((False, True), (False, False), (True, True), (True, False))
+            guessed += [(rank, Dialect(url, *other, offer.tenant)) for other in others]
     ranked = sorted(claimed + guessed, key=lambda entry: entry[0])
-    return list(dict.fromkeys(way for _, way in ranked))
+    return list(dict.fromkeys(dialect for _, dialect in ranked))

@@ -1,9 +1,15 @@
-"""The ways in which a call fails, sorted by what they say about whether the agent acted."""
+"""The ways in which a call to an agent fails, sorted by whether the agent may have acted.
+
+Only a status or an error code proves that the agent did not act. An error's wording never does: an
+agent that has done its work may go on to quote its own LLM's "429 rate limit exceeded".
+"""
 
 import re
 import time
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
+
+from routebook.schemas.errors import RoutebookError
 
 INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
@@ -11,7 +17,9 @@ INVALID_PARAMS = -32602
 INTERNAL = -32603
 TASK_NOT_FOUND = -32001
 UNSUPPORTED = -32004
+EXTENSION_REQUIRED = -32008
 WRONG_VERSION = -32009
+SESSION_BUSY = -32054  # AWS AgentCore's, with HTTP 409: the session is starting or stopping
 
 # HTTP+JSON names the errors that JSON-RPC numbers.
 _NUMBERS = {
@@ -19,15 +27,20 @@ _NUMBERS = {
     "INVALID_PARAMS": INVALID_PARAMS,
     "TASK_NOT_FOUND": TASK_NOT_FOUND,
     "UNSUPPORTED_OPERATION": UNSUPPORTED,
+    "EXTENSION_SUPPORT_REQUIRED": EXTENSION_REQUIRED,
     "VERSION_NOT_SUPPORTED": WRONG_VERSION,
     "INTERNAL": INTERNAL,
 }
-_THROTTLING_STATUSES = (429, 503, 529)
-# A2A has no code for throttling, so agents say it in words.
-_speaks_of_throttling = re.compile(
-    r"(?i)\bthrottl(ed|ing)|rate[ _-]?limit(ed|error|exc|[ _](exceeded|reached|error)|\W*$)"
-    r"|rate exceeded|too ?many ?requests|resource[ _]exhausted"
-).search
+GATEWAY_STATUSES = (502, 503, 504)
+_AFTER_EXECUTION = (408, 424, 499)  # the 4xx statuses that a proxy gives once it has passed a call
+
+
+class CardProblem(RoutebookError):
+    """A card cannot be read. `down` says that the agent is not there to be asked."""
+
+    def __init__(self, message: str, *, down: bool = False) -> None:
+        super().__init__(message)
+        self.down = down
 
 
 class CallError(Exception):
@@ -38,7 +51,7 @@ class CallError(Exception):
 
 
 class NotRun(CallError):
-    """The agent cannot have acted on this call."""
+    """There is proof that the agent did not act on this call."""
 
 
 class Unreached(NotRun):
@@ -46,7 +59,7 @@ class Unreached(NotRun):
 
 
 class NotSent(NotRun):
-    """The caller's gate was shut when the call was about to leave."""
+    """The caller's `may_send` said no when the call was about to leave."""
 
 
 class Throttled(NotRun):
@@ -58,7 +71,7 @@ class Throttled(NotRun):
 
 
 class PermanentError(NotRun):
-    """The same call will not work until somebody mends something."""
+    """The same call will not work until somebody fixes something."""
 
 
 class NoEndpoint(PermanentError):
@@ -78,40 +91,41 @@ class Failure(CallError):
 
 
 class AgentError(Failure):
+    """The agent answered with an A2A error, whose JSON-RPC code is `number`."""
+
     def __init__(self, number: int, message: str) -> None:
         super().__init__("agent_error", f"the agent answered with error {number}: {message}")
         self.number = number
 
 
-def trouble_in(status: int, document: object, retry_after: str | None, address: str) -> CallError:
-    """What a reply with no result means. `document` is its JSON, if it has any."""
+def error_in(status: int, document: object, retry_after: str | None, address: str) -> CallError:
+    """Classify a reply that has no result. `document` is its JSON, if it has any."""
     error = document.get("error") if isinstance(document, dict) else None
     if not isinstance(error, dict):
         error = {"message": error}
-    words, number = _words(error), _number(error)
-    said = f"{address} answered HTTP {status}" + (f" ({words})" if words else "")
-    if status in (502, 504):
-        return AmbiguousError("gateway_error", said)
-    if status in _THROTTLING_STATUSES:
-        return Throttled("throttled", said, _seconds(retry_after))
-    if error.get("code") in _THROTTLING_STATUSES or _speaks_of_throttling(words):
-        return Throttled("throttled", f"the agent said: {words}", _seconds(retry_after))
+    text, number = _text(error), _number(error)
+    summary = f"{address} answered HTTP {status}" + (f" ({text})" if text else "")
+    if status == 429 or (status == 503 and retry_after) or (status, number) == (409, SESSION_BUSY):
+        return Throttled("throttled", summary, _seconds(retry_after))
+    if status in GATEWAY_STATUSES:
+        return AmbiguousError("gateway_error", summary)
     if number in (METHOD_NOT_FOUND, INVALID_REQUEST, WRONG_VERSION):
         return WrongDialect(
-            "wrong_protocol", f"{address} takes the call in no A2A version from 0.2 on ({words})"
+            "wrong_protocol", f"{address} takes the call in no A2A version from 0.2 on ({text})"
         )
-    if number is not None or (status < 300 and words):
-        return AgentError(INTERNAL if number is None else number, words)
-    if status in (404, 405, 501):
-        return NoEndpoint("no_endpoint", f"{said}; check the path in the agent's url and card")
-    if 400 <= status < 500 and status != 408:
-        return PermanentError("refused", said)
+    host_error = number is None or (status == 404 and number not in _NUMBERS.values())
+    if status in (404, 405, 501) and host_error:
+        return NoEndpoint("no_endpoint", f"{summary}; check the path in the agent's url and card")
+    if number is not None or (text and (status < 300 or status == 500)):
+        return AgentError(INTERNAL if number is None else number, text)
+    if 400 <= status < 500 and status not in _AFTER_EXECUTION:
+        return PermanentError("refused", summary)
     if status < 300:
         return AmbiguousError("bad_answer", f"{address} answered with something that is not A2A")
-    return AmbiguousError("http_error", said)
+    return AmbiguousError("http_error", summary)
 
 
-def _words(error: dict[str, Any]) -> str:
+def _text(error: dict[str, Any]) -> str:
     details = error.get("data")
     if isinstance(details, dict):
         details = details.get("message") or details.get("error") or details.get("type")

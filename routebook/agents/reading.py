@@ -1,5 +1,6 @@
 """Reads a reply as JSON or as server-sent events, exactly and within limits."""
 
+import asyncio
 import json
 import re
 from collections.abc import AsyncGenerator
@@ -10,11 +11,12 @@ import msgspec
 from aiohttp import ClientResponse
 
 from routebook.agents.errors import AmbiguousError, Failure
+from routebook.agents.memory import BUDGET
 from routebook.schemas import limits
 from routebook.schemas.free_json import is_nested_beyond
 
 NESTING = 2 * limits.NESTING  # room for any task's data, echoed inside an answer's envelope
-_IN_MEMORY_BYTES = 8 * limits.MIB
+_IN_MEMORY_BYTES = 256 * limits.KIB
 
 # A decimal stays the text that the agent wrote, and is encoded again as just that.
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
@@ -54,7 +56,7 @@ class Decoder:
         return document
 
     def _decode_loosely(self, data: bytes) -> Any:
-        """Python agents write NaN, and JavaScript ones cut chunks in the middle of an emoji."""
+        """Accept Python's NaN, and a JavaScript chunk that ends in the middle of an emoji."""
         try:
             text = _ESCAPES.sub(self._rejoin, data).decode("utf-8-sig")
             return json.loads(text, parse_float=msgspec.Raw, parse_constant=str)
@@ -64,7 +66,7 @@ class Decoder:
             ) from None
 
     def _rejoin(self, escape: re.Match[bytes]) -> bytes:
-        """Moves half a character from the end of one chunk to its other half in the next."""
+        """Move half a character from the end of one chunk to its other half in the next."""
         if escape["last"]:
             self._half_character = escape["high"]
             return b'"'
@@ -75,7 +77,7 @@ class Decoder:
 
 
 class _Spool:
-    """Gathers one document. A long one waits in a nameless file until it is known to fit."""
+    """Collects one document. A long one waits in a temporary file until it may be decoded."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
@@ -107,9 +109,16 @@ class _Spool:
         self._pieces, self._file, self.size = [], None, 0
 
 
+async def read_up_to(response: ClientResponse, limit_bytes: int) -> bytes:
+    try:
+        return await response.content.readexactly(limit_bytes)
+    except asyncio.IncompleteReadError as short:
+        return short.partial
+
+
 async def read_body(response: ClientResponse) -> bytes:
     content = response.content
-    if content.is_eof():
+    if content.is_eof() and content.total_bytes <= _IN_MEMORY_BYTES:
         return content.read_nowait()
     if (response.content_length or 0) > limits.RESULT_BYTES:
         raise too_large()
@@ -117,13 +126,14 @@ async def read_body(response: ClientResponse) -> bytes:
     try:
         while piece := await content.readany():
             spool.add(piece)
+        await BUDGET.reserve(spool.size)
         return spool.take()
     finally:
         spool.clear()
 
 
 async def read_events(response: ClientResponse) -> AsyncGenerator[bytes]:
-    """The data of each server-sent event."""
+    """Yield the data of each server-sent event."""
     line, event = _Spool(), _Spool()
     after_return = False
     try:
@@ -137,12 +147,16 @@ async def read_events(response: ClientResponse) -> AsyncGenerator[bytes]:
                     continue
                 if line.size:
                     line.add(text)
+                    await BUDGET.reserve(line.size)
                     text = line.take()
                 if text.startswith((b"data:", b"\xef\xbb\xbfdata:")):
                     event.add(text.partition(b":")[2])
-                elif text[0] in b"\r\n" and (data := event.take().strip()):
-                    yield data
+                elif text[0] in b"\r\n":
+                    await BUDGET.reserve(event.size)
+                    if data := event.take().strip():
+                        yield data
         # Some servers end the last event with the connection instead of a blank line.
+        await BUDGET.reserve(line.size + event.size)
         event.add(line.take().partition(b"data:")[2])
         if data := event.take().strip():
             yield data

@@ -5,25 +5,41 @@ import socket
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from aiohttp.connector import Connection
+
+from routebook.schemas.hosts import is_loopback
 
 _CONNECT_S = 5
 # Shorter than any common server's own limit: a call that crosses the server's closing of an idle
 # connection cannot be told from one that ran.
 _IDLE_S = 1
-_DIALS_AT_ONCE = 64  # to one host; the usual listen backlog is 128
+_CONNECTS_AT_ONCE = 64  # to one host; the usual listen backlog is 128
 
 
 def open_session() -> aiohttp.ClientSession:
-    """One session serves all agents. It has no cookies, no proxies and no read time-out."""
+    """One session serves all agents. It keeps no cookies, and has no read timeout."""
     return aiohttp.ClientSession(
         connector=_Connector(limit=0, keepalive_timeout=_IDLE_S, socket_factory=_socket),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(connect=_CONNECT_S),
         headers={"User-Agent": "routebook"},
     )
+
+
+def proxy_for(url: str) -> str | None:
+    """Return the proxy that the environment names for a URL. Loopback is always called directly.
+
+    aiohttp's `trust_env` would look this up in a thread for every request, and read `.netrc` too.
+    """
+    parts, proxies = urlsplit(url), getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or is_loopback(parts.hostname or "") or proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -37,8 +53,8 @@ def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 @dataclass
-class _Line:
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_DIALS_AT_ONCE))
+class _Host:
+    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CONNECTS_AT_ONCE))
     timeouts: int = 0
 
 
@@ -47,17 +63,17 @@ class _Connector(aiohttp.TCPConnector):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._lines: defaultdict[object, _Line] = defaultdict(_Line)
+        self._hosts: defaultdict[object, _Host] = defaultdict(_Host)
 
     async def connect(self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any) -> Connection:
-        line = self._lines[req.url.raw_host, req.url.port]
-        timeouts = line.timeouts
-        async with line.turns:
-            # Else a host that never answers would keep the whole line waiting, a few at a time.
-            if line.timeouts != timeouts:
+        host = self._hosts[req.url.raw_host, req.url.port]
+        timeouts = host.timeouts
+        async with host.slots:
+            # One timeout fails all who waited behind it, or each group would wait in its turn.
+            if host.timeouts != timeouts:
                 raise TimeoutError
             try:
                 return await super().connect(req, *args, **kwargs)
             except TimeoutError:
-                line.timeouts += 1
+                host.timeouts += 1
                 raise

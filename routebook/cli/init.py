@@ -1,17 +1,14 @@
 """`routebook init`."""
 
-import asyncio
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from cyclopts import Parameter
 from msgspec.structs import replace
 
-from routebook.agents.card_shapes import CardProblem
-from routebook.agents.cards import CardFetcher
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.schemas.agents import Agent, Card, default_uri
@@ -34,6 +31,7 @@ async def init(
     output: Annotated[Path, Parameter(alias="-o")] = Path("routebook.toml"),
     force: bool = False,
     token_env: str | None = None,
+    cloud: Literal["aws", "google"] | None = None,
     ca_file: Path | None = None,
     json: Json = False,
     nats: Annotated[Nats, Parameter(show=False)] = NATS,
@@ -52,22 +50,33 @@ async def init(
         Replace that file if it exists.
     token_env
         The variable that holds a bearer token, which all of these agents are sent.
+    cloud
+        Sign in with this vendor's default credentials. AgentCore and Vertex hosts imply it.
     ca_file
         The certificate of the private CA that signed theirs.
     """
+    from routebook.agents.cards import CardFetcher
+    from routebook.agents.checkup import routing_advice
+
     if output.is_file() and output.stat().st_size and not force:
         raise InvalidInput(
             f"{output} exists; name another file with -o, or replace it with --force"
         )
-    access = {"token_env": token_env, "ca_file": ca_file}
+    access = {"token_env": token_env, "cloud": cloud, "ca_file": ca_file}
     options: dict[str, object] = {key: value for key, value in access.items() if value}
-    wanted = {agent.url.rstrip("/"): agent for agent in (_at(url, options) for url in urls)}
+    wanted = {agent.url.rstrip("/"): agent for agent in (_agent_at(url, options) for url in urls)}
+    unnamed = [replace(agent, name=url) for url, agent in wanted.items()]
     async with CardFetcher() as fetcher:
-        found = await asyncio.gather(*(_with_card(agent, fetcher) for agent in wanted.values()))
-    agents = _named([agent for agent in found if agent])
-    if len(agents) < len(found):
+        found, problems = await fetcher.load(unnamed)
+    if problems:
+        for problem in problems.values():
+            warn(one_line(f"error: {problem}"))
         warn(f"{output} was not written.")
         return 1
+    agents = _named(found)
+    for agent in agents:
+        if advice := routing_advice(agent):
+            warn(one_line(f"note: {agent.name}: {advice}"))
     text = "\n".join([_HEADING, *map(_table, agents)])
     output.write_text(text, encoding="utf-8")
     if json:
@@ -78,23 +87,15 @@ async def init(
     return 0
 
 
-def _at(url: str, options: dict[str, object]) -> Agent:
+def _agent_at(url: str, options: dict[str, object]) -> Agent:
     try:
         return parse_agent("new", {"url": url if "://" in url else f"http://{url}", **options})
     except InvalidConfig as error:
         raise InvalidInput(str(error).replace("agents.new.", "")) from None
 
 
-async def _with_card(agent: Agent, fetcher: CardFetcher) -> Agent | None:
-    try:
-        return replace(agent, card=await fetcher.fetch(agent.url, agent.access))
-    except CardProblem as problem:
-        warn(one_line(f"error: {problem}"))
-        return None
-
-
-def _named(agents: list[Agent]) -> list[Agent]:
-    """Each takes its card's name, in a form that is easy to type."""
+def _named(agents: tuple[Agent, ...]) -> list[Agent]:
+    """Name each agent after its card, in a form that is easy to type."""
     named: dict[str, Agent] = {}
     for agent in agents:
         words = re.findall(r"\w+", (agent.card or Card()).name.lower())

@@ -29,7 +29,6 @@ from routebook.store.writer import Deposed
 _PING_S = 0.25
 _PING_TIMEOUT_S = 1.0
 _SILENCE_S = 2.5
-_CARD_TIMEOUT_S = 5.0
 
 logger = logging.getLogger("routebook")
 
@@ -55,7 +54,7 @@ class Coordinator:
     ) -> None:
         self._bus, self._first = app.bus, first
         keys = Keys(keys_folder, app.bus.names.namespace)
-        matchers, fetcher = Matchers(app.bus, notify), CardFetcher(_CARD_TIMEOUT_S)
+        matchers, fetcher = Matchers(app.bus, notify), CardFetcher()
         self._deps = Dependencies(
             app, keys, matchers, LlmTiebreaker(), fetcher, snapshot_every_events, disk
         )

@@ -11,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from routebook.agents import addresses
-from routebook.agents.card_shapes import CardProblem, parse_card, read_card_file
+from routebook.agents.card_shapes import parse_card, read_card_file
 from routebook.agents.cards import CardFetcher
-from routebook.agents.dialects import ways_to
+from routebook.agents.dialects import dialects_of
+from routebook.agents.errors import CardProblem
 from routebook.schemas import limits
-from routebook.schemas.agents import Access, Card, Endpoint, Interface, Skill
+from routebook.schemas.agents import Agent, Card, Endpoint, Interface, Skill
 from tests.services.dispatcher.desk import endpoint_of
 from tests.support.scripted_agent import replying
 from tests.support.servers import free_port
@@ -23,9 +24,13 @@ from tests.support.servers import free_port
 SKILL = {"id": "dns", "name": "DNS", "description": "d", "tags": ["t"], "examples": ["e"]}
 
 
+def at(url):
+    return Agent(name="agent", uri="", url=url)
+
+
 async def fetch(url, timeout_s=10):
     async with CardFetcher(timeout_s) as fetcher:
-        return await fetcher.fetch(url, Access())
+        return await fetcher.fetch(at(url))
 
 
 async def problem_of(url, **options):
@@ -95,8 +100,8 @@ ANY_JSON = st.recursive(
 def test_any_card_fits_the_log_and_leads_only_to_the_configured_origin(fields, advertised):
     card = parse_card({"name": "n", "url": advertised} | fields)
     assert msgspec.json.decode(msgspec.json.encode(card), type=Card) == card
-    for way in ways_to(Endpoint("http://home:1/agent", interfaces=card.interfaces)):
-        assert way.get("../x").url.startswith("http://home:1/")
+    for dialect in dialects_of(Endpoint("http://home:1/agent", interfaces=card.interfaces)):
+        assert dialect.get("../x").url.startswith("http://home:1/")
 
 
 @pytest.mark.parametrize(
@@ -173,7 +178,7 @@ async def test_a_failed_fetch_says_why(start_agent, response, words, down):
     assert words in str(problem)
     assert problem.down == down
     async with CardFetcher() as fetcher:
-        assert await fetcher.answers(agent.url, Access()) != down
+        assert await fetcher.answers(at(agent.url)) != down
 
 
 async def test_an_agent_that_is_not_there_is_down():
@@ -192,11 +197,11 @@ async def test_a_fetch_is_bounded_in_time():
 async def test_a_fetcher_follows_an_agent_through_a_restart(start_agent):
     agent = await start_agent(skills=["dns"])
     async with CardFetcher() as fetcher:
-        first = await fetcher.fetch(agent.url, Access())
+        first = await fetcher.fetch(at(agent.url))
         await agent.stop()
-        assert not await fetcher.answers(agent.url, Access())
+        assert not await fetcher.answers(at(agent.url))
         await agent.start()
-        assert await fetcher.fetch(agent.url, Access()) == first
+        assert await fetcher.fetch(at(agent.url)) == first
 
 
 async def test_a_redirect_within_the_origin_is_followed(desk, start_agent):
@@ -209,7 +214,7 @@ async def test_a_redirect_within_the_origin_is_followed(desk, start_agent):
     assert [r.path for r in agent.requests if r.method == "POST"] == ["/a2a", "/a2a/", "/a2a/"]
 
 
-async def test_no_cookie_is_kept_and_no_proxy_is_used(desk, start_agent, monkeypatch):
+async def test_no_cookie_is_kept_and_loopback_is_not_proxied(desk, start_agent, monkeypatch):
     def with_cookie(call):
         response = web.json_response(call.agent.envelope(call.say("hi")))
         response.set_cookie("session", "private")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from routebook.agents.answers import Answer
-from routebook.agents.errors import CallError, trouble_in
+from routebook.agents.errors import CallError, error_in
 from routebook.agents.reading import read_events
 from routebook.schemas.messages import Result
 from routebook.store.results import decode_result
@@ -31,7 +31,7 @@ ANY_JSON = st.recursive(
 def test_any_json_gives_a_result_that_reads_back(events, status):
     answer = Answer("m")
     for event in events:
-        assert isinstance(trouble_in(status, {"error": event}, None, ""), CallError)
+        assert isinstance(error_in(status, {"error": event}, None, ""), CallError)
         answer.take(event)
     answer.reply_ended()
     content = {"text": answer.text, "artifacts": answer.artifacts, "message": answer.message}

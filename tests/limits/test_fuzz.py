@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nats.aio.client import Client
 
-from routebook.agents.card_shapes import CardProblem, parse_card
-from routebook.agents.dialects import ways_to
+from routebook.agents.card_shapes import parse_card
+from routebook.agents.dialects import dialects_of
+from routebook.agents.errors import CardProblem
 from routebook.broker.wire import TolerantParser
 from routebook.matching.examples import Example
 from routebook.matching.matcher import Matcher
@@ -73,7 +74,7 @@ def test_any_card_that_is_read_can_be_logged_matched_and_addressed(documents, te
     agents = [agent(f"a{n}", card=parse_card(json.dumps(d))) for n, d in enumerate(documents)]
     for one in agents:
         assert msgspec.json.decode(msgspec.json.encode(one.card), type=Card) == one.card
-        assert all(way.url.startswith(one.url) for way in ways_to(one.endpoint))
+        assert all(dialect.url.startswith(one.url) for dialect in dialects_of(one.endpoint))
     matcher = Matcher(agents, examples=[Example(lesson, "a0", "person")])
     for match in matcher.match_many([text, lesson], [None, frozenset(["a0"])]):
         assert all(0 <= fit.value <= 10_000 for fit in match.fits)

@@ -18,10 +18,9 @@ from tests.support.waiting import eventually
 
 
 async def endpoint_of(url, access=None, **settings):
-    access = access or Access()
+    agent = Agent(name="agent", uri="", url=url, access=access or Access(), **settings)
     async with CardFetcher() as fetcher:
-        card = await fetcher.fetch(url, access)
-    return Agent(name="agent", uri="", url=url, card=card, access=access, **settings).endpoint
+        return msgspec.structs.replace(agent, card=await fetcher.fetch(agent)).endpoint
 
 
 class Desk:

@@ -10,7 +10,6 @@ import msgspec
 import pytest
 from aiohttp import web
 
-from routebook.agents import client
 from routebook.schemas import limits
 from routebook.schemas.subjects import key_of
 from tests.support.scripted_agent import keep_working, raw_result, replying
@@ -53,13 +52,11 @@ async def test_a_bare_message_is_the_whole_answer(desk, start_agent, version, st
     assert "kind" not in result.message
 
 
-async def test_more_after_a_bare_message_in_a_stream_is_not_lost(desk, start_agent, monkeypatch):
+async def test_more_after_a_bare_message_in_a_stream_is_not_lost(desk, start_agent):
     async def events(call):
         yield call.say("Hel")
         yield call.say("lo") if call.text == "pieces" else call.task(text="the real answer")
-        await asyncio.Event().wait()
 
-    monkeypatch.setattr(client, "_QUIET_S", 0.5)
     agent = await start_agent(lambda call: call.stream(events(call)), streaming=True)
     assert (await desk.ask(agent, "pieces")).text == "Hello"
     assert (await desk.ask(agent, "preamble")).text == "the real answer"

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 from aiohttp import web
 
-from routebook.agents.card_shapes import CardProblem
+from routebook.agents.errors import CardProblem
 from routebook.schemas.agents import Access, Endpoint, OAuth
 from tests.services.dispatcher.desk import endpoint_of
 from tests.support.certificates import Authority
@@ -211,7 +211,7 @@ async def test_a_server_that_wants_a_client_certificate_is_understood(desk, auth
     context = authority.server(wants_client=True)
 
     def serve():
-        for _ in range(2):
+        for _ in range(3):  # aiohttp tries the card's GET twice
             with listener.accept()[0] as raw, suppress(OSError):
                 with suppress(OSError):
                     context.wrap_socket(raw.dup(), server_side=True)

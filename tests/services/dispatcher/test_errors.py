@@ -6,7 +6,7 @@ from email.utils import formatdate
 import pytest
 from aiohttp import web
 
-from routebook.agents.errors import Throttled, trouble_in
+from routebook.agents.errors import error_in
 from routebook.schemas.clock import now_ms
 from routebook.services.dispatcher.agent_call import throttle_pause_s
 from routebook.store.results import find_refusal, find_result
@@ -29,13 +29,15 @@ AT_ONCE = {"Retry-After": "0"}
 THROTTLES = {
     "429": lambda call: web.Response(status=429, headers=AT_ONCE),
     "503": lambda call: web.Response(status=503, text="<html>busy</html>", headers=AT_ONCE),
-    "words": lambda call: error(-32603, "ThrottlingException: Rate exceeded", **AT_ONCE),
-    "code": lambda call: error(429, "slow down", **AT_ONCE),
+    "session busy": lambda call: error(-32054, "Session operation in progress", 409, **AT_ONCE),
 }
 LOSSES = {
     "hang up": lambda call: call.hang_up(),
     "500": lambda call: web.Response(status=500),
     "502": lambda call: web.Response(status=502),
+    "503": lambda call: web.Response(status=503, text="upstream connect error or reset"),
+    "529": lambda call: web.Response(status=529, headers=AT_ONCE),
+    "424": lambda call: web.Response(status=424),
     "504": lambda call: error(-32603, "upstream rate limit exceeded", status=504),
     "html": lambda call: web.Response(text="<html>hello</html>"),
     "empty": lambda call: web.Response(),
@@ -76,25 +78,37 @@ def test_the_pause_doubles_or_obeys_and_is_capped(throttled, retry_after_s, paus
 
 def test_retry_after_may_be_a_date_or_nonsense():
     date = formatdate(time.time() + 3600, usegmt=True)
-    assert 3000 < trouble_in(429, None, date, "").retry_after_s <= 3600
+    assert 3000 < error_in(429, None, date, "").retry_after_s <= 3600
     for nonsense in ("soon", "-1", "nan", "Mon, 1 Jan 99999999999 00:00:00 GMT"):
-        assert trouble_in(429, None, nonsense, "").retry_after_s is None
+        assert error_in(429, None, nonsense, "").retry_after_s is None
 
 
+@pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize(
-    ("words", "throttling"),
+    "reply",
     [
-        ("Rate limit exceeded", True),
-        ("Request was throttled", True),
-        ("429 Too Many Requests", True),
-        ("RateLimitError", True),
-        ("could not set the rate limit on eth0", False),
-        ("KeyError: 'throttle_position'", False),
+        lambda call: error(-32603, "429 rate limit exceeded", **AT_ONCE),
+        lambda call: error(-32603, "ThrottlingException: Rate exceeded", 500),
+        lambda call: error(429, "Too Many Requests"),
+        lambda call: web.json_response({"error": "RateLimitError"}, status=500),
     ],
 )
-def test_only_words_that_mean_throttling_count(words, throttling):
-    trouble = trouble_in(200, {"error": {"code": -32603, "message": words}}, None, "")
-    assert isinstance(trouble, Throttled) == throttling
+async def test_an_errors_wording_is_no_proof_that_nothing_ran(desk, start_agent, reply, streaming):
+    agent = await start_agent(replying(reply), streaming=streaming)
+    assert ((await desk.ask(agent)).status, len(agent.sends)) == ("failed", 1)
+
+
+async def test_nor_is_an_error_that_speaks_of_streaming(desk, start_agent):
+    quoting = replying(lambda call: error(-32603, "LLM: streaming is not supported"))
+    agent = await start_agent(quoting, streaming=True)
+    assert ((await desk.ask(agent)).status, len(agent.sends)) == ("failed", 1)
+
+
+async def test_invalid_parameters_are_tried_once_more_without_the_context(desk, start_agent):
+    agent = await start_agent(replying(lambda call: error(-32602, "no such router")))
+    result = await desk.ask(agent)
+    assert (result.status, result.error.code) == ("failed", "agent_error")
+    assert ["contextId" in call.message for call in agent.sends] == [True, False]
 
 
 async def test_an_agent_that_is_down_is_reported_and_nothing_is_written(desk, start_agent):
@@ -191,7 +205,7 @@ async def test_a_task_that_the_agent_forgot(desk, start_agent, idempotent, statu
     assert ((await desk.result(order)).status, len(agent.sends)) == (status, 1 + idempotent)
 
 
-@pytest.mark.parametrize("code", [-32603, -32602, -32005, -32000])
+@pytest.mark.parametrize("code", [-32603, -32005, -32000, -32054])
 async def test_an_agents_error_is_a_failure_and_is_not_retried(desk, start_agent, code):
     agent = await start_agent(replying(lambda call: error(code, "no such router")))
     result = await desk.ask(await endpoint_of(agent.url, idempotent=True))
@@ -234,6 +248,6 @@ async def test_a_decline_is_a_note_and_a_report(desk, start_agent):
 
 async def test_an_agent_that_names_its_own_contexts_is_obliged(desk, start_agent):
     async def picky(call):
-        return error(-32602, "Unknown contextId") if "contextId" in call.message else "fine"
+        return error(-32602, "No such thread") if "contextId" in call.message else "fine"
 
     assert (await desk.ask(await start_agent(picky))).text == "fine"
