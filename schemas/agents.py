@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from routebook.schemas.clock import HOUR_MS
 from routebook.schemas.config_values import (
@@ -17,6 +18,7 @@ from routebook.schemas.config_values import (
     Url,
     Variable,
 )
+from routebook.schemas.examples import ExampleSet
 from routebook.schemas.strict import Strict
 
 Grade = Literal["low", "medium", "high"]
@@ -111,7 +113,8 @@ class Agent(Strict, frozen=True, kw_only=True):
     card_url: Url | None = None
     card_key: File | None = None  # the public key that must have signed the card
     skills: tuple[Label, ...] = ()
-    examples: tuple[str, ...] = ()
+    examples: tuple[str, ...] = ()  # since format 2, the log has only their digest
+    examples_digest: Annotated[str | None, NOT_IN_FILE] = None
     cost_class: Grade = "medium"
     latency_class: Grade = "medium"
     trust_domain: Name | None = None
@@ -136,10 +139,23 @@ class Agent(Strict, frozen=True, kw_only=True):
         return listed + tuple(Skill(name) for name in self.skills if name.casefold() not in ids)
 
     @property
+    def examples_id(self) -> str | None:
+        """The digest of the configured examples, whether or not their text is here."""
+        if self.examples_digest or not self.examples:
+            return self.examples_digest
+        return ExampleSet(self.examples).digest()
+
+    def without_text(self) -> "Agent":
+        """Return the agent as the log records it, with a digest in place of its examples."""
+        if not self.examples:
+            return self
+        return replace(self, examples=(), examples_digest=ExampleSet(self.examples).digest())
+
+    @property
     def profile(self) -> tuple[object, ...]:
         """What the agent says that it does. Agents with equal profiles are copies of one card."""
         card = self.card or Card()
-        return card.name or self.name, card.description, self.all_skills, self.examples
+        return card.name or self.name, card.description, self.all_skills, self.examples_id
 
     @property
     def endpoint(self) -> Endpoint:

@@ -62,6 +62,46 @@ class Noted(Struct, frozen=True):
     rerun_id: str | None = None  # set by the client, which publishes the rerun
 
 
+class Learn(Command, frozen=True):
+    """Imports labelled tasks: all of them, or none."""
+
+    rows: list[tuple[str, str | None]]  # a text and its agent; None where no agent fits
+    source: str  # names the import, for listing and forgetting
+    by: str = ""
+
+
+class Learned(Struct, frozen=True):
+    source: str
+    added: int
+    known: int  # rows that were examples already, or that a later row repeats
+
+
+class Forget(Command, frozen=True):
+    """Removes the examples from one source, and those with these texts from any source."""
+
+    source: str | None = None
+    texts: list[str] = []
+    by: str = ""
+
+
+class Forgotten(Struct, frozen=True):
+    removed: int
+
+
+class ExampleSource(Struct, frozen=True):
+    source: str  # an import's name, or configuration, feedback, reviewer or llm
+    examples: int
+    lost: int  # whose text is no longer stored; for the configuration, agents
+
+
+class ExampleStatus(Struct, frozen=True):
+    sources: list[ExampleSource]
+    expired: int  # examples that content_retention has erased with their task
+    learning: bool  # the matcher that serves does not yet have the latest change
+    unread: int  # examples that the model has yet to read
+    problem: str | None  # why the matcher could not be built
+
+
 class Erase(Command, frozen=True):
     task_id: str | None = None
     conversation: str | None = None

@@ -218,6 +218,24 @@ class Corrected(Happened, frozen=True):
     taught: bool = False
 
 
+class ExamplesImported(Happened, frozen=True):
+    """Labelled tasks become examples. Their texts are stored apart, under `digest`."""
+
+    source: str  # such as the file's name
+    digest: str
+    count: int
+    by: str = ""
+    replaces: str | None = None  # an earlier import, of which these are the rows that remain
+
+
+class ExamplesForgotten(Happened, frozen=True):
+    """These imports and tasks are examples no longer, and their copies are to be overwritten."""
+
+    imports: tuple[str, ...] = ()  # digests
+    tasks: tuple[str, ...] = ()
+    by: str = ""
+
+
 class Erased(Happened, frozen=True):
     """The task's content is to be overwritten. That is owed until Wiped."""
 

@@ -75,6 +75,7 @@ class Names:
         self.result_stream = f"{prefix}_RESULTS"
         self.log_stream = f"{prefix}_LOG"
         self.note_stream = f"{prefix}_NOTES"
+        self.example_stream = f"{prefix}_EXAMPLES"
         self.shut_stream = f"{prefix}_SHUT"  # holds nothing; refuses tasks while room is short
         self.body_bucket = f"{prefix}_BODIES"
         self.snapshot_bucket = f"{prefix}_SNAPSHOTS"
@@ -112,6 +113,10 @@ class Names:
     def notes(self, key: str, kind: str) -> str:
         """Words about a task that may not enter the log: an LLM's, a strategy's, a refusal."""
         return f"{self.namespace}.notes.{key}.{kind}"
+
+    def examples(self, tokens: str) -> str:
+        """The texts and vectors that the matcher learns from."""
+        return f"{self.namespace}.examples.{tokens}"
 
     def control(self, verb: str) -> str:
         return f"{self.namespace}.control.{verb}"

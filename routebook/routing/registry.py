@@ -80,7 +80,7 @@ class Registry(Struct, frozen=True, dict=True):
     @cached_property
     def described(self) -> frozenset[str]:
         """The agents of which anything is known."""
-        return frozenset(n for n, a in self.agents.items() if a.card or a.skills or a.examples)
+        return frozenset(n for n, a in self.agents.items() if a.card or a.skills or a.examples_id)
 
     @cached_property
     def by_label(self) -> dict[str, frozenset[str]]:
