@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from routebook.agents.serve import AgentServer, serve
     from routebook.client.asynchronous import Client
     from routebook.client.blocking import BlockingClient
     from routebook.client.connecting import connect
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AgentCandidate",
+    "AgentServer",
     "BlockingClient",
     "Client",
     "CoordinatorStrategy",
@@ -45,6 +47,7 @@ __all__ = [
     "TimedOut",
     "Unreachable",
     "connect",
+    "serve",
 ]
 
 # Every command imports this package, so a name is loaded only when it is used.
@@ -52,6 +55,7 @@ _HOMES = {
     **dict.fromkeys(__all__, "schemas.errors"),
     **dict.fromkeys(("Decision", "Progress", "Result", "Task"), "schemas.messages"),
     **dict.fromkeys(("AgentCandidate", "CoordinatorStrategy"), "client.strategy"),
+    **dict.fromkeys(("AgentServer", "serve"), "agents.serve"),
     "StrategyServer": "client.strategy_server",
     "BlockingClient": "client.blocking",
     "Client": "client.asynchronous",

@@ -66,19 +66,15 @@ def scripted(name, port, note):
 
 
 def from_sdk(name, port, note):
-    from a2a.types import AgentSkill
+    from routebook import AgentServer
 
-    from routebook.services.demo.canned import CannedAgent, serve
-
-    class Echo(CannedAgent):
-        async def execute(self, context, event_queue):
-            text = context.get_user_input()
-            note(name, context.message.message_id, text, "ran")
-            await CannedAgent(name, "", [], text).execute(context, event_queue)
+    async def echo(text, message_id):
+        note(name, message_id, text, "ran")
+        return text
 
     topic = ROLES[name].topic
-    skill = AgentSkill(id=topic, name=topic, examples=[TOPICS[topic]])
-    return serve(Echo(name, "", [skill], ""), port=port)
+    skill = {"id": topic, "name": topic, "examples": [TOPICS[topic]]}
+    return AgentServer(echo, name=name, skills=[skill], port=port)
 
 
 async def main(domain, journal, *ports):

@@ -1,78 +1,72 @@
-"""The desk's three A2A agents, with canned answers: python agents.py [FIRST_PORT]"""
+"""The desk's three agents, each a function with a canned answer: python agents.py [FIRST_PORT]"""
 
-import asyncio
 import sys
-from contextlib import AsyncExitStack, suppress
+import threading
+from contextlib import suppress
 
-from a2a.types import AgentSkill
+import routebook
 
-from routebook.services.demo.canned import CannedAgent, serve
-
+REFUNDS = {
+    "id": "refunds",
+    "name": "Charges and refunds",
+    "description": "Explains invoices and refunds wrong charges.",
+    "tags": ["billing", "invoice"],
+    "examples": ["I was charged twice", "Please refund last month's invoice"],
+}
+TROUBLESHOOTING = {
+    "id": "troubleshooting",
+    "name": "Troubleshooting",
+    "description": "Diagnoses crashes, error messages and failed API calls.",
+    "tags": ["bug", "api"],
+    "examples": ["The app crashes on start", "The API returns error 500"],
+}
+INFORMATION = {
+    "id": "information",
+    "name": "General information",
+    "description": "Gives opening hours, office addresses and contact details.",
+    "tags": ["hours", "contact"],
+    "examples": ["When are you open?", "Where is your office?"],
+}
 # Agents that offer one skill id are equally relevant to a ticket about it.
-ACCOUNT_ACCESS = AgentSkill(
-    id="account-access",
-    name="Account access",
-    description="Unlocks accounts that are locked or suspended.",
-    tags=["account", "login"],
-    examples=["My account is locked", "Why has my account been suspended?"],
-)
-
-AGENTS = [
-    CannedAgent(
-        name="billing",
-        description="Handles invoices, charges and refunds.",
-        skills=[
-            AgentSkill(
-                id="refunds",
-                name="Charges and refunds",
-                description="Explains invoices and refunds wrong charges.",
-                tags=["billing", "invoice"],
-                examples=["I was charged twice", "Please refund last month's invoice"],
-            ),
-            ACCOUNT_ACCESS,
-        ],
-        answer="Billing has checked your invoices and set things right.",
-    ),
-    CannedAgent(
-        name="technical",
-        description="Troubleshoots the app and the API.",
-        skills=[
-            AgentSkill(
-                id="troubleshooting",
-                name="Troubleshooting",
-                description="Diagnoses crashes, error messages and failed API calls.",
-                tags=["bug", "api"],
-                examples=["The app crashes on start", "The API returns error 500"],
-            ),
-            ACCOUNT_ACCESS,
-        ],
-        answer="An engineer has found the fault and fixed it.",
-    ),
-    CannedAgent(
-        name="general",
-        description="Answers general questions about the company.",
-        skills=[
-            AgentSkill(
-                id="information",
-                name="General information",
-                description="Gives opening hours, office addresses and contact details.",
-                tags=["hours", "contact"],
-                examples=["When are you open?", "Where is your office?"],
-            )
-        ],
-        answer="We are here from nine to five, and happy to help.",
-    ),
-]
+ACCOUNT_ACCESS = {
+    "id": "account-access",
+    "name": "Account access",
+    "description": "Unlocks accounts that are locked or suspended.",
+    "tags": ["account", "login"],
+    "examples": ["My account is locked", "Why has my account been suspended?"],
+}
 
 
-async def main(first_port: int = 9011) -> None:
-    async with AsyncExitStack() as stack:
-        for offset, agent in enumerate(AGENTS):
-            port = first_port and first_port + offset  # 0 takes free ports
-            print(await stack.enter_async_context(serve(agent, port=port)), agent.name, flush=True)
-        await asyncio.Future()
+def billing(text):
+    """Handles invoices, charges and refunds."""
+    return "Billing has checked your invoices and set things right."
+
+
+def technical(text):
+    """Troubleshoots the app and the API."""
+    return "An engineer has found the fault and fixed it."
+
+
+def general(text):
+    """Answers general questions about the company."""
+    return "We are here from nine to five, and happy to help."
+
+
+SKILLS = {
+    billing: [REFUNDS, ACCOUNT_ACCESS],
+    technical: [TROUBLESHOOTING, ACCOUNT_ACCESS],
+    general: [INFORMATION],
+}
+
+
+def main(first_port=9011):
+    for offset, (function, skills) in enumerate(SKILLS.items()):
+        port = first_port and first_port + offset  # 0 takes free ports
+        agent = routebook.serve(function, skills=skills, port=port, background=True)
+        print(agent.url, agent.name, flush=True)
+    with suppress(KeyboardInterrupt):
+        threading.Event().wait()
 
 
 if __name__ == "__main__":
-    with suppress(KeyboardInterrupt):
-        asyncio.run(main(*map(int, sys.argv[1:])))
+    main(*map(int, sys.argv[1:]))

@@ -38,7 +38,7 @@ async def demo(*, agents: bool = False, json: Json = False) -> int:
         Only run the demo's two agents, on ports 9001 and 9002, until stopped.
     """
     if agents:
-        from routebook.services.demo.standalone import run_agents
+        from routebook.services.demo.__main__ import run_agents
 
         await run_agents()
         return 0
@@ -61,7 +61,7 @@ def _tell(story: "Story") -> None:
     for agent in AGENTS:
         say(f"\n{agent.name} at {story.agents[agent.name]}")
         say(f"  {agent.description}")
-        say(f"  Skills: {', '.join(skill.name for skill in agent.skills)}")
+        say(f"  Skills: {', '.join(skill['name'] for skill in agent.skills)}")
 
     _heading("2. Requests are published to NATS, and routed by their text")
     print_table(("Task", "Request", "Went to"), map(_row, story.requests))

@@ -15,12 +15,11 @@ from routebook.schemas.config import parse_agent
 from routebook.schemas.control import Apply
 from routebook.schemas.messages import Result
 from routebook.schemas.rules import Matching
-from routebook.services.demo.canned import serve
 from routebook.services.demo.netops import AGENTS, CONNECTIVITY, PERFORMANCE
 from routebook.services.local_server import local_server
 from routebook.services.system import open_system
 
-# Each request, and where it belongs. Routebook is sent the text alone; the rest marks its work.
+# Each request, and where it belongs. Routebook is sent the text alone; the name checks its choice.
 REQUESTS = {
     "check connectivity": CONNECTIVITY.name,
     "DNS resolution": CONNECTIVITY.name,
@@ -62,7 +61,8 @@ async def play() -> Story:
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="routebook-demo-")))
         settings = NatsSettings(stack.enter_context(local_server(folder)).url)
-        urls = {agent.name: await stack.enter_async_context(serve(agent)) for agent in AGENTS}
+        servers = [await stack.enter_async_context(agent.server()) for agent in AGENTS]
+        urls = {server.name: server.url for server in servers}
         config = Apply(
             agents=tuple(parse_agent(name, {"url": url}) for name, url in urls.items()),
             matcher=Matching("none"),  # words alone, so that nothing is downloaded
@@ -78,8 +78,8 @@ async def play() -> Story:
         ]
         while (await book.status()).open_tasks:  # the log hears of a Result just after we do
             await asyncio.sleep(0.01)
-        errands = [
+        requests = [
             DemoRequest(text, expected_agent, result, await book.explain(result.task_id))
             for (text, expected_agent), result in zip(REQUESTS.items(), results, strict=True)
         ]
-        return Story(urls, errands, await book.replay())
+        return Story(urls, requests, await book.replay())

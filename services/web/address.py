@@ -1,14 +1,13 @@
-"""Where the host listens, and who may call it."""
+"""Where the web server listens, and which host names it answers to."""
 
-import errno
 import ipaddress
 import os
 import socket
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
+from routebook.agents.http_server import listen, split_host
 from routebook.schemas.errors import InvalidInput
-from routebook.schemas.hosts import LOOPBACK, join_host
+from routebook.schemas.hosts import LOOPBACK, is_loopback, join_host
 
 TOKEN_VARIABLE = "ROUTEBOOK_HTTP_TOKEN"
 HOSTS_VARIABLE = "ROUTEBOOK_HTTP_HOSTS"
@@ -24,7 +23,7 @@ class HttpSettings:
 
     @classmethod
     def read(cls, address: str) -> "HttpSettings":
-        """From `HOST:PORT`, `:PORT` or `PORT`, and the environment."""
+        """Read `HOST:PORT`, `:PORT` or `PORT`, and the environment."""
         host, port = split_host(f":{address}" if address.isdecimal() else address)
         if port is None:
             raise InvalidInput(f"--http is {address!r}; use HOST:PORT, such as {DEFAULT_ADDRESS}")
@@ -38,7 +37,7 @@ class HttpSettings:
         return cls(host or LOOPBACK, port, token or None, further)
 
     def answers_to(self, host: str) -> bool:
-        """Another site can point a name of its own at this server, but never a bare address."""
+        """Whether a request may name this host. A web page can point its own name at us."""
         if host in ("localhost", self.host) or host in self.further_hosts:
             return True
         try:
@@ -47,31 +46,19 @@ class HttpSettings:
             return False
 
 
-def split_host(text: str) -> tuple[str, int | None]:
-    """The lower-case host and the port. Both are empty where the text is something else."""
-    try:
-        parts = urlsplit("//" + text.removeprefix("http://").removeprefix("https://"))
-        if parts.path not in ("", "/") or parts.query or parts.fragment or "@" in text:
-            return "", None
-        return parts.hostname or "", parts.port
-    except ValueError:
-        return "", None
+def open_port(settings: HttpSettings) -> socket.socket:
+    """Return the listening socket. Without a token, it must be on a loopback address."""
+    if not (settings.token or _is_local(settings.host)):
+        raise InvalidInput(
+            f"other machines can reach {join_host(settings.host, settings.port)}, so it needs a "
+            f"token: set {TOKEN_VARIABLE} to a long random string, "
+            f"or use --http {LOOPBACK}:{settings.port}"
+        )
+    return listen(settings.host, settings.port, "give another --http")
 
 
-def listen(settings: HttpSettings) -> socket.socket:
-    where = join_host(settings.host, settings.port)
+def _is_local(host: str) -> bool:
     try:
-        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        if not (settings.token or ipaddress.ip_address(address[0]).is_loopback):
-            raise InvalidInput(
-                f"other machines can reach {where}, so it needs a token: set {TOKEN_VARIABLE} "
-                f"to a long random string, or use --http {LOOPBACK}:{settings.port}"
-            )
-        listener = socket.create_server(address, family=family)
+        return all(is_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
     except (OSError, UnicodeError) as error:
-        busy = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
-        cause = "the port is in use" if busy else str(error)
-        raise InvalidInput(f"cannot serve HTTP on {where}: {cause}; give another --http") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+        raise InvalidInput(f"cannot serve HTTP on {host}: {error}; give another --http") from None

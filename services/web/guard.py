@@ -1,37 +1,46 @@
-"""Turns away requests for another host, from another site, or without the token."""
+"""Refuses requests for another host name or from another site, and identifies the caller."""
 
-import base64
 import hmac
 
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from routebook.services.web.address import HOSTS_VARIABLE, TOKEN_VARIABLE, HttpSettings, split_host
+from routebook.agents.http_server import is_from_another_site, presented_token, split_host
+from routebook.services.web.address import HOSTS_VARIABLE, TOKEN_VARIABLE, HttpSettings
 
 _OPEN_PATH = "/healthz"
+_OWNER = ""  # whoever has the server's token, or any local caller if it has none
 
 
 class Guard:
+    """Middleware. Handlers find the caller's name in `request.user`."""
+
     def __init__(self, app: ASGIApp, settings: HttpSettings) -> None:
         self._app, self._settings = app, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._refusal(scope) or self._app)(scope, receive, send)
+        headers = Headers(scope=scope)
+        scope["user"] = self._identify(headers)
+        await (self._refusal(scope, headers) or self._app)(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> Response | None:
-        headers, token = Headers(scope=scope), self._settings.token
+    def _identify(self, headers: Headers) -> str | None:
+        """Return the caller's name, or None if its token is missing or wrong."""
+        token = self._settings.token
+        if token and not hmac.compare_digest(presented_token(headers), token.encode()):
+            return None
+        return _OWNER
+
+    def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
         if not self._settings.answers_to(split_host(headers.get("host", ""))[0]):
             return PlainTextResponse(
                 f"This server has another name. To allow this one, add it to {HOSTS_VARIABLE}.\n",
                 400,
             )
-        if scope["method"] not in ("GET", "HEAD") and _is_from_another_site(headers):
+        if scope["method"] not in ("GET", "HEAD") and is_from_another_site(headers):
             return PlainTextResponse("Pages of other sites may not post here.\n", 403)
-        if token and scope["path"] != _OPEN_PATH:
-            if hmac.compare_digest(_presented_token(headers), token.encode()):
-                return None
-            # A browser asks for Basic itself, and keeps it to this port, as it would not a cookie.
+        if scope["user"] is None and scope["path"] != _OPEN_PATH:
+            # A browser prompts for Basic itself, and unlike a cookie sends it only to this port.
             is_browser = "sec-fetch-site" in headers or "text/html" in headers.get("accept", "")
             return PlainTextResponse(
                 f"Send the value of {TOKEN_VARIABLE} as a Bearer token. "
@@ -40,20 +49,3 @@ class Guard:
                 {"WWW-Authenticate": f'{"Basic" if is_browser else "Bearer"} realm="Routebook"'},
             )
         return None
-
-
-def _is_from_another_site(headers: Headers) -> bool:
-    if site := headers.get("sec-fetch-site"):
-        return site not in ("same-origin", "none")
-    origin = headers.get("origin")
-    return origin is not None and split_host(origin) != split_host(headers["host"])
-
-
-def _presented_token(headers: Headers) -> bytes:
-    scheme, _, value = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        return value.strip().encode()
-    try:
-        return base64.b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else b""
-    except ValueError:
-        return b""

@@ -1,8 +1,10 @@
 """What `up --http` serves."""
 
 from routebook.broker.bus import Bus
+from routebook.services.web.api import HttpApi
+from routebook.services.web.callers import Callers
 from routebook.services.web.console.site import Console
-from routebook.services.web.gateway.site import FrontDoor
+from routebook.services.web.gateway.site import Gateway
 from routebook.services.web.health import Health
 from routebook.services.web.host import Site
 from routebook.services.web.metrics import Metrics
@@ -10,11 +12,14 @@ from routebook.services.web.state_projection import StateProjection
 
 
 def all_sites(bus: Bus) -> list[Site]:
-    mirror = StateProjection(bus)
+    projection = StateProjection(bus)
+    callers = Callers(bus, projection)
     return [
-        mirror,
+        projection,
         Health(bus),
-        Metrics(bus, mirror),
-        FrontDoor(bus, mirror),
-        Console(bus, mirror),
+        Metrics(bus, projection),
+        callers,
+        Gateway(callers),
+        HttpApi(callers),
+        Console(bus, projection),
     ]

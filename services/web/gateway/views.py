@@ -1,4 +1,4 @@
-"""Says in A2A's terms how a task stands."""
+"""Builds the A2A tasks and events that a caller sees from a task's turns."""
 
 from contextlib import suppress
 from typing import TypeVar
@@ -7,10 +7,10 @@ from a2a import types as a2a
 from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import Message as Proto
 
+from routebook.agents.json_passthrough import JsonPassthrough
 from routebook.agents.shapes import Json, objects, string
 from routebook.schemas.clock import now_ms, to_ms
 from routebook.schemas.messages import Result
-from routebook.services.web.gateway.json_passthrough import JsonPassthrough
 from routebook.services.web.gateway.turns import Turn
 
 P = TypeVar("P", a2a.Message, a2a.Artifact)
@@ -19,6 +19,8 @@ P = TypeVar("P", a2a.Message, a2a.Artifact)
 _STATES = {
     "unroutable": "rejected",
     "invalid": "rejected",
+    "denied": "rejected",
+    "partial": "failed",
     "undeliverable": "failed",
     "expired": "failed",
     "unknown": "failed",
@@ -27,7 +29,7 @@ _AGENTS_OWN_ERRORS = ("agent_failed", "declined")
 
 
 def artifacts_of(turns: list[Turn]) -> dict[str, Json]:
-    """By id. An agent that goes on with its own task repeats its earlier artifacts."""
+    """Return the artifacts by id. An agent that continues its task repeats the earlier ones."""
     artifacts: dict[str, Json] = {}
     for turn in turns:
         seen = set()
@@ -43,8 +45,8 @@ def artifacts_of(turns: list[Turn]) -> dict[str, Json]:
 class View:
     """One A2A task, for one caller."""
 
-    def __init__(self, task_id: str, context_id: str, cloakroom: JsonPassthrough) -> None:
-        self._task_id, self._context_id, self._cloakroom = task_id, context_id, cloakroom
+    def __init__(self, task_id: str, context_id: str, passthrough: JsonPassthrough) -> None:
+        self._task_id, self._context_id, self._passthrough = task_id, context_id, passthrough
 
     def task(self, turns: list[Turn]) -> a2a.Task:
         history = []
@@ -52,15 +54,17 @@ class View:
             parts = [{"text": turn.task.text}] if turn.task.text else []
             said = {"parts": parts + (turn.task.parts or []), "metadata": turn.task.metadata}
             history.append(self._message(said, turn.message_id, a2a.Role.ROLE_USER))
-            if (turn is not turns[-1] or turn.abandoned_at) and (question := self._remark(turn)):
+            if (turn is not turns[-1] or turn.abandoned_at) and (
+                question := self._status_message(turn)
+            ):
                 history.append(question)
         return a2a.Task(
             id=self._task_id,
             context_id=self._context_id,
             status=self._status_of(turns[-1]),
-            artifacts=[self._holder(each, a2a.Artifact()) for each in artifacts_of(turns).values()],
+            artifacts=[self._fill(each, a2a.Artifact()) for each in artifacts_of(turns).values()],
             history=history,
-            metadata=_facts(turns[-1]),
+            metadata=_metadata(turns[-1]),
         )
 
     def refusal(self, reason: str) -> a2a.Task:
@@ -68,8 +72,8 @@ class View:
         status = _status("rejected", now_ms(), message)
         return a2a.Task(id=self._task_id, context_id=self._context_id, status=status)
 
-    def ending(self, turn: Turn) -> a2a.TaskStatusUpdateEvent:
-        return self._update(self._status_of(turn), _facts(turn))
+    def final_status(self, turn: Turn) -> a2a.TaskStatusUpdateEvent:
+        return self._update(self._status_of(turn), _metadata(turn))
 
     def working(self, parts: list[Json], message_id: str) -> a2a.TaskStatusUpdateEvent:
         message = self._message({"parts": parts}, message_id) if parts else None
@@ -79,14 +83,14 @@ class View:
         return a2a.TaskArtifactUpdateEvent(
             task_id=self._task_id,
             context_id=self._context_id,
-            artifact=self._holder(artifact, a2a.Artifact()),
+            artifact=self._fill(artifact, a2a.Artifact()),
             append=append,
             last_chunk=last,
         )
 
-    def _update(self, status: a2a.TaskStatus, facts: Json | None) -> a2a.TaskStatusUpdateEvent:
+    def _update(self, status: a2a.TaskStatus, metadata: Json | None) -> a2a.TaskStatusUpdateEvent:
         return a2a.TaskStatusUpdateEvent(
-            task_id=self._task_id, context_id=self._context_id, status=status, metadata=facts
+            task_id=self._task_id, context_id=self._context_id, status=status, metadata=metadata
         )
 
     def _status_of(self, turn: Turn) -> a2a.TaskStatus:
@@ -94,13 +98,15 @@ class View:
             return _status("canceled", turn.abandoned_at)
         if result := turn.result:
             ended_at = to_ms(result.finished_at) if result.finished_at else turn.received_at
-            return _status(_STATES.get(result.status, result.status), ended_at, self._remark(turn))
+            return _status(
+                _STATES.get(result.status, result.status), ended_at, self._status_message(turn)
+            )
         if turn.started_at:
             return _status("working", turn.started_at)
         return _status("submitted", turn.received_at)
 
-    def _remark(self, turn: Turn) -> a2a.Message | None:
-        """The agent's last word, after the reason for an ending that was not the agent's."""
+    def _status_message(self, turn: Turn) -> a2a.Message | None:
+        """Return the agent's last message, after the reason if Routebook ended the turn."""
         assert turn.result
         said = turn.result.message or {}
         if reason := _reason(turn.result):
@@ -110,15 +116,15 @@ class View:
     def _message(
         self, said: Json, default_id: str, role: a2a.Role = a2a.Role.ROLE_AGENT
     ) -> a2a.Message:
-        message = self._holder(said, a2a.Message())
+        message = self._fill(said, a2a.Message())
         message.message_id = message.message_id or default_id
         message.task_id, message.context_id, message.role = self._task_id, self._context_id, role
         message.ClearField("reference_task_ids")  # the agent's ids, which mean nothing here
         return message
 
-    def _holder(self, fields: Json, proto: P) -> P:
-        """Agents may write anything, and callers' SDKs read only what fits the specification."""
-        others = self._cloakroom.check_in(fields | {"parts": None})
+    def _fill(self, fields: Json, proto: P) -> P:
+        """Copy into `proto` the fields that fit the specification; SDKs read no others."""
+        others = self._passthrough.hide(fields | {"parts": None})
         for name, value in others.items():
             _merge({name: value}, proto)
         proto.parts.extend(map(self._part, objects(fields.get("parts"))))
@@ -128,8 +134,8 @@ class View:
         if fields.keys() == {"text"} and type(fields["text"]) is str:
             return a2a.Part(text=fields["text"])
         part = a2a.Part()
-        if not (_merge(self._cloakroom.check_in(fields), part) and part.WhichOneof("content")):
-            _merge(self._cloakroom.check_in({"data": fields}), part := a2a.Part())
+        if not (_merge(self._passthrough.hide(fields), part) and part.WhichOneof("content")):
+            _merge(self._passthrough.hide({"data": fields}), part := a2a.Part())
         return part
 
 
@@ -152,10 +158,10 @@ def _reason(result: Result) -> str | None:
     return f"{result.status}: {result.error.message}"
 
 
-def _facts(turn: Turn) -> Json:
-    facts = {"task_id": turn.id}
+def _metadata(turn: Turn) -> Json:
+    metadata = {"taskId": turn.id}
     if result := turn.result:
-        facts["status"] = result.status
-        facts |= {"agent": result.agent} if result.agent else {}
-        facts |= {"error": result.error.code} if result.error else {}
-    return {"routebook": facts}
+        metadata["status"] = result.status
+        metadata |= {"agent": result.agent} if result.agent else {}
+        metadata |= {"error": result.error.code} if result.error else {}
+    return {"routebook": metadata}

@@ -3,12 +3,13 @@ from contextlib import closing
 
 import pytest
 
+from routebook.agents.http_server import BODY_BYTES
 from routebook.broker.connection import NatsSettings
 from routebook.schemas.errors import InvalidInput
 from routebook.services.local_server import local_server
 from routebook.services.system import open_system
 from routebook.services.web.address import HOSTS_VARIABLE, TOKEN_VARIABLE, HttpSettings
-from routebook.services.web.host import BODY_BYTES, Host
+from routebook.services.web.host import Host
 from tests.services.web.gateway.calling import CARD, http_service, message, state_of
 from tests.support.waiting import eventually
 

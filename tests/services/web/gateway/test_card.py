@@ -8,7 +8,7 @@ from routebook.schemas.agents import Agent, Card, Skill
 from routebook.schemas.control import Apply
 from routebook.schemas.rules import Matching
 from routebook.services.system import open_system
-from routebook.services.web.gateway.card import MOST_SKILLS, card_json, skills_of
+from routebook.services.web.gateway.card import MOST_SKILLS, gateway_card, skills_of
 from tests.services.web.gateway.calling import (
     CARD,
     REFUND,
@@ -27,6 +27,7 @@ async def test_the_card_has_the_callers_address_and_both_versions(door):
     assert [(way["url"], way["protocolVersion"]) for way in card["supportedInterfaces"]] == [
         ("http://localhost:1234/", "1.0"),
         ("http://localhost:1234/", "0.3"),
+        ("http://localhost:1234", "1.0"),
     ]
     assert (await door.get("/.well-known/agent.json")).json()["url"] == f"{door.url}/"
     proxied = await door.get(CARD, headers={"X-Forwarded-Proto": "https"})
@@ -53,7 +54,7 @@ def test_a_huge_registry_gives_a_card_that_a_routebook_can_read():
 
     assert len(skills_of(registry(1000, "few words"), "0" * 12)) == MOST_SKILLS
     skills = skills_of(registry(20, "語" * 5000), "0" * 12)
-    card = parse_card(card_json(skills, "0" * 12, "http://localhost/", guarded=True))
+    card = parse_card(gateway_card(skills, "0" * 12, "http://localhost/", needs_token=True))
     assert {skill.id for skill in card.skills} >= {f"a{n}-0" for n in range(20)}
 
 

@@ -105,9 +105,20 @@ async def test_a_repeated_message_runs_once_at_any_front_door(door, agent, nats_
         tasks = await asyncio.gather(*(each.ask(sent) for each in (door, other) * 3))
         tasks.append(await other.ask(sent | {"contextId": tasks[0]["contextId"]}))
     assert all(task == tasks[0] for task in tasks) and len(agent.sends) == 1
-    changed = await door.rpc("SendMessage", message=sent | {"parts": [{"text": "Refund twice"}]})
-    assert changed["error"]["code"] == -32602 and "other content" in changed["error"]["message"]
-    assert len(agent.sends) == 1
+
+
+async def test_callers_who_reuse_a_message_id_do_not_collide(door, agent):
+    texts = [REFUND, f"{REFUND} twice"]
+    for context in ({}, {"contextId": "shared"}):
+        tasks = [await door.ask(message(text, messageId="1", **context)) for text in texts * 2]
+        assert [answer_of(task) for task in tasks] == texts * 2
+        assert tasks[:2] == tasks[2:] and tasks[0]["id"] != tasks[1]["id"]
+        assert (tasks[0]["contextId"] == tasks[1]["contextId"]) == bool(context)
+    assert agent.texts == texts * 2
+
+    agent.script = in_turn(ask_which, replying(lambda call: call.text))
+    asked = await door.ask(message(messageId="2"))
+    assert answer_of(await door.ask(message("12", messageId="2", taskId=asked["id"]))) == "12"
 
 
 async def test_a_question_is_answered_on_the_same_task(door, agent, book):
