@@ -67,6 +67,8 @@ def _bar(state: State, task: OpenTask, name: str, reason: Reason | None) -> str 
             )
         case "no_card":
             return "its card to be read"
+        case "input_mode":
+            return "a card that lists the media type of the task's files"
         case "declined":
             return "not to have declined the task"
         case _:

@@ -24,6 +24,7 @@ class Request(Strict, frozen=True, omit_defaults=True, gc=False):
     has_text: bool = True
     conversation: str | None = None  # a keyed digest of its name
     deadline: int | None = None  # milliseconds since 1970
+    media_types: tuple[str, ...] = ()  # of its parts, each as some card lists it
 
 
 class Fit(Strict, frozen=True, array_like=True, gc=False):
@@ -119,6 +120,7 @@ Reason = Literal[
     "route_removed",
     "no_card",
     "not_relevant",
+    "input_mode",
     "down",
     "paused",
     "conversation",

@@ -59,6 +59,11 @@ class Answer:
         return bool(self.task_id or self.state)
 
     @property
+    def completed_without_content(self) -> bool:
+        """Whether the task has completed with neither an artifact nor a message in its status."""
+        return self.state == "completed" and not (self._artifacts or self._status.get("message"))
+
+    @property
     def artifacts(self) -> list[Json]:
         return list(self._artifacts.values())
 

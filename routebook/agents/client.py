@@ -4,7 +4,7 @@ import asyncio
 import copy
 import hashlib
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import aiohttp
 
 from routebook.agents import addresses, errors
-from routebook.agents.answers import Answer
+from routebook.agents.answers import Answer, state_in
 from routebook.agents.card_shapes import parse_card
 from routebook.agents.cloud import default_session_header
 from routebook.agents.dialects import Dialect, HttpRequest, Outgoing, dialects_of
@@ -262,11 +262,34 @@ class AgentClient:
     async def _take_stream(
         self, dialect: Dialect, response: aiohttp.ClientResponse, answer: Answer, heard: Heard
     ) -> None:
+        async with aclosing(self._events(dialect, response, answer)) as events:
+            async for event, size in events:
+                if not answer.take(event, size):
+                    continue
+                self._learned.dialect, self._learned.broken_streams = dialect, 0
+                if answer.completed_without_content:
+                    # agno sends its files only in a whole task, which follows the final status.
+                    with suppress(CallError, aiohttp.ClientError, OSError):
+                        async with asyncio.timeout(_LINGER_S):
+                            last = await anext(events, None)
+                        if last and state_in(_task_in(last[0])) == "completed":
+                            answer.take(*last)
+                await heard()
+                if answer.final:
+                    return
+        if not answer.begun:
+            self._learned.streams = False  # it claims to stream, and sends no events
+        answer.reply_ended()
+
+    async def _events(
+        self, dialect: Dialect, response: aiohttp.ClientResponse, answer: Answer
+    ) -> AsyncGenerator[tuple[Json, int]]:
+        """Yield each event of a stream, with its size in bytes."""
         decoder = Decoder()
         async with aclosing(read_events(response)) as events:
             async for data in events:
                 if data == b"[DONE]":
-                    break
+                    return
                 if not data.startswith(b"{"):  # such as a keep-alive
                     continue
                 await BUDGET.reserve(answer.size + len(data))
@@ -276,14 +299,7 @@ class AgentClient:
                     if answer.begun:  # too late to say that nothing ran
                         raise AgentError(errors.INTERNAL, error.message) from None
                     raise
-                if answer.take(event, len(data)):
-                    self._learned.dialect, self._learned.broken_streams = dialect, 0
-                    await heard()
-                    if answer.final:
-                        return
-        if not answer.begun:
-            self._learned.streams = False  # it claims to stream, and sends no events
-        answer.reply_ended()
+                yield event, len(data)
 
     async def _query(self, dialect: Dialect, request: HttpRequest) -> Json:
         try:
@@ -295,7 +311,7 @@ class AgentClient:
                     response.close()
         except (aiohttp.ClientError, OSError) as error:
             raise self._transport.broken(error) from None
-        return result["task"] if type(result.get("task")) is dict else result
+        return _task_in(result)
 
     async def _result(self, dialect: Dialect, response: aiohttp.ClientResponse) -> Json:
         if response.status < 300:
@@ -339,6 +355,10 @@ def _only_lacks_get_task(error: CallError) -> bool:
             return True
         return error.number != errors.EXTENSION_REQUIRED and bool(_is_about_tasks(error.message))
     return isinstance(error, WrongDialect) or error.code in ("refused", "throttled", "bad_answer")
+
+
+def _task_in(result: Json) -> Json:
+    return result["task"] if type(result.get("task")) is dict else result
 
 
 def _is_stream(response: aiohttp.ClientResponse) -> bool:

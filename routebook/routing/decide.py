@@ -56,6 +56,9 @@ def decide(
         elif compiled.limits.skills or any_will_do:
             ranking.enter_all()
 
+    if request.media_types and registry.behavior.heeds_input_modes:
+        ranking.skip_unsuited(request.media_types)
+
     skips_strategy = ranking.bound_by and not registry.behavior.strategy_sees_every_task
     if ranking.route.strategy and pool.names and not skips_strategy:
         return _with_strategy(ranking, observed)

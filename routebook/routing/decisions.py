@@ -15,6 +15,7 @@ REASONS = {
     "route_removed": "on a route that was removed",
     "no_card": "with a card not read yet",
     "not_relevant": "not relevant to the text",
+    "input_mode": "not taking the type of its files",
     "down": "down",
     "paused": "paused",
     "conversation": "outside the conversation",

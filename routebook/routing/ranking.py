@@ -12,6 +12,7 @@ from routebook.routing.discover import Rejection, share_fits, share_probabilitie
 from routebook.routing.rejections import list_rejections
 from routebook.routing.score import Order, rank
 from routebook.routing.state import State
+from routebook.schemas.agents import Card
 from routebook.schemas.choices import Advice, Choice, Match, Reason, Request, Scores
 from routebook.schemas.messages import Method
 from routebook.schemas.rules import ONE
@@ -20,6 +21,13 @@ from routebook.schemas.rules import ONE
 def lot_of(task_id: str, purpose: bytes = b"") -> int:
     """Return a number that is as good as random, and that replay can recompute."""
     return int.from_bytes(blake2b(task_id.encode(), digest_size=8, person=purpose).digest())
+
+
+def _takes(card: Card, media_types: tuple[str, ...]) -> bool:
+    modes = card.input_modes
+    if not modes or "*/*" in modes:
+        return True
+    return all(one in modes or one.partition("/")[0] + "/*" in modes for one in media_types)
 
 
 class CandidateRanking:
@@ -117,14 +125,25 @@ class CandidateRanking:
 
     def skip_unavailable(self) -> None:
         """Drop those that are down or paused, unless all are: then the task waits for the best."""
-        if not (self._state.down or self._state.paused):
-            return
-        outages, order, scores = self.outages(), self._order, self.scores
-        entries = sorted((-scores[name].composite, name) for name in outages if name in scores)
+        if self._state.down or self._state.paused:
+            self._drop_unless_all(self.outages())
+
+    def skip_unsuited(self, media_types: tuple[str, ...]) -> None:
+        """Drop those whose cards do not take the task's files, if another candidate's does.
+
+        Frameworks' default cards say "text" whatever the agent takes, so a card alone bars nobody.
+        """
+        cards = {name: self.registry.agents[name].card for _, name in self._order}
+        unsuited = [n for n, card in cards.items() if card and not _takes(card, media_types)]
+        self._drop_unless_all(dict.fromkeys(unsuited, "input_mode"))
+
+    def _drop_unless_all(self, reasons: dict[str, Reason]) -> None:
+        order, scores = self._order, self.scores
+        entries = sorted((-scores[name].composite, name) for name in reasons if name in scores)
         found = ((bisect_left(order, entry), entry) for entry in entries)
         places = [at for at, entry in found if order[at : at + 1] == [entry]]
         if 0 < len(places) < len(order):
-            self._dropped += [(order[at][1], outages[order[at][1]]) for at in places]
+            self._dropped += [(order[at][1], reasons[order[at][1]]) for at in places]
             self._order = order.copy()  # it may be the cached ranking of the pool
             for at in reversed(places):
                 del self._order[at]

@@ -114,6 +114,12 @@ class Registry(Struct, frozen=True, dict=True):
         return any(agent.card is None for agent in self.agents.values())
 
     @cached_property
+    def input_modes(self) -> frozenset[str]:
+        """The media types that cards list, and that may therefore enter the log."""
+        cards = filter(None, (agent.card for agent in self.agents.values()))
+        return frozenset(mode for card in cards for mode in card.input_modes)
+
+    @cached_property
     def vocabulary(self) -> frozenset[str]:
         """The configured names that a task may use, and that may therefore enter the log."""
         words = set().union(*self.labels.values())

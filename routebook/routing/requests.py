@@ -1,6 +1,7 @@
 """From a task to what it asks of routing, with none of the user's own text."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import UNKNOWN_NAME, Request
@@ -35,7 +36,19 @@ def request_of(
         bool(text) and not text.isspace(),
         conversation,
         to_ms(task.deadline) if task.deadline else None,
+        _media_types(task.parts, registry) if task.parts else (),
     )
+
+
+def _media_types(parts: list[dict[str, Any]], registry: Registry) -> tuple[str, ...]:
+    """Each part's media type as a card lists it: whole, or as "image/*", or else unknown."""
+    found = set()
+    for part in parts:
+        if "text" not in part and isinstance(written := part.get("mediaType"), str):
+            whole = written.partition(";")[0].strip().lower()
+            spellings = (whole, whole.partition("/")[0] + "/*")
+            found.add(next(filter(registry.input_modes.__contains__, spellings), UNKNOWN_NAME))
+    return tuple(sorted(found))
 
 
 def unknown_names(task: Task, registry: Registry) -> list[str]:

@@ -16,6 +16,7 @@ class Behavior(Struct, frozen=True):
     strategy_sees_every_task: bool = False  # pinned tasks and later turns too
     asks_when_unsure: bool = False  # confidence is a probability, and a low one has effects
     feedback_counts_once: bool = False  # against the agent, however often a task is corrected
+    heeds_input_modes: bool = False  # an agent that takes the task's files comes first
 
 
 _BEHAVIORS = {

@@ -8,22 +8,18 @@ from agno.models.base import Model
 from agno.models.response import ModelResponse
 from agno.os import AgentOS
 
-
-def tokens(messages):
-    if messages[-1].content == "raise":
-        raise RuntimeError("429 rate limit exceeded")
-    return ["The refund ", "was sent ", "on Monday."]
+TOKENS = ["The refund ", "was sent ", "on Monday."]
 
 
 class Stub(Model):
     def invoke(self, messages, **_):
-        return ModelResponse(role="assistant", content="".join(tokens(messages)))
+        return ModelResponse(role="assistant", content="".join(TOKENS))
 
     async def ainvoke(self, messages, **_):
         return self.invoke(messages)
 
     def invoke_stream(self, messages, **_):
-        return (ModelResponse(role="assistant", content=token) for token in tokens(messages))
+        return (ModelResponse(role="assistant", content=token) for token in TOKENS)
 
     async def ainvoke_stream(self, messages, **_):
         for response in self.invoke_stream(messages):

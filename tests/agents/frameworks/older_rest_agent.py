@@ -1,4 +1,4 @@
-"""An a2a-sdk 0.3 agent that speaks only HTTP+JSON, with its card where Vertex Agent Engine has it."""
+"""An a2a-sdk 0.3 agent with only HTTP+JSON, and its card where Vertex Agent Engine has it."""
 
 import socket
 
