@@ -53,6 +53,7 @@ class Weights(Strict, frozen=True):
 
 class Tiebreaker(Strict, frozen=True):
     model: Label = "claude-sonnet-4-6"
+    provider: Literal["anthropic", "bedrock", "vertex"] = "anthropic"  # who serves `model`
     threshold: Fraction = 1_000
     base_url: Url | None = None
     fallback_model: Label | None = None
