@@ -11,7 +11,14 @@ import tomli_w
 from msgspec import Meta, Struct, structs
 
 from routebook.schemas.agents import Agent, default_uri
-from routebook.schemas.config_tables import key_at, load_toml, read_table, shown, write_table
+from routebook.schemas.config_tables import (
+    fields_by_key,
+    key_at,
+    load_toml,
+    read_table,
+    shown,
+    write_table,
+)
 from routebook.schemas.config_values import Name, SubjectName
 from routebook.schemas.control import Apply
 from routebook.schemas.errors import InvalidConfig
@@ -34,7 +41,7 @@ def load_config(path: str | Path) -> Apply:
 
     def parse(written: Mapping[str, Any], folder: Path) -> Apply:
         config = _parse(written, folder)
-        return structs.replace(config, source=_digest(config))
+        return structs.replace(config, source=_digest(config), file=str(Path(path).absolute()))
 
     return load_toml(Path(path), parse)
 
@@ -42,6 +49,13 @@ def load_config(path: str | Path) -> Apply:
 def parse_agent(name: str, options: Mapping[str, Any]) -> Agent:
     """`options` are the keys of an `[agents.<name>]` table."""
     return _parse({"agents": {name: options}}, Path.cwd()).agents[0]
+
+
+def parse_agent_change(name: str, options: Mapping[str, Any]) -> tuple[Agent, tuple[str, ...]]:
+    """Return an agent with only these keys set, and the names of the fields that they set."""
+    agent = parse_agent(name, {"url": "http://localhost", **options})
+    fields = tuple(field for key, field in fields_by_key(Agent).items() if key in options)
+    return structs.replace(agent, url=agent.url if "url" in options else ""), fields
 
 
 def parse_route(name: str, options: Mapping[str, Any]) -> Route:

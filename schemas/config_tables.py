@@ -79,12 +79,14 @@ def write_table(struct: Struct) -> dict[str, Any]:
 
 
 @cache
-def keys_of(kind: type[Struct]) -> tuple[str, ...]:
-    return tuple(
-        key
-        for field in _fields(kind)
-        for key in (keys_of(_shape(field.type).base) if field.is_inline else (field.key,))
-    )
+def fields_by_key(kind: type[Struct]) -> dict[str, str]:
+    """The keys of the struct's table, each with the name of the field that it sets."""
+    fields: dict[str, str] = {}
+    for field in _fields(kind):
+        fields |= (
+            fields_by_key(_shape(field.type).base) if field.is_inline else {field.key: field.name}
+        )
+    return fields
 
 
 def key_at(*place: object) -> str:
@@ -233,7 +235,7 @@ class _Reader:
     def _struct(
         self, kind: Any, table: Mapping[str, Any], place: Place, implied: dict[str, Any]
     ) -> Any:
-        keys = keys_of(kind)
+        keys = fields_by_key(kind)
         for key in table:
             if key not in keys:
                 fix = did_you_mean(str(key).lower(), keys) or f"use {', '.join(keys)}"
@@ -244,7 +246,7 @@ class _Reader:
         for field in _fields(kind):
             read = partial(self.read, field.type)
             if field.is_inline:
-                own = keys_of(_shape(field.type).base)
+                own = fields_by_key(_shape(field.type).base)
                 values[field.name] = read({key: table[key] for key in table if key in own}, place)
             elif table.get(field.key) is not None:
                 values[field.name] = read(table[field.key], (*place, field.key))

@@ -29,7 +29,13 @@ class Apply(Command, frozen=True):
     by: str = ""
     message: str = ""
     source: str | None = None  # a digest of the file's meaning
-    only_if_new: bool = False  # do nothing if `source` was ever applied
+    only_if_new: bool = False  # as `up -c` applies a file: see routing/revisions.py
+    file: str | None = None  # the file's absolute path
+    file_modified_at: int = 0
+    remove_agents: tuple[str, ...] = ()
+    remove_routes: tuple[str, ...] = ()
+    only_fields: tuple[str, ...] | None = None  # an agent that exists keeps its other fields
+    caller: str | None = None  # the authenticated user; the coordinator sets this
 
 
 class Applied(Struct, frozen=True):

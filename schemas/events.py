@@ -103,9 +103,20 @@ class RouteRemoved(Happened, frozen=True):
 class Revised(Happened, frozen=True):
     revision: int
     settings: Settings
-    by: str = ""  # self-declared
+    by: str = ""  # self-declared, unless `authenticated`
     message: str = ""
     source: str | None = None  # the digest of the file that was applied
+    file: str | None = None  # that file's path, or "up -c" and its name
+    authenticated: bool = False
+
+
+class Requested(Happened, frozen=True):
+    """An authenticated user called a control verb, and it was carried out."""
+
+    verb: str
+    caller: str
+    task: str = ""
+    agent: str = ""
 
 
 # A task's life
@@ -116,6 +127,7 @@ class Received(Happened, frozen=True):
     sequence: int  # in the task stream; `at` is that message's time
     digest: str
     request: Request | None = None  # None: the message is not a task
+    producer: str | None = None  # the authenticated user who sent it
 
 
 class Duplicated(Happened, frozen=True):
@@ -124,6 +136,7 @@ class Duplicated(Happened, frozen=True):
     task: str
     sequence: int
     digest: str
+    producer: str | None = None
 
 
 class Decided(Happened, frozen=True):
@@ -293,6 +306,7 @@ Event = (
     | ContentLost
     | Change
     | Revised
+    | Requested
     | Received
     | Duplicated
     | Decided

@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, datetime
 from difflib import get_close_matches
 from typing import Any
@@ -15,6 +15,7 @@ from routebook.schemas import limits
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.free_json import decode_exactly, is_nested_beyond
 from routebook.schemas.messages import Task
+from routebook.schemas.subjects import full_id, split_id
 
 
 class InvalidTask(InvalidInput):
@@ -36,9 +37,19 @@ def parse_task(data: bytes) -> Task:
 
 def check_id(task_id: str) -> str:
     """For an id that a caller names, such as one to cancel."""
-    if not _id("the id", task_id) or re.search("[\ud800-\udfff]", task_id):
+    if not _id("the id", split_id(task_id)[1]) or re.search("[\ud800-\udfff]", task_id):
         raise InvalidTask("the id is empty or not UTF-8 text")
     return task_id
+
+
+def resolve_id(task_id: str, producers: Iterable[str], exists: Callable[[str], object]) -> str:
+    """Return the full id for one that was typed without its producer, if only one has used it."""
+    if exists(task_id):
+        return task_id
+    found = [each for producer in producers if exists(each := full_id(producer, task_id))]
+    if len(found) > 1:
+        raise InvalidInput(f"several producers have used that id; give one of {', '.join(found)}")
+    return found[0] if found else task_id
 
 
 def text_of(task: Task) -> str:

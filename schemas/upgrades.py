@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.events import LOG_FORMAT, Batch, Event, RouteSet
+from routebook.schemas.events import LOG_FORMAT, Batch, Event, Revised, RouteSet
 from routebook.schemas.rules import Route
 
 # What a route did before format 2 gave it these keys.
@@ -62,6 +62,8 @@ def with_new_defaults(route: Route) -> Route:
 def _from_format_1(event: Event) -> Event:
     if isinstance(event, RouteSet):
         return replace(event, route=route_of_format_1(event.route))
+    if isinstance(event, Revised) and event.source and event.message.startswith("routebook up -c "):
+        return replace(event, file=event.message.removeprefix("routebook "))
     return event
 
 

@@ -34,6 +34,8 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     "Operate": {
         "apply": ("config:apply", "Put a file's agents and routes in force"),
         "config": ("config:config", "Print the agents and routes in force"),
+        "remove-agent": ("config:remove_agent", "Remove an agent"),
+        "access": ("config:access", "Print the users of an access.toml for your own NATS server"),
         "agents": ("agents:agents", "List the agents, or check what is wrong with them"),
         "history": ("history:history", "List who changed the rules, when and why"),
         "status": ("status:status", "Show health, backlog, disk use and durability"),
@@ -139,7 +141,7 @@ def _run(words: list[str]) -> int:
 def _overview() -> str:
     sections = [INTRODUCTION]
     for heading, commands in COMMANDS.items():
-        lines = [f"  {name:<12}{summary}\n" for name, (_, summary) in commands.items()]
+        lines = [f"  {name:<14}{summary}\n" for name, (_, summary) in commands.items()]
         sections.append(f"{heading}:\n{''.join(lines)}")
     return "\n".join([*sections, CLOSING])
 

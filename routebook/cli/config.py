@@ -12,10 +12,14 @@ from routebook.broker.connection import open_bus
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.client.configs import read_config, with_live_cards
-from routebook.routing.revisions import describe, plan
+from routebook.routing import revisions
+from routebook.routing.differences import describe
 from routebook.schemas.config import config_toml
-from routebook.schemas.control import Apply
+from routebook.schemas.control import Applied, Apply
+from routebook.schemas.subjects import DEFAULT_NAMESPACE, Names
 from routebook.store.states import load_state
+
+Namespace = Annotated[str, Parameter(env_var="ROUTEBOOK_NAMESPACE")]
 
 
 async def apply(
@@ -52,6 +56,38 @@ async def apply(
         return await _preview(wanted, json=json, nats=nats)
     async with nats.connect() as book:
         applied = await book.apply(wanted, prune=prune, by=by, message=message)
+    return _print_applied(applied, json=json)
+
+
+async def remove_agent(
+    name: str,
+    /,
+    *,
+    by: str | None = None,
+    message: Annotated[str, Parameter(alias="-m", show_default=False)] = "",
+    json: Json = False,
+    nats: Nats = NATS,
+) -> None:
+    """Remove an agent, as one revision in the log.
+
+    routebook remove-agent billing -m "Replaced by billing-v2"
+
+    Its running calls finish, and the tasks that wait for it are routed again.
+
+    Parameters
+    ----------
+    name
+        The agent, as `routebook agents` lists it.
+    by
+        Who makes the change. Default: your user name.
+    message
+        Why. This and --by stay in the log for good.
+    """
+    async with nats.connect() as book:
+        _print_applied(await book.remove_agent(name, by=by, message=message), json=json)
+
+
+def _print_applied(applied: Applied, *, json: bool) -> None:
     if json:
         return print_json(applied)
     if applied.outcome == "applied":
@@ -69,9 +105,9 @@ async def _preview(wanted: Apply, *, json: bool, nats: Nats) -> None:
     async with open_bus(nats.settings) as bus:
         registry = (await load_state(bus)).registry
         wanted, unread_cards = await with_live_cards(wanted, registry)
-        planned = plan(registry, wanted)
-        effect = await what_if_lately(LiveLog(bus), registry.revised(*planned))
-    changes = describe(registry, *planned)
+        after = revisions.applied(registry, wanted)
+        effect = await what_if_lately(LiveLog(bus), after)
+    changes = describe(registry, after)
     if json:
         outcome = {"revision": registry.revision, "outcome": "dry_run", **to_builtins(effect)}
         return print_json({**outcome, "changes": changes, "unread_cards": unread_cards})
@@ -89,6 +125,34 @@ def _print_changes(changes: list[str], unread_cards: Mapping[str, str]) -> None:
         say(f"  {one_line(change)}")
     for agent, problem in unread_cards.items():
         warn(one_line(f"The card of {agent} will be read when it comes up: {problem}"))
+
+
+def access(file: Path, /, *more: Path, namespace: Namespace = DEFAULT_NAMESPACE) -> None:
+    """Print the users of an access.toml as configuration for your own NATS server.
+
+    routebook access access.toml > access.conf
+    routebook access sales.toml support.toml > access.conf
+
+    Include the output in the server's configuration. It holds no secret: the server reads each
+    from the environment variable that the file names.
+
+    Parameters
+    ----------
+    file
+        An access.toml.
+    more
+        A file for each other namespace on that server. Each then has its own `namespace` key.
+    namespace
+        The namespace of a file that names none.
+    """
+    from routebook.schemas.access import load_access
+    from routebook.services.access.accounts import server_accounts
+
+    files = map(load_access, (file, *more))
+    text = server_accounts((Names(each.namespace or namespace), each) for each in files)
+    say("# Written by `routebook access`. NATS parses the value of each variable, so put")
+    say("# quotes inside it, as in: export SERVICE_PASSWORD='\"s3cret\"'")
+    say(text, end="")
 
 
 async def config(*, json: Json = False, nats: Nats = NATS) -> None:

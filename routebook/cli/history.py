@@ -8,6 +8,7 @@ from routebook.cli.sources import From, open_source, print_caveats, print_proble
 from routebook.replay import history as revisions
 from routebook.replay.history import Revision
 from routebook.replay.wording import utc
+from routebook.routing.differences import Edit
 
 _SIGNS = {"added": "+", "changed": "~", "removed": "-"}
 
@@ -28,13 +29,19 @@ async def history(*, file: From = None, json: Json = False, nats: Nats = NATS) -
             _print_revision(revision)
         if not found.revisions:
             say("No configuration has been applied.")
+        if found.requests:
+            say("\nOther requests by authenticated users:")
+        for call in found.requests:
+            about = " ".join(filter(None, (call.verb, call.task_id, call.agent)))
+            say("  " + one_line(f"{utc(call.time)}  {call.caller}: {about}"))
         print_problems(found.problems)
         print_caveats(found.caveats if found.revisions else ())
     return 0 if found.ok else 1
 
 
 def _print_revision(revision: Revision) -> None:
-    author = f"by {revision.by} (self-declared)" if revision.by else "author not given"
+    proof = "authenticated" if revision.authenticated else "self-declared"
+    author = f"by {revision.by} ({proof})" if revision.by else "author not given"
     say(one_line(f"Revision {revision.revision}, {utc(revision.time)}, {author}"))
     if revision.message:
         say(f"  Why: {one_line(revision.message)}")
@@ -50,7 +57,7 @@ def _print_revision(revision: Revision) -> None:
             say("      " + one_line(f"{edit.field}: {_shown(edit.before)} -> {_shown(edit.after)}"))
 
 
-def _sketch(edits: list[revisions.Edit]) -> list[str]:
+def _sketch(edits: list[Edit]) -> list[str]:
     """A new card shows by its skills alone; --json has all of it."""
     lines = [f"{e.field}: {_shown(e.after)}" for e in edits if not e.field.startswith("card.")]
     skills = [e.after for e in edits if e.field == f"card.skills.{e.after}.id"]

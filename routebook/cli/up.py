@@ -136,7 +136,8 @@ def _first_revision(file: Path, by: str | None, message: str) -> Apply:
 
     by = os.environ.get("USER", "") if by is None else by
     message = message or f"routebook up -c {file.name}"
-    return replace(read_config(file), only_if_new=True, by=by, message=message)
+    config = replace(read_config(file), only_if_new=True, by=by, message=message)
+    return replace(config, file_modified_at=int(file.stat().st_mtime * 1000))
 
 
 def _http_host(address: str | None) -> "Host":
@@ -253,5 +254,8 @@ def _report(applied: Applied) -> None:
         "applied_before": "applied before, so revision {} stays; `routebook apply` applies it anew",
     }[applied.outcome]
     say(f"configuration: {outcome.format(applied.revision)}")
+    for change in applied.changes:
+        if change.startswith("removed"):
+            say(one_line(f"{change}, which the file no longer has"))
     for agent, problem in applied.unread_cards.items():
         say(one_line(f"agent {agent}: its card will be read when it comes up; {problem}"))

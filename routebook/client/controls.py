@@ -127,13 +127,24 @@ class Controls:
         config = file if isinstance(file, control.Apply) else read_config(file)
         return await self._apply(config, prune=prune, by=by, message=message)
 
-    async def add_agent(self, /, name: str, url: str, **options: Any) -> control.Applied:
-        """Adds or replaces an agent. `options` are the keys of its table in `routebook.toml`."""
-        from routebook.client.configs import with_card_file
-        from routebook.schemas.config import parse_agent
+    async def add_agent(
+        self, /, name: str, url: str | None = None, **options: Any
+    ) -> control.Applied:
+        """Adds an agent, or changes the given keys of one. None resets a key to its default.
 
-        agent = with_card_file(parse_agent(name, {"url": url, **options}))
-        return await self._apply(control.Apply(agents=(agent,)))
+        `options` are the keys of its table in `routebook.toml`.
+        """
+        from routebook.client.configs import with_card_file
+        from routebook.schemas.config import parse_agent_change
+
+        agent, fields = parse_agent_change(name, options | ({"url": url} if url else {}))
+        return await self._apply(control.Apply(agents=(with_card_file(agent),), only_fields=fields))
+
+    async def remove_agent(
+        self, name: str, *, by: str | None = None, message: str = ""
+    ) -> control.Applied:
+        """Removes an agent. Its running calls finish, and its waiting tasks are routed again."""
+        return await self._apply(control.Apply(remove_agents=(name,)), by=by, message=message)
 
     async def add_route(self, /, name: str, **options: Any) -> control.Applied:
         """Adds or replaces a route. `options` are the keys of its table in `routebook.toml`."""

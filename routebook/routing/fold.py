@@ -11,6 +11,7 @@ from routebook.schemas.choices import Choice, Request
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.messages import Status
 from routebook.schemas.rules import Route, Rules, Settings
+from routebook.schemas.subjects import DEFAULT_ROUTE
 from routebook.schemas.upgrades import check_format, route_of_format_1
 
 _DAY_MS = 86_400_000
@@ -85,6 +86,7 @@ def _staged(state: State, event: events.Change) -> None:
 
 def _revised(state: State, event: events.Revised) -> None:
     behavior_of(event.settings.rules.version)  # refuses an unknown version
+    _track_files(state, event)
     before, state.registry = state.registry, state.registry.revised(state.staged, event.settings)
     state.staged = []
     if event.source and event.source not in state.sources:
@@ -95,9 +97,31 @@ def _revised(state: State, event: events.Revised) -> None:
             marks.pop(name, None)
 
 
+def _track_files(state: State, event: events.Revised) -> None:
+    """Remember which file added each agent and route, so that `up -c` can remove them again."""
+    registry, added_by = state.registry, state.added_by_file
+    if event.file and event.source:
+        state.files[event.file] = event.at, event.source
+    for change in state.staged:
+        match change:
+            case events.AgentRegistered(agent=agent):
+                key, is_new = f"agent {agent.name}", agent.name not in registry.agents
+            case events.RouteSet(route=route):
+                key = f"route {route.name}"
+                is_new = route.name not in registry.routes or route.name == DEFAULT_ROUTE
+            case _:
+                kind = "agent" if isinstance(change, events.AgentRemoved) else "route"
+                added_by.pop(f"{kind} {change.name}", None)
+                continue
+        if event.file and (is_new or key in added_by):
+            added_by[key] = event.file
+
+
 def _received(state: State, event: events.Received) -> None:
     _task_read(state, event)
     _use(state, event.task)
+    if event.producer:
+        state.producers[event.producer] = None
     request = event.request or _PLAIN_REQUEST
     task = state.tasks[event.task] = OpenTask(event.sequence, event.at, event.digest, request)
     if event.request is None:
@@ -304,6 +328,7 @@ _FOLDS: dict[type, Callable[[State, Any], None]] = {
     events.RouteSet: _staged,
     events.RouteRemoved: _staged,
     events.Revised: _revised,
+    events.Requested: _nothing,
     events.Received: _received,
     events.Duplicated: _task_read,
     events.Decided: _decided,

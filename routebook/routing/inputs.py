@@ -19,6 +19,7 @@ class Arrival(Struct, frozen=True, gc=False):
     at: int
     digest: str
     request: Request | None  # None: it is not a task
+    producer: str | None = None
 
 
 class Outcome(Struct, frozen=True, gc=False):

@@ -17,7 +17,7 @@ from routebook.routing.inputs import (
 )
 from routebook.routing.lifecycle import Lifecycle
 from routebook.routing.queues import DispatcherLease, OrderedSet
-from routebook.routing.revisions import plan, rules_upgrade
+from routebook.routing.revisions import plan, revised_event, rules_upgrade
 from routebook.routing.state import State
 from routebook.schemas import events
 from routebook.schemas.control import Apply
@@ -92,9 +92,11 @@ class Machine:
             return
         # Before validity, so that a bad message cannot take the Result of the task with its id.
         if task_id in self.state.used:
-            self._emit(events.Duplicated(at, task_id, sequence, digest))
+            self._emit(events.Duplicated(at, task_id, sequence, digest, arrival.producer))
             return
-        self._emit(events.Received(at, task_id, sequence, digest, arrival.request))
+        self._emit(
+            events.Received(at, task_id, sequence, digest, arrival.request, arrival.producer)
+        )
         task = self.state.tasks[task_id]
         conversation = task.request.conversation
         if conversation and len(self.state.conversations[conversation].turns) > OPEN_TURNS:
@@ -195,8 +197,7 @@ class Machine:
             return
         for change in changes:
             self._emit(change)
-        revision = registry.revision + 1
-        self._emit(events.Revised(now, revision, settings, apply.by, apply.message, apply.source))
+        self._emit(revised_event(apply, registry.revision + 1, settings, now))
         self._review(self.lifecycle.awaiting_cards, *self.lifecycle.queues.values())
 
     def _on_outage(self, event: events.AgentWentDown | events.AgentPaused) -> None:

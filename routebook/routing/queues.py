@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
 from routebook.schemas.dispatch import HEARTBEAT_MS, LEASE_MS
+from routebook.schemas.subjects import split_id
 
 _SILENCE_MS = HEARTBEAT_MS * 5 // 2
 
@@ -11,10 +12,13 @@ OrderedSet = OrderedDict[str, None]  # an ordered set, quick at both ends
 
 
 class FairQueue:
-    """Tasks that wait for one agent, or the matcher. Routes take turns, so none is starved."""
+    """Tasks that wait for one agent, or the matcher.
+
+    Each producer has a line on each route, and the lines take turns, so that none is starved.
+    """
 
     def __init__(self) -> None:
-        self._lines: OrderedDict[str, OrderedSet] = OrderedDict()
+        self._lines: OrderedDict[tuple[str, str | None], OrderedSet] = OrderedDict()
         self._count = 0
 
     def __len__(self) -> int:
@@ -25,7 +29,8 @@ class FairQueue:
             yield from line
 
     def add(self, route: str, task_id: str, first: bool = False) -> None:
-        line = self._lines.get(route) or self._lines.setdefault(route, OrderedSet())
+        key = route, split_id(task_id)[0]
+        line = self._lines.get(key) or self._lines.setdefault(key, OrderedSet())
         if task_id not in line:
             line[task_id] = None
             self._count += 1
@@ -33,26 +38,26 @@ class FairQueue:
                 line.move_to_end(task_id, last=False)
 
     def discard(self, route: str, task_id: str) -> None:
-        line = self._lines.get(route)
+        line = self._lines.get(key := (route, split_id(task_id)[0]))
         if line and task_id in line:
             del line[task_id]
             self._count -= 1
             if not line:
-                del self._lines[route]
+                del self._lines[key]
 
     def pop(self) -> str:
-        route, line = self._lines.popitem(last=False)
+        key, line = self._lines.popitem(last=False)
         task_id, _ = line.popitem(last=False)
         self._count -= 1
         if line:
-            self._lines[route] = line
+            self._lines[key] = line
         return task_id
 
-    def has_route(self, route: str) -> bool:
-        return route in self._lines
+    def has_route(self, route: str, producer: str | None = None) -> bool:
+        return (route, producer) in self._lines
 
     def heads(self) -> list[str]:
-        """The longest-waiting task of each route."""
+        """The longest-waiting task of each line."""
         return [next(iter(line)) for line in self._lines.values()]
 
 

@@ -1,23 +1,87 @@
 """What applying a configuration changes."""
 
 from collections import Counter
+from collections.abc import Collection
+from pathlib import PurePath
+from typing import Any
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from routebook.routing.registry import Registry
+from routebook.routing.state import State
 from routebook.schemas import limits
+from routebook.schemas.agents import Access, Agent
 from routebook.schemas.choices import UNKNOWN_NAME
 from routebook.schemas.control import Apply
-from routebook.schemas.errors import InvalidConfig
-from routebook.schemas.events import AgentRegistered, AgentRemoved, Change, RouteRemoved, RouteSet
+from routebook.schemas.errors import InvalidConfig, NotFound
+from routebook.schemas.events import (
+    AgentRegistered,
+    AgentRemoved,
+    Change,
+    Revised,
+    RouteRemoved,
+    RouteSet,
+)
+from routebook.schemas.hints import did_you_mean
 from routebook.schemas.rules import RULES_VERSION, Route, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE, is_plain
 from routebook.schemas.upgrades import with_new_defaults
 
 
+def resolve(state: State, apply: Apply) -> Apply | None:
+    """Spell out what the request means in this state. None: `up -c` has applied it already."""
+    if apply.only_fields is not None:
+        agents = tuple(_merged(state.registry, agent, apply.only_fields) for agent in apply.agents)
+        apply = replace(apply, agents=agents, only_fields=None)
+    if not apply.only_if_new:
+        return apply
+    files = {apply.file, _file_name(apply)} - {None}
+    if apply.source in state.sources:
+        # A restart must not undo later revisions. But a file may be edited back to what it was.
+        last = [applied for file, applied in state.files.items() if file in files]
+        at, source = max(last, default=(0, apply.source))
+        if source == apply.source or apply.file_modified_at <= at:
+            return None
+    added = [key.partition(" ") for key, file in state.added_by_file.items() if file in files]
+    kept = {("agent", a.name) for a in apply.agents} | {("route", r.name) for r in apply.routes}
+    dropped = [(kind, name) for kind, _, name in added if (kind, name) not in kept]
+    return replace(
+        apply,
+        remove_agents=tuple(name for kind, name in dropped if kind == "agent"),
+        remove_routes=tuple(name for kind, name in dropped if kind == "route"),
+    )
+
+
+def _file_name(apply: Apply) -> str | None:
+    """`up -c` knows its file by name, since the folder differs between machines."""
+    return f"up -c {PurePath(apply.file).name}" if apply.file and apply.only_if_new else apply.file
+
+
+def _merged(registry: Registry, given: Agent, fields: tuple[str, ...]) -> Agent:
+    known = registry.agents.get(given.name)
+    if known is None:
+        if not given.url:
+            raise InvalidConfig(f"there is no agent {given.name!r} yet, so give its url")
+        return given
+
+    def values(struct: Agent | Access) -> dict[str, Any]:
+        return {name: getattr(struct, name) for name in fields if name in struct.__struct_fields__}
+
+    access = replace(known.access, **values(given.access))
+    if mistake := access.mistake():
+        raise InvalidConfig(f"agents.{given.name} {mistake}, and give the other as None")
+    card = known.card if known.card_file and "card_file" not in fields else given.card
+    return replace(known, **values(given) | {"access": access, "card": card})
+
+
+def revised_event(apply: Apply, revision: int, settings: Settings, at: int) -> Revised:
+    origin = apply.caller or apply.by, apply.message, apply.source, _file_name(apply)
+    return Revised(at, revision, settings, *origin, authenticated=bool(apply.caller))
+
+
 def plan(registry: Registry, apply: Apply, at: int = 0) -> tuple[list[Change], Settings]:
-    """Raises `InvalidConfig` if the configuration that would result is not sound."""
+    """Return the events and settings of the revision, or raise `InvalidConfig`."""
     agents = {agent.name: agent for agent in apply.agents}
     routes = {route.name: route for route in apply.routes}
     if len(agents) < len(apply.agents) or len(routes) < len(apply.routes):
@@ -25,11 +89,12 @@ def plan(registry: Registry, apply: Apply, at: int = 0) -> tuple[list[Change], S
     if apply.rules and apply.rules.version != RULES_VERSION:
         raise InvalidConfig(f"this Routebook has only version {RULES_VERSION} of the rules")
     _check_urls(apply)
-    changes: list[Change] = []
-    if apply.prune:
+    if apply.prune or DEFAULT_ROUTE in apply.remove_routes:
         routes.setdefault(DEFAULT_ROUTE, Route(DEFAULT_ROUTE))
-        changes += [AgentRemoved(at, name) for name in registry.agents if name not in agents]
-        changes += [RouteRemoved(at, name) for name in registry.routes if name not in routes]
+    old_agents = registry.agents if apply.prune else _known(apply.remove_agents, registry.agents)
+    old_routes = registry.routes if apply.prune else _known(apply.remove_routes, registry.routes)
+    changes: list[Change] = [AgentRemoved(at, name) for name in old_agents if name not in agents]
+    changes += [RouteRemoved(at, name) for name in old_routes if name not in routes]
     changes += [AgentRegistered(at, a) for a in agents.values() if registry.agents.get(a.name) != a]
     changes += [RouteSet(at, r) for r in routes.values() if registry.routes.get(r.name) != r]
     kept = Settings() if apply.prune else registry.settings
@@ -38,6 +103,15 @@ def plan(registry: Registry, apply: Apply, at: int = 0) -> tuple[list[Change], S
     )
     _check(registry.revised(changes, settings))
     return changes, settings
+
+
+def _known(names: tuple[str, ...], known: Collection[str]) -> Collection[str]:
+    for name in names:
+        if name not in known:
+            shown = name[: limits.NAME_CHARS]
+            fix = did_you_mean(shown, known) or "`routebook config` lists what there is"
+            raise NotFound(f"there is no {shown!r} to remove; {fix}")
+    return dict.fromkeys(names)
 
 
 def rules_upgrade(registry: Registry) -> Apply | None:
@@ -55,27 +129,6 @@ def rules_upgrade(registry: Registry) -> Apply | None:
 
 def applied(registry: Registry, apply: Apply) -> Registry:
     return registry.revised(*plan(registry, apply))
-
-
-def describe(registry: Registry, changes: list[Change], settings: Settings) -> list[str]:
-    """A line for each change to `registry`."""
-    lines = []
-    for change in changes:
-        match change:
-            case AgentRegistered(agent=agent):
-                verb = "changed" if agent.name in registry.agents else "added"
-                lines.append(f"{verb} agent {agent.name}")
-            case RouteSet(route=route):
-                verb = "changed" if route.name in registry.routes else "added"
-                lines.append(f"{verb} route {route.name}")
-            case AgentRemoved(name=name):
-                lines.append(f"removed agent {name}")
-            case RouteRemoved(name=name):
-                lines.append(f"removed route {name}")
-    for section in Settings.__struct_fields__:
-        if getattr(settings, section) != getattr(registry.settings, section):
-            lines.append(f"changed {section}")
-    return lines
 
 
 def _check_urls(apply: Apply) -> None:

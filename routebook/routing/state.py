@@ -60,6 +60,9 @@ class State(Struct, dict=True):
     registry: Registry = field(default_factory=Registry)
     staged: list[Change] = []  # waiting for Revised
     sources: list[str] = []  # digests of every file applied
+    files: dict[str, tuple[int, str]] = {}  # Revised.file: when it was last applied, and its digest
+    added_by_file: dict[str, str] = {}  # "agent NAME" or "route NAME": Revised.file
+    producers: dict[str, None] = {}  # those that have sent a task
 
     tasks: dict[str, OpenTask] = {}
     conversations: dict[str, Conversation] = {}

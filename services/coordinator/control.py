@@ -3,20 +3,25 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from routebook.agents.own_secrets import check_names
 from routebook.broker.app import Endpoint, Handler, current_request
 from routebook.broker.bus import retry_forever
 from routebook.broker.requests import request_id_of
+from routebook.routing.differences import describe
 from routebook.routing.inputs import Cancellation
-from routebook.routing.revisions import describe, plan
+from routebook.routing.revisions import plan, resolve
 from routebook.schemas import control, limits
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import InvalidInput, NotFound, Refused
-from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected
+from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected, Requested
 from routebook.schemas.hints import did_you_mean
+from routebook.schemas.subjects import Sender, split_id
+from routebook.schemas.tasks import resolve_id
 from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.erasure import Eraser
 from routebook.services.coordinator.health import Health
@@ -30,6 +35,7 @@ from routebook.store.results import find_result
 
 _REMARK_CHARS = 2_000
 _CATCH_UP_S = 5.0
+_ONLY_READ = ("status", "preview", "examples", "review")  # so their callers are not logged
 
 
 class Control:
@@ -71,13 +77,32 @@ class Control:
         subject = self._bus.names.control
         for verb, (request_type, handler) in self._verbs.items():
             for caller in ("", ".*.*"):
-                yield Endpoint(subject(verb) + caller, request_type, partial(self._commit, handler))
+                yield Endpoint(
+                    subject(verb) + caller, request_type, partial(self._commit, verb, handler)
+                )
         yield Endpoint(subject(">"), msgspec.Raw, self._no_such_verb, accepts=self._is_unknown)
 
-    async def _commit(self, handler: Handler, request: object) -> object:
-        reply = await handler(request)
+    async def _commit(self, verb: str, handler: Handler, request: Any) -> object:
+        _, caller = self._bus.names.split_sender(current_request.get().subject)
+        if isinstance(request, control.Apply):
+            request = replace(request, caller=caller and caller.name)
+        if getattr(request, "task_id", None):
+            request = replace(request, task_id=self._full_id(request.task_id, caller))
+        reply: Any = await handler(request)
+        if caller and verb not in (*_ONLY_READ, "apply"):
+            agent = getattr(request, "agent", None) or ""
+            for task_id in getattr(reply, "task_ids", None) or [getattr(request, "task_id", "")]:
+                self._log.submit(Requested(now_ms(), verb, caller.name, task_id or "", agent))
         await self._log.committed()
+        if caller and caller.is_producer and hasattr(reply, "task_id"):
+            return replace(reply, task_id=split_id(reply.task_id)[1])
         return reply
+
+    def _full_id(self, task_id: str, caller: Sender | None) -> str:
+        """A producer means its own task. Others may leave out a producer that is beyond doubt."""
+        if caller and caller.is_producer:
+            return caller.full_id(task_id)
+        return resolve_id(task_id, self._state.producers, self._state.used.__contains__)
 
     def _is_unknown(self, subject: str) -> bool:
         verb, *caller = subject.split(".")[2:]
@@ -87,19 +112,20 @@ class Control:
         verb = current_request.get().subject.split(".", 2)[2]
         raise NotFound(f"there is no verb {verb!r}; use one of {', '.join(self._verbs)}")
 
-    async def apply(self, apply: control.Apply) -> control.Applied:
+    async def apply(self, request: control.Apply) -> control.Applied:
         state = self._state
         async with self._applying:
-            if apply.only_if_new and apply.source in state.sources:
+            if (apply := resolve(state, request)) is None:
                 return control.Applied(state.registry.revision, "applied_before")
-            _, settings = plan(state.registry, apply)
+            _, settings = plan(state.registry, apply)  # refuses it before any card is fetched
+            await asyncio.to_thread(_check_secrets, apply)
             apply = replace(apply, agents=await self._health.with_cards(apply.agents))
             _check_sizes(apply)
             if settings.storage.replicas != state.registry.settings.storage.replicas:
                 await self._admission.set_replicas(settings.storage.replicas)
             before = state.registry
-            changes = describe(before, *plan(before, apply))
             self._log.submit(apply)
+            changes = describe(before, state.registry)
             revision, problems = state.registry.revision, self._health.problems
         unread = {a.name: problems[a.name] for a in apply.agents if a.name in problems}
         for name in (name for name, problem in unread.items() if problem.down):
@@ -200,9 +226,18 @@ class Control:
             await asyncio.sleep(0.01)
 
 
+def _check_secrets(apply: control.Apply) -> None:
+    for agent in apply.agents:
+        check_names(f"agents.{agent.name}", agent.access)
+    check_names("matcher", apply.matcher)
+
+
 def _check_sizes(apply: control.Apply) -> None:
     """Each part of a revision must fit in one message of the log."""
-    if max(map(len, (apply.by, apply.message, apply.source or ""))) > _REMARK_CHARS:
+    if (
+        max(map(len, (apply.by, apply.message, apply.source or "", apply.file or "")))
+        > _REMARK_CHARS
+    ):
         raise InvalidInput(f"the author and the message may each have {_REMARK_CHARS} characters")
     parts: list[tuple[str, object, int]] = [("the matcher", apply.matcher, limits.SETTINGS_BYTES)]
     parts += [(f"the route {r.name}", r, limits.SETTINGS_BYTES) for r in apply.routes]

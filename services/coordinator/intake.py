@@ -10,6 +10,7 @@ from routebook.broker.bus import Stored
 from routebook.broker.consumer import follow
 from routebook.routing.inputs import Arrival, Outcome
 from routebook.routing.requests import request_of
+from routebook.schemas.subjects import Sender, full_id, split_id
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.contents import Contents
@@ -56,22 +57,22 @@ class Intake:
                 await self._log.room()
 
     def _arrival(self, message: Stored) -> Arrival:
-        registry, request = self._state.registry, None
+        names, registry, request = self._bus.names, self._state.registry, None
+        _, sender = names.split_sender(message.subject)
         try:
             task = parse_task(message.data)
         except InvalidTask as error:
-            task_id = error.task_id or _default_id(message)
+            task_id = _id_of(message, error.task_id, sender)
         else:
-            task_id, route = (
-                task.id or _default_id(message),
-                self._bus.names.route_of(message.subject),
-            )
+            task_id, route = _id_of(message, task.id, sender), names.route_of(message.subject)
             if route in registry.routes and task_id not in self._state.used:
-                conversation = task.conversation and self._keys.conversation(task.conversation)
+                conversation = task.conversation and self._keys.conversation(
+                    full_id(split_id(task_id)[0], task.conversation)
+                )
                 request = request_of(task, route, registry, conversation)
                 self._contents.keep(message, task)
-        digest = self._keys.digest(task_id, message.data)
-        return Arrival(task_id, message.sequence, message.time_ms, digest, request)
+        digest, producer = self._keys.digest(task_id, message.data), sender and sender.name
+        return Arrival(task_id, message.sequence, message.time_ms, digest, request, producer)
 
     def _outcome(self, message: Stored) -> Outcome | None:
         if not (ending := ending_in(self._bus.names, message)):
@@ -88,5 +89,6 @@ def _size_bytes(page: list[Stored]) -> int:
     return sum([len(message.data) for message in page])
 
 
-def _default_id(message: Stored) -> str:
-    return f"t{message.sequence}-{message.time_ms}"
+def _id_of(message: Stored, given: str | None, sender: Sender | None) -> str:
+    task_id = given or f"t{message.sequence}-{message.time_ms}"
+    return sender.full_id(task_id) if sender else task_id

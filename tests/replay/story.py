@@ -104,6 +104,7 @@ def _troubles(scribe):
     scribe.step(events.AgentCameUp(scribe.now, absent))
 
     scribe.step(events.AgentPaused(scribe.now, "accounts"))
+    scribe.step(events.Requested(scribe.now, "pause", "ops", agent="accounts"))
     scribe.send("canceled", PASSWORD)
     scribe.step(Cancellation("canceled"))
     scribe.finish("canceled")

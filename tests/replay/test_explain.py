@@ -5,10 +5,11 @@ from msgspec.structs import replace
 
 from routebook.broker.streams import stream_configs
 from routebook.replay.explain import explain
-from routebook.replay.history import Edit, history
+from routebook.replay.history import history
 from routebook.replay.recompute import replay
 from routebook.replay.sources import LiveLog, open_file
 from routebook.replay.verify import verify
+from routebook.routing.differences import Edit
 from routebook.schemas.control import Apply
 from routebook.schemas.errors import NotFound
 from routebook.schemas.rules import ONE, Route, Rules, Weights

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from routebook.schemas.agents import Access, Agent, OAuth
 from routebook.schemas.config import config_toml, load_config, parse_agent, parse_route
-from routebook.schemas.config_tables import keys_of
+from routebook.schemas.config_tables import fields_by_key
 from routebook.schemas.config_values import LONGEST_MS, duration_ms, duration_text
 from routebook.schemas.errors import InvalidConfig
 from routebook.schemas.rules import Matching, Route, Rules, Settings, Storage, Tiebreaker, Weights
@@ -114,7 +114,7 @@ def test_a_url_is_enough_and_absent_sections_stay_absent(load):
 def test_the_manual_has_every_key_and_the_rules_as_they_are(load):
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     for struct in (Agent, OAuth, Route, Weights, Tiebreaker, Matching, Storage, Rules):
-        for key in keys_of(struct):
+        for key in fields_by_key(struct):
             assert f"`{key}`" in manual
     rows = re.findall(r"^\| (`.*?) \| (.*?) \|", manual.partition("## `[rules]`")[2], re.M)
     keys, values = (

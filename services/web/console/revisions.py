@@ -3,8 +3,8 @@
 from operator import itemgetter
 from typing import get_args
 
-from routebook.replay.history import Revision, changes_between
-from routebook.replay.wording import moment
+from routebook.replay.history import Revision
+from routebook.routing.differences import differences
 from routebook.routing.fold import fold
 from routebook.routing.state import State
 from routebook.schemas.events import Change, Event, LeaderChanged, Revised
@@ -33,8 +33,7 @@ class Revisions:
             fold(state, event)
             if isinstance(event, Revised) and event.revision in wanted:
                 known = state.registry.revision == event.revision
-                changes = changes_between(before, state.registry) if known else []
-                when = event.revision, moment(event.at), position
-                described.append(Revision(*when, event.by, event.message, 0, changes))
+                changes = differences(before, state.registry) if known else []
+                described.append(Revision.of(event, position, 0, changes))
             await pace.breathe()
         return described[::-1]
