@@ -21,9 +21,9 @@ Headers = dict[str, str] | None
 
 TIMEOUT_S = 5.0
 
-# JetStream's errors whose status misleads.
-_PASSING = (10026, 10158, 10164)  # too many consumers; a like message is still being stored
-_LASTING = (10052, 10074)  # a stream's settings or replicas cannot be had
+# JetStream errors whose HTTP-like status does not say whether another try can succeed.
+_TEMPORARY = (10026, 10158, 10164)  # too many consumers; a similar message is still being stored
+_PERMANENT = (10052, 10074)  # the stream's settings or replicas are not possible
 
 logger = logging.getLogger("routebook")
 
@@ -50,6 +50,10 @@ class Denied(Refused):
 
 class NoRoom(Refused):
     """The stream, the account or the disk is full."""
+
+
+class MaxBytesRequired(Refused):
+    """The account refuses a stream that has no size limit."""
 
 
 class Stored(msgspec.Struct, gc=False):
@@ -79,12 +83,14 @@ class _ApiError(msgspec.Struct):
             return NoRoom(
                 "storage is nearly full, so new tasks are refused; see `routebook status`"
             )
+        if self.err_code == 10113:
+            return MaxBytesRequired(text)
         if self.err_code == 10005:
             return Unreachable(f"too few NATS servers are up for storage.replicas: {text}")
         if any(word in text for word in ("maximum bytes", "resource", "space left")):
-            return NoRoom(f"NATS has no room: {text}")
-        is_passing = self.code >= 500 or self.code == 429 or self.err_code in _PASSING
-        if is_passing and self.err_code not in _LASTING:
+            return NoRoom(f"NATS has no free storage: {text}")
+        is_temporary = self.code >= 500 or self.code == 429 or self.err_code in _TEMPORARY
+        if is_temporary and self.err_code not in _PERMANENT:
             return Unreachable(f"JetStream is not available: {text}")
         return Refused(f"JetStream refused: {text}")
 
@@ -116,9 +122,11 @@ def _checked(data: bytes) -> _Reply:
 class Bus:
     """Speaks JetStream's API itself: nats-py cannot pipeline publishes and report their errors."""
 
-    def __init__(self, connection: Client, names: Names) -> None:
+    def __init__(self, connection: Client, names: Names, js_domain: str | None = None) -> None:
         self.connection = connection
         self.names = names
+        self.js_domain = js_domain
+        self.api_prefix = f"$JS.{js_domain}.API" if js_domain else "$JS.API"
         self.reconnects = 0
         self._inbox = connection.new_inbox()
         self._numbers = itertools.count()
@@ -131,7 +139,7 @@ class Bus:
     async def tell(
         self, subject: str, data: bytes, headers: Headers = None, reply: str = ""
     ) -> None:
-        """A core publish: nothing says that it arrived."""
+        """Publish a message without waiting for any acknowledgement."""
         try:
             await self.connection.publish(subject, data, reply, headers)
         except nats.errors.MaxPayloadError as error:
@@ -167,7 +175,7 @@ class Bus:
 
     async def api(self, path: str, body: object = None, timeout_s: float = TIMEOUT_S) -> Any:
         data = b"" if body is None else msgspec.json.encode(body)
-        reply = await self.request(f"$JS.API.{path}", data, timeout_s=timeout_s)
+        reply = await self.request(f"{self.api_prefix}.{path}", data, timeout_s=timeout_s)
         _checked(reply)
         return msgspec.json.decode(reply)
 
@@ -179,8 +187,9 @@ class Bus:
         query = msgspec.json.encode(
             {"seq": at, "next_by_subj": next_on} if isinstance(at, int) else {"last_by_subj": at}
         )
+        subject = f"{self.api_prefix}.STREAM.MSG.GET.{stream}"
         try:
-            found = _checked(await self.request(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
+            found = _checked(await self.request(subject, query)).message
         except Absent:
             return None
         assert found
@@ -190,7 +199,7 @@ class Bus:
         return Stored(found.seq, time_ms, found.subject, found.data, headers or None)
 
     async def info(self, stream: str, timeout_s: float = TIMEOUT_S) -> Any:
-        """As the stream's leader has it. While there is none, a copy that lags may answer."""
+        """Return the stream's configuration and state, as its leader in the cluster has them."""
         info = await self.api(f"STREAM.INFO.{stream}", timeout_s=timeout_s)
         if info["config"]["num_replicas"] > 1 and not info.get("cluster", {}).get("leader"):
             raise Unreachable(f"the NATS cluster has no leader for {stream}")
@@ -216,7 +225,7 @@ class Bus:
 
     @contextmanager
     def failing_if_denied(self, subject: str, future: asyncio.Future[Any]) -> Iterator[None]:
-        """For a wait that did not begin with `send`."""
+        """Fail `future` with `Denied` if the server refuses `subject` during the block."""
         self._guarded[future] = subject
         try:
             yield
@@ -254,9 +263,17 @@ class Bus:
                 future.set_result(outcome)
 
 
+def backoff() -> Iterator[float]:
+    """Yield the pauses between tries, in seconds: short at first, and never over one second."""
+    pause_s = 0.02
+    while True:
+        yield pause_s
+        pause_s = min(1.0, pause_s * 2)
+
+
 async def retry_forever(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Repeats a step that is safe to repeat, until NATS is back or has room."""
-    pause_s, told = 0.02, set()
+    """Repeat a step that is safe to repeat, until NATS is back or has free storage."""
+    pauses, reported = backoff(), set()
     while True:
         try:
             return await attempt()
@@ -264,8 +281,7 @@ async def retry_forever(attempt: Callable[[], Awaitable[T]]) -> T:
             cause = (
                 "JetStream does not answer" if isinstance(error, NoRespondersError) else str(error)
             )
-            if pause_s > 0.5 and cause not in told:
-                told.add(cause)
+            if (pause_s := next(pauses)) > 0.5 and cause not in reported:
+                reported.add(cause)
                 logger.warning("waiting for NATS: %s", cause)
             await asyncio.sleep(pause_s)
-            pause_s = min(1.0, pause_s * 2)

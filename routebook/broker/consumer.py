@@ -1,39 +1,110 @@
-"""Reads a stream in order from a position, through restarts of the server."""
+"""Reads a stream in order, from a sequence or from a durable consumer, across server restarts."""
 
 import asyncio
 import secrets
+from collections import deque
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
+from typing import Any
 
+import msgspec
 import nats.errors
 from nats.aio.msg import Msg
 
-from routebook.broker.bus import Bus, Denied, Stored, retry_forever
-from routebook.schemas.errors import Unreachable
+from routebook.broker.bus import Bus, Denied, NoStream, Stored, retry_forever
+from routebook.schemas.errors import InvalidInput, Refused, Unreachable
 from routebook.schemas.limits import MIB
 
-_PULL_MESSAGES = 1024
-_HEARTBEAT_S = 1
+_NS = 10**9
 _SILENCE_S = 2.5
-_PULL = b'{"batch":%d,"max_bytes":%d,"expires":30000000000,"idle_heartbeat":%d000000000}'
 _SCAN_TRIES = 5
 _POLL_MESSAGES = 16
 _POLL_S = 0.2
+_ACK_WAIT_S = 10  # how long a durable reader that has died keeps its messages from the next
+_IN_PROGRESS_S = 3
 
 
-class _Consumer:
-    """A throw-away pull consumer. Any doubt about it is settled by making another."""
+class _PullConsumer:
+    """Pulls from one JetStream consumer, within the limits that the server sets for it."""
+
+    def __init__(self, bus: Bus, stream: str, name: str, *, batch: int, expires_s: float) -> None:
+        self._bus, self._stream, self._name = bus, stream, name
+        self._pull_subject = f"{bus.api_prefix}.CONSUMER.MSG.NEXT.{stream}.{name}"
+        self._inbox = bus.connection.new_inbox()
+        self._request = {
+            "batch": batch,
+            "expires": int(expires_s * _NS),
+            "max_bytes": max(8 * MIB, 2 * bus.connection.max_payload),
+        }
+        self._requested = 0  # messages that the open pull request may still bring
+        self._heard: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._stack = AsyncExitStack()
+
+    async def _create(self, config: dict[str, Any]) -> Any:
+        path, body = f"{self._stream}.{self._name}", {"stream_name": self._stream, "config": config}
+        created = await self._bus.api(f"CONSUMER.CREATE.{path}", body)
+        self._keep_within(created["config"])
+        return created
+
+    def _keep_within(self, config: dict[str, Any]) -> None:
+        request = self._request
+        limits = {"batch": "max_batch", "expires": "max_expires", "max_bytes": "max_bytes"}
+        for field, limit in limits.items():
+            if config.get(limit, 0) > 0:
+                request[field] = min(request[field], config[limit])
+        request["idle_heartbeat"] = _NS if request["expires"] > 2 * _NS else 0
+
+    async def _subscribe(self) -> None:
+        await self._stack.enter_async_context(self._bus.listening(self._inbox, self._on_message))
+
+    async def _pull(self) -> bool:
+        """Ask for messages, and wait for one or for a status. Returns False if nothing comes."""
+        self._heard = heard = asyncio.get_running_loop().create_future()
+        with self._bus.failing_if_denied(self._pull_subject, heard):
+            if self._requested <= 0:
+                self._requested = self._request["batch"]
+                request = msgspec.json.encode(self._request)
+                await self._bus.tell(self._pull_subject, request, reply=self._inbox)
+            await asyncio.wait([heard], timeout=_SILENCE_S)
+        return heard.done() and heard.result() is None
+
+    async def _on_message(self, message: Msg) -> None:
+        # Only the reply subject tells a stored message from a status: users can set any header.
+        if message.reply:
+            self._requested -= 1
+            tokens = message.reply.split(".")
+            sequence, number, time_ns, pending = tokens[5:9] if len(tokens) == 9 else tokens[7:11]
+            stored = Stored(
+                int(sequence), int(time_ns[:-6]), message.subject, message.data, message.headers
+            )
+            self._on_stored(stored, message.reply, int(number), int(pending))
+        else:
+            status = message.headers or {}
+            if status.get("Status") == "408" or "MaxBytes" in status.get("Description", ""):
+                self._requested = 0
+            else:
+                self._on_status(status)
+        if not self._heard.done():
+            self._heard.set_result(None)
+
+    def _on_stored(self, stored: Stored, ack_subject: str, number: int, pending: int) -> None:
+        """`number` counts the consumer's deliveries, and `pending` the messages after this one."""
+        raise NotImplementedError
+
+    def _on_status(self, status: dict[str, str]) -> None:
+        """Handle a heartbeat or an error."""
+        raise NotImplementedError
+
+
+class _OrderedConsumer(_PullConsumer):
+    """A temporary consumer. If it may have missed a message, the caller makes another."""
 
     def __init__(self, bus: Bus, stream: str) -> None:
-        self._bus, self._stream = bus, stream
-        self._name = secrets.token_hex(8)
-        self._inbox = bus.connection.new_inbox()
+        super().__init__(bus, stream, secrets.token_hex(8), batch=1024, expires_s=30)
         self._messages: list[Stored] = []
         self._delivered = 0
-        self._asked = 0
         self._broken = False
-        self._heard = asyncio.Event()
         self._pending = 0
 
     @property
@@ -49,78 +120,140 @@ class _Consumer:
             "ack_policy": "none",
             "mem_storage": True,
             "num_replicas": 1,
-            "inactive_threshold": 30 * 10**9,
+            "inactive_threshold": 30 * _NS,
         }
-        path = f"CONSUMER.CREATE.{self._stream}.{self._name}"
-        created = await self._bus.api(path, {"stream_name": self._stream, "config": config})
-        self._pending = created["num_pending"]
-        self._subscription = await self._bus.connection.subscribe(self._inbox, cb=self._on_message)
+        self._pending = (await self._create(config))["num_pending"]
+        await self._subscribe()
 
     async def close(self) -> None:
-        with suppress(nats.errors.Error, Unreachable):
-            await self._subscription.unsubscribe()
-            await self._bus.tell(f"$JS.API.CONSUMER.DELETE.{self._stream}.{self._name}", b"")
+        await self._stack.aclose()
+        path = f"CONSUMER.DELETE.{self._stream}.{self._name}"
+        with suppress(Unreachable):
+            await self._bus.tell(f"{self._bus.api_prefix}.{path}", b"")
 
     async def read(self) -> list[Stored] | None:
-        """What has come, which is nothing after a heartbeat; None once the consumer is in doubt."""
-        if not self._messages and not self._broken:
-            self._heard.clear()
-            timer = asyncio.get_running_loop().call_later(_SILENCE_S, self._give_up)
-            try:
-                await self._pull()
-                await self._heard.wait()
-            finally:
-                timer.cancel()
+        """Return the messages that have come (none after a heartbeat), or None if it is broken."""
+        if not (self._messages or self._broken or await self._pull()):
+            self._broken = True
         messages, self._messages = self._messages, []
         return messages if messages or not self._broken else None
 
-    async def _pull(self) -> None:
-        if self._asked <= 0:
-            self._asked = _PULL_MESSAGES
-            size_bytes = max(8 * MIB, 2 * self._bus.connection.max_payload)
-            await self._bus.tell(
-                f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._name}",
-                _PULL % (_PULL_MESSAGES, size_bytes, _HEARTBEAT_S),
-                reply=self._inbox,
-            )
+    def _on_stored(self, stored: Stored, ack_subject: str, number: int, pending: int) -> None:
+        self._broken |= number != self._delivered + 1
+        if not self._broken:
+            self._delivered, self._pending = number, pending
+            self._messages.append(stored)
 
-    def _give_up(self) -> None:
-        self._broken = True
-        self._heard.set()
-
-    async def _on_message(self, message: Msg) -> None:
-        if self._broken:
-            return
-        self._heard.set()
-        # Only the reply subject tells a stored message from a status: users set any header.
-        if not message.reply:
-            self._on_status(message.headers or {})
-            return
-        tokens = message.reply.split(".")
-        sequence, delivered, time_ns, pending = tokens[5:9] if len(tokens) == 9 else tokens[7:11]
-        if int(delivered) != self._delivered + 1:
-            self._broken = True
-            return
-        self._delivered += 1
-        self._asked -= 1
-        self._pending = int(pending)
-        self._messages.append(
-            Stored(int(sequence), int(time_ns[:-6]), message.subject, message.data, message.headers)
-        )
-
-    def _on_status(self, headers: dict[str, str]) -> None:
-        status = headers.get("Status")
-        if status == "100":
+    def _on_status(self, status: dict[str, str]) -> None:
+        if status.get("Status") == "100":
             self._pending = 0
-            self._broken = int(headers.get("Nats-Last-Consumer", 0)) > self._delivered
-        elif status == "408" or "MaxBytes" in headers.get("Description", ""):
-            self._asked = 0
+            self._broken |= int(status.get("Nats-Last-Consumer", 0)) > self._delivered
         else:
             self._broken = True
 
 
+class DurableConsumer(_PullConsumer):
+    """A named consumer, whose place NATS keeps. Readers that use one name share its messages.
+
+    `start` holds the deliver policy, which applies only when the consumer is first made.
+    """
+
+    def __init__(
+        self, bus: Bus, stream: str, name: str, subject: str | None, start: dict[str, object]
+    ) -> None:
+        # A short pull, because closing waits for the open one to end.
+        super().__init__(bus, stream, name, batch=64, expires_s=0.25)
+        self._subject, self._start = subject or "", start
+        self._unacknowledged: deque[tuple[Stored, str]] = deque()
+        self._failed = False
+        self._closing = asyncio.Lock()
+        self.closed = False
+
+    async def messages(self) -> AsyncGenerator[Stored, None]:
+        """Yield each message. Call `acknowledge` before asking for the next."""
+        await self._declare()
+        await self._subscribe()
+        self._stack.push_async_callback(self._return_unacknowledged)
+        self._stack.callback(asyncio.create_task(self._report_progress()).cancel)
+        while not self.closed:
+            if self._unacknowledged:
+                yield self._unacknowledged[0][0]
+            else:
+                await self._fetch()
+        raise Unreachable("the client was closed")
+
+    async def acknowledge(self) -> None:
+        with suppress(Unreachable):  # the message is then delivered again
+            await self._bus.tell(self._unacknowledged.popleft()[1], b"+ACK")
+
+    async def close(self) -> None:
+        self.closed = True
+        async with self._closing:
+            with suppress(nats.errors.Error, Unreachable, TimeoutError):
+                async with asyncio.timeout(_SILENCE_S):
+                    await self._stack.aclose()
+
+    async def _fetch(self) -> None:
+        try:
+            if await self._pull() and not self._failed:
+                return
+        except Unreachable:
+            pass
+        except Refused:
+            self._requested = 0
+            raise
+        self._requested, self._failed = 0, False
+        await asyncio.sleep(_POLL_S)
+        with suppress(Unreachable):
+            await self._declare()
+
+    async def _declare(self) -> None:
+        try:
+            config = (await self._bus.api(f"CONSUMER.INFO.{self._stream}.{self._name}"))["config"]
+            self._keep_within(config)
+        except Refused:
+            config = {
+                "durable_name": self._name,
+                "filter_subject": self._subject,
+                "ack_policy": "explicit",
+                "ack_wait": _ACK_WAIT_S * _NS,
+                **self._start,
+            }
+            await self._create(config)
+        if config.get("filter_subject", "") != self._subject or config.get("deliver_subject"):
+            raise InvalidInput(
+                f"the durable {self._name} was made for another route or by another program; "
+                "use another name"
+            )
+
+    def _on_stored(self, stored: Stored, ack_subject: str, number: int, pending: int) -> None:
+        self._unacknowledged.append((stored, ack_subject))
+
+    def _on_status(self, status: dict[str, str]) -> None:
+        self._failed = True
+
+    async def _report_progress(self) -> None:
+        """Keep the server from redelivering messages to a reader that is slow, but alive."""
+        while True:
+            await asyncio.sleep(_IN_PROGRESS_S)
+            with suppress(Unreachable):
+                for _, ack_subject in list(self._unacknowledged):
+                    await self._bus.tell(ack_subject, b"+WPI")
+
+    async def _return_unacknowledged(self) -> None:
+        # The server may serve an open pull even after we have left, and a message sent there
+        # would come again only later, and out of order.
+        while self._requested > 0 and not self._failed:
+            self._heard = asyncio.get_running_loop().create_future()
+            await self._heard
+        # Waiting for the replies lets the next reader start only once these are first in line.
+        replies = [await self._bus.send(subject, b"-NAK") for _, subject in self._unacknowledged]
+        await asyncio.gather(*replies, return_exceptions=True)
+        await self._bus.connection.flush()
+
+
 class _Poller:
-    """Asks for one message at a time. A user who could make a consumer could also write."""
+    """Reads by sequence, one request for each message, for a user who may not make consumers."""
 
     is_drained = True  # it holds nothing back
 
@@ -142,8 +275,10 @@ class _Poller:
         return messages
 
 
-async def _open(bus: Bus, stream: str, after: int, subject: str | None) -> _Consumer | _Poller:
-    consumer = _Consumer(bus, stream)
+async def _open(
+    bus: Bus, stream: str, after: int, subject: str | None
+) -> _OrderedConsumer | _Poller:
+    consumer = _OrderedConsumer(bus, stream)
     try:
         await consumer.open(after, subject)
     except Denied:
@@ -193,3 +328,12 @@ async def scan(
                 after = max(after, messages[-1].sequence) if messages else after
         finally:
             await consumer.close()
+
+
+async def each_message(bus: Bus, stream: str, after: int = 0) -> AsyncGenerator[Stored, None]:
+    """Like `scan`, one message at a time. A stream that does not exist has none."""
+    with suppress(NoStream):
+        async with aclosing(scan(bus, stream, after)) as pages:
+            async for page in pages:
+                for message in page:
+                    yield message

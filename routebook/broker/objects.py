@@ -58,13 +58,14 @@ async def put_object(bus: Bus, bucket: str, prefix: str, data: bytes) -> str:
 
 
 async def get_object(bus: Bus, bucket: str, name: str) -> bytes | None:
+    """An object is written once, so a later message on its subjects is foreign, and is ignored."""
     stream = object_stream(bucket)
-    if not (stored := await bus.get(stream, info_subject(bucket, name))):
+    if not (stored := await bus.get(stream, 1, next_on=info_subject(bucket, name))):
         return None
     try:
         info, sequence = msgspec.json.decode(stored.data, type=ObjectInfo), 0
     except (ValueError, RecursionError):
-        return None  # as another client leaves it on deleting the object
+        return None
     chunks: list[bytes] = []
     while len(chunks) < info.chunks and (
         chunk := await bus.get(stream, sequence + 1, chunk_subject(bucket, name))

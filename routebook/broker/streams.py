@@ -6,11 +6,17 @@ None has an age limit or discards old messages: that could remove an open task o
 from contextlib import suppress
 from typing import Any
 
-from routebook.broker.bus import Bus, NoStream, Stored
-from routebook.broker.runs import ONE_FLUSH_SINCE
+from routebook.broker.bus import Bus, Conflict, MaxBytesRequired, NoStream, Stored
+from routebook.broker.runs import ONE_FLUSH_SINCE, store_run
 from routebook.schemas.errors import InvalidConfig, Refused, Unreachable
 from routebook.schemas.limits import MIB, TASK_BYTES
 from routebook.schemas.subjects import Names
+
+PADDING = "=padding"  # the last token of a padding message's subject; no route or key is like it
+
+_PADDING_AT_ONCE = 1000
+_SPARE_SHARES = 8  # left for a repair, and for the account's other streams
+_UNLIMITED_ACCOUNT_BYTES = 4096 * MIB
 
 
 def object_stream(bucket: str) -> str:
@@ -21,7 +27,6 @@ def stream_configs(names: Names) -> dict[str, dict[str, Any]]:
     buckets = {
         object_stream(bucket): {
             "subjects": [f"$O.{bucket}.C.>", f"$O.{bucket}.M.>"],
-            "allow_rollup_hdrs": True,
             "allow_direct": True,
         }
         for bucket in (names.body_bucket, names.snapshot_bucket)
@@ -44,23 +49,71 @@ def stream_configs(names: Names) -> dict[str, dict[str, Any]]:
 
 
 async def declare(bus: Bus, replicas: int) -> None:
-    """Makes the streams that are missing."""
+    """Make the streams that are missing."""
     _check_server(bus, replicas)
-    for name, particular in stream_configs(bus.names).items():
+    for name, config in stream_configs(bus.names).items():
+        if name == bus.names.decision_stream and _version(bus) >= ONE_FLUSH_SINCE:
+            config["allow_atomic"] = True
+        if not await stream_info(bus, name):
+            await create_stream(bus, name, config | {"num_replicas": replicas})
+
+
+async def stream_info(bus: Bus, name: str) -> Any:
+    """Return the stream's configuration and state, or None if it does not exist."""
+    try:
+        return await bus.info(name)
+    except NoStream:
+        return None
+
+
+async def create_stream(bus: Bus, name: str, config: dict[str, Any]) -> None:
+    config = {"name": name, "storage": "file", "discard": "new"} | config
+    try:
         try:
-            await bus.api(f"STREAM.INFO.{name}")
-        except NoStream:
-            config = {"name": name, "storage": "file", "discard": "new", "num_replicas": replicas}
-            if name == bus.names.decision_stream and _version(bus) >= ONE_FLUSH_SINCE:
-                config["allow_atomic"] = True
-            try:
-                await bus.api(f"STREAM.CREATE.{name}", config | particular)
-            except Refused:
-                # Another coordinator may have made it meanwhile, with other replicas.
-                with suppress(NoStream):
-                    await bus.info(name)
-                    continue
-                raise
+            await bus.api(f"STREAM.CREATE.{name}", config)
+        except MaxBytesRequired:
+            max_bytes = await _size_limit(bus, name, config.get("num_replicas", 1))
+            await bus.api(f"STREAM.CREATE.{name}", config | {"max_bytes": max_bytes})
+    except Refused as error:
+        # Another coordinator may have made it meanwhile, with other replicas.
+        if not await stream_info(bus, name):
+            raise Refused(f"cannot make the stream {name}: {error}") from None
+
+
+async def delete_stream(bus: Bus, name: str) -> None:
+    with suppress(NoStream):
+        await bus.api(f"STREAM.DELETE.{name}")
+
+
+async def _size_limit(bus: Bus, name: str, replicas: int) -> int:
+    """Return the stream's share of the storage that the account has not promised to others."""
+    account = await bus.api("INFO")
+    tier = account.get("tiers", {}).get(f"R{replicas}")
+    usage, ours = tier or account, stream_configs(bus.names)
+    limits, names = usage["limits"], bus.names
+    total = limits["max_storage"] if limits["max_storage"] > 0 else _UNLIMITED_ACCOUNT_BYTES
+    large = (
+        names.task_stream,
+        names.result_stream,
+        names.log_stream,
+        object_stream(names.body_bucket),
+    )
+    shares = {stream: 4 if stream in large else 1 for stream in ours} | {"": _SPARE_SHARES}
+    unmade = [stream for stream in ours if stream != name and not await stream_info(bus, stream)]
+    share = shares.get(name, 1)
+    free = (total - usage.get("reserved_storage", 0)) // (1 if tier else replicas)
+    size = free * share // (share + sum(shares[stream] for stream in (*unmade, "")))
+    most = limits.get("storage_max_stream_bytes", 0)
+    return max(1, int(min(size, most) if most > 0 else size))
+
+
+async def pad_stream(bus: Bus, stream: str, subject: str, through: int) -> None:
+    """Advance the stream's last sequence to `through`, so that no used sequence is used again."""
+    while (last := await bus.last_sequence(stream)) < through:
+        with suppress(Conflict):
+            run = [(subject, b"")] * min(through - last, _PADDING_AT_ONCE)
+            await store_run(bus, run, last, atomic=False)
+    await bus.api(f"STREAM.PURGE.{stream}", {"filter": subject})
 
 
 async def set_replicas(bus: Bus, replicas: int) -> None:
@@ -72,7 +125,7 @@ async def set_replicas(bus: Bus, replicas: int) -> None:
 
 
 async def read_task(bus: Bus, sequence: int) -> Stored | None:
-    """None only if it was deleted. A server that lags also says that it has no such message."""
+    """Return a task's message, or None if it was deleted. Raises if the server only lags."""
     stream = bus.names.task_stream
     if stored := await bus.get(stream, sequence):
         return stored
@@ -93,16 +146,20 @@ async def set_accepting(bus: Bus, accepting: bool) -> None:
     config = (await bus.info(names.task_stream))["config"]
     if config["subjects"] != wanted:
         if accepting:
-            with suppress(NoStream):
-                await bus.api(f"STREAM.DELETE.{names.shut_stream}")
+            await delete_stream(bus, names.shut_stream)
         await bus.api(f"STREAM.UPDATE.{names.task_stream}", config | {"subjects": wanted})
     if not accepting:
-        refusing = {"storage": "memory", "discard": "new", "max_msg_size": 1, "max_bytes": 1}
+        refusing = {"subjects": subjects, "max_msg_size": 1, "max_bytes": 1}
         with suppress(Refused, Unreachable):  # without it, tasks get no answer at all
-            await bus.api(
-                f"STREAM.CREATE.{names.shut_stream}",
-                {"name": names.shut_stream, "subjects": subjects, **refusing},
-            )
+            try:
+                await create_stream(bus, names.shut_stream, refusing | {"storage": "memory"})
+            except Refused:  # the account has no memory storage
+                await create_stream(bus, names.shut_stream, refusing)
+
+
+def is_single_server(bus: Bus) -> bool:
+    """Whether JetStream is known to run on one server. nats-py has no public way to ask."""
+    return not bus.js_domain and "cluster" not in bus.connection._server_info
 
 
 def _version(bus: Bus) -> tuple[int, int]:
@@ -112,10 +169,9 @@ def _version(bus: Bus) -> tuple[int, int]:
 
 def _check_server(bus: Bus, replicas: int) -> None:
     major, minor = _version(bus)
-    clustered = "cluster" in bus.connection._server_info  # nats-py has no public way to it
-    if replicas > 1 and not clustered:
+    if replicas > 1 and is_single_server(bus):
         raise InvalidConfig(f"storage.replicas is {replicas}, but NATS is a single server; use 1")
-    if clustered and (major, minor) < (2, 10):
+    if not (is_single_server(bus) or bus.js_domain) and (major, minor) < (2, 10):
         raise Refused(
             f"a cluster of nats-server {major}.{minor} does not keep the "
             "guarantees that Routebook needs; use 2.10 or later"
@@ -124,6 +180,9 @@ def _check_server(bus: Bus, replicas: int) -> None:
         raise Refused("the NATS server's max_payload is under 1 MiB; raise it to at least that")
 
 
+async def stream_infos(bus: Bus) -> list[Any]:
+    return [info for name in stream_configs(bus.names) if (info := await stream_info(bus, name))]
+
+
 async def stored_bytes(bus: Bus) -> int:
-    infos = [await bus.info(name) for name in stream_configs(bus.names)]
-    return sum(info["state"]["bytes"] for info in infos)
+    return sum(info["state"]["bytes"] for info in await stream_infos(bus))

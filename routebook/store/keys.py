@@ -1,5 +1,6 @@
 """The coordinators' keys: files outside NATS, private to their owner, made once."""
 
+import logging
 import os
 import secrets
 import tempfile
@@ -12,23 +13,64 @@ from routebook.schemas.errors import Refused
 from routebook.store.signatures import content_digest, keyed_hash
 
 _SECRET = "secret"
+_NAMESPACES = "namespaces"  # a folder with an empty file for each namespace that has a log
+
+logger = logging.getLogger("routebook")
 
 
 class WrongKeys(Refused):
     """The key folder is not the one that this log was written with."""
 
 
+def has_secret(folder: Path) -> bool:
+    return os.path.exists(folder / _SECRET)
+
+
+def has_led(folder: Path, namespace: str) -> bool:
+    """Whether a coordinator with this key folder has seen a log in the namespace."""
+    return os.path.exists(folder / _NAMESPACES / namespace)
+
+
+def has_led_unnamed(folder: Path) -> bool:
+    """Whether the first release has led with this key folder. It did not record in which namespace."""
+    return not os.path.exists(folder / _NAMESPACES) and any(folder.glob(_signing_file("*")))
+
+
+def missing_keys(folder: Path) -> WrongKeys:
+    return WrongKeys(
+        f"the keys in {folder} are missing, or are not those of this log, so this coordinator "
+        "refuses to lead; restore them, and give every coordinator of a namespace the same "
+        "--keys folder"
+    )
+
+
 class Keys:
+    """Makes the folder and its secret if they do not exist."""
+
     def __init__(self, folder: Path, namespace: str) -> None:
-        self.folder = folder
+        self.folder, self._namespace = folder, namespace
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not (folder / _SECRET).exists():
+            if not has_secret(folder):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (folder / _NAMESPACES).mkdir(mode=0o700, exist_ok=True)
                 self._create(_SECRET, secrets.token_bytes(32))
         except OSError as error:
             raise Refused(f"cannot make keys in {folder}: {error.strerror}") from error
         self._secret = keyed_hash(self._read(_SECRET), f"namespace {namespace}".encode())
         self.secret_check = keyed_hash(self._secret, b"check").hex()
+
+    def record_log(self) -> None:
+        """Note that the namespace has a log, so that an empty store is later noticed."""
+        try:
+            (self.folder / _NAMESPACES).mkdir(mode=0o700, exist_ok=True)
+            if not has_led(self.folder, self._namespace):
+                (self.folder / _NAMESPACES / self._namespace).touch(mode=0o600)
+        except OSError as error:
+            logger.warning(
+                "cannot write to %s (%s), so an emptied NATS store would not be noticed",
+                self.folder,
+                error.strerror,
+            )
 
     def task_key(self, task_id: str) -> bytes:
         return keyed_hash(self._secret, b"task " + task_id.encode())
@@ -53,10 +95,7 @@ class Keys:
         return key
 
     def mismatch(self) -> WrongKeys:
-        return WrongKeys(
-            f"the keys in {self.folder} are not those of this log, so this coordinator refuses to "
-            "lead; give every coordinator of a namespace the same --keys folder"
-        )
+        return missing_keys(self.folder)
 
     def _read(self, name: str) -> bytes:
         try:

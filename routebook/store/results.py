@@ -1,6 +1,7 @@
 """Writes and reads Results, and the notes that hold words which may not enter the log."""
 
 import hashlib
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -137,5 +138,11 @@ async def store_refusal(bus: Bus, result: Result) -> None:
 
 
 async def find_refusal(bus: Bus, task_id: str) -> Result | None:
-    stored = await bus.get(bus.names.note_stream, bus.names.notes(key_of(task_id), _REFUSAL))
-    return await whole_result(bus, stored.data) if stored else None
+    """Return the latest refusal that was kept for the task. Foreign notes are skipped."""
+    subject, sequence, refusal = bus.names.notes(key_of(task_id), _REFUSAL), 0, None
+    while stored := await bus.get(bus.names.note_stream, sequence + 1, subject):
+        sequence = stored.sequence
+        with suppress(ValueError, RecursionError, DamagedLog):
+            if (result := await whole_result(bus, stored.data)).status == "rejected":
+                refusal = result
+    return refusal

@@ -1,55 +1,81 @@
-"""Publishes Decisions: number n at sequence n of their stream, so each is stored exactly once."""
+"""Publishes Decisions: number n at sequence n of their stream, so each is stored exactly once.
+
+If a foreign message takes a Decision's sequence, the log gives that Decision a new number.
+"""
 
 import asyncio
+import logging
 from collections import deque
-from contextlib import aclosing
-from itertools import islice
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import NamedTuple
 
 import msgspec
 
-from routebook.broker.bus import Conflict, retry_forever
+from routebook.broker.bus import Conflict, Stored, retry_forever
+from routebook.broker.consumer import each_message
 from routebook.broker.runs import ONE_FLUSH_FROM, store_run
+from routebook.broker.streams import PADDING, pad_stream
 from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.fold import fold
 from routebook.routing.registry import Registry
-from routebook.schemas.errors import DamagedLog, Unreachable
-from routebook.schemas.events import Decided
+from routebook.schemas.clock import now_ms
+from routebook.schemas.errors import Unreachable
+from routebook.schemas.events import Decided, DecisionMoved
+from routebook.schemas.subjects import key_of
 from routebook.services.coordinator.log_writer import Effect, LogWriter
+from routebook.store.damage import decision_in, id_of
 from routebook.store.reader import read_log
 from routebook.store.states import nearest_state
 
 _WINDOW = 256
 _GATHER_S = 0.04
-_OWED_IN_MEMORY = 20_000  # past this they are read from the log again
+_PENDING_IN_MEMORY = 20_000  # past this they are read from the log again
+
+logger = logging.getLogger("routebook")
 
 _encode = msgspec.json.Encoder().encode
 
-_Owed = tuple[Decided, int, Registry]  # with its position, and the revision in force
+
+class _Pending(NamedTuple):
+    number: int
+    event: Decided
+    position: int
+    registry: Registry  # the revision that was in force
+
+    def is_in(self, message: Stored) -> bool:
+        stored, event = decision_in(message), self.event
+        logged = event.task, event.attempt, self.position
+        return stored is not None and (id_of(stored), stored.attempt, stored.position) == logged
 
 
 class DecisionPublisher:
     def __init__(self, log: LogWriter) -> None:
-        self._log, self._bus = log, log.bus
-        self._owed: deque[_Owed] = deque(maxlen=_OWED_IN_MEMORY)
-        self._logged = log.state.decisions
+        self._log, self._bus, self._state = log, log.bus, log.state
+        self._pending: deque[_Pending] = deque(maxlen=_PENDING_IN_MEMORY)
+        self._moving: dict[int, _Pending] = {}  # by the number that it had
+        self._logged = self._inherited = log.state.decisions
         self._published: int | None = None  # None: ask the stream
+        self._checked: int | None = None  # no Decision up to this number lost its place
         self._takes_batches = False
         self._due = asyncio.Event()
         self._progress = asyncio.Condition()
         self._due.set()
 
     def publish(self, event: Decided) -> Effect:
-        registry = self._log.state.registry
+        registry = self._state.registry
+        return lambda position: self._add(_Pending(event.number, event, position, registry))
 
-        def owe(position: int) -> None:
-            self._owed.append((event, position, registry))
-            self._logged = event.number
-            self._due.set()
+    def publish_moved(self, event: DecisionMoved) -> Effect:
+        return lambda _: self._add(self._moving.pop(event.was)._replace(number=event.number))
 
-        return owe
+    def _add(self, pending: _Pending) -> None:
+        self._pending.append(pending)
+        self._logged = pending.number
+        self._due.set()
 
     def recheck(self) -> None:
-        """Call when the server may have lost some."""
+        """Call when the server may have lost Decisions."""
         self._published = None
         self._due.set()
 
@@ -58,7 +84,7 @@ class DecisionPublisher:
             await self._progress.wait_for(lambda: (self._published or 0) >= number)
 
     async def room(self) -> None:
-        await self.published(self._logged - _OWED_IN_MEMORY // 2)
+        await self.published(self._logged - _PENDING_IN_MEMORY // 2)
 
     async def run(self) -> None:
         while True:
@@ -68,61 +94,161 @@ class DecisionPublisher:
 
     async def _catch_up(self) -> None:
         try:
-            if self._published is None:
-                stream = await self._bus.info(self._bus.names.decision_stream)
-                self._published = stream["state"]["last_seq"]
-                self._takes_batches = stream["config"].get("allow_atomic", False)
-            while (done := self._published) is not None:
+            while True:
+                if self._published is None:
+                    self._published = await self._find_end()
+                done = self._published
                 async with self._progress:
                     self._progress.notify_all()
-                while self._owed and self._owed[0][0].number <= done:
-                    self._owed.popleft()
+                while self._pending and self._pending[0].number <= done:
+                    self._pending.popleft()
                 if done >= self._logged:
                     return
-                if self._owed and self._owed[0][0].number == done + 1:
-                    await self._send(list(islice(self._owed, _WINDOW)))
-                else:
-                    await self._send_from_log(done + 1)
+                with suppress(Conflict):
+                    await self._send_after(done)
         except BaseException:
             self._published = None
             raise
 
-    async def _send(self, owed: list[_Owed]) -> None:
-        names, run = self._bus.names, []
-        for event, position, registry in owed:
-            decision = decision_of(event, position, registry, await self._words(event))
-            run.append((names.decisions(event.route), _encode(decision)))
-        atomic = self._takes_batches and len(run) >= ONE_FLUSH_FROM
-        try:
-            await store_run(self._bus, run, owed[0][0].number - 1, atomic=atomic)
-        except Conflict:
-            raise Unreachable("the decision stream is not where it was thought to be") from None
-        if self._published is not None:
-            self._published = owed[-1][0].number
-        # So many at once mean a rush, in which the next are worth gathering for one flush too.
-        if atomic and self._logged - owed[-1][0].number < _WINDOW:
-            await asyncio.sleep(_GATHER_S)
+    async def _find_end(self) -> int:
+        """Return the last number that needs no publishing, having moved displaced Decisions."""
+        stream = await self._bus.info(self._bus.names.decision_stream)
+        self._takes_batches = stream["config"].get("allow_atomic", False)
+        end = stream["state"]["last_seq"]
+        while True:
+            last = min(end, self._logged)
+            await self._move_displaced(last, end)
+            self._checked = last
+            if last == min(end, self._logged):
+                return last
 
-    async def _words(self, event: Decided) -> str:
-        note = note_of(event.observed)
-        stored = await self._bus.get(self._bus.names.note_stream, note.sequence) if note else None
-        return stored.data.decode(errors="replace") if stored else ""
+    async def _move_displaced(self, last: int, end: int) -> None:
+        """Check the Decisions up to `last` whose publishing has not been confirmed."""
+        displaced: list[_Pending] = []
+        if self._checked is not None:
+            displaced = await self._displaced(self._checked, last)
+        else:  # the previous leader sent one window at a time
+            while last > 0 and (found := await self._displaced(max(0, last - _WINDOW), last)):
+                displaced, last = found + displaced, last - _WINDOW
+        for pending in displaced:
+            logger.warning(
+                "message %d of %s is foreign, so the Decision with that number is stored later",
+                pending.number,
+                self._bus.names.decision_stream,
+            )
+            self._moving[pending.number] = pending
+            number = max(self._state.decisions, end) + 1
+            self._log.submit(DecisionMoved(now_ms(), pending.event.task, number, pending.number))
+        if displaced:
+            await self._log.committed()
 
-    async def _send_from_log(self, first: int) -> None:
-        """Publish from Decision `first` on: after a takeover, or if the stream lost its tail."""
-        state, chain = await nearest_state(self._bus, lambda snapshot: snapshot.decisions < first)
+    async def _displaced(self, after: int, last: int) -> list[_Pending]:
+        if after >= last:
+            return []
+        stored: dict[int, Stored] = {}
+        async with aclosing(
+            each_message(self._bus, self._bus.names.decision_stream, after)
+        ) as found:
+            async for message in found:
+                if message.sequence > last:
+                    break
+                stored[message.sequence] = message
+        displaced = []
+        async for pending in self._between(after, last):
+            message = stored.get(pending.number)
+            # An inherited Decision that is gone has been erased.
+            if not (pending.is_in(message) if message else pending.number <= self._inherited):
+                displaced.append(pending)
+        return displaced
+
+    async def _send_after(self, done: int) -> None:
+        """Publish what has been logged. Raises `Conflict` if the stream holds something else."""
         last = self._logged
-        owed: list[_Owed] = []
+        run: list[_Pending] = []
+        try:
+            async with aclosing(self._between(done, last)) as decisions:
+                async for pending in decisions:
+                    if run and (len(run) == _WINDOW or pending.number != run[-1].number + 1):
+                        done, run = await self._send(run, done), []
+                    run.append(pending)
+            if run:
+                done = await self._send(run, done)
+            if done < last:
+                await self._skip_through(last)
+                self._confirm(last)
+        except Conflict:
+            self._published = None
+            raise
+
+    async def _send(self, run: list[_Pending], done: int) -> int:
+        """Store Decisions with consecutive numbers, and return the last number."""
+        first, last, messages = run[0].number, run[-1].number, []
+        if done < first - 1:
+            await self._skip_through(first - 1)
+        for _, event, position, registry in run:
+            decision = decision_of(event, position, registry, await self._reasoning(event))
+            messages.append((self._bus.names.decisions(event.route), _encode(decision)))
+        atomic = self._takes_batches and len(run) >= ONE_FLUSH_FROM
+        await store_run(self._bus, messages, first - 1, atomic=atomic)
+        self._confirm(last)
+        # So many at once mean a burst, in which the next are worth gathering for one flush too.
+        if atomic and self._logged - last < _WINDOW:
+            await asyncio.sleep(_GATHER_S)
+        return last
+
+    def _confirm(self, number: int) -> None:
+        self._checked = number
+        if self._published is not None:
+            self._published = number
+
+    async def _skip_through(self, number: int) -> None:
+        """Pass over numbers that belong to no Decision. A rebuilt stream does not have them yet."""
+        names = self._bus.names
+        if await self._bus.last_sequence(names.decision_stream) < number:
+            await pad_stream(self._bus, names.decision_stream, names.decisions(PADDING), number)
+
+    async def _reasoning(self, event: Decided) -> str:
+        """Return the LLM's or the strategy's own words, which the log does not hold."""
+        names, note = self._bus.names, note_of(event.observed)
+        stored = await self._bus.get(names.note_stream, note.sequence) if note else None
+        is_ours = stored and stored.subject.startswith(names.notes(key_of(event.task), ""))
+        return stored.data.decode(errors="replace") if stored and is_ours else ""
+
+    async def _between(self, after: int, last: int) -> AsyncGenerator[_Pending, None]:
+        """Yield the logged Decisions with numbers above `after`, up to `last`."""
+        if self._pending and self._pending[0].number <= after + 1:
+            superseded = set(self._state.moved_decisions.values())
+            for pending in list(self._pending):
+                if after < pending.number <= last and pending.number not in superseded:
+                    yield pending
+        else:
+            async with aclosing(self._from_log(after, last)) as decisions:
+                async for pending in decisions:
+                    yield pending
+
+    async def _from_log(self, after: int, last: int) -> AsyncGenerator[_Pending, None]:
+        moves = self._state.moved_decisions
+        superseded, start = set(moves.values()), after
+        for number in sorted(moves, reverse=True):
+            if number > start:
+                start = min(start, moves[number] - 1)
+        state, chain = await nearest_state(self._bus, lambda snapshot: snapshot.decisions <= start)
+        originals: dict[int, _Pending] = {}
         async with aclosing(read_log(self._bus, chain)) as batches:
             async for batch, _ in batches:
                 for event in batch.events:
                     fold(state, event)
-                    if isinstance(event, Decided) and event.number >= first:
-                        owed.append((event, batch.position, state.registry))
-                        if len(owed) == _WINDOW or event.number == last:
-                            await self._send(owed)
-                            owed = []
-                        if event.number == last:
-                            return
+                    if isinstance(event, Decided):
+                        pending = _Pending(event.number, event, batch.position, state.registry)
+                    elif isinstance(event, DecisionMoved) and event.was in originals:
+                        pending = originals.pop(event.was)._replace(number=event.number)
+                    else:
+                        continue
+                    if pending.number in superseded:
+                        originals[pending.number] = pending
+                    elif after < pending.number <= last:
+                        yield pending
+                if state.decisions >= last:
+                    return
                 state.used.clear()
-        raise DamagedLog(f"Decision {last} has to be published, and the log does not hold it")
+        raise Unreachable(f"the log cannot be read as far as Decision {last} yet")
