@@ -45,6 +45,7 @@ class NatsSettings:
     tls_ca: Path | str | None = None
     tls_cert: Path | str | None = None
     tls_key: Path | str | None = None
+    js_domain: str | None = None  # of the JetStream that holds the streams, from a leaf node
 
     @property
     def servers(self) -> list[str]:
@@ -115,6 +116,11 @@ class Link:
         self._last_error: Exception | None = None
         for url in settings.servers:
             _check_url(url)
+        if settings.js_domain and not re.fullmatch(r"[^\s.*>]{1,255}", settings.js_domain):
+            raise InvalidInput(
+                f"the JetStream domain is {settings.js_domain!r}; use the name that the server's "
+                "configuration gives, which has no space, dot, * or >"
+            )
         if settings.creds:
             _check_credentials(Path(settings.creds))
         self._owned = _address_without_sign_in(settings)  # that of this user's own `up`, if any
@@ -149,7 +155,7 @@ class Link:
                 user=SERVICE_USER, password=lambda: find_password(*owned) or "unknown"
             )
         make_tolerant(connection)
-        self.bus = Bus(connection, self.names)
+        self.bus = Bus(connection, self.names, self.settings.js_domain)
         await self.bus.open()
         return self.bus
 

@@ -39,6 +39,7 @@ def stream_configs(names: Names) -> dict[str, dict[str, Any]]:
             "republish": {"src": names.results("*"), "dest": names.stored("{{wildcard(1)}}")},
         },
         names.note_stream: {"subjects": [names.notes("*", ">")]},
+        names.example_stream: {"subjects": [names.examples(">")]},
         **buckets,
         # Last, so that no task is accepted before there is a place for its Result.
         names.task_stream: {

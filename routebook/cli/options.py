@@ -65,6 +65,8 @@ class Nats:
         A client certificate.
     tls_key
         That certificate's key.
+    js_domain
+        The JetStream domain that holds the streams, when connecting through a leaf node.
     """
 
     url: Annotated[str | None, Parameter(name="--nats", env_var="NATS_URL")] = field(
@@ -80,6 +82,7 @@ class Nats:
     tls_ca: Annotated[Path | None, Parameter(env_var="NATS_CA")] = None
     tls_cert: Annotated[Path | None, Parameter(env_var="NATS_CERT")] = None
     tls_key: Annotated[Path | None, Parameter(env_var="NATS_KEY")] = None
+    js_domain: Annotated[str | None, Parameter(env_var="NATS_JS_DOMAIN")] = None
 
     @property
     def settings(self) -> NatsSettings:

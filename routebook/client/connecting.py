@@ -50,6 +50,7 @@ def connect(
     tls_ca: str | Path | None = None,
     tls_cert: str | Path | None = None,
     tls_key: str | Path | None = None,
+    js_domain: str | None = None,
 ) -> Connection:
     """Use as `async with routebook.connect(url) as book`, or with a plain `with` to block.
 
@@ -68,5 +69,6 @@ def connect(
             tls_ca=tls_ca or variable("NATS_CA"),
             tls_cert=tls_cert or variable("NATS_CERT"),
             tls_key=tls_key or variable("NATS_KEY"),
+            js_domain=js_domain or variable("NATS_JS_DOMAIN"),
         )
     )

@@ -18,7 +18,7 @@ from routebook.broker.streams import is_single_server, object_stream, stream_inf
 from routebook.routing.state import State
 from routebook.schemas.errors import DamagedLog, Refused
 from routebook.schemas.messages import Decision, Result
-from routebook.schemas.subjects import Names, full_id, key_of
+from routebook.schemas.subjects import Names, key_of
 from routebook.store.batches import BrokenChain, Chain
 from routebook.store.keys import has_led, has_led_unnamed, has_secret, missing_keys
 from routebook.store.reader import read_log
@@ -190,7 +190,7 @@ def _is_expected(state: State, result: Result, tasks_accounted: int) -> bool:
 
 
 def id_of(message: Result | Decision) -> str:
-    return full_id(message.producer, message.task_id)
+    return message.task_id
 
 
 def result_in(names: Names, message: Stored) -> Result | None:

@@ -23,17 +23,17 @@ class WrongKeys(Refused):
 
 
 def has_secret(folder: Path) -> bool:
-    return os.path.exists(folder / _SECRET)
+    return (folder / _SECRET).exists()
 
 
 def has_led(folder: Path, namespace: str) -> bool:
     """Whether a coordinator with this key folder has seen a log in the namespace."""
-    return os.path.exists(folder / _NAMESPACES / namespace)
+    return (folder / _NAMESPACES / namespace).exists()
 
 
 def has_led_unnamed(folder: Path) -> bool:
-    """Whether the first release has led with this key folder. It did not record in which namespace."""
-    return not os.path.exists(folder / _NAMESPACES) and any(folder.glob(_signing_file("*")))
+    """Whether the first release has led with this folder. It did not record the namespace."""
+    return not (folder / _NAMESPACES).exists() and any(folder.glob(_signing_file("*")))
 
 
 def missing_keys(folder: Path) -> WrongKeys:

@@ -23,7 +23,7 @@ async def wipe_task(bus: Bus, erased: Erased) -> None:
     names, key = bus.names, key_of(erased.task)
     await _replace_result(bus, erased)
     await wipe_objects(bus, names.body_bucket, f"{key}.*")
-    await _wipe_subject(bus, names.note_stream, names.notes(key, "*"))
+    await wipe_subject(bus, names.note_stream, names.notes(key, "*"))
     for number in erased.decisions:
         await wipe_message(bus, names.decision_stream, number)
     for sequence in erased.sequences:
@@ -36,7 +36,7 @@ async def wipe_objects(bus: Bus, bucket: str, name: str) -> None:
     chunks = await _find(bus, stream, chunk_subject(bucket, name))
     for subject in set(chunks.values()):
         found = subject.removeprefix(chunk_subject(bucket, ""))
-        await _wipe_subject(bus, stream, info_subject(bucket, found))
+        await wipe_subject(bus, stream, info_subject(bucket, found))
     for sequence in chunks:
         await wipe_message(bus, stream, sequence)
 
@@ -68,7 +68,7 @@ async def _find(bus: Bus, stream: str, subject: str) -> dict[int, str]:
     return found
 
 
-async def _wipe_subject(bus: Bus, stream: str, subject: str) -> None:
+async def wipe_subject(bus: Bus, stream: str, subject: str) -> None:
     for sequence in await _find(bus, stream, subject):
         await wipe_message(bus, stream, sequence)
 

@@ -155,9 +155,9 @@ class DecisionPublisher:
                 stored[message.sequence] = message
         displaced = []
         async for pending in self._between(after, last):
-            message = stored.get(pending.number)
+            there = stored.get(pending.number)
             # An inherited Decision that is gone has been erased.
-            if not (pending.is_in(message) if message else pending.number <= self._inherited):
+            if not (pending.is_in(there) if there else pending.number <= self._inherited):
                 displaced.append(pending)
         return displaced
 

@@ -30,6 +30,7 @@ _MESSAGES = {
     "agent_removed": "{agent} may have started the task, and was then removed",
     "not_permitted": "{agent} may have started the task, and is no longer permitted to run it",
     "matcher_failed": "the matcher failed on this task; the coordinator's log names the error",
+    "log_lost": "the log lost its record of this task, which may have run; check at the agent",
     "content_lost": "the task's message is no longer in its stream",
 }
 

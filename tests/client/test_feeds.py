@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 import routebook
-from routebook.client import feeds
+from routebook.broker import consumer
 from tests.support.waiting import eventually
 
 
@@ -66,8 +66,8 @@ async def test_a_loop_that_follows_a_break_starts_where_that_one_stopped(book, d
 
 
 async def test_a_slow_reader_gets_nothing_twice(book, desk, monkeypatch):
-    monkeypatch.setattr(feeds, "_ACK_WAIT_S", 2)
-    monkeypatch.setattr(feeds, "_HOLD_S", 0.05)
+    monkeypatch.setattr(consumer, "_ACK_WAIT_S", 2)
+    monkeypatch.setattr(consumer, "_IN_PROGRESS_S", 0.05)
     await desk.store("a")
     slow = book.results("shared")
     assert (await anext(slow)).task_id == "a"
