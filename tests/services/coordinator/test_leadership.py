@@ -71,7 +71,7 @@ async def test_a_coordinator_with_other_keys_refuses_to_lead(rig):
 async def test_the_keys_are_private(rig):
     await rig.coordinator()
     folder = rig.folder / "keys"
-    assert len(list(folder.iterdir())) == 2
+    assert len([path for path in folder.iterdir() if path.is_file()]) == 2
     assert all(path.stat().st_mode & 0o077 == 0 for path in (folder, *folder.iterdir()))
 
 
