@@ -1,12 +1,13 @@
 """The public messages: Task, Decision, Result and Progress."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
 from routebook.schemas.limits import ID_CHARS
 from routebook.schemas.strict import Strict
+from routebook.schemas.subjects import full_id, split_id
 
 Method = Literal[
     "structured",
@@ -74,10 +75,29 @@ class Score(_Keyed, frozen=True):
     historical_performance: float
 
 
-class Decision(Struct, kw_only=True):
+class AboutTask:
+    """A message about one task. Given a full id, it keeps the producer and its own id apart."""
+
+    __slots__ = ()
+    if TYPE_CHECKING:
+        task_id: str
+        producer: str | None
+
+    def __post_init__(self) -> None:
+        if self.producer is None and self.task_id.startswith("@"):
+            self.producer, self.task_id = split_id(self.task_id)  # type: ignore[misc]
+
+    @property
+    def full_id(self) -> str:
+        """The id by which an operator or an auditor names the task."""
+        return full_id(self.producer, self.task_id)
+
+
+class Decision(Struct, AboutTask, kw_only=True):
     """Where one attempt at a task went, and why."""
 
     task_id: str = ""
+    producer: str | None = None
     attempt: int = 0
     route: str = ""
     time: datetime | None = None
@@ -120,10 +140,11 @@ class Remote(Strict, frozen=True, omit_defaults=True):
         return max(len(self.task_id), len(self.context_id)) <= ID_CHARS
 
 
-class Result(Struct, kw_only=True):
+class Result(Struct, AboutTask, kw_only=True):
     """How a task ended. There is exactly one for each task."""
 
     task_id: str
+    producer: str | None = None  # whose id that is
     status: Status
     agent: str | None = None
     attempts: int = 0
@@ -144,7 +165,7 @@ class Result(Struct, kw_only=True):
     body_ref: BodyRef | None = None
 
 
-class Progress(Struct, omit_defaults=True):
+class Progress(Struct, AboutTask, omit_defaults=True):
     """A live word from the agent at work: a change of status, or a chunk of its answer."""
 
     task_id: str
@@ -156,3 +177,4 @@ class Progress(Struct, omit_defaults=True):
     artifact_id: str = ""
     append: bool = False
     artifact_name: str = ""
+    producer: str | None = None

@@ -176,28 +176,24 @@ async def _beyond_the_log(bus: Bus, state: State, chain: Chain) -> list[str]:
         async for message in messages:
             decision = decision_in(message)
             is_later = decision and decision.position > chain.position
-            if decision and is_later and (has_unread or id_of(decision) in state.tasks):
+            if decision and is_later and (has_unread or decision.full_id in state.tasks):
                 return [f"{ends}, and {names.decision_stream} holds Decisions that came later"]
     return []
 
 
 def _is_expected(state: State, result: Result, tasks_accounted: int) -> bool:
     """Whether the log has read the Result's task and, if an agent gave it, has dispatched it."""
-    task = state.tasks.get(id_of(result))
+    task = state.tasks.get(result.full_id)
     if task and result.task_sequence == task.sequence and result.started_at:
         return bool(task.ticket or task.closed)
     return result.task_sequence <= tasks_accounted
-
-
-def id_of(message: Result | Decision) -> str:
-    return message.task_id
 
 
 def result_in(names: Names, message: Stored) -> Result | None:
     """Return the Result in a message of the result stream, or None if the message is foreign."""
     with suppress(ValueError, RecursionError):
         result = decode_result(message.data)
-        if message.subject == names.results(key_of(id_of(result))):
+        if message.subject == names.results(key_of(result.full_id)):
             return result
     return None
 

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from routebook.broker.bus import Bus, Conflict, Stored, retry_forever
 from routebook.broker.objects import get_object, put_object
 from routebook.schemas.clock import now_ms, to_datetime
-from routebook.schemas.errors import DamagedLog
+from routebook.schemas.errors import DamagedLog, Unreachable
 from routebook.schemas.free_json import encode_exactly, float_or_decimal
 from routebook.schemas.limits import ID_CHARS, MESSAGE_BYTES
 from routebook.schemas.messages import BodyRef, Remote, Result, Status, Task
-from routebook.schemas.subjects import Names, key_of
+from routebook.schemas.subjects import Names, full_id, key_of
 from routebook.schemas.tasks import task_sha256
 from routebook.store.wiping import wipe_message, wipe_objects
 
@@ -28,6 +28,10 @@ class Ending(msgspec.Struct, gc=False):
     task_id: Annotated[str, msgspec.Meta(max_length=ID_CHARS)]
     status: Status
     remote: Remote | None = None
+    producer: str | None = None
+
+    def __post_init__(self) -> None:
+        self.task_id = full_id(self.producer, self.task_id)
 
 
 _decode_ending = msgspec.json.Decoder(Ending).decode
@@ -51,7 +55,7 @@ async def _as_message(bus: Bus, result: Result) -> bytes:
     if len(data) <= MESSAGE_BYTES:
         return data
     bucket = bus.names.body_bucket
-    name = await retry_forever(lambda: put_object(bus, bucket, key_of(result.task_id), data))
+    name = await retry_forever(lambda: put_object(bus, bucket, key_of(result.full_id), data))
     body_ref = BodyRef(bucket, name, hashlib.sha256(data).hexdigest())
     result = replace(result, text="", artifacts=[], message=None, body_ref=body_ref)
     if len(message := encode_exactly(result)) <= MESSAGE_BYTES:
@@ -65,14 +69,22 @@ async def _as_message(bus: Bus, result: Result) -> bytes:
 
 async def store_result(bus: Bus, result: Result) -> None:
     """Returns once the task has a stored Result: this one, unless another came first."""
-    subject, data = bus.names.results(key_of(result.task_id)), await _as_message(bus, result)
+    subject, data = bus.names.results(key_of(result.full_id)), await _as_message(bus, result)
     while True:
         try:
             await retry_forever(lambda: bus.publish(subject, data, _CREATE_ONCE))
-            return None
+            return await _tell_producer(bus, result, data)
         except Conflict:
             if not await retry_forever(lambda: _wipe_impostor(bus, subject)):
                 return await retry_forever(lambda: _wipe_unused_body(bus, decode_result(data)))
+
+
+async def _tell_producer(bus: Bus, result: Result, data: bytes) -> None:
+    """A producer cannot hear the server's own `stored` messages, which hold everyone's Results."""
+    if result.producer:
+        subject = bus.names.stored(key_of(result.task_id))
+        with suppress(Unreachable):
+            await bus.tell(bus.names.for_producer(result.producer, subject), data)
 
 
 def ending_in(names: Names, message: Stored) -> Ending | None:
@@ -96,7 +108,7 @@ async def _wipe_impostor(bus: Bus, subject: str) -> bool:
 async def _wipe_unused_body(bus: Bus, ours: Result) -> None:
     """It could otherwise outlive an erasure. The winner may be our own earlier try."""
     if ours.body_ref:
-        stored = await find_result(bus, ours.task_id, whole=False)
+        stored = await find_result(bus, ours.full_id, whole=False)
         if stored and stored.body_ref != ours.body_ref:
             await wipe_objects(bus, ours.body_ref.bucket, ours.body_ref.name)
 
@@ -108,7 +120,7 @@ async def whole_result(bus: Bus, data: bytes) -> Result:
         return result
     body = await get_object(bus, result.body_ref.bucket, result.body_ref.name)
     if body is None:
-        raise DamagedLog(f"the body of the Result of {result.task_id!r} is not in the object store")
+        raise DamagedLog(f"the body of the Result of {result.full_id!r} is not in the object store")
     return replace(decode_result(body), body_ref=result.body_ref)
 
 
@@ -134,7 +146,7 @@ async def store_note(bus: Bus, task_id: str, kind: str, data: bytes) -> int:
 
 async def store_refusal(bus: Bus, result: Result) -> None:
     """Keeps an agent's `rejected` Result, which becomes the task's if no other agent takes it."""
-    await store_note(bus, result.task_id, _REFUSAL, await _as_message(bus, result))
+    await store_note(bus, result.full_id, _REFUSAL, await _as_message(bus, result))
 
 
 async def find_refusal(bus: Bus, task_id: str) -> Result | None:

@@ -94,7 +94,7 @@ def test_every_kind_of_value_is_read(load, tmp_path):
             "urgent",
             required_skills=("inference",),
             weights=Weights(latency_fit=30_000, cost_fit=5_000),
-            tiebreaker=Tiebreaker("m", 700, timeout_ms=500),
+            tiebreaker=Tiebreaker("m", threshold=700, timeout_ms=500),
             on_no_match="llm",
             max_wait_ms=0,
         ),
