@@ -24,7 +24,7 @@ from routebook.schemas.errors import Unreachable
 from routebook.schemas.events import Decided, DecisionMoved
 from routebook.schemas.subjects import key_of
 from routebook.services.coordinator.log_writer import Effect, LogWriter
-from routebook.store.damage import decision_in, id_of
+from routebook.store.damage import decision_in
 from routebook.store.reader import read_log
 from routebook.store.states import nearest_state
 
@@ -46,7 +46,7 @@ class _Pending(NamedTuple):
     def is_in(self, message: Stored) -> bool:
         stored, event = decision_in(message), self.event
         logged = event.task, event.attempt, self.position
-        return stored is not None and (id_of(stored), stored.attempt, stored.position) == logged
+        return stored is not None and (stored.full_id, stored.attempt, stored.position) == logged
 
 
 class DecisionPublisher:
