@@ -321,6 +321,8 @@ Event = (
     | Finished
     | Adopted
     | Corrected
+    | ExamplesImported
+    | ExamplesForgotten
     | Erased
     | Wiped
     | AgentWentDown

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from routebook.routing.examples import TaskLabel
 from routebook.routing.registry import Registry
 from routebook.routing.state import Conversation, OpenTask, State
+from routebook.routing.tiebreak import is_sampled
 from routebook.routing.versions import behavior_of
 from routebook.schemas import events
 from routebook.schemas.choices import Choice, Request
 from routebook.schemas.errors import DamagedLog
+from routebook.schemas.limits import LLM_EXAMPLES
 from routebook.schemas.messages import Status
 from routebook.schemas.rules import Route, Rules, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE
@@ -167,6 +170,24 @@ def _decided(state: State, event: events.Decided) -> None:
         advice = event.observed.advice
         insisted = choice.method == "strategy" and advice and advice.insists
         task.equals = None if insisted or choice.method in _BOUND else _equals(choice)
+    if event.observed.verdict and choice.method == "llm_tiebreaker":
+        _learn_from_llm(state, event, task)
+
+
+def _learn_from_llm(state: State, event: events.Decided, task: OpenTask) -> None:
+    """Make the LLM's pick an example, if the pick says what the text alone asks for.
+
+    It does not if it settled a near tie, if the task narrowed the candidates, or if the turn went
+    on with its conversation's agent.
+    """
+    choice, route = event.choice, state.registry.routes.get(event.route)
+    conversation = state.conversations.get(task.request.conversation or "")
+    stays = conversation is not None and conversation.agent == choice.agent
+    is_open = not (stays or task.declined or task.request.required_skills)
+    was_in_doubt = choice.unsure or is_sampled(event.task, state.registry.settings.rules)
+    if route and route.learn and choice.agent and event.observed.match and is_open and was_in_doubt:
+        label = TaskLabel(choice.agent, task.sequence, "llm" if choice.unsure else "sample")
+        state.examples.add_by_llm(event.task, label, LLM_EXAMPLES)
 
 
 def _ending_without_agent(choice: Choice, route: Route | None) -> tuple[Status, str]:
@@ -210,6 +231,7 @@ def _returned(state: State, event: events.Returned) -> None:
 
 def _declined(state: State, event: events.Declined) -> None:
     task = state.tasks[event.task]
+    state.examples.overrule_llm(event.task, None, by_person=False)
     task.declined += (task.agent or "",)
     task.agent = task.holder = task.accepted = None
     task.in_doubt = False
@@ -266,11 +288,22 @@ def _corrected(state: State, event: events.Corrected) -> None:
     if event.wrong in state.registry.agents and not is_counted:
         state.history.add(event.wrong, False, state.registry.settings.rules.history_kept)
     if event.taught:
-        state.taught[event.task] = event.right, event.sequence
+        state.examples.add_by_person(event.task, TaskLabel(event.right, event.sequence, "feedback"))
+    else:
+        state.examples.overrule_llm(event.task, event.right, by_person=True)
+
+
+def _examples_imported(state: State, event: events.ExamplesImported) -> None:
+    state.examples.add_import(event)
+
+
+def _examples_forgotten(state: State, event: events.ExamplesForgotten) -> None:
+    state.examples.forget(event)
 
 
 def _erased(state: State, event: events.Erased) -> None:
-    state.taught.pop(event.task, None)
+    was_example = state.examples.remove(event.task, by_person=event.reason == "request")
+    state.examples.expired += was_example and event.reason == "retention"
     state.erasing[event.task] = event
     state.task_messages_removed += len(event.sequences)
     if event.reason == "request":
@@ -342,6 +375,8 @@ _FOLDS: dict[type, Callable[[State, Any], None]] = {
     events.Finished: _finished,
     events.Adopted: _adopted,
     events.Corrected: _corrected,
+    events.ExamplesImported: _examples_imported,
+    events.ExamplesForgotten: _examples_forgotten,
     events.Erased: _erased,
     events.Wiped: _wiped,
     events.AgentWentDown: _went_down,

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, field
 
+from routebook.routing.examples import ExampleIndex
 from routebook.routing.history import History
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Request
@@ -68,7 +69,7 @@ class State(Struct, dict=True):
     conversations: dict[str, Conversation] = {}
     conversations_swept_at: int = 0
     history: History = field(default_factory=History)
-    taught: dict[str, tuple[str, int]] = {}  # task: (agent, sequence in the task stream)
+    examples: ExampleIndex = field(default_factory=ExampleIndex)
     corrected: dict[str, tuple[str, bool]] = {}  # the latest feedback; task: (agent, taught)
     erasing: dict[str, Erased] = {}
     erased_on_request: dict[str, int] = {}  # task: when
@@ -97,8 +98,13 @@ class State(Struct, dict=True):
 
     def is_corrected_by(self, event: Corrected) -> bool:
         """Whether this feedback has been recorded already."""
-        right, taught = self.corrected.get(event.task, (None, False))
-        return right == event.right and taught >= event.taught
+        right, _ = self.corrected.get(event.task, (None, False))
+        label = self.examples.by_people.get(event.task)
+        return right == event.right and (not event.taught or bool(label and label.agent == right))
+
+    @property
+    def taught(self) -> dict[str, tuple[str, int]]:
+        return {task: (one.agent, one.sequence) for task, one in self.examples.by_people.items()}
 
     def outage(self, agent: str) -> Literal["down", "paused"] | None:
         return "paused" if agent in self.paused else "down" if agent in self.down else None
