@@ -39,15 +39,25 @@ class Fit(Strict, frozen=True, array_like=True, gc=False):
     value: int
 
 
+class Part(Strict, frozen=True, array_like=True, gc=False):
+    """One of several requests in a text: the characters that it spans, and its best fit."""
+
+    start: int
+    end: int
+    fit: Fit
+    probability: int
+
+
 class Match(Strict, frozen=True, omit_defaults=True, gc=False):
     matcher: str
     fits: tuple[Fit, ...]  # the best few, best first; the rest count as 0
     # For each fit, the probability that the agents who share it are right for the text.
     probabilities: tuple[int, ...] = ()
+    parts: tuple[Part, ...] = ()  # in order, where the text has requests for different agents
 
     @property
     def used_a_model(self) -> bool:
-        """A matcher's name is such as `words/1`, or `words/1+<model>`."""
+        """A matcher's name is such as `words/2`, or `words/2+<model>`."""
         return "+" in self.matcher
 
 
