@@ -1,4 +1,7 @@
-"""Reruns the matcher. Other fits are drift, not divergence: the decision followed those logged."""
+"""Runs the matcher again on past tasks.
+
+A different fit is drift, not a divergence: the decision rightly followed the fits that were logged.
+"""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -55,7 +58,8 @@ class Rematcher:
         # A coordinator that cannot load the configured model goes on with words alone.
         model = None if logged.used_a_model else "none"
         if not (match := await self.texts.match(content, want.allowed, state, model)):
-            report.no_model += 1
+            report.no_text += self.texts.lacks_examples
+            report.no_model += not self.texts.lacks_examples
             return
         report.checked += 1
         if match.fits == logged.fits:

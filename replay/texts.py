@@ -3,25 +3,33 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from routebook.replay.sources import Source
-from routebook.routing.registry import Registry
+from routebook.replay.sources import LiveLog, Source
+from routebook.routing.examples import SetKey, keys_in_use, matcher_inputs
 from routebook.routing.state import State
 from routebook.schemas.choices import Match
+from routebook.schemas.examples import ExampleSet
+from routebook.schemas.limits import EXAMPLE_CHARS
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Matching
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
+from routebook.store.examples import Vectors, read_sets
 
 if TYPE_CHECKING:
     from routebook.matching.matcher import Matcher
     from routebook.matching.models import Models
+
+# The coordinator learned the LLM's choices in batches too, and the log does not say when.
+_LLM_CHOICES_PER_FIT = 250
 
 
 class Texts:
     def __init__(self, source: Source) -> None:
         self._source = source
         self.unavailable: dict[Matching, str] = {}  # a model's setting: why it cannot be loaded
+        self.lacks_examples = False  # an import or an agent's examples are erased, or not exported
         self._models: dict[Matching, Models] = {}
-        self._taught: dict[int, str] = {}
+        self._sets: dict[SetKey, ExampleSet | None] = {}
+        self._vectors: dict[str, Vectors] = {}
         self._built_for: object = None
         self._matcher: Matcher | None = None
 
@@ -33,39 +41,70 @@ class Texts:
             return None
 
     async def match(
-        self,
-        task: Task,
-        allowed: frozenset[str] | None,
-        state: State,
-        model: str | None = None,
+        self, task: Task, allowed: frozenset[str] | None, state: State, model: str | None = None
     ) -> Match | None:
-        """None if the model, by default the one that `state` configures, is not to be had."""
+        """None if a set of examples, or the model (by default the configured one), is missing."""
         setting = Matching(model) if model else state.registry.settings.matcher
-        if self._built_for != (setting, state.registry, state.taught):
-            self._matcher = await self._build(setting, state.registry, state.taught)
-            self._built_for = setting, state.registry, dict(state.taught)
-        return self._matcher.match_many([text_of(task)], [allowed])[0] if self._matcher else None
+        text, index = text_of(task), state.examples
+        batch = index.changes_by_people, index.changes // _LLM_CHOICES_PER_FIT
+        if self._built_for != (setting, state.registry, batch):
+            self._built_for = setting, state.registry, batch
+            self._matcher = await self._build(setting, state)
+        if self._matcher is None:
+            return None
+        [match] = self._matcher.match_many([text], [allowed])
+        if self._matcher.needs_multilingual and await self._load(setting, multilingual=True):
+            self._matcher = await self._build(setting, state)
+            return await self.match(task, allowed, state, model)
+        return match
 
-    async def _build(
-        self, model: Matching, registry: Registry, taught: dict[str, tuple[str, int]]
-    ) -> "Matcher | None":
+    async def _build(self, setting: Matching, state: State) -> "Matcher | None":
         from routebook.matching.examples import Example
         from routebook.matching.matcher import Matcher
+
+        await self._read_sets(state)
+        if setting not in self._models:
+            await self._load(setting)
+        if self.lacks_examples or not (models := self._models.get(setting)):
+            return None
+        agents, rows = matcher_inputs(state.registry, state.examples, self._sets.get)
+
+        def build() -> Matcher:
+            vectors = self._vectors
+            vectors |= {text: models.embed(text, vectors.get(text, {})) for text, _, _ in rows}
+            return Matcher(agents, models, [Example(*row, vectors[row[0]]) for row in rows])
+
+        return await asyncio.to_thread(build)
+
+    async def _load(self, setting: Matching, multilingual: bool = False) -> bool:
+        """Return whether a model was added."""
         from routebook.matching.models import ModelUnavailable, load_models
 
-        if model not in self._models and model not in self.unavailable:
-            try:
-                self._models[model] = await asyncio.to_thread(load_models, model)
-            except ModelUnavailable as error:
-                self.unavailable[model] = str(error)
-        if model in self.unavailable:
-            return None
-        examples = []
-        for agent, sequence in taught.values():
-            if sequence not in self._taught:
-                task = await self.task(sequence)
-                self._taught[sequence] = text_of(task) if task else ""
-            if self._taught[sequence]:
-                examples.append(Example(self._taught[sequence], agent, "person"))
-        agents = registry.agents.values()
-        return await asyncio.to_thread(Matcher, agents, self._models[model], examples)
+        if setting in self.unavailable or (multilingual and not self._models[setting].pending):
+            return False
+        try:
+            self._models[setting] = await asyncio.to_thread(
+                self._models[setting].with_multilingual
+                if multilingual
+                else lambda: load_models(setting)
+            )
+        except ModelUnavailable as error:
+            self.unavailable[setting] = str(error)
+        return setting not in self.unavailable
+
+    async def _read_sets(self, state: State) -> None:
+        """An erased task is left out, as it would be now. A whole set is too much to leave out."""
+        for agent in state.registry.agents.values():
+            if agent.examples and agent.examples_digest:  # of a file that is being tried
+                self._sets[SetKey("set", agent.examples_digest)] = ExampleSet(agent.examples)
+        in_use = keys_in_use(state.registry, state.examples)
+        missing = in_use.keys() - self._sets.keys()
+        if isinstance(self._source, LiveLog):
+            for key, (examples, vectors) in (await read_sets(self._source.bus, missing)).items():
+                self._sets[key] = examples
+                texts = enumerate(examples.texts)
+                self._vectors |= {text: vectors[at] for at, text in texts if at in vectors}
+        for key in missing - self._sets.keys():
+            task = await self.task(in_use[key]) if key.kind == "task" else None
+            self._sets[key] = ExampleSet((text_of(task)[:EXAMPLE_CHARS],)) if task else None
+        self.lacks_examples = any(key.kind == "set" and not self._sets[key] for key in in_use)

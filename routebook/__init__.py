@@ -1,6 +1,7 @@
 """Routes tasks to AI agents, with decisions that an outsider can recompute.
 
-Start with `routebook.connect`. Only the names in `__all__` are public.
+Start with `routebook.Router`, or with `routebook.connect` for a running service.
+ Only the names in `__all__` are public.
 """
 
 from importlib import import_module
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from routebook.client.asynchronous import Client
     from routebook.client.blocking import BlockingClient
     from routebook.client.connecting import connect
+    from routebook.client.router import Router
     from routebook.client.strategy import AgentCandidate, CoordinatorStrategy
     from routebook.client.strategy_server import StrategyServer
     from routebook.schemas.errors import (
@@ -42,6 +44,7 @@ __all__ = [
     "Refused",
     "Result",
     "RoutebookError",
+    "Router",
     "StrategyServer",
     "Task",
     "TimedOut",
@@ -56,6 +59,7 @@ _HOMES = {
     **dict.fromkeys(("Decision", "Progress", "Result", "Task"), "schemas.messages"),
     **dict.fromkeys(("AgentCandidate", "CoordinatorStrategy"), "client.strategy"),
     **dict.fromkeys(("AgentServer", "serve"), "agents.serve"),
+    "Router": "client.router",
     "StrategyServer": "client.strategy_server",
     "BlockingClient": "client.blocking",
     "Client": "client.asynchronous",

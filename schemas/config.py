@@ -46,6 +46,11 @@ def load_config(path: str | Path) -> Apply:
     return load_toml(Path(path), parse)
 
 
+def parse_config(tables: Mapping[str, Any]) -> Apply:
+    """`tables` are those of a whole file."""
+    return _parse(tables, Path.cwd())
+
+
 def parse_agent(name: str, options: Mapping[str, Any]) -> Agent:
     """`options` are the keys of an `[agents.<name>]` table."""
     return _parse({"agents": {name: options}}, Path.cwd()).agents[0]

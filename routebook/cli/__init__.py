@@ -52,6 +52,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "erase": ("tasks:erase", "Remove a task's content; its decisions still replay"),
     },
     "Tools": {
+        "route": ("route:route", "Say where a text would go, and why"),
         "eval": ("evaluate:evaluate", "Measure routing on labelled tasks, with no server"),
         "completion": ("completion:completion", "Print a script for tab completion in a shell"),
     },

@@ -1,28 +1,31 @@
 """`routebook eval`."""
 
-import asyncio
-import difflib
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 from cyclopts import Parameter, validators
 
-from routebook.cli.files import read_lines
+from routebook.cli.files import refuse_hyphen
 from routebook.cli.options import Json
-from routebook.cli.printing import one_line, print_json, print_table, progress_bar, say, warn
-from routebook.client.configs import read_config, with_live_cards
-from routebook.matching.matcher import Matcher
-from routebook.matching.models import NO_MODELS, Models, ModelUnavailable, load_models
-from routebook.replay import evaluate as evaluation
-from routebook.replay.evaluate import Case, Evaluation
-from routebook.routing.registry import Registry
-from routebook.routing.revisions import applied
-from routebook.schemas.errors import InvalidConfig, InvalidInput, NotFound
-from routebook.schemas.rules import Matching
+from routebook.cli.printing import (
+    json_line,
+    one_line,
+    print_json,
+    print_table,
+    progress_bar,
+    say,
+    warn,
+)
+from routebook.client import evaluation
+from routebook.client.configs import read_config
+from routebook.client.evaluation import Evaluation
+from routebook.client.labelled import LabelledReader
+from routebook.client.local_registry import registry_of
+from routebook.client.local_routing import LocalRouting
+from routebook.replay.drafts import check_folder, draft_of
+from routebook.schemas.errors import InvalidInput, NotFound
 from routebook.schemas.subjects import DEFAULT_ROUTE
 
-_ROW = '{"text": "...", "agent": "NAME"}, with "agent": null where none fits'
 _NONE = "(none)"
 
 
@@ -32,6 +35,11 @@ def evaluate(
     *,
     config: Annotated[Path, Parameter(alias="-c")] = Path("routebook.toml"),
     route: str = DEFAULT_ROUTE,
+    learn: list[Path] | None = None,
+    rows: Path | None = None,
+    text_column: str = "text",
+    agent_column: str = "agent",
+    skip_bad_rows: bool = False,
     min_accuracy: Annotated[
         float | None, Parameter(validator=validators.Number(gte=0, lte=1))
     ] = None,
@@ -39,28 +47,52 @@ def evaluate(
 ) -> int:
     """Measure routing on labelled tasks. No server runs; no agent gets a task; no LLM is asked.
 
+    routebook eval cases.csv
+    routebook eval this-month.xlsx --learn last-year.xlsx --text-column Subject --agent-column Team
+
     Parameters
     ----------
     cases
-        JSON Lines of {"text": "...", "agent": "NAME"}; the agent is null where none fits.
-        - is standard input.
+        CSV, xlsx or JSON Lines, with the columns text and agent; - is standard input. The agent is
+        empty where none fits, and a list where the text asks for several. Turns of a conversation
+        also have conversation, and may have reply and asks.
     config
         The agents and routes. Cards come from their files, or else from the running agents.
     route
         The route that the tasks are sent on.
+    learn
+        First learn from this file of other labelled tasks. It can be repeated.
+    rows
+        Write what became of each case to this file, as JSON Lines.
+    text_column
+        The column with the task's text.
+    agent_column
+        The column with the right agent.
+    skip_bad_rows
+        Name the rows that cannot be used, and go on without them.
     min_accuracy
         Exit with status 1 below this accuracy, from 0 to 1.
     """
-    registry = _read_registry(config)
+    if rows:
+        _check_output(rows, [Path(cases), config, *(learn or ())])
+    registry = registry_of(read_config(config), warn)
     if route not in registry.routes:
         raise NotFound(f'{config} has no route "{route}"; it has {", ".join(registry.routes)}')
-    rows = list(read_lines(cases, lambda line: _parse_case(line, registry)))
-    if not rows:
-        raise InvalidInput(f"{cases} has no rows; write one on each line, as {_ROW}")
-    with progress_bar("Reading the cards", None):
-        matcher = Matcher(registry.agents.values(), _model(registry.settings.matcher))
-    with progress_bar("Routing", len(rows)) as advance:
-        report = evaluation.evaluate(registry, route, matcher, rows, advance)
+    on_bad_row = (lambda problem: warn(f"skipped {problem}")) if skip_bad_rows else None
+    reader = LabelledReader(registry.agents, text_column, agent_column, on_bad_row)
+    labelled = reader.cases(cases)
+    routing = LocalRouting(evaluation.showing_near_ties(registry, route), warn)
+    if examples := [example for path in learn or () for example in reader.examples(path)]:
+        with progress_bar("Learning", len(examples)) as advance:
+            routing.learn(examples, advance)
+        learned = {text for text, _ in examples}
+        if seen := sum(case.text in learned for case in labelled):
+            warn(f"{seen:,} of the cases are also among the examples, which flatters the figures")
+    with progress_bar("Routing", len(labelled)) as advance:
+        report, routed = evaluation.evaluate(routing, route, labelled, advance)
+    if rows:
+        with draft_of(rows, 0o600) as draft, draft.open("w", encoding="utf-8") as file:
+            file.writelines(json_line(row) + "\n" for row in routed)
     if json:
         print_json(report)
     else:
@@ -71,58 +103,45 @@ def evaluate(
     return 0
 
 
-def _read_registry(path: Path) -> Registry:
-    config = read_config(path)
-    if not config.agents:
-        raise InvalidConfig(f"{path} has no agents; add them, or run `routebook init URL...`")
-    problems: dict[str, str] = {}
-    if not all(agent.card for agent in config.agents):
-        config, problems = asyncio.run(with_live_cards(config, Registry()))
-    registry = applied(Registry(), config)
-    for name, problem in problems.items():
-        agent = registry.agents[name]
-        if not (agent.skills or agent.examples):
-            raise InvalidConfig(f'agents.{name} has no card: {problem}; or set card = "FILE"')
-        warn(f"{name} is matched on its configured skills and examples alone: {problem}")
-    return registry
-
-
-def _parse_case(line: bytes, registry: Registry) -> Case:
-    try:
-        case = msgspec.json.decode(line, type=Case)
-    except msgspec.DecodeError as error:
-        raise ValueError(f"{error}; a row is {_ROW}") from None
-    if not case.text.strip():
-        raise ValueError("its text is empty")
-    if not case.agent or case.agent in registry.agents:
-        return Case(case.text, case.agent or None)
-    nearest = difflib.get_close_matches(case.agent, registry.agents, 1, cutoff=0)[0]
-    raise ValueError(f'no agent is named "{one_line(case.agent, 80)}"; the nearest is "{nearest}"')
-
-
-def _model(setting: Matching) -> Models:
-    try:
-        return load_models(setting)
-    except ModelUnavailable as error:
-        warn(f"{error}; routing on words alone")
-        return NO_MODELS
+def _check_output(output: Path, inputs: list[Path]) -> None:
+    refuse_hyphen(output)
+    check_folder(output)
+    if output.exists() and (not output.is_file() or output.resolve() in map(Path.resolve, inputs)):
+        raise InvalidInput(f"--rows would replace {output}; choose another name")
 
 
 def _print(report: Evaluation) -> None:
-    in_scope = f"of {report.rows - report.out_of_scope_rows:,} rows with an agent"
+    in_scope, out_of_scope = report.rows - report.out_of_scope_rows, report.out_of_scope_rows
     for label, share, remark in (
-        ("Accuracy", report.accuracy, f"{in_scope} went to it"),
+        ("Accuracy", report.accuracy, f"of {in_scope:,} rows with an agent went to it"),
         ("Refusals", report.refusal_rate, "of those went to none, and count as wrong"),
         (
             "Out of scope",
             report.out_of_scope_recall,
-            f"of {report.out_of_scope_rows:,} rows with no agent were refused",
+            f"of {out_of_scope:,} rows with no agent were refused",
         ),
+        ("Several agents", report.all_agents_found, "of the rows with several had all found"),
+        ("Conversations", report.conversations_right, "were right in every turn"),
+        ("Unsure", report.unsure_rate, "of all rows are below the route's min_confidence"),
         ("Near ties", report.tie_rate, "of all rows would go to a tiebreaker"),
+        ("Calibration", report.calibration_error, "is the mean gap of confidence from accuracy"),
     ):
         if share is not None:
-            say(f"{label:<14}{share:>6.1%} {remark}")
-    say(f"{'CPU time':<14}{report.us_per_task:>6,.0f} µs a task, with {report.matcher}")
+            say(f"{label:<14}{share:>7.1%} {remark}")
+    say(f"{'CPU time':<14}{report.us_per_task:>7,.0f} µs a task, with {report.matcher}")
+    say("\nWhat each min_confidence would do")
+    print_table(
+        ("min_confidence", "unsure", "right among the sure", "sure and wrong"),
+        (
+            (
+                each.min_confidence,
+                f"{each.unsure:.1%}",
+                None if each.accuracy_of_sure is None else f"{each.accuracy_of_sure:.1%}",
+                f"{each.wrong_and_sure:.1%}",
+            )
+            for each in report.thresholds
+        ),
+    )
     if report.confusions:
         say("\nMost confused")
         print_table(

@@ -3,8 +3,6 @@
 It runs a Client on an event loop in a thread of its own, so it works beside a running loop too.
 """
 
-import asyncio
-import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack
 from functools import wraps
@@ -12,6 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from routebook.broker.connection import NatsSettings
 from routebook.client.asynchronous import Client, open_client
+from routebook.client.loop_thread import LoopThread
 from routebook.schemas.errors import Unreachable
 
 P = ParamSpec("P")
@@ -47,11 +46,9 @@ class BlockingClient:
     """Has every method of Client, without `await`. Threads may share it."""
 
     def __init__(self, settings: NatsSettings) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop = LoopThread()
         self._closed = False
         self._stack = AsyncExitStack()
-        self._thread = threading.Thread(target=self._serve, name="routebook", daemon=True)
-        self._thread.start()
         try:
             self._client = self._run(self._stack.enter_async_context(open_client(settings)))
         except BaseException:
@@ -64,6 +61,7 @@ class BlockingClient:
     progress = _iterate(Client.progress)
     decisions = _iterate(Client.decisions)
     results = _iterate(Client.results)
+    preview = _call(Client.preview)
     cancel = _call(Client.cancel)
     retry = _call(Client.retry)
     feedback = _call(Client.feedback)
@@ -86,8 +84,7 @@ class BlockingClient:
             self._run(self._stack.aclose())
         finally:
             self._closed = True
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
+            self._loop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -95,17 +92,8 @@ class BlockingClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _serve(self) -> None:
-        # Leaving the Runner cancels what other threads still wait for, and closes the loop.
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.get_loop().run_forever()
-
     def _run(self, step: Coroutine[Any, Any, T]) -> T:
         if self._closed:
             step.close()
             raise Unreachable("the client was closed")
-        future = asyncio.run_coroutine_threadsafe(step, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C
+        return self._loop.run(step)

@@ -3,14 +3,14 @@
 import os
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
 
 from routebook.broker.bus import Bus
 from routebook.broker.requests import command
 from routebook.client import reruns
-from routebook.client.publishing import Publisher
+from routebook.client.publishing import Publisher, TaskFields, TaskLike, prepare
 from routebook.schemas import control
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id
@@ -25,6 +25,14 @@ class Controls:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._publisher = Publisher(bus)
+
+    async def preview(
+        self, task: TaskLike = None, /, *, route: str | None = None, **fields: Unpack[TaskFields]
+    ) -> control.Previewed:
+        """Says where the task would go now, and why. Nothing is sent or logged; no LLM is asked."""
+        outgoing = prepare(task, route, fields)
+        request = control.Preview(msgspec.Raw(outgoing.data), outgoing.route)
+        return await command(self._bus, "preview", request, control.Previewed)
 
     async def cancel(self, task_id: str) -> control.Canceled:
         """Stops a task. One that an agent has begun ends as that agent says."""

@@ -127,6 +127,8 @@ def _afterwards(scribe):
     scribe.run("misrouted", "Refund the postage of my parcel")
     scribe.teach("misrouted", "shipping", "billing")
     scribe.run("taught", "Refund the postage of my parcel")
+    scribe.step(events.ExamplesImported(scribe.now, "tickets.csv", "ab" * 32, 2, "support"))
+    scribe.step(events.ExamplesForgotten(scribe.now, ("ab" * 32,), by="support"))
     scribe.run("private", f"{REFUND} for my medical bill")
     scribe.erase("private")
     cheaper = replace(AGENTS[1], cost_class="medium")

@@ -49,7 +49,12 @@ def test_the_figures(run):
         ("shipping", None),
         (None, "billing"),
     ]
+    assert 0 < report.pop("calibration_error") < 1
+    assert 2 / 7 <= report.pop("unsure_rate") <= 1
+    assert [each["min_confidence"] for each in report.pop("thresholds")][::5] == [0.5, 0.95]
     assert report == {
+        "all_agents_found": None,
+        "conversations_right": None,
         "matcher": "words/1",
         "rows": 7,
         "out_of_scope_rows": 2,

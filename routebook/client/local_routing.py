@@ -1,0 +1,163 @@
+"""Routes tasks in this process, with the coordinator's state, fold and `decide`, but no log.
+
+`Router` and `routebook eval` are both built on it.
+"""
+
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from routebook.client.fitting import Notify, inputs_of
+from routebook.client.labelled import Labelled
+from routebook.client.local_matcher import Advance, LocalMatcher
+from routebook.matching.examples import Example
+from routebook.routing.decide import NeedsMatch, NeedsVerdict, decide
+from routebook.routing.examples import SetKey, keys_in_use
+from routebook.routing.fold import fold
+from routebook.routing.history import History
+from routebook.routing.preview import check_route, preview, unaided, without_strategies
+from routebook.routing.registry import Registry
+from routebook.routing.requests import request_of
+from routebook.routing.state import State
+from routebook.schemas import events
+from routebook.schemas.agents import Agent
+from routebook.schemas.choices import Choice, Observations, Request, Verdict
+from routebook.schemas.clock import now_ms
+from routebook.schemas.control import Previewed
+from routebook.schemas.errors import NotFound
+from routebook.schemas.examples import ExampleSet
+from routebook.schemas.limits import EXAMPLE_CHARS
+from routebook.schemas.messages import Remote, Status, Task
+from routebook.schemas.tasks import text_of
+
+AskLlm = Callable[[NeedsVerdict], Verdict]
+
+_OPEN_TURNS = 10_000  # past this, the oldest counts as answered
+
+
+@dataclass
+class _Turn:
+    """A conversation's latest turn. It stays open until the next, so that a reply can be added."""
+
+    key: str  # its name in the state
+    asks: bool = False
+
+
+class LocalRouting:
+    """No strategy is asked, and no agent has a success rate. Threads may share it."""
+
+    def __init__(self, registry: Registry, notify: Notify) -> None:
+        configured = (ExampleSet(a.examples) for a in registry.agents.values() if a.examples)
+        self._sets = {SetKey("set", each.digest()): each for each in configured}
+        agents = {name: agent.without_text() for name, agent in registry.agents.items()}
+        self.registry = replace(registry, agents=agents)
+        self.matcher = LocalMatcher(registry.settings.matcher, self._inputs, notify)
+        self._state = State(registry=without_strategies(self.registry))
+        self._turns: OrderedDict[str, _Turn] = OrderedDict()  # by conversation
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
+
+    @property
+    def changes(self) -> int:
+        """Counts the changes to the examples."""
+        return self._state.examples.changes
+
+    def learn(self, rows: Sequence[Labelled], advance: Advance = lambda steps: None) -> int:
+        """Fit the matcher to these examples too, and return how many of them are new."""
+        with self._lock:
+            keys = (SetKey("set", each.digest) for each in self._state.examples.imports)
+            if examples := ExampleSet.of_new(rows, (self._sets[key] for key in keys)):
+                digest, count = examples.digest(), len(examples.texts)
+                self._sets[SetKey("set", digest)] = examples
+                fold(self._state, events.ExamplesImported(now_ms(), "", digest, count))
+        if not examples:
+            return 0
+        self.matcher.refit(advance)
+        return len(examples.texts)
+
+    def decide(self, task: Task, task_id: str, route: str, ask: AskLlm) -> events.Decided:
+        request, observed = self._begin(task, route), Observations()
+        while True:
+            with self._lock:
+                outcome = decide(self._state, task_id, request, observed)
+                if isinstance(outcome, Choice):
+                    return self._record(task, task_id, request, unaided(outcome), observed)
+            if isinstance(outcome, NeedsMatch):
+                match = self.matcher.match(text_of(task), outcome.allowed)
+                observed = replace(observed, match=match)
+            else:
+                assert isinstance(outcome, NeedsVerdict)
+                observed = replace(observed, verdict=ask(outcome))
+
+    def preview(self, task: Task, task_id: str, route: str) -> Previewed:
+        request, match = self._begin(task, route), None
+        while True:
+            with self._lock:
+                state = replace(self._state, registry=self.registry)
+                outcome = preview(state, task_id, request, now_ms(), match)
+            if isinstance(outcome, Previewed):
+                return outcome
+            match = self.matcher.match(text_of(task), outcome.allowed)
+
+    def replied(self, conversation: str, text: str, asks: bool) -> None:
+        with self._lock:
+            if conversation not in self._turns:
+                raise NotFound(f"no turn of the conversation {conversation!r} awaits a reply")
+            self._turns[conversation].asks = asks
+
+    def _begin(self, task: Task, route: str) -> Request:
+        check_route(self.registry, route)
+        if task.conversation:
+            with self._lock:
+                self._end_turn(task.conversation)
+        return request_of(task, route, self.registry, task.conversation)
+
+    def _record(
+        self, task: Task, task_id: str, request: Request, choice: Choice, observed: Observations
+    ) -> events.Decided:
+        state, now, number = self._state, now_ms(), next(self._numbers)
+        revision = self.registry.revision
+        event = events.Decided(now, task_id, 1, number, revision, request.route, choice, observed)
+        if request.conversation is None and not (observed.verdict and observed.verdict.pick):
+            return event  # it changes nothing that a later decision reads
+        changes, key = self.changes, self._key_for(task_id, number)
+        if request.conversation:
+            self._end_turn(request.conversation)  # another thread's
+        fold(state, events.Received(now, key, number, "", request))
+        fold(state, replace(event, task=key))
+        if self.changes != changes:
+            self._sets[SetKey("task", key)] = ExampleSet((text_of(task)[:EXAMPLE_CHARS],))
+        if request.conversation is None:
+            self._finish(_Turn(key))
+        else:
+            self._turns[request.conversation] = _Turn(key)
+            if len(self._turns) > _OPEN_TURNS:
+                self._end_turn(next(iter(self._turns)))
+        return event
+
+    def _key_for(self, task_id: str, number: int) -> str:
+        """Here a caller may use an id again while its first task is still open."""
+        return f"{task_id}#{number}" if task_id in self._state.tasks else task_id
+
+    def _end_turn(self, conversation: str) -> None:
+        if turn := self._turns.pop(conversation, None):
+            self._finish(turn)
+
+    def _finish(self, turn: _Turn) -> None:
+        state = self._state
+        remote = Remote(turn.key) if state.tasks[turn.key].agent else None
+        answered: Status = "input_required" if turn.asks else "completed"
+        status = answered if remote else "unroutable"
+        fold(state, events.Finished(now_ms(), turn.key, 0, "", status, remote))
+        state.history = History()
+        state.used.clear()
+
+    def _inputs(self) -> tuple[list[Agent], list[Example]]:
+        with self._lock:
+            in_use = keys_in_use(self.registry, self._state.examples)
+            self._sets = {key: each for key, each in self._sets.items() if key in in_use}
+            return inputs_of(self.registry, self._state.examples, self._sets.get, {})

@@ -1,0 +1,136 @@
+"""`routebook.Router`: routing in the caller's process, with no NATS server and no log."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from routebook.client.configs import read_config
+from routebook.client.labelled import Examples, LabelledReader
+from routebook.client.local_registry import Agents, by_name, config_of, registry_of
+from routebook.client.local_routing import LocalRouting
+from routebook.client.loop_thread import LoopThread
+from routebook.client.publishing import TaskFields, TaskLike, prepare
+from routebook.routing.decide import NeedsVerdict
+from routebook.routing.decisions import decision_of
+from routebook.schemas.choices import Verdict
+from routebook.schemas.control import Apply, Previewed
+from routebook.schemas.errors import NotFound, Refused
+from routebook.schemas.messages import Decision, Task
+
+if TYPE_CHECKING:
+    from routebook.client.llm.tiebreaker import LlmTiebreaker
+
+logger = logging.getLogger("routebook")
+
+
+class Router:
+    """Decides where tasks go, as the service would with the same configuration and examples.
+
+    `agents` is a list of functions, each described by its name and docstring. Or it is a dict from
+    a name to such a function, a description, an A2A agent's URL, or the keys of an agent's table
+    in `routebook.toml`. `sections` are that file's other tables, such as `routes` and `matcher`.
+    Threads may share a Router.
+    """
+
+    def __init__(self, agents: Agents | Apply, **sections: Mapping[str, Any]) -> None:
+        named = {} if isinstance(agents, Apply) else by_name(agents)
+        config = agents if isinstance(agents, Apply) else config_of(named, sections)
+        self._functions = {name: given for name, given in named.items() if callable(given)}
+        self._routing = LocalRouting(registry_of(config, logger.warning), logger.warning)
+        self._registry = self._routing.registry
+        self._llm: tuple[LoopThread, LlmTiebreaker] | None = None
+        self._opening = threading.Lock()
+
+    @classmethod
+    def from_config(cls, path: str | Path = "routebook.toml") -> Self:
+        """Read a configuration file. Cards come from their files, or else from the agents."""
+        return cls(read_config(path))
+
+    def route(
+        self, task: TaskLike = None, /, *, route: str | None = None, **fields: Unpack[TaskFields]
+    ) -> Decision:
+        """Decide where the task goes. This blocks while the route's LLM is asked."""
+        outgoing, routing, words = prepare(task, route, fields), self._routing, []
+        if (known := self._registry.routes.get(outgoing.route)) and known.strategy:
+            raise Refused(
+                f"the route {known.name} has a strategy, which only the service can ask; "
+                "`preview` shows the choice without it"
+            )
+
+        def ask(question: NeedsVerdict) -> Verdict:
+            verdict, said = self._ask_llm(question, outgoing.task, outgoing.route)
+            words.append(said)
+            return verdict
+
+        changes = routing.changes
+        decided = routing.decide(outgoing.task, outgoing.task_id, outgoing.route, ask)
+        if routing.changes != changes:
+            routing.matcher.refit_later()
+        return decision_of(decided, 0, self._registry, "".join(words))
+
+    async def aroute(
+        self, task: TaskLike = None, /, *, route: str | None = None, **fields: Unpack[TaskFields]
+    ) -> Decision:
+        """`route`, without blocking the running event loop."""
+        return await asyncio.to_thread(self.route, task, route=route, **fields)
+
+    def preview(
+        self, task: TaskLike = None, /, *, route: str | None = None, **fields: Unpack[TaskFields]
+    ) -> Previewed:
+        """Say where the task would go, and why. No LLM is asked, and nothing is remembered."""
+        outgoing = prepare(task, route, fields)
+        return self._routing.preview(outgoing.task, outgoing.task_id, outgoing.route)
+
+    def call(
+        self, text: str, /, *, route: str | None = None, conversation: str | None = None
+    ) -> Any:
+        """Route the text, call the chosen function with it, and return what that returns.
+
+        Raises `NotFound` if no agent fits.
+        """
+        decision = self.route(text, route=route, conversation=conversation)
+        if decision.selected_agent is None:
+            raise NotFound(decision.reasoning)
+        if decision.selected_agent not in self._functions:
+            raise Refused(f"{decision.selected_agent} is not a function; use `route`, and call it")
+        return self._functions[decision.selected_agent](text)
+
+    def replied(self, conversation: str, text: str = "", *, asks: bool = False) -> None:
+        """Record the agent's reply to a conversation's latest turn. `asks`: it is a question."""
+        self._routing.replied(conversation, text, asks)
+
+    def learn(
+        self, examples: Examples, *, text_column: str = "text", agent_column: str = "agent"
+    ) -> int:
+        """Learn from pairs of a text and its agent, or from a CSV, xlsx or JSON Lines file.
+
+        Return how many were new. A bad row raises `InvalidInput`, and then none is learned.
+        """
+        reader = LabelledReader(self._registry.agents, text_column, agent_column)
+        return self._routing.learn(reader.examples(examples))
+
+    def close(self) -> None:
+        """Close the connections to the LLM, if there are any."""
+        self._routing.matcher.close()
+        llm, self._llm = self._llm, None
+        if llm:
+            loop, tiebreaker = llm
+            loop.run(tiebreaker.close())
+            loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask_llm(self, question: NeedsVerdict, task: Task, route: str) -> tuple[Verdict, str]:
+        from routebook.client.llm.tiebreaker import LlmTiebreaker
+
+        with self._opening:
+            loop, tiebreaker = self._llm = self._llm or (LoopThread(), LlmTiebreaker())
+        registry = self._registry
+        return loop.run(tiebreaker.ask(question, task, registry.routes[route], registry))

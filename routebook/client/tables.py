@@ -1,0 +1,236 @@
+"""Reads the rows of a CSV, xlsx or JSON Lines file, as people save it."""
+
+import codecs
+import csv
+import io
+import sys
+import warnings
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
+from itertools import islice
+from pathlib import Path
+from typing import IO, NamedTuple, TypeVar
+
+import msgspec
+
+from routebook.schemas.errors import InvalidInput
+from routebook.schemas.limits import MIB
+
+T = TypeVar("T")
+
+LINE_BYTES = 16 * MIB
+FILE_BYTES = 1024 * MIB  # of a table; for xlsx, once it is unpacked
+
+_HEADER_WITHIN_ROWS = 30
+_DELIMITERS = ",;\t|"
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+_UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+_Cells = tuple[str, Sequence[object]]  # a row's place in its file, and its values
+
+
+class Row(NamedTuple):
+    place: str  # such as "line 7"
+    values: dict[str, object]  # by the names that the caller asked for
+    fault: str | None = None  # why the row cannot be read
+
+
+def name_of(path: str | Path) -> str:
+    return "standard input" if str(path) == "-" else str(path)
+
+
+def read_lines(path: str | Path, parse: Callable[[bytes], T]) -> Iterator[T]:
+    """Parse each line of a JSON Lines file that is not blank; `-` is standard input.
+
+    A ValueError or msgspec error from `parse` becomes an InvalidInput that names the line.
+    """
+    with _opened(path) as file:
+        for number, line in _json_lines(file, name_of(path)):
+            try:
+                yield parse(line)
+            except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                raise InvalidInput(f"{name_of(path)}, line {number}: {error}") from None
+
+
+def read_table(
+    path: str | Path, required: Sequence[str], optional: Sequence[str] = ()
+) -> Iterator[Row]:
+    """Yield the named columns of each row that is not blank; `-` is standard input.
+
+    The header is the first row that has the required names, in any letter case.
+    """
+    name, columns = name_of(path), _Columns(required, optional)
+    with _opened(path) as file:
+        data = file.read(FILE_BYTES + 1)
+    if len(data) > FILE_BYTES:
+        raise InvalidInput(f"{name} is larger than 1 GiB; split it")
+    if data.startswith(_OLD_EXCEL):
+        raise InvalidInput(f"{name} is an xls file or has a password; save it as xlsx or CSV")
+    if data.startswith(b"PK\x03\x04"):
+        return _xlsx_rows(data, name, columns)
+    start = data[:1024].removeprefix(codecs.BOM_UTF8).lstrip()
+    if name.lower().endswith(_JSON_SUFFIXES) or start.startswith(b"{"):
+        return _json_rows(data, name, columns)
+    return _csv_rows(data, name, columns)
+
+
+def _opened(path: str | Path) -> "nullcontext[IO[bytes]] | IO[bytes]":
+    return nullcontext(sys.stdin.buffer) if str(path) == "-" else Path(path).open("rb")
+
+
+def _spelling(name: object) -> str:
+    return " ".join(str(name).replace("_", " ").split()).casefold().lstrip("\ufeff")
+
+
+class _Columns:
+    """Finds the wanted columns in a header, and picks them from the rows below it."""
+
+    def __init__(self, required: Sequence[str], optional: Sequence[str]) -> None:
+        self.required = required
+        self._wanted = {_spelling(name): name for name in (*optional, *required)}
+        self._widest: list[str] = []  # the likeliest header so far, for the error message
+
+    def find(self, header: Iterable[object]) -> list[tuple[str, int]]:
+        """Return each wanted name that the header has, with its index."""
+        spelled = enumerate(map(_spelling, header))
+        return [(self._wanted[name], index) for index, name in spelled if name in self._wanted]
+
+    def skip_to_header(self, rows: Iterator[_Cells]) -> Sequence[object] | None:
+        for _, cells in islice(rows, _HEADER_WITHIN_ROWS):
+            if set(self.required) <= dict(self.find(cells)).keys():
+                return cells
+            filled = [str(cell).strip() for cell in cells if not _is_blank(cell)]
+            self._widest = max(self._widest, filled, key=len)
+        return None
+
+    def pick(self, header: Sequence[object], rows: Iterator[_Cells], name: str) -> Iterator[Row]:
+        found = self.find(header)
+        if len(dict(found)) < len(found):
+            twice = next(column for column, index in found if dict(found)[column] != index)
+            raise InvalidInput(f'{name} has two columns named "{twice}"; rename one')
+        for place, cells in rows:
+            if cells == header or all(map(_is_blank, cells)):  # pasted exports repeat the header
+                continue
+            filled = {i: cell for i, cell in enumerate(cells) if not _is_blank(cell)}
+            values = {column: filled.get(index, "") for column, index in found}
+            is_too_wide = max(filled) >= len(header)
+            yield Row(place, values, "it has more cells than the header" if is_too_wide else None)
+
+    def missing(self, name: str) -> InvalidInput:
+        wanted = " and ".join(f'"{column}"' for column in self.required)
+        if not self._widest:
+            return InvalidInput(f"{name} has no rows; it needs the columns {wanted}")
+        has = ", ".join(f'"{cell[:40]}"' for cell in self._widest[:30])
+        return InvalidInput(
+            f"{name} has no header with the columns {wanted}; it has {has}. "
+            "Name the columns with --text-column and --agent-column"
+        )
+
+
+def _is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def _json_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, bytes]]:
+    for number, line in enumerate(iter(lambda: file.readline(LINE_BYTES + 1), b""), 1):
+        content = line.removeprefix(codecs.BOM_UTF8).strip()
+        if len(line) > LINE_BYTES:
+            fault = "it is longer than 16 MiB; put one JSON object on each line"
+        elif line.startswith(_UTF_16):
+            fault = "the file is UTF-16; save it as UTF-8"
+        elif content == b"{" or content.startswith(b"["):
+            fault = "put one whole JSON object on each line, in no list"
+        elif b"}\r{" in content:
+            fault = "its lines end in CR alone; save it with LF or CRLF"
+        else:
+            if content:
+                yield number, content
+            continue
+        raise InvalidInput(f"{name}, line {number}: {fault}")
+
+
+def _json_rows(data: bytes, name: str, columns: _Columns) -> Iterator[Row]:
+    decode = msgspec.json.Decoder(dict[str, object]).decode
+    for number, line in _json_lines(io.BytesIO(data), name):
+        place = f"line {number}"
+        try:
+            fields = decode(line)
+        except UnicodeDecodeError:
+            yield Row(place, {}, "it is not UTF-8; save the file as UTF-8")
+        except (ValueError, RecursionError) as error:
+            yield Row(place, {}, str(error))
+        else:
+            cells = list(fields.values())
+            values = {column: cells[index] for column, index in columns.find(fields)}
+            absent = next((column for column in columns.required if column not in values), None)
+            yield Row(place, values, absent and f"Object missing required field `{absent}`")
+
+
+def _csv_rows(data: bytes, name: str, columns: _Columns) -> Iterator[Row]:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(
+            f'{name}, line {line}: it is not UTF-8; save the file as "CSV UTF-8" or as xlsx'
+        ) from None
+    csv.field_size_limit(max(csv.field_size_limit(), LINE_BYTES))
+    for delimiter in _DELIMITERS:
+        # Leniently at first: under a wrong delimiter, quotes are in the wrong places.
+        if columns.skip_to_header(_csv_cells(text[:MIB], name, delimiter, strict=False)):
+            rows = _csv_cells(text, name, delimiter, strict=True)
+            return columns.pick(columns.skip_to_header(rows) or (), rows, name)
+    raise columns.missing(name)
+
+
+def _csv_cells(text: str, name: str, delimiter: str, *, strict: bool) -> Iterator[_Cells]:
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            yield f"line {line}", cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InvalidInput(f"{name}, line {line}: its quotes do not pair up ({error})") from None
+
+
+def _xlsx_rows(data: bytes, name: str, columns: _Columns) -> Iterator[Row]:
+    """Read every visible sheet that has the columns."""
+    has_header = False
+    for sheet in _xlsx_sheets(data, name):
+        rows = iter(sheet)
+        if header := columns.skip_to_header(rows):
+            has_header = True
+            # In a sheet, a note beside the table cannot shift the cells.
+            yield from (row._replace(fault=None) for row in columns.pick(header, rows, name))
+    if not has_header:
+        raise columns.missing(name)
+
+
+def _xlsx_sheets(data: bytes, name: str) -> list[list[_Cells]]:
+    import openpyxl  # type: ignore[import-untyped]
+    from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
+
+    sheets = []
+    try:
+        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).filelist) > FILE_BYTES:
+            raise ValueError("it unpacks to more than 1 GiB")
+        with (
+            warnings.catch_warnings(action="ignore"),  # of styles and other parts that are not read
+            closing(openpyxl.load_workbook(io.BytesIO(data), True, data_only=True)) as book,
+        ):
+            for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+                sheet.reset_dimensions()  # some exporters state a wrong size
+                where = f"sheet {sheet.title}, " if len(book.worksheets) > 1 else ""
+                rows: list[_Cells] = [
+                    (f"{where}row {n}", [unescape(c) if isinstance(c, str) else c for c in cells])
+                    for n, cells in enumerate(sheet.values, 1)
+                    if cells
+                ]
+                sheets.append(rows)
+    except Exception as error:  # openpyxl passes on the errors of zipfile and of the XML parser
+        raise InvalidInput(f"{name} cannot be read as xlsx: {error}") from None
+    return sheets
