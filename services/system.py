@@ -12,6 +12,7 @@ from routebook.agents.own_secrets import protecting
 from routebook.broker.connection import NatsSettings
 from routebook.broker.owner import password_folder
 from routebook.schemas.control import Apply
+from routebook.schemas.subjects import Names
 from routebook.services.access.proxy import JetStreamProxy
 from routebook.services.app import App, open_app
 from routebook.services.coordinator.service import Coordinator
@@ -77,7 +78,7 @@ async def open_system(
 ) -> AsyncIterator[System]:
     """Starts the services without waiting for them. `first`, `notify`, `disk`: see Coordinator."""
     async with AsyncExitStack() as stack:
-        stack.enter_context(exporting())
+        stack.enter_context(exporting(Names(settings.namespace)))
         folders = [keys, password_folder(), *([disk] if disk else [])]
         stack.enter_context(protecting(folders, [settings.password or ""]))
         system = System(await stack.enter_async_context(open_app(settings)), http=http)

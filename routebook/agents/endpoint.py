@@ -24,7 +24,7 @@ from a2a.server.routes import ServerCallContextBuilder, create_rest_routes
 from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from a2a.utils import errors
 from a2a.utils.task import validate_history_length, validate_page_size
-from google.protobuf.json_format import MessageToDict, ParseError
+from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 from sse_starlette import EventSourceResponse
 from starlette.requests import Request
 from starlette.responses import Response
@@ -92,6 +92,10 @@ class A2aRequest(Request):
         try:
             body = decode_exactly(self._data)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            if "json" not in self.headers.get("content-type", "json"):
+                raise errors.ContentTypeNotSupportedError(
+                    f"the body is not JSON ({error})"
+                ) from None
             raise json.JSONDecodeError(str(error), "", 0) from None
         if type(body) is dict and "params" in body:
             body["params"] = self._hide_values(body["params"])
@@ -173,7 +177,10 @@ async def _respond(
         response.body_iterator = _restored(response.body_iterator, request.passthrough)
         return response
     text = request.passthrough.restore_in_text(bytes(response.body).decode())
-    return Response(text, response.status_code, media_type=response.media_type)
+    # The binding has had two media types, and a caller that wants the newer one names it.
+    is_asked_for = str(response.media_type) in request.headers.get("accept", "")
+    media_type = response.media_type if is_asked_for else "application/json"
+    return Response(text, response.status_code, media_type=media_type)
 
 
 async def _restored(
@@ -233,14 +240,19 @@ def card_json(
 
 @dataclass
 class ServedCard:
-    """A card's JSON, with the headers that let a caller cache it."""
+    """A card's JSON. It can be cached, and a caller of A2A 1.0 gets it without 0.3's fields."""
 
     body: bytes
     modified: str = field(default_factory=partial(formatdate, usegmt=True))
 
     def response(self, request: Request) -> Response:
-        etag = f'"{hashlib.sha256(self.body).hexdigest()[:32]}"'
+        body = self.body
+        if request.headers.get("a2a-version", "").startswith("1."):  # its schema allows no more
+            card = ParseDict(decode_exactly(body), a2a.AgentCard(), ignore_unknown_fields=True)
+            body = encode_exactly(MessageToDict(card))
+        etag = f'"{hashlib.sha256(body).hexdigest()[:32]}"'
         headers = {"ETag": etag, "Last-Modified": self.modified, "Cache-Control": "max-age=15"}
+        headers["Vary"] = "A2A-Version"
         if etag in request.headers.get("if-none-match", ""):
             return Response(None, 304, headers)
-        return Response(self.body, 200, headers, "application/json")
+        return Response(body, 200, headers, "application/json")

@@ -76,7 +76,7 @@ class HttpApi:
 
 async def _send_task(caller: Caller, request: Request) -> Response:
     (task, route), headers = await _read_task(caller, request), carried(request.headers)
-    span, task_id = start_request_span(headers), task.id
+    span, task_id = start_request_span(request.scope, headers), task.id
     try:
         wait_s = _preferred_wait_s(request, default=None)
         if wait_s is None and not task_id:  # the usual case, with the fewest round trips

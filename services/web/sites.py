@@ -19,7 +19,7 @@ def all_sites(bus: Bus) -> list[Site]:
         Health(bus),
         Metrics(bus, projection),
         callers,
-        Gateway(callers),
+        Gateway(bus, callers),
         HttpApi(callers),
         Console(bus, projection),
     ]

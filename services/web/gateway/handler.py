@@ -17,6 +17,7 @@ from routebook.schemas.errors import InvalidInput, RoutebookError
 from routebook.schemas.headers import VIA, carried, identity_of
 from routebook.services.tracing import start_request_span
 from routebook.services.web.callers import Caller, Callers, while_connected
+from routebook.services.web.gateway.ids import TaskIds
 from routebook.services.web.gateway.relay import Relay
 from routebook.services.web.gateway.submission import Submission, read_submission
 from routebook.services.web.gateway.turns import (
@@ -49,10 +50,10 @@ class _Operation:
         self.task_id = task_id
         return View(task_id, turns[-1].task.conversation or "", self.request.passthrough), turns
 
-    async def read(self, params: a2a.SendMessageRequest) -> tuple[View, Submission]:
+    async def read(self, params: a2a.SendMessageRequest, ids: TaskIds) -> tuple[View, Submission]:
         message, metadata = self.request.read_message(params)
         route = self.request.path_params.get("route")
-        sent = await read_submission(self.caller, message, metadata.get("routebook"), route)
+        sent = await read_submission(self.caller, ids, message, metadata.get("routebook"), route)
         self.task_id = sent.task_id
         return View(sent.task_id, sent.context_id, self.request.passthrough), sent
 
@@ -67,14 +68,14 @@ class _Operation:
 
 
 class GatewayHandler(BaseHandler):
-    def __init__(self, callers: Callers) -> None:
-        self._callers = callers
+    def __init__(self, callers: Callers, ids: TaskIds) -> None:
+        self._callers, self._ids = callers, ids
 
     async def on_message_send(
         self, params: a2a.SendMessageRequest, context: ServerCallContext
     ) -> a2a.Task:
         async with self._operation(context) as operation:
-            view, sent = await operation.read(params)
+            view, sent = await operation.read(params, self._ids)
             if reason := operation.loop_reason():
                 return view.refusal(reason)
             await sent.publish(operation.caller, operation.headers)
@@ -88,7 +89,7 @@ class GatewayHandler(BaseHandler):
         self, params: a2a.SendMessageRequest, context: ServerCallContext
     ) -> AsyncGenerator[Event, None]:
         async with self._operation(context) as operation:
-            view, sent = await operation.read(params)
+            view, sent = await operation.read(params, self._ids)
             if reason := operation.loop_reason():
                 yield view.refusal(reason)
                 return
@@ -153,7 +154,7 @@ class GatewayHandler(BaseHandler):
         """Trace one operation, and turn Routebook's errors into A2A's."""
         request, operation = A2aRequest.of(context), None
         headers = carried(request.headers)
-        span = start_request_span(headers)
+        span = start_request_span(request.scope, headers)
         try:
             yield (operation := _Operation(request, await self._callers.of(request), headers))
         except TurnErased:

@@ -7,24 +7,27 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from routebook.agents.endpoint import CARD_PATHS, ServedCard, base_url, operation_routes
+from routebook.broker.bus import Bus
 from routebook.schemas.headers import identity_of
 from routebook.schemas.subjects import DEFAULT_ROUTE
 from routebook.services.web.callers import Callers
 from routebook.services.web.gateway.card import gateway_card, skills_of
 from routebook.services.web.gateway.handler import GatewayHandler
+from routebook.services.web.gateway.ids import TaskIds
 
 _PREFIXES = ("", "/routes/{route}")
 _KEPT_CARDS = 32
 
 
 class Gateway:
-    def __init__(self, callers: Callers) -> None:
+    def __init__(self, bus: Bus, callers: Callers) -> None:
         self._callers = callers
         self._cards: dict[tuple[int, str], ServedCard] = {}  # by revision and URL
         self.routes: list[Route] = []
+        handler = GatewayHandler(callers, TaskIds(bus))
         for prefix in _PREFIXES:
             self.routes += [Route(prefix + path, self._card) for path in CARD_PATHS]
-            self.routes += operation_routes(GatewayHandler(callers), prefix)
+            self.routes += operation_routes(handler, prefix)
 
     async def run(self) -> None:
         """The gateway has no background job."""

@@ -1,7 +1,5 @@
 """Turns an A2A message into a Routebook task, which runs once however often it is sent."""
 
-import hashlib
-import uuid
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -14,8 +12,8 @@ from routebook.schemas.hints import did_you_mean
 from routebook.schemas.messages import Task
 from routebook.schemas.subjects import DEFAULT_ROUTE
 from routebook.services.web.callers import Caller
+from routebook.services.web.gateway.ids import TaskIds
 from routebook.services.web.gateway.turns import (
-    ID_PREFIX,
     MESSAGE_ID_HEADER,
     MOST_TURNS,
     Turn,
@@ -65,14 +63,17 @@ class Submission:
 
 
 async def read_submission(
-    caller: Caller, message: Json, options: object, url_route: str | None
+    caller: Caller, ids: TaskIds, message: Json, options: object, url_route: str | None
 ) -> Submission:
     """`options` is the request's `metadata.routebook`; `url_route` is the route in its path."""
     fields = _content_of(message) | _checked(options)
     route = _chosen_route(fields.pop("route", None), url_route)
     if task_id := message.get("taskId"):
         return await _answer(caller, task_id, message, fields, route)
-    task_id, context_id = _first_ids(caller, message, fields, route or DEFAULT_ROUTE)
+    # Callers reuse messageIds such as "1", so only the same request by the same caller is a resend.
+    # Its deadline may have been computed afresh.
+    request = caller.name, route or DEFAULT_ROUTE, message["messageId"], fields | {"deadline": None}
+    task_id, context_id = await ids.for_message(_encode_sorted(request), message.get("contextId"))
     outgoing = prepare({"id": task_id}, route, fields | {"conversation": context_id})
     try:
         turns = await read_turns(caller, task_id)
@@ -83,18 +84,6 @@ async def read_submission(
     if not turns:
         await caller.check_route(outgoing.route)
     return Submission(task_id, context_id, message["messageId"], turns, None if turns else outgoing)
-
-
-def _first_ids(caller: Caller, message: Json, fields: Json, route: str) -> tuple[str, str]:
-    """Return the ids of the task and of its context. Only a true resend gets the same ones.
-
-    Callers reuse messageIds such as "1", so the ids also depend on the caller and the content.
-    The deadline is left out, because a caller may compute it afresh for a resend.
-    """
-    request = _encode_sorted((caller.name, route, message["messageId"], fields | {"deadline": ""}))
-    digest = hashlib.sha256(request).hexdigest()
-    context_id = message.get("contextId") or str(uuid.uuid5(uuid.NAMESPACE_OID, digest))
-    return ID_PREFIX + hashlib.sha256((digest + context_id).encode()).hexdigest()[:24], context_id
 
 
 async def _answer(

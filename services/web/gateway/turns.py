@@ -3,7 +3,6 @@
 The ids are derived from the first message, so the gateway needs no store of its own.
 """
 
-import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
@@ -11,15 +10,13 @@ from routebook.agents.answers import INTERRUPTED
 from routebook.schemas.messages import Result, Task
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.web.callers import Caller
+from routebook.services.web.gateway.ids import is_a2a_id
 from routebook.store.results import store_note
 
-ID_PREFIX = "a2a-"
 MESSAGE_ID_HEADER = "routebook-message-id"
 MOST_TURNS = 100
 
 _ABANDONED = "abandoned"
-
-is_a2a_id = re.compile(ID_PREFIX + "[0-9a-f]{24}").fullmatch
 
 
 def turn_id(task_id: str, number: int) -> str:
@@ -69,9 +66,7 @@ async def read_turns(caller: Caller, task_id: str) -> list[Turn]:
     if erased:
         raise TurnErased
     if turns and turns[-1].asks:
-        names = caller.bus.names
-        if note := await caller.bus.get(names.note_stream, names.notes(turns[-1].id, _ABANDONED)):
-            turns[-1].abandoned_at = note.time_ms
+        turns[-1].abandoned_at = await abandoned_at(caller, turns[-1].id)
     return turns
 
 
@@ -98,6 +93,13 @@ async def wait_for_result(caller: Caller, turn: Turn) -> None:
     turn.result = turn.result or await caller.client.result(turn.id)
     if turn.result.status == "erased":
         raise TurnErased
+
+
+async def abandoned_at(caller: Caller, name: str) -> int:
+    """Return when the turn's question was abandoned, or 0."""
+    names = caller.bus.names
+    note = await caller.bus.get(names.note_stream, names.notes(name, _ABANDONED))
+    return note.time_ms if note else 0
 
 
 async def abandon(caller: Caller, turn: Turn) -> None:

@@ -91,18 +91,22 @@ async def test_up_exports_spans_and_keeps_text_and_secrets_out(
         for span in scope.spans
         if span.trace_id.hex() == TRACE_ID
     }
-    front, route, deliver = (spans[f"routebook {n}"] for n in ("front door", "route", "deliver"))
-    assert front.parent_span_id.hex() == PARENT_ID
-    assert (route.parent_span_id, deliver.parent_span_id) == (front.span_id, route.span_id)
+    names = "POST /", f"process {namespace}.tasks", "invoke_agent billing"
+    request, route, deliver = (spans[name] for name in names)
+    assert request.parent_span_id.hex() == PARENT_ID
+    assert (route.parent_span_id, deliver.parent_span_id) == (request.span_id, route.span_id)
     heard = agent.sends[0].request.headers
     assert heard["traceparent"] == f"00-{TRACE_ID}-{deliver.span_id.hex()}-01"
     assert heard["tracestate"] == TRACE["tracestate"]
     noted = {each.key: each.value.string_value for each in deliver.attributes}
     assert noted["routebook.task_id"] == failed["result"]["task"]["id"]
     assert (noted["routebook.status"], noted["routebook.error"]) == ("failed", "agent_error")
+    assert (noted["gen_ai.operation.name"], noted["error.type"]) == ("invoke_agent", "agent_error")
+    noted = {each.key: each.value.string_value for each in route.attributes}
+    assert noted["messaging.destination.name"] == f"{namespace}.tasks"
 
 
-async def test_a_task_outlives_a_killed_front_door(book, agent, start_up, nats_url, namespace):
+async def test_a_task_outlives_a_killed_gateway(book, agent, start_up, nats_url, namespace):
     words = "--nats", nats_url, "--namespace", namespace, "--only", "http", "--http", "0"
     first, second = start_up(*words), start_up(*words)
     agent.script = keep_working

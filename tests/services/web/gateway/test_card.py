@@ -102,3 +102,14 @@ async def test_two_routebooks_that_list_each_other(door, book, agent, nats_url, 
 async def test_a_long_chain_is_cut(door, agent):
     reply = await door.rpc("SendMessage", {"Routebook-Via": "a,b,c,d,e,f,g,h"}, message=message())
     assert state_of(reply["result"]["task"]) == "rejected" and not agent.sends
+
+
+async def test_the_card_can_be_cached_until_it_changes(door, book, agent):
+    first = await door.get(CARD)
+    assert "max-age" in first.headers["Cache-Control"]
+    known = {"If-None-Match": first.headers["ETag"]}
+    assert (await door.get(CARD, headers=known)).status_code == 304
+    strict = (await door.get(CARD, headers=known | {"A2A-Version": "1.0"})).json()
+    assert "url" not in strict and strict["skills"] == first.json()["skills"]
+    await book.add_agent("twin", agent.url, skills=["audits"])
+    assert (await door.get(CARD, headers=known)).status_code == 200

@@ -4,9 +4,13 @@ from decimal import Decimal
 
 import pytest
 
+from routebook.broker.connection import NatsSettings, open_bus
+from routebook.broker.streams import declare
 from routebook.schemas.limits import MIB
+from routebook.services.web.gateway.ids import TaskIds
 from tests.services.web.gateway.calling import (
     REFUND,
+    Caller,
     answer_of,
     http_service,
     message,
@@ -14,6 +18,7 @@ from tests.services.web.gateway.calling import (
     state_of,
 )
 from tests.support.scripted_agent import decline, in_turn, keep_working, raw_result, replying
+from tests.support.servers import fresh_namespace
 from tests.support.waiting import eventually
 
 NUMBERS = '{"count":800,"big":9007199254740993,"whole":2.0,"fine":0.12345678901234567890123}'
@@ -99,7 +104,7 @@ async def test_an_answer_that_is_only_a_message_is_the_status(door, agent):
     assert task["status"]["message"]["taskId"] == task["id"]
 
 
-async def test_a_repeated_message_runs_once_at_any_front_door(door, agent, nats_url, namespace):
+async def test_a_repeated_message_runs_once_at_any_gateway(door, agent, nats_url, namespace):
     sent = message()
     async with http_service(nats_url, namespace) as other:
         tasks = await asyncio.gather(*(each.ask(sent) for each in (door, other) * 3))
@@ -247,3 +252,45 @@ async def test_bad_requests_get_the_error_that_names_the_cause(door, agent, book
         reply = json.loads((await door.post("/", content=body)).text, parse_float=Decimal)
         assert reply["error"]["code"] == -32700
     assert len(agent.sends) == 1
+
+
+async def test_a_route_is_chosen_by_url_or_metadata_and_kept_for_answers(door, agent, book):
+    await book.add_route("vip", fallback="billing")
+    agent.script = in_turn(ask_which, replying(lambda call: "Refunded."))
+    asked = await door.ask(message("zebra"), metadata={"routebook": {"route": "vip"}})
+    await door.ask(message("12", taskId=asked["id"]))
+    assert (await book.result(asked["id"] + "-2")).route == "vip"
+
+    card = (await door.get("/routes/vip/.well-known/agent-card.json")).json()
+    assert card["url"] == f"{door.url}/routes/vip/"
+    async with Caller(card["url"]) as vip:
+        assert (await book.result((await vip.ask())["id"])).route == "vip"
+        both = await vip.rpc(
+            "SendMessage", message=message(), metadata={"routebook": {"route": "x"}}
+        )
+        assert "not the route in the URL" in both["error"]["message"]
+    wrong = await door.rpc("SendMessage", message=message(), metadata={"routebook": {"route": "x"}})
+    assert wrong["error"]["message"] == 'there is no route "x"; use default, vip'
+    assert (await door.get("/routes/x/.well-known/agent-card.json")).status_code == 404
+
+
+async def test_http_json(door, agent):
+    door.headers["A2A-Version"] = "1.0"
+    sent = message(metadata={"n": 2**53 + 1})
+    task = (await door.post("/message:send", json={"message": sent})).json()["task"]
+    assert (answer_of(task), task["history"][0]["metadata"]) == (REFUND, sent["metadata"])
+    assert (await door.get(f"/tasks/{task['id']}")).json() == task
+    stream = (await door.post("/message:stream", json={"message": message()})).text
+    assert state_of(json.loads(stream.rpartition("data: ")[2])["statusUpdate"]) == "completed"
+    assert (await door.get("/tasks/unknown")).status_code == 404
+    for body in (b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"message":{"parts":5}}'):
+        assert (await door.post("/message:send", content=body)).status_code == 400
+
+
+async def test_a_task_id_cannot_confirm_a_guess_at_the_message(bus, nats_url):
+    ids, request = TaskIds(bus), b"a guess"
+    async with open_bus(NatsSettings(nats_url, fresh_namespace())) as elsewhere:
+        await declare(elsewhere, 1)
+        guessed = await TaskIds(elsewhere).for_message(request, "c")
+    assert await ids.for_message(request, "c") == await TaskIds(bus).for_message(request, "c")
+    assert await ids.for_message(request, "c") != guessed

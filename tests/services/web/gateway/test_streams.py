@@ -10,7 +10,7 @@ from tests.services.web.gateway.calling import (
     remark_of,
     state_of,
 )
-from tests.support.scripted_agent import keep_working, replying
+from tests.support.scripted_agent import in_turn, keep_working, replying
 from tests.support.waiting import eventually
 
 
@@ -61,7 +61,7 @@ async def test_chunks_arrive_live_and_once(door, agent):
     assert assembled(events) == task["artifacts"] and answer_of(task) == "Refunded"
 
 
-async def test_a_stream_is_taken_up_at_a_restarted_front_door(book, agent, nats_url, namespace):
+async def test_a_stream_is_taken_up_at_a_restarted_gateway(book, agent, nats_url, namespace):
     agent.script = in_two_halves(go_on := asyncio.Event())
     async with http_service(nats_url, namespace) as door:
         async for event in door.events("SendStreamingMessage", message=message()):
@@ -79,7 +79,7 @@ async def test_a_stream_is_taken_up_at_a_restarted_front_door(book, agent, nats_
     assert len(agent.sends) == 1
 
 
-async def test_cancel_at_another_front_door_ends_a_stream(door, agent, nats_url, namespace):
+async def test_cancel_at_another_gateway_ends_a_stream(door, agent, nats_url, namespace):
     agent.script = keep_working
     events = door.events("SendStreamingMessage", message=message())
     task_id = (await anext(events))["task"]["id"]
@@ -117,3 +117,20 @@ async def test_tasks_are_taken_and_found_while_no_coordinator_runs(
         await start_system(f'[agents.billing]\nurl = "{agent.url}"')
         for task in tasks:
             assert answer_of(await door.reaches(task["id"], "completed")) == REFUND
+
+
+async def test_a_subscription_waits_with_a_question(door, agent):
+    ask = replying(lambda call: call.task("input_required", said="Which invoice?"))
+    agent.script = in_turn(ask, ask, replying(lambda call: "Refunded"))
+    answered, canceled = (await door.ask())["id"], (await door.ask())["id"]
+    streams = [door.events("SubscribeToTask", id=task_id) for task_id in (answered, canceled)]
+    for events in streams:
+        assert state_of((await anext(events))["task"]) == "input_required"
+    done = await door.ask(message("12", taskId=answered))
+    await door.rpc("CancelTask", id=canceled)
+    first, second = [[event async for event in events] for events in streams]
+    assert assembled(first) == done["artifacts"]
+    assert [state_of(rest[-1]["statusUpdate"]) for rest in (first, second)] == [
+        "completed",
+        "canceled",
+    ]
