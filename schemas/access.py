@@ -33,6 +33,9 @@ class User(Struct, frozen=True):
             return "has no routes; name one, or leave the key out to allow every route"
         return None
 
+    def secret(self) -> str:
+        return os.environ.get(self.secret_env, "").strip()
+
     @property
     def sender(self) -> Sender:
         return Sender(self.name, self.role == "producer")
@@ -48,7 +51,7 @@ class AccessFile(Struct, frozen=True):
         owners: dict[str, str] = {}
         for name, user in self.users.items():
             key = key_at("users", name, "secret_env")
-            if not (secret := os.environ.get(user.secret_env, "").strip()):
+            if not (secret := user.secret()):
                 raise InvalidConfig(f"{key} is {user.secret_env}, which is not set; export it")
             if not (secret.isascii() and secret.isprintable()):
                 raise InvalidConfig(f"{key} is {user.secret_env}; put one line of ASCII in it")

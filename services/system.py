@@ -87,7 +87,8 @@ async def open_system(
         if http:
             from routebook.services.web.sites import all_sites  # a2a-sdk is slow to import
 
-            system.jobs.append(asyncio.create_task(http.run(all_sites(system.app.bus))))
+            sites = all_sites(system.app.bus, settings)
+            system.jobs.append(asyncio.create_task(http.run(sites)))
         if only in (None, "coordinator"):
             system.coordinator = Coordinator(system.app, keys, first, notify, disk=disk)
             system.jobs.append(asyncio.create_task(system.coordinator.run()))

@@ -14,6 +14,7 @@ import aiohttp
 
 from routebook.agents import cloud
 from routebook.agents.errors import NotRun, PermanentError, Throttled
+from routebook.agents.own_secrets import REFUSAL, holds_own_secret, names_own_secret
 from routebook.agents.reading import read_up_to
 from routebook.agents.redaction import Redactor
 from routebook.agents.session import proxy_for
@@ -164,6 +165,8 @@ def _from_environment(variable: str) -> str:
 
 def _from_file(path: str) -> str:
     source = f"the secret file {path}"
+    if names_own_secret(path):
+        raise _unusable(f"{source} {REFUSAL}")
     try:
         text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
@@ -177,6 +180,8 @@ def _checked(secret: str, source: str) -> str:
     secret = secret.strip()
     if not secret:
         raise _unusable(f"{source} is empty; put the secret in it")
+    if holds_own_secret(secret):
+        raise _unusable(f"{source} {REFUSAL}")
     if not (secret.isascii() and secret.isprintable()):
         raise _unusable(f"{source} must hold the secret alone, as one line of ASCII")
     return secret

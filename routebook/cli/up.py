@@ -84,7 +84,7 @@ def up(
         Run just this service.
     http
         Also serve the console, the A2A front door, /healthz and /metrics, at HOST:PORT.
-        Beyond loopback it needs a token in ROUTEBOOK_HTTP_TOKEN.
+        Beyond loopback it needs --access, or a token in ROUTEBOOK_HTTP_TOKEN.
     by
         Who applies the file. Default: your user name.
     message
@@ -100,7 +100,7 @@ def up(
         stack.enter_context(protecting([], users.secrets().values() if users else ()))
         web = None
         if http is not None or only == "http":
-            web = stack.enter_context(closing(_http_host(http)))
+            web = stack.enter_context(closing(_http_host(http, users)))
         server, settings = None, nats.settings
         if nats.url:
             if (host, port) != (LOOPBACK, DEFAULT_PORT):
@@ -140,11 +140,12 @@ def _first_revision(file: Path, by: str | None, message: str) -> Apply:
     return replace(config, file_modified_at=int(file.stat().st_mtime * 1000))
 
 
-def _http_host(address: str | None) -> "Host":
+def _http_host(address: str | None, access: AccessFile | None) -> "Host":
     from routebook.services.web.address import DEFAULT_ADDRESS, HttpSettings
     from routebook.services.web.host import Host
 
-    return Host(HttpSettings.read(DEFAULT_ADDRESS if address is None else address))
+    users = access.users.values() if access else ()
+    return Host(HttpSettings.read(DEFAULT_ADDRESS if address is None else address, users))
 
 
 def _sign_in(nats: Nats, *, has_users: bool) -> dict[str, str]:

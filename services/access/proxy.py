@@ -110,4 +110,4 @@ class JetStreamProxy:
 
     async def _forward(self, path: str, body: object) -> Any:
         data = msgspec.json.encode(body) if body else b""
-        return msgspec.json.decode(await self._bus.request(f"$JS.API.{path}", data))
+        return msgspec.json.decode(await self._bus.request(f"{self._bus.api_prefix}.{path}", data))

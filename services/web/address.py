@@ -3,9 +3,11 @@
 import ipaddress
 import os
 import socket
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from routebook.agents.http_server import listen, split_host
+from routebook.schemas.access import User
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.hosts import LOOPBACK, is_loopback, join_host
 
@@ -20,9 +22,14 @@ class HttpSettings:
     port: int = 0  # 0 takes a free one
     token: str | None = field(default=None, repr=False)
     further_hosts: frozenset[str] = frozenset()
+    users: tuple[User, ...] = ()  # each has a token of its own
+
+    @property
+    def needs_token(self) -> bool:
+        return bool(self.token or self.users)
 
     @classmethod
-    def read(cls, address: str) -> "HttpSettings":
+    def read(cls, address: str, users: Iterable[User] = ()) -> "HttpSettings":
         """Read `HOST:PORT`, `:PORT` or `PORT`, and the environment."""
         host, port = split_host(f":{address}" if address.isdecimal() else address)
         if port is None:
@@ -34,24 +41,24 @@ class HttpSettings:
         further = frozenset(split_host(name)[0] for name in listed)
         if "" in further or any("*" in name for name in further):
             raise InvalidInput(f"{HOSTS_VARIABLE} must list whole host names, with commas between")
-        return cls(host or LOOPBACK, port, token or None, further)
+        return cls(host or LOOPBACK, port, token or None, further, tuple(users))
 
     def answers_to(self, host: str) -> bool:
         """Whether a request may name this host. A web page can point its own name at us."""
         if host in ("localhost", self.host) or host in self.further_hosts:
             return True
         try:
-            return ipaddress.ip_address(host).is_loopback or self.token is not None
+            return ipaddress.ip_address(host).is_loopback or self.needs_token
         except ValueError:
             return False
 
 
 def open_port(settings: HttpSettings) -> socket.socket:
     """Return the listening socket. Without a token, it must be on a loopback address."""
-    if not (settings.token or _is_local(settings.host)):
+    if not (settings.needs_token or _is_local(settings.host)):
         raise InvalidInput(
             f"other machines can reach {join_host(settings.host, settings.port)}, so it needs a "
-            f"token: set {TOKEN_VARIABLE} to a long random string, "
+            f"token: set {TOKEN_VARIABLE} to a long random string, give --access FILE, "
             f"or use --http {LOOPBACK}:{settings.port}"
         )
     return listen(settings.host, settings.port, "give another --http")

@@ -107,7 +107,7 @@ async def _preview(caller: Caller, request: Request) -> Response:
     task, route = await _read_task(caller, request)
     asked = Preview(msgspec.Raw(encode_exactly(task)), route)
     subject = caller.bus.names.control("preview")
-    return _json((await call(caller.bus, subject, asked, Previewed, _PREVIEW_S)).decision)
+    return _json((await call(caller.own_bus, subject, asked, Previewed, _PREVIEW_S)).decision)
 
 
 async def _describe(request: Request) -> Response:

@@ -2,14 +2,18 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import BaseRoute
 
-from routebook.broker.bus import Bus
+from routebook.broker.bus import Bus, Denied
+from routebook.broker.connection import NatsSettings, open_bus
 from routebook.client.asynchronous import Client
 from routebook.client.publishing import Publisher
+from routebook.schemas.access import User
 from routebook.schemas.errors import NotFound
 from routebook.services.web.state_projection import StateProjection
 from routebook.services.web.task_finder import TaskFinder
@@ -18,14 +22,24 @@ T = TypeVar("T")
 
 
 class Caller:
-    """All that the HTTP API and the A2A gateway use on behalf of one user."""
+    """All that the HTTP API and the A2A gateway use on behalf of one user.
 
-    def __init__(self, name: str, bus: Bus, projection: StateProjection) -> None:
-        self.name, self.bus, self.projection = name, bus, projection
-        self.client, self.publisher = Client(bus), Publisher(bus)
-        self.tasks = TaskFinder(bus, projection)
+    `own_bus`, `client` and `publisher` are signed in as that user, so NATS enforces its role and
+    names it in the log. `bus` is the server's own connection, and may read everything.
+    """
+
+    def __init__(
+        self, user: User | None, own_bus: Bus, bus: Bus, projection: StateProjection
+    ) -> None:
+        self.name, self.own_bus, self.bus = user.name if user else "", own_bus, bus
+        self.producer = user.name if user and user.sender.is_producer else None
+        self.projection, self._routes = projection, user and user.routes
+        self.client, self.publisher = Client(own_bus), Publisher(own_bus)
+        self.tasks = TaskFinder(bus, projection, self.producer)
 
     async def check_route(self, route: str) -> None:
+        if self._routes and route not in self._routes:
+            raise Denied(f"the user {self.name} may use only the routes {', '.join(self._routes)}")
         if route not in self.projection.state.registry.routes:
             routes = (await self.projection.current()).registry.routes
             if route not in routes:
@@ -40,22 +54,32 @@ class UnknownRoute(NotFound):
 class Callers:
     routes: Sequence[BaseRoute] = ()
 
-    def __init__(self, bus: Bus, projection: StateProjection) -> None:
-        self._bus, self._projection = bus, projection
+    def __init__(self, bus: Bus, projection: StateProjection, nats: NatsSettings) -> None:
+        self._bus, self._projection, self._nats = bus, projection, nats
         self._by_name: dict[str, Caller] = {}
+        self._connections, self._connecting = AsyncExitStack(), asyncio.Lock()
 
     async def of(self, request: Request) -> Caller:
         """Return the caller that `Guard` identified."""
         if (name := request.user) not in self._by_name:
-            self._by_name[name] = Caller(name, self._bus, self._projection)
+            async with self._connecting:
+                self._by_name[name] = self._by_name.get(name) or await self._sign_in(request.auth)
         return self._by_name[name]
 
+    async def _sign_in(self, user: User | None) -> Caller:
+        own_bus = self._bus
+        if user:
+            nats = replace(
+                self._nats, user=user.name, password=user.secret(), token=None, creds=None
+            )
+            own_bus = await self._connections.enter_async_context(open_bus(nats))
+        caller = Caller(user, own_bus, self._bus, self._projection)
+        self._connections.push_async_callback(caller.client.aclose)
+        return caller
+
     async def run(self) -> None:
-        try:
+        async with self._connections:
             await asyncio.Event().wait()
-        finally:
-            for caller in self._by_name.values():
-                await caller.client.aclose()
 
 
 async def while_connected(request: Request, waiting: Awaitable[T]) -> T:

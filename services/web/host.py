@@ -75,7 +75,7 @@ class Host:
             ],
             exception_handlers={RoutebookError: _explain, ClientDisconnect: _explain},
         )
-        app.state.needs_token = self._settings.token is not None
+        app.state.needs_token = self._settings.needs_token
         return app
 
 

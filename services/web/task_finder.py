@@ -12,6 +12,7 @@ import msgspec
 from routebook.broker.bus import Bus, Stored
 from routebook.broker.consumer import scan
 from routebook.schemas.messages import Result
+from routebook.schemas.subjects import full_id
 from routebook.services.web.state_projection import StateProjection
 from routebook.store.results import find_result
 
@@ -33,8 +34,9 @@ class FoundTask:
 
 
 class TaskFinder:
-    def __init__(self, bus: Bus, projection: StateProjection) -> None:
-        self._bus, self._projection = bus, projection
+    def __init__(self, bus: Bus, projection: StateProjection, producer: str | None) -> None:
+        """With a `producer`, it takes that producer's own ids, and finds no other's task."""
+        self._bus, self._projection, self._producer = bus, projection, producer
         # The ids and sequences of the tasks that no coordinator has read yet.
         self._unread = OrderedDict[str, int]()
         self._indexed = 0
@@ -42,6 +44,7 @@ class TaskFinder:
 
     async def find(self, task_id: str) -> FoundTask | None:
         """Look in the order of a task's life, so that one that moves on meanwhile is not missed."""
+        task_id = full_id(self._producer, task_id)
         unread = await self._find_unread(task_id)
         opened = self._projection.state.tasks.get(task_id)
         if result := await find_result(self._bus, task_id):
@@ -72,7 +75,8 @@ class TaskFinder:
     def _index(self, stored: Stored) -> None:
         with suppress(ValueError, msgspec.DecodeError, RecursionError):
             task_id = _decode_id(stored.data.removeprefix(codecs.BOM_UTF8)).id
-            self._unread.setdefault(task_id, stored.sequence)
+            _, sender = self._bus.names.split_sender(stored.subject)
+            self._unread.setdefault(sender.full_id(task_id) if sender else task_id, stored.sequence)
         self._indexed = stored.sequence
 
     async def _messages(self, after: int, end: int) -> AsyncGenerator[list[Stored], None]:

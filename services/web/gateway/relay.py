@@ -31,7 +31,7 @@ class Relay:
         self._sent: dict[str, Json] = {}  # the artifacts, as the caller now has them
 
     def listening(self, turn_id: str) -> AbstractAsyncContextManager[None]:
-        bus = self._caller.bus
+        bus = self._caller.own_bus
         return bus.listening(bus.names.progress(turn_id), self._receive)
 
     async def updates(self, turns: list[Turn]) -> AsyncIterator[Event]:

@@ -95,7 +95,7 @@ async def http_service(nats_url, namespace, host=None):
     """What `up --only http` runs: it shares nothing with the coordinator but NATS."""
     host = host or Host(HttpSettings())
     async with open_bus(NatsSettings(nats_url, namespace)) as bus, Caller(host.url) as caller:
-        serving = asyncio.create_task(host.run(all_sites(bus)))
+        serving = asyncio.create_task(host.run(all_sites(bus, NatsSettings(nats_url, namespace))))
         try:
             yield caller
         finally:
