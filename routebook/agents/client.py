@@ -28,8 +28,8 @@ from routebook.agents.errors import (
 )
 from routebook.agents.memory import BUDGET
 from routebook.agents.reading import Decoder, read_body, read_events, read_up_to
-from routebook.agents.shapes import Json, from_older_rest, objects
-from routebook.agents.transport import MaySend, Transport, do_not_reuse
+from routebook.agents.shapes import Json, from_older_rest, objects, texts
+from routebook.agents.transport import MaySend, Transport
 from routebook.schemas import limits
 from routebook.schemas.agents import Endpoint
 
@@ -250,6 +250,9 @@ class AgentClient:
             if not answer.final:
                 raise self._transport.broken(error) from None
         finally:
+            if is_stream and self._transport.redactor.redacts_answers:
+                for holder in filter(None, (*answer.artifacts, answer.message)):
+                    self._transport.redactor.redact_across(holder["parts"])
             if lingers:
                 asyncio.get_running_loop().call_later(_LINGER_S, response.close)
             else:
@@ -262,6 +265,7 @@ class AgentClient:
     async def _take_stream(
         self, dialect: Dialect, response: aiohttp.ClientResponse, answer: Answer, heard: Heard
     ) -> None:
+        guard = self._transport.redactor.progress_guard()
         async with aclosing(self._events(dialect, response, answer)) as events:
             async for event, size in events:
                 if not answer.take(event, size):
@@ -274,6 +278,10 @@ class AgentClient:
                             last = await anext(events, None)
                         if last and state_in(_task_in(last[0])) == "completed":
                             answer.take(*last)
+                if guard:
+                    guard.read("".join(text for news in answer.news for text in texts(news.parts)))
+                    if guard.has_seen_a_secret:
+                        answer.news.clear()  # the Result will have the rest, redacted
                 await heard()
                 if answer.final:
                     return
@@ -316,9 +324,6 @@ class AgentClient:
     async def _result(self, dialect: Dialect, response: aiohttp.ClientResponse) -> Json:
         if response.status < 300:
             return self._unwrapped(dialect, response, Decoder().decode(await read_body(response)))
-        if response.status >= 500:
-            # After a crash in a handler, some servers close the connection without saying so.
-            do_not_reuse(response)
         document = None
         with suppress(CallError, aiohttp.ClientError, OSError):  # the status alone says enough
             async with asyncio.timeout(_LINGER_S):

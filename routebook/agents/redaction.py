@@ -71,11 +71,48 @@ class Redactor:
             return {_without(self._long, k): self._redact_field(k, v) for k, v in value.items()}
         return value
 
+    @property
+    def redacts_answers(self) -> bool:
+        return bool(self._long)
+
+    def progress_guard(self) -> "ProgressGuard | None":
+        starts = [secret.value[:_SHORTEST_IN_ANSWERS] for secret in self._long]
+        return ProgressGuard(starts) if starts else None
+
     def _redact_field(self, key: str, value: Any) -> Any:
         if key in _FILE_KEYS and type(value) is str:
             for secret in self._long:
                 value = secret.blank_in_file(value)
+        if key == "parts" and type(value) is list and len(value) > 1:
+            self.redact_across(value)
         return self.redact_answer(value)
+
+    def redact_across(self, parts: list[Any]) -> None:
+        """Redact a secret that spans text parts, in place. Their text moves into the first."""
+        for is_text, group in groupby(parts, _is_text):
+            if is_text and len(run := list(group)) > 1:
+                whole = "".join(part["text"] for part in run)
+                if (redacted := _without(self._long, whole)) != whole:
+                    for part in run:
+                        part["text"] = ""
+                    run[0]["text"] = redacted
+
+
+class ProgressGuard:
+    """Watches a stream's chunks for a secret that no single chunk holds."""
+
+    def __init__(self, starts: list[str]) -> None:
+        self._starts, self._tail = starts, ""
+        self.has_seen_a_secret = False
+
+    def read(self, text: str) -> None:
+        text = self._tail + text
+        self._tail = text[-_SHORTEST_IN_ANSWERS:]
+        self.has_seen_a_secret |= any(start in text for start in self._starts)
+
+
+def _is_text(part: Any) -> bool:
+    return type(part) is dict and type(part.get("text")) is str
 
 
 def _without(secrets: list[Secret], text: str) -> str:
@@ -125,9 +162,10 @@ def _patterns(value: str) -> Iterator[str]:
         names = [re.escape(name) for name, meaning in html5.items() if meaning == character]
         entity = "|".join([f"#0*{code};", f"#x0*{code:x};", *sorted(names, reverse=True)])
         in_url, in_html = f"%(?:25){{0,3}}{code:02x}", f"&(?:amp;){{0,3}}(?:{entity})"
-        coded = rf"(?i:{in_url}|{in_html}|\\{{1,{_BACKSLASHES}}}(?:u00|x){code:02x})"
+        coded = rf"(?i:{in_url}|{in_html}|(?<=\\)(?:u00|x){code:02x})"
         if character == "\\":
-            yield rf"(?:(?:{coded}){{{count},{2 * count}}}|\\{{{count},{count * _BACKSLASHES}}})"
+            coded = rf"(?:\\{{0,{_BACKSLASHES}}}{coded})"
+            yield rf"(?:{coded}{{{count},{2 * count}}}|\\{{{count},{count * _BACKSLASHES}}})"
         else:
             plain = "[ +]" if character == " " else re.escape(character)
-            yield rf"(?:{coded}|(?:\\|%5[Cc]){{0,{_BACKSLASHES}}}{plain}){{{count}}}"
+            yield rf"(?:(?:\\|%5[Cc]){{0,{_BACKSLASHES}}}(?:{coded}|{plain})){{{count}}}"

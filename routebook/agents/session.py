@@ -24,6 +24,7 @@ def open_session() -> aiohttp.ClientSession:
     """One session serves all agents. It keeps no cookies, and has no read timeout."""
     return aiohttp.ClientSession(
         connector=_Connector(limit=0, keepalive_timeout=_IDLE_S, socket_factory=_socket),
+        response_class=_Response,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(connect=_CONNECT_S),
         headers={"User-Agent": "routebook"},
@@ -50,6 +51,24 @@ def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
         if option := getattr(socket, name, None):
             made.setsockopt(socket.IPPROTO_TCP, option, value)
     return made
+
+
+class _Response(aiohttp.ClientResponse):
+    """Keeps a connection from being used again after a server error.
+
+    After a crash in a handler, some servers close the connection without saying so. A call that
+    crossed that closing could not be told from one that ran.
+    """
+
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        protocol, transport = connection.protocol, connection.transport
+        await super().start(connection)
+        if self.status >= 500 and protocol is not None and transport is not None:
+            if self.connection:  # the body has yet to be read
+                protocol.force_close()
+            else:
+                transport.close()
+        return self
 
 
 @dataclass

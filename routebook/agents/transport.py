@@ -75,12 +75,6 @@ def _parsed(url: str) -> URL:
     return URL(url, encoded="%" in url and url.isascii() and url.isprintable() and " " not in url)
 
 
-def do_not_reuse(response: aiohttp.ClientResponse) -> None:
-    """Keep a response's connection out of the pool, while its body can still be read."""
-    if response.connection and response.connection.protocol:
-        response.connection.protocol.force_close()  # aiohttp documents no way to do this
-
-
 class Transport:
     """Sends requests to the origin of `url`, and nowhere else."""
 
