@@ -20,7 +20,7 @@ from routebook.store.audit_file import PAGE_BYTES, AuditReader, Content, Kind
 from routebook.store.batches import Chain
 from routebook.store.reader import read_past_damage
 from routebook.store.results import decode_result, ending_in, find_result
-from routebook.store.states import catch_up, load_state, nearest_state
+from routebook.store.states import load_state, nearest_state
 
 _KEYS_AT_ONCE = 2_000
 _KEYS_TIMEOUT_S = 5
@@ -219,9 +219,8 @@ class LiveLog:
                 return result.task_sequence
         if task := (await load_state(self.bus)).tasks.get(task_id):
             return task.sequence
-        state, chain = await nearest_state(self.bus, with_ids=True)
-        await catch_up(self.bus, state, chain)
-        if task_id not in state.used:
+        # A coordinator gives a key for every id in its index that has no erasure marker.
+        if not await self._keys([task_id]) and not self.keyless:
             raise no_such_task(task_id)
         return 0
 

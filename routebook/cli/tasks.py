@@ -176,7 +176,8 @@ async def erase(
 ) -> None:
     """Overwrite a task's content and its Result, for good. Its decisions still replay and verify.
 
-    Copies at agents, at LLMs and in backups are out of reach.
+    Its retries and reruns are erased too. Copies at agents, at LLMs and in backups are out of
+    reach.
 
     Parameters
     ----------
@@ -187,11 +188,6 @@ async def erase(
         raise InvalidInput("give a task's id or --conversation, and not both")
     async with nats.connect() as book:
         erasure = await book.erase(task_id, conversation=conversation)
-        agents = [agent.name for agent in await book.agents()]
-    if task_id:  # a conversation's copies are turns of it
-        async with open_bus(nats.settings) as bus:
-            for copy in await reruns.copies_of(bus, task_id, agents):
-                warn(one_line(f"The task was sent again as {copy}, which has to be erased too."))
     if json:
         print_json(erasure)
     else:

@@ -17,10 +17,18 @@ from routebook.schemas.tasks import parse_task, task_sha256
 from routebook.store.results import find_result
 
 
+def retry_prefix(task_id: str) -> str:
+    """Return how the ids of the task's retries and reruns begin."""
+    return re.sub(r"-retry-[0-9a-f]{10}\Z", "", task_id)[:180] + "-retry-"
+
+
 def next_id(task_id: str, pin: str | None = None) -> str:
-    stem = re.sub(r"-retry-[0-9a-f]{10}\Z", "", task_id)[:180]
+    """Return the id of the task's retry, or of its rerun at the agent `pin`.
+
+    Erasure finds a task's copies by these ids, so they can never change.
+    """
     digest = hashlib.sha256(f"{pin or ''}\n{task_id}".encode()).hexdigest()
-    return f"{stem}-retry-{digest[:10]}"
+    return retry_prefix(task_id) + digest[:10]
 
 
 async def ended(bus: Bus, task_id: str) -> Result:
@@ -30,19 +38,6 @@ async def ended(bus: Bus, task_id: str) -> Result:
         f"the task {task_id!r} has no Result; check the id, and if it is still open, "
         "wait for it or cancel it first"
     )
-
-
-async def copies_of(bus: Bus, task_id: str, agents: list[str]) -> list[str]:
-    """The retries and reruns of a task, and theirs in turn, that have ended and are not erased."""
-    kept, originals = [], [task_id]
-    while originals:
-        original = originals.pop()
-        for pin in (None, *agents):
-            if copy := await find_result(bus, next_id(original, pin), whole=False):
-                originals.append(copy.task_id)
-                if copy.status != "erased":
-                    kept.append(copy.task_id)
-    return kept
 
 
 async def copy_of(bus: Bus, result: Result, new_id: str, pin: str | None = None) -> Outgoing:

@@ -2,31 +2,30 @@
 
 from collections.abc import Callable
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 
 from routebook.broker.bus import Bus, NoStream
+from routebook.broker.objects import get_object
 from routebook.routing.fold import fold
 from routebook.routing.state import SNAPSHOT_FORMAT, State, decode_state
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import SnapshotTaken
 from routebook.store.batches import Chain, decode_batch, hash_of
 from routebook.store.reader import read_log
-from routebook.store.snapshots import Snapshot, read_catalogue, read_ids, read_object
+from routebook.store.snapshots import Snapshot, list_snapshots
+
+if TYPE_CHECKING:
+    from routebook.store.task_index import TaskIndex
 
 
 async def nearest_state(
-    bus: Bus, suits: Callable[[Snapshot], bool] = lambda _: True, *, with_ids: bool = False
+    bus: Bus, suits: Callable[[Snapshot], bool] = lambda _: True
 ) -> tuple[State, Chain]:
     """Return the latest intact snapshot that `suits`, or the empty state, and its place in the log.
 
-    Without `with_ids`, `State.used` lacks the ids from before the snapshot.
+    `State.used` lacks the ids from before the snapshot.
     """
-    try:
-        catalogue = await read_catalogue(bus)
-    except NoStream:  # snapshots are only a cache
-        return State(), Chain()
-    for snapshot in reversed(catalogue.snapshots):
-        if not suits(snapshot) or (with_ids and snapshot.used_ids > catalogue.ids_stored):
-            continue
+    for snapshot in filter(suits, reversed(await list_snapshots(bus))):
         if not (stored := await bus.get(bus.names.log_stream, snapshot.sequence)):
             continue
         try:
@@ -34,23 +33,28 @@ async def nearest_state(
             taken = batch.events[-1] if batch.events else None
             if not isinstance(taken, SnapshotTaken) or taken.format != SNAPSHOT_FORMAT:
                 continue
-            data = await read_object(bus, snapshot.name)
-            ids = await read_ids(bus, catalogue, snapshot.used_ids) if with_ids else []
-        except DamagedLog:
+            data = await get_object(bus, bus.names.snapshot_bucket, snapshot.name)
+        except (DamagedLog, NoStream):
             continue
-        if hash_of(data) == taken.digest:
-            state = decode_state(data)
-            state.used = dict.fromkeys(ids)
-            return state, Chain(batch.position, hash_of(stored.data), stored.sequence)
+        if data and hash_of(data) == taken.digest:
+            return decode_state(data), Chain(batch.position, hash_of(stored.data), stored.sequence)
     return State(), Chain()
 
 
-async def catch_up(bus: Bus, state: State, chain: Chain) -> None:
-    """Fold the rest of the log into `state`, and advance `chain` to its end."""
-    async with aclosing(read_log(bus, chain)) as batches:
+async def catch_up(
+    bus: Bus, state: State, chain: Chain, index: "TaskIndex | None" = None, *, follow: bool = False
+) -> None:
+    """Fold the rest of the log into `state`, and advance `chain`; with `follow`, for ever.
+
+    An `index` that has reached `chain` is kept up to date too, and takes over the used ids.
+    """
+    async with aclosing(read_log(bus, chain, follow=follow)) as batches:
         async for batch, _ in batches:
             for event in batch.events:
                 fold(state, event)
+            if index:
+                index.apply(batch.events, chain)
+                state.used.clear()
 
 
 async def load_state(bus: Bus) -> State:

@@ -1,142 +1,119 @@
-"""Erases content, on request and by age. The log says where each task's messages are."""
+"""Erases content, on request and by age. The task index says where each task's messages are."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from functools import partial
 from typing import Literal
 
-import msgspec
-
-from routebook.broker.bus import Stored, retry_forever
+from routebook.broker.bus import retry_forever
+from routebook.client.reruns import next_id, retry_prefix
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound, Refused
-from routebook.schemas.events import Decided, Duplicated, Erased, Event, Finished, Received, Wiped
+from routebook.schemas.events import AgentRegistered, Duplicated, Erased, Wiped
+from routebook.schemas.subjects import full_id, split_id
 from routebook.schemas.tasks import salvage_conversation
 from routebook.services.coordinator.log_writer import Effect, LogWriter
 from routebook.services.coordinator.publisher import DecisionPublisher
-from routebook.store.batches import Chain, decode_batch
 from routebook.store.keys import Keys
-from routebook.store.reader import read_log
 from routebook.store.results import find_result
-from routebook.store.states import nearest_state
 from routebook.store.wiping import wipe_task
 
-_AT_ONCE = 16
+_AT_ONCE = 16  # tasks
+_PAGE_TASKS = 256
 _SEQUENCES_PER_EVENT = 10_000
 _POLL_S = 0.5
-
-
-@dataclass
-class _Traces:
-    """Where one task's messages are."""
-
-    sequences: list[int] = field(default_factory=list)
-    decisions: list[int] = field(default_factory=list)
-
-    def note(self, event: Event) -> None:
-        if isinstance(event, Received | Duplicated):
-            self.sequences.append(event.sequence)
-        elif isinstance(event, Decided):
-            self.decisions.append(event.number)
 
 
 class Eraser:
     def __init__(
         self, log: LogWriter, keys: Keys, decisions: DecisionPublisher, group: asyncio.TaskGroup
     ) -> None:
-        self._log, self._bus, self._state = log, log.bus, log.state
+        self._log, self._bus, self._state, self._index = log, log.bus, log.state, log.index
         self._keys, self._decisions, self._group = keys, decisions, group
         self._slots = asyncio.Semaphore(_AT_ONCE)
-        self._wiped = asyncio.Condition()
+        self._wiping: dict[str, asyncio.Event] = {}  # each is set when its task has been wiped
+        self._resent: set[str] = set()  # erased tasks that have a new duplicate
+        self._was_resent = asyncio.Event()
 
     def resume(self) -> None:
+        """Finish the erasures that an earlier leader logged."""
         for erased in self._state.erasing.values():
             self.wipe(erased)(0)
 
     def wipe(self, erased: Erased) -> Effect:
+        """Return the effect of an Erased event, which overwrites the content."""
+        self._wiping[erased.task] = asyncio.Event()
+
         def start(_: int) -> None:
             self._group.create_task(self._wipe(erased))
 
         return start
 
+    def wipe_if_erased(self, duplicate: Duplicated) -> Effect | None:
+        """Return the effect that erases a task again, if it was sent again after its erasure."""
+        if duplicate.task not in self._state.erased_on_request:
+            return None
+        return lambda _: self._note_resent([duplicate.task])
+
     async def erase_task(self, task_id: str) -> list[str]:
-        await self._refuse_if_open(task_id)
-        result = await find_result(self._bus, task_id, whole=False)
-        start = await self._position_before(result.task_sequence if result else 0)
-        found = await self._trace(start, task_id=task_id)
-        await self._erase(task_id, found.get(task_id, _Traces()))
-        return [task_id]
+        """Erase a task with its retries and reruns, and return their ids."""
+        await self._log.committed()
+        return await self._erase_with_copies([task_id])
 
     async def erase_conversation(self, name: str) -> list[str]:
-        found = await self._trace(Chain(), conversation=name)
-        if not found:
+        """Erase every turn of a conversation, and return their ids."""
+        await self._log.committed()
+        turns = self._index.select("conversation = ?", self._keys.conversation(name))
+        # The log holds no field of an invalid task, but its message may name the conversation.
+        for row in self._index.select("route = '' AND NOT erased"):
+            read = partial(self._bus.get, self._bus.names.task_stream, row.sequence)
+            if (message := await retry_forever(read)) and salvage_conversation(
+                message.data
+            ) == name:
+                turns.append(row)
+        if not turns:
             raise NotFound("no task belongs to that conversation")
-        for task_id in found:
-            await self._refuse_if_open(task_id)
-        await asyncio.gather(*(self._erase(*entry) for entry in found.items()))
-        return list(found)
+        turns.sort(key=lambda row: row.sequence)
+        return await self._erase_with_copies([row.task_id for row in turns])
 
     async def run(self) -> None:
-        """Trails the log by `content_retention`, and erases each task that ended there."""
-        await self._await_age(0)
-        stream = await retry_forever(lambda: self._bus.info(self._bus.names.task_stream))
-        oldest_kept = stream["state"]["first_seq"]
-        start = await retry_forever(lambda: self._position_before(oldest_kept))
-        open_then: dict[str, _Traces] = {}
-        async with aclosing(read_log(self._bus, start, follow=True)) as batches:
-            async for batch, _ in batches:
-                for event in batch.events:
-                    if isinstance(event, Received) and event.sequence >= oldest_kept:
-                        open_then[event.task] = _Traces()
-                    if not isinstance(event, Received | Duplicated | Decided | Finished):
-                        continue
-                    traces = open_then.get(event.task) or _Traces()
-                    traces.note(event)
-                    if isinstance(event, Finished):
-                        open_then.pop(event.task, None)
-                    if traces.sequences and event.task not in open_then:
-                        await self._await_age(event.at)
-                        await self._age_out(event.task, traces)
-
-    async def _await_age(self, time_ms: int) -> None:
+        """Erase resent tasks again, and content that is older than `content_retention`."""
+        self._group.create_task(self._erase_resent())
         while True:
             kept_ms = self._state.registry.settings.storage.content_retention_ms
-            if kept_ms is not None and time_ms + kept_ms <= now_ms():
-                return
-            await asyncio.sleep(_POLL_S)
+            if kept_ms is None or not await self._erase_older(now_ms() - kept_ms):
+                await asyncio.sleep(_POLL_S)
 
-    async def _age_out(self, task_id: str, traces: _Traces) -> None:
-        stream, last = self._bus.names.task_stream, traces.sequences[-1]
-        is_there = await retry_forever(lambda: self._bus.get(stream, last))  # if not, erased before
-        if is_there and task_id not in self._state.tasks:
-            async with self._wiped:
-                await self._wiped.wait_for(lambda: len(self._state.erasing) < _AT_ONCE)
-            await self._log_erasure(task_id, traces, "retention")
+    async def _erase_with_copies(self, originals: list[str]) -> list[str]:
+        task_ids = self._with_copies(originals)
+        for task_id in task_ids:
+            await self._refuse_if_open(task_id)
+        await self._erase_each(task_ids)
+        return task_ids
 
-    async def _erase(self, task_id: str, traces: _Traces) -> None:
-        await self._log_erasure(task_id, traces, "request")
-        await self._await_wiped(task_id)
+    def _with_copies(self, originals: list[str]) -> list[str]:
+        """Return the ids, followed by those of their retries and reruns, and of theirs in turn.
 
-    async def _log_erasure(
-        self, task_id: str, traces: _Traces, reason: Literal["request", "retention"]
-    ) -> None:
-        for start in range(0, len(traces.sequences) or 1, _SEQUENCES_PER_EVENT):
-            await self._await_wiped(task_id)
-            sequences = tuple(traces.sequences[start : start + _SEQUENCES_PER_EVENT])
-            self._log.submit(Erased(now_ms(), task_id, sequences, tuple(traces.decisions), reason))
+        A copy's id follows from its original's id and, for a rerun, from an agent's name.
+        """
+        task_ids, seen = list(originals), set(originals)
+        pins: list[str | None] = []
+        for task_id in task_ids:  # which grows
+            producer, own_id = split_id(task_id)
+            prefix = full_id(producer, retry_prefix(own_id))
+            alike = "instr(task_id, '-retry-') AND task_id > ? AND task_id < ? LIMIT 1"
+            if not self._index.select(alike, prefix, f"{prefix}g"):  # hex digits follow the prefix
+                continue
+            pins = pins or [None, *self._agents_ever_registered()]
+            for copy in (full_id(producer, next_id(own_id, pin)) for pin in pins):
+                if copy not in seen and copy in self._index:
+                    task_ids.append(copy)
+                    seen.add(copy)
+        return task_ids
 
-    async def _await_wiped(self, task_id: str) -> None:
-        async with self._wiped:
-            await self._wiped.wait_for(lambda: task_id not in self._state.erasing)
-
-    async def _wipe(self, erased: Erased) -> None:
-        await self._decisions.published(max(erased.decisions, default=0))
-        async with self._slots:
-            await retry_forever(lambda: wipe_task(self._bus, erased))
-        self._log.submit(Wiped(now_ms(), erased.task))
-        async with self._wiped:
-            self._wiped.notify_all()
+    def _agents_ever_registered(self) -> list[str]:
+        events = (event for _, event in self._index.configuration())
+        return sorted({event.agent.name for event in events if isinstance(event, AgentRegistered)})
 
     async def _refuse_if_open(self, task_id: str) -> None:
         if task_id in self._state.tasks and not await find_result(self._bus, task_id, whole=False):
@@ -144,52 +121,66 @@ class Eraser:
         while task_id in self._state.tasks:  # its Result is stored, and about to be read
             await asyncio.sleep(0.01)
 
-    async def _position_before(self, task_sequence: int) -> Chain:
-        return (await nearest_state(self._bus, lambda s: s.tasks_read < task_sequence))[1]
+    def _note_resent(self, task_ids: Iterable[str]) -> None:
+        self._resent.update(task_ids)
+        self._was_resent.set()
 
-    async def _trace(
-        self, start: Chain, *, task_id: str = "", conversation: str = ""
-    ) -> dict[str, _Traces]:
-        """Finds one task, or each turn of a conversation."""
+    async def _erase_resent(self) -> None:
+        # An earlier leader may have logged a duplicate, and stopped before it erased it.
+        erased = self._state.erased_on_request
+        self._note_resent(each for each in self._index.duplicated_tasks() if each in erased)
+        while True:
+            await self._was_resent.wait()
+            self._was_resent.clear()
+            resent, self._resent = self._resent, set()
+            await self._erase_each([each for each in resent if self._index.duplicates_of(each)])
+
+    async def _erase_each(self, task_ids: list[str]) -> None:
+        for start in range(0, len(task_ids), _PAGE_TASKS):
+            page = task_ids[start : start + _PAGE_TASKS]
+            await self._log.committed()
+            await self._erase({each: self._index.duplicates_of(each) for each in page}, "request")
+            # A duplicate may have come after the look-up, and before the erasure was logged.
+            self._note_resent(each for each in page if self._index.duplicates_of(each))
+
+    async def _erase_older(self, until_ms: int) -> bool:
+        """Erase a page of tasks that ended by that time, or else of later duplicates of such."""
+        index, duplicates = self._index, {}
+        for row in index.select("finished_at <= ? AND NOT erased LIMIT ?", until_ms, _PAGE_TASKS):
+            duplicates[row.task_id] = self._duplicates_until(row.task_id, row.finished_at or 0)
+        if not duplicates:
+            for task_id in index.outlived_by_duplicates(until_ms, _PAGE_TASKS):
+                duplicates[task_id] = self._duplicates_until(task_id, until_ms)
+        await self._erase(duplicates, "retention")
+        return bool(duplicates)
+
+    def _duplicates_until(self, task_id: str, until_ms: int) -> dict[int, int]:
+        found = self._index.duplicates_of(task_id)
+        return {sequence: at for sequence, at in found.items() if at <= until_ms}
+
+    async def _erase(
+        self, duplicates: dict[str, dict[int, int]], reason: Literal["request", "retention"]
+    ) -> None:
+        """Erase each task with the given duplicates, and wait until that is in the log."""
+        for task_id, extra in duplicates.items():
+            row = self._index.find(task_id)
+            sequences = (row.sequence, *extra) if row else tuple(extra)
+            decisions = self._index.decisions_of(task_id)
+            for start in range(0, len(sequences) or 1, _SEQUENCES_PER_EVENT):
+                await self._await_wiped(task_id)
+                some = sequences[start : start + _SEQUENCES_PER_EVENT]
+                self._log.submit(Erased(now_ms(), task_id, some, decisions, reason))
+        for task_id in duplicates:
+            await self._await_wiped(task_id)
         await self._log.committed()
-        found = {task_id: _Traces()} if task_id else {}
-        digest = self._keys.conversation(conversation)
-        needle = msgspec.json.encode(task_id or digest)
-        unfinished: set[str] = set()
-        async for stored in self._log_from(start):
-            data = stored.data
-            may_matter = unfinished or needle in data or b'"Duplicated"' in data
-            if not (may_matter or (conversation and _has_invalid_task(data))):
-                continue
-            for event in _events(stored):
-                if isinstance(event, Received) and conversation:
-                    if await self._is_turn(event, conversation, digest):
-                        found[event.task] = _Traces()
-                        unfinished.add(event.task)
-                elif isinstance(event, Finished):
-                    unfinished.discard(event.task)
-                if isinstance(event, Received | Duplicated | Decided) and event.task in found:
-                    found[event.task].note(event)
-        return found
 
-    async def _is_turn(self, event: Received, conversation: str, digest: str) -> bool:
-        if event.request:
-            return event.request.conversation == digest
-        # The log knows nothing of an invalid task's fields, but its message may still name one.
-        message = await retry_forever(
-            lambda: self._bus.get(self._bus.names.task_stream, event.sequence)
-        )
-        return message is not None and salvage_conversation(message.data) == conversation
+    async def _await_wiped(self, task_id: str) -> None:
+        while wiped := self._wiping.get(task_id):
+            await wiped.wait()
 
-    async def _log_from(self, start: Chain) -> AsyncGenerator[Stored, None]:
-        async with aclosing(read_log(self._bus, start)) as batches:
-            async for _, stored in batches:
-                yield stored
-
-
-def _has_invalid_task(batch: bytes) -> bool:
-    return batch.count(b'"type":"Received"') > batch.count(b'"request":{')
-
-
-def _events(stored: Stored) -> list[Event]:
-    return decode_batch(stored.sequence, stored.data).events
+    async def _wipe(self, erased: Erased) -> None:
+        await self._decisions.published(max(erased.decisions, default=0))
+        async with self._slots:
+            await retry_forever(lambda: wipe_task(self._bus, erased))
+        self._log.submit(Wiped(now_ms(), erased.task))
+        self._wiping.pop(erased.task).set()

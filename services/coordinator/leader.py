@@ -37,6 +37,7 @@ from routebook.services.coordinator.snapshots import Snapshots
 from routebook.services.coordinator.watchdog import Watchdog
 from routebook.store.batches import Chain
 from routebook.store.keys import Keys
+from routebook.store.task_index import TaskIndex
 
 _RESIGN_S = 3.0
 
@@ -60,10 +61,15 @@ class Leader:
     """Its jobs run in `group`. The first of them to fail, as with `Deposed`, ends them all."""
 
     def __init__(
-        self, deps: Dependencies, state: State, chain: Chain, group: asyncio.TaskGroup
+        self,
+        deps: Dependencies,
+        state: State,
+        chain: Chain,
+        index: TaskIndex,
+        group: asyncio.TaskGroup,
     ) -> None:
         self._deps, self._group = deps, group
-        log = self._log = LogWriter(deps.app.bus, state, chain, secrets.token_hex(8))
+        log = self._log = LogWriter(deps.app.bus, state, chain, index, secrets.token_hex(8))
         if not state.public_key:
             namespace, public_key = deps.app.bus.names.namespace, deps.keys.new_signing_key()
             log.submit(
@@ -149,6 +155,8 @@ class Leader:
                 return self._assignments.recall()
             case events.Erased():
                 return self._eraser.wipe(event)
+            case events.Duplicated():
+                return self._eraser.wipe_if_erased(event)
             case events.SnapshotTaken():
                 return self._snapshots.taken_at
             case events.DispatcherLeft(dispatcher=dispatcher):

@@ -12,9 +12,10 @@ from routebook.routing.inputs import Input
 from routebook.routing.machine import Machine
 from routebook.routing.state import State
 from routebook.schemas.clock import now_ms
-from routebook.schemas.events import Event, Signed, SnapshotTaken
+from routebook.schemas.events import Adopted, Event, Received, Signed, SnapshotTaken
 from routebook.schemas.limits import KIB, MIB
 from routebook.store.batches import Chain
+from routebook.store.task_index import TaskIndex
 from routebook.store.writer import Appender
 
 Effect = Callable[[int], None]  # run after the commit, with the batch's position
@@ -26,11 +27,23 @@ _LINGER_S = 0.01
 _encode = msgspec.json.Encoder().encode
 
 
+class _UsedIds(dict[str, None]):
+    """The ids that are not committed yet, in front of the index, which has all others."""
+
+    def __init__(self, index: TaskIndex) -> None:
+        self._index = index
+
+    def __contains__(self, task_id: object) -> bool:
+        return super().__contains__(task_id) or str(task_id) in self._index
+
+
 class LogWriter:
     """`state` runs ahead of the log, so nothing may leave the process except as an Effect."""
 
-    def __init__(self, bus: Bus, state: State, chain: Chain, writer: str) -> None:
+    def __init__(self, bus: Bus, state: State, chain: Chain, index: TaskIndex, writer: str) -> None:
+        self.index = index  # of what is committed; `state.used` holds only the ids that are not
         self.bus, self.state, self.chain, self.writer = bus, state, chain, writer
+        state.used = _UsedIds(index)
         self.appender = Appender(bus, chain, writer)
         self.machine = Machine(state, now_ms())
         self.effect_of: Callable[[Event], Effect | None] = lambda event: None
@@ -60,6 +73,10 @@ class LogWriter:
             self.on_want(task_id, want)
         return events
 
+    def is_used(self, task_id: str) -> bool:
+        """Whether a task or a Result has ever had this id."""
+        return task_id in self.state.used
+
     async def committed(self) -> None:
         """Waits until all that has been emitted so far is in the log."""
         if self._committed < self.emitted:
@@ -88,6 +105,7 @@ class LogWriter:
             await self._due.wait()
             self._due.clear()
             if batch := self._cut():
+                self.index.check()  # these events rest on its answers
                 await self.appender.append([data for _, data, _ in batch])
                 self._after_commit(batch)
 
@@ -109,7 +127,12 @@ class LogWriter:
 
     def _after_commit(self, batch: list[tuple[Event, bytes, Effect | None]]) -> None:
         self._committed += len(batch)
-        if any(not isinstance(event, Signed) for event, _, _ in batch):
+        events = [event for event, _, _ in batch]
+        self.index.apply(events, self.chain)
+        for event in events:
+            if type(event) is Received or type(event) is Adopted:
+                self.state.used.pop(event.task, None)
+        if any(not isinstance(event, Signed) for event in events):
             self.last_news = self.chain.position
         for _, _, effect in batch:
             if effect:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +12,6 @@ from routebook.broker.bus import NoRespondersError, retry_forever
 from routebook.broker.requests import command
 from routebook.broker.streams import declare
 from routebook.client.llm.tiebreaker import LlmTiebreaker
-from routebook.routing.fold import fold
 from routebook.routing.state import State
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.errors import Unreachable
@@ -21,9 +20,10 @@ from routebook.services.coordinator.leader import Dependencies, Leader
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.snapshots import EVERY_EVENTS
 from routebook.store.batches import Chain
+from routebook.store.index_file import IndexLost
 from routebook.store.keys import Keys
-from routebook.store.reader import read_log
 from routebook.store.states import catch_up, nearest_state
+from routebook.store.task_index import TaskIndex, index_path, open_index
 from routebook.store.writer import Deposed
 
 _PING_S = 0.25
@@ -37,10 +37,17 @@ class _TermOver(Exception):
     """Raised inside a task group to end its jobs."""
 
 
+def _first_of(failure: Exception) -> Exception:
+    while isinstance(failure, ExceptionGroup):
+        failure = failure.exceptions[0]
+    return failure
+
+
 class Coordinator:
     """`first` is applied before any task is read. `notify` gets lines meant for the operator.
 
     `disk` is a folder on the NATS server's disk, where that is on this machine.
+    `index_folder` keeps the task index between runs; without it, each start rebuilds the index.
     """
 
     def __init__(
@@ -51,6 +58,7 @@ class Coordinator:
         notify: Callable[[str], None] = logger.warning,
         snapshot_every_events: int = EVERY_EVENTS,
         disk: Path | None = None,
+        index_folder: Path | None = None,
     ) -> None:
         self._bus, self._first = app.bus, first
         keys = Keys(keys_folder, app.bus.names.namespace)
@@ -58,6 +66,7 @@ class Coordinator:
         self._deps = Dependencies(
             app, keys, matchers, LlmTiebreaker(), fetcher, snapshot_every_events, disk
         )
+        self._index_path = index_path(index_folder, app.bus.names.namespace, "coordinator")
         self._stopping = asyncio.Event()
         self.ready = asyncio.Event()
         self.role: Literal["starting", "standby", "leader"] = "starting"
@@ -75,9 +84,7 @@ class Coordinator:
                 if self.role != "leader":
                     raise _TermOver
         except ExceptionGroup as failures:
-            failure: Exception = failures
-            while isinstance(failure, ExceptionGroup):
-                failure = failure.exceptions[0]
+            failure = _first_of(failures)
             if not isinstance(failure, _TermOver):
                 raise failure from failure.__cause__
         finally:
@@ -87,32 +94,44 @@ class Coordinator:
     async def _serve(self) -> None:
         storage = self._first.storage if self._first else None
         await retry_forever(lambda: declare(self._bus, storage.replicas if storage else 1))
+        index = None
         while not self._stopping.is_set():
-            state, chain = await retry_forever(self._load)
-            await self._await_turn(state, chain)
-            self._check_keys(state)
+            index = await open_index(self._bus, self._index_path, lost=index)
             try:
                 async with asyncio.TaskGroup() as group:
-                    leader = Leader(self._deps, state, chain, group)
+                    group.create_task(index.keep_flushed())
+                    state, chain = await retry_forever(partial(self._load, index))
+                    await self._await_turn(state, chain, index)
+                    self._check_keys(state)
+                    leader = Leader(self._deps, state, chain, index, group)
                     await leader.lead(self._first, self._on_leading, self._stopping)
                     raise _TermOver
             except* (Deposed, _TermOver):
-                self.role = "standby"
+                pass
+            except* IndexLost as lost:
+                logger.warning("%s", _first_of(lost))
+            finally:
+                index.close()
+            self.role = "standby"
 
-    async def _load(self) -> tuple[State, Chain]:
-        state, chain = await nearest_state(self._bus, with_ids=True)
-        await catch_up(self._bus, state, chain)
+    async def _load(self, index: TaskIndex) -> tuple[State, Chain]:
+        state, chain = await nearest_state(self._bus)
+        self._check_keys(state)
+        if index.chain.position < chain.position:
+            logger.info("bringing the task index up to position %d", chain.position)
+            await index.catch_up(self._bus)
+        await catch_up(self._bus, state, chain, index)
         self._check_keys(state)
         return state, chain
 
-    async def _await_turn(self, state: State, chain: Chain) -> None:
+    async def _await_turn(self, state: State, chain: Chain, index: TaskIndex) -> None:
         """Where NATS then keeps us waiting, the silence may have been its own: ask again."""
         clock = asyncio.get_running_loop().time
         while True:
             if await self._leader_answers() is not False:
-                await self._stand_by(state, chain)
+                await self._stand_by(state, chain, index)
             silent_at = clock()
-            await retry_forever(lambda: catch_up(self._bus, state, chain))
+            await retry_forever(lambda: catch_up(self._bus, state, chain, index))
             if clock() - silent_at < _SILENCE_S:
                 return
 
@@ -124,31 +143,25 @@ class Coordinator:
         self.role, self.applied, self._first = "leader", applied or self.applied, None
         self.ready.set()
 
-    async def _stand_by(self, state: State, chain: Chain) -> None:
+    async def _stand_by(self, state: State, chain: Chain, index: TaskIndex) -> None:
         """Returns when the leader has fallen silent."""
         self.role = "standby"
         logger.info("standing by")
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._follow(state, chain))
+                group.create_task(catch_up(self._bus, state, chain, index, follow=True))
                 group.create_task(self._get_ready(state))
                 await self._await_silence()
                 raise _TermOver
         except* _TermOver:
             pass
 
-    async def _follow(self, state: State, chain: Chain) -> None:
-        async with aclosing(read_log(self._bus, chain, follow=True)) as batches:
-            async for batch, _ in batches:
-                for event in batch.events:
-                    fold(state, event)
-                self._check_keys(state)
-
     async def _get_ready(self, state: State) -> None:
         if first := self._first:
             self.applied = await retry_forever(lambda: command(self._bus, "apply", first, Applied))
             self._first = None
         while True:
+            self._check_keys(state)
             if state.registry.agents:
                 await self._deps.matchers.prepare(state)
             self.ready.set()

@@ -1,7 +1,6 @@
 """Takes snapshots, so that a start and an `explain` fold only a short stretch of the log."""
 
 import asyncio
-from itertools import islice
 
 from routebook.broker.bus import retry_forever
 from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
@@ -10,9 +9,10 @@ from routebook.schemas.events import SnapshotTaken
 from routebook.schemas.limits import MIB
 from routebook.services.coordinator.log_writer import LogWriter
 from routebook.store.batches import hash_of
-from routebook.store.snapshots import Snapshot, read_catalogue, store_snapshot
+from routebook.store.snapshots import Snapshot, list_snapshots, store_snapshot
 
 EVERY_EVENTS = 20_000  # for each MiB of state, so that snapshots stay a small share of storage
+_EVENTS_PER_TASK = 4
 _POLL_S = 0.5
 
 
@@ -27,25 +27,22 @@ class Snapshots:
 
     async def run(self) -> None:
         bus, state = self._log.bus, self._log.state
-        catalogue = await retry_forever(lambda: read_catalogue(bus))
-        ids_stored = catalogue.ids_stored
-        # Counting from the last snapshot, so that short terms of office add up to one too.
-        tasks_since = state.used_ids - max((s.used_ids for s in catalogue.snapshots), default=0)
-        taken = -4 * tasks_since
+        snapshots = await retry_forever(lambda: list_snapshots(bus))
+        # Count from the last snapshot, so that several short terms as leader add up to one too.
+        tasks_since = state.used_ids - max((each.used_ids for each in snapshots), default=0)
+        taken = -_EVENTS_PER_TASK * max(0, tasks_since)
         while True:
             await asyncio.sleep(_POLL_S)
             due = self._every_events * max(1, self._size_bytes / MIB)
             if self._log.emitted - taken >= due:
                 taken = self._log.emitted
-                ids_stored = await self._take(ids_stored)
+                await self._take()
 
-    async def _take(self, ids_stored: int) -> int:
+    async def _take(self) -> None:
         log, state, now = self._log, self._log.state, now_ms()
-        data, tasks_read, used_ids = encode_state(state), state.tasks_read, state.used_ids
-        new_ids = list(islice(reversed(state.used), max(0, used_ids - ids_stored)))[::-1]
-        self._size_bytes, decisions = len(data), state.decisions
+        data, counts = encode_state(state), (state.tasks_read, state.used_ids, state.decisions)
+        self._size_bytes = len(data)
         log.submit(SnapshotTaken(now, SNAPSHOT_FORMAT, hash_of(data)))
         await log.committed()
-        snapshot = Snapshot(self._sequence, tasks_read, now, used_ids, decisions)
-        await retry_forever(lambda: store_snapshot(log.bus, snapshot, data, new_ids))
-        return max(used_ids, ids_stored)
+        snapshot = Snapshot(self._sequence, now, *counts)
+        await retry_forever(lambda: store_snapshot(log.bus, snapshot, data))

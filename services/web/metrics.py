@@ -35,7 +35,7 @@ class _Scrape(Collector):
 class Metrics:
     def __init__(self, bus: Bus, mirror: StateProjection) -> None:
         self._bus, self._mirror, self._tally = bus, mirror, MetricsProjection()
-        mirror.on_event = self._tally.count
+        mirror.listeners.append(self._tally.count)
         self.routes = [Route("/metrics", self._answer)]
 
     async def run(self) -> None:

@@ -43,7 +43,6 @@ class Scribe:
         self._events, self._snapshots, self._wipes = [], [], []
         self._tasks, self._stored, self._taught = {}, {}, {}
         self._sequences = dict.fromkeys(("task", "result", "note"), 0)
-        self._ids_stored = 0
         public_key = keys.new_signing_key()
         self.step(
             events.LogOpened(self.now, events.LOG_FORMAT, namespace, public_key, keys.secret_check)
@@ -166,12 +165,10 @@ class Scribe:
         state, data = self.state, encode_state(self.state)
         self.step(events.SnapshotTaken(self.now, SNAPSHOT_FORMAT, hash_of(data)))
         self.commit()
-        latest = zip(reversed(state.used), range(state.used_ids - self._ids_stored), strict=False)
-        new_ids, self._ids_stored = [task_id for task_id, _ in latest][::-1], state.used_ids
         taken = Snapshot(
-            self.chain.sequence, state.tasks_read, self.now, state.used_ids, state.decisions
+            self.chain.sequence, self.now, state.tasks_read, state.used_ids, state.decisions
         )
-        self._snapshots.append((taken, data, new_ids))
+        self._snapshots.append((taken, data))
 
     async def publish(self, bus):
         self.commit()

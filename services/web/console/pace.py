@@ -27,8 +27,9 @@ class Pace:
 class PacedLog(LiveLog):
     """The live log around one task, in pages so small that a walk over it holds up nobody."""
 
-    def __init__(self, bus: Bus, task_id: str, sequence: int, rest: float) -> None:
-        super().__init__(bus, sequences={task_id: sequence}, page_bytes=_PAGE_BYTES)
+    def __init__(self, bus: Bus, task_id: str, sequence: int | None, rest: float) -> None:
+        sequences = {} if sequence is None else {task_id: sequence}
+        super().__init__(bus, sequences=sequences, page_bytes=_PAGE_BYTES)
         self._rest = rest
 
     async def pages(self, after: Chain) -> AsyncGenerator[list[Stored], None]:

@@ -3,35 +3,37 @@
 import base64
 import hashlib
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, closing, suppress
+from typing import get_args
 
 from markupsafe import Markup
 from msgspec import Struct
 from msgspec.structs import replace
 
-from routebook.replay.differences import NONSENSE
 from routebook.replay.explain import Explanation, explain_each
 from routebook.replay.history import SELF_DECLARED, Revision
 from routebook.replay.recompute import ReplayReport, replay
 from routebook.replay.sources import Source
 from routebook.replay.verify import Verification, verify
-from routebook.replay.walk import Progress, Walk, Watcher
+from routebook.replay.walk import Progress, Walk
 from routebook.replay.what_if import WhatIfReport, what_if
 from routebook.routing.registry import Registry
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Checkpoint
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import Decided, Event, Finished, Received
+from routebook.schemas.messages import Method
 from routebook.services.web.console.revisions import Revisions
 from routebook.services.web.console.search import Query
-from routebook.services.web.console.table import TaskTable
 from routebook.services.web.console.traffic import Traffic, extent, measure
 from routebook.services.web.console.views import asset, render
+from routebook.store.task_index import CONFIGURATION, TaskIndex
 
 MOST_TASKS = 100
 _MOST_REVISIONS = 50
 _MOST_DIVERGED = 5
 _LEAST_SPAN_MS = 60_000
+_LARGEST = 2**62  # an altered event may hold any number; the other passes report it
 
 Stage = Callable[[str], AbstractAsyncContextManager[Progress | None]]
 
@@ -64,7 +66,12 @@ async def audit(
     """`stage` is entered for each pass over the log. `other` is the configuration to try."""
     length = await source.length()
     async with stage("Charting") as progress:
-        table, revisions, examples = await _survey(source, progress)
+        with closing(TaskIndex()) as index:
+            examples = await _fill(index, source, progress)
+            revisions, traffic = Revisions(index), None
+            if times := extent(index):
+                until_ms = max(times[1] + 1, times[0] + _LEAST_SPAN_MS)
+                traffic = await measure(index, Query(), times[0], until_ms)
     async with stage("Replaying") as progress:
         # Content is left to `verify`, and with it the caveat that it was not checked.
         replayed = replace(await replay(source, check_content=False, progress=progress), caveats=[])
@@ -74,13 +81,10 @@ async def audit(
         explanations = await explain_each(source, wanted, progress)
     async with stage("Verifying") as progress:
         verification = await verify(source, key=key, checkpoints=checkpoints, progress=progress)
-    supposed, traffic, described = None, None, []
+    supposed, described = None, []
     if other is not None:
         async with stage("Supposing") as progress:
             supposed = await what_if(source, other, progress=progress)
-    if times := extent(table):
-        until_ms = max(times[1] + 1, times[0] + _LEAST_SPAN_MS)
-        traffic = await measure(table, Query(), times[0], until_ms)
     with suppress(DamagedLog):  # which the verification reports
         described = await revisions.describe(revisions.numbers()[:_MOST_REVISIONS])
     return Audit(
@@ -96,25 +100,29 @@ async def audit(
     )
 
 
-async def _survey(
-    source: Source, progress: Progress | None
-) -> tuple[TaskTable, Revisions, list[str]]:
-    """Also picks the latest task that each method decided."""
-    walk, table, revisions = await Walk.begin(source), TaskTable(), Revisions()
+async def _fill(index: TaskIndex, source: Source, progress: Progress | None) -> list[str]:
+    """Index the log, past any damage, and return the latest task that each method decided."""
+    walk = await Walk.begin(source)
     latest: dict[str, str] = {}
 
-    def on_task(event: Event) -> None:
+    def on_event(event: Event) -> None:
         if isinstance(event, Decided):
             latest[event.choice.method] = event.task
-        try:  # noqa: SIM105 - three times a task, where `suppress` is slow
-            table.newest.take(event)
-        except NONSENSE:
-            pass  # an altered event, which the other passes report
+        if _fits_in_index(event):
+            index.chain.position = walk.position
+            index.add([event])
 
-    watchers: dict[type, Watcher] = dict.fromkeys((Received, Decided, Finished), on_task)
-    watchers |= dict.fromkeys(Revisions.EVENTS, lambda e: revisions.take(walk.position, e))
-    await walk.run(watchers, progress=progress)
-    return table, revisions, [latest[m] for m in table.codes["method"] if m in latest]
+    await walk.run(
+        dict.fromkeys((Received, Decided, Finished, *CONFIGURATION), on_event), progress=progress
+    )
+    return [latest[method] for method in get_args(Method) if method in latest]
+
+
+def _fits_in_index(event: Event) -> bool:
+    numbers = [event.at, getattr(event, "sequence", 0)]
+    if isinstance(event, Decided):
+        numbers += event.attempt, event.choice.confidence
+    return min(numbers) >= 0 and max(numbers) < _LARGEST
 
 
 def page(found: Audit, *, origin: str, other_name: str | None, with_content: bool) -> str:

@@ -1,21 +1,25 @@
 """What a search asks for, and the rows that answer it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from routebook.schemas.clock import to_ms
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.times import parse_moment
 from routebook.services.web.console.pace import Pace
-from routebook.services.web.console.table import Block, Column, Row, TaskTable
+from routebook.store.task_blocks import NAMED, Block
+from routebook.store.task_index import TaskIndex, TaskRow
 
-NAMED = ("agent", "route", "status", "method")
 FIELDS = ("id", *NAMED, "since", "until")
 PAGE_ROWS = 50
+
+Column = NDArray[Any]
 
 
 class Query(Struct, frozen=True):
@@ -33,23 +37,41 @@ class Query(Struct, frozen=True):
         named = {column: typed[column] for column in NAMED if typed[column]}
         return cls(typed["id"], named, since, until)
 
-    def slots(self, table: TaskTable, block: Block) -> Column:
-        """Of the block's rows that match, oldest first."""
-        matches = np.ones(block.size, bool)
-        if self.since_ms is not None:
-            matches &= block["at"] >= self.since_ms
-        if self.until_ms is not None:
-            matches &= block["at"] < self.until_ms
-        for column, name in self.named.items():
-            codes = table.codes[column]
-            matches &= name in codes and block[column] == codes[name]
-        if self.id_part and matches.any():
-            matches &= block.containing(self.id_part)
-        return np.flatnonzero(matches)
+    def matches(self, index: TaskIndex) -> Iterator[tuple[Block, dict[str, Column]]]:
+        """Yield each block that may hold a match, newest first, with its matching rows' columns."""
+        for block in index.blocks():
+            if self._may_match(block) and (found := self._ids_in(block)) is not False:
+                columns = {name: np.asarray(data) for name, data in block.columns().items()}
+                if self.since_ms is not None and block.first_ms < self.since_ms:
+                    found = found & (columns["at"] >= self.since_ms)
+                if self.until_ms is not None and block.last_ms >= self.until_ms:
+                    found = found & (columns["at"] < self.until_ms)
+                for column, name in self.named.items():
+                    found = found & (columns[column] == block.names[column].index(name))
+                if found is not True:
+                    slots = np.flatnonzero(found)
+                    columns = {name: values[slots] for name, values in columns.items()}
+                yield block, columns
+
+    def _may_match(self, block: Block) -> bool:
+        return (
+            (self.since_ms is None or block.last_ms >= self.since_ms)
+            and (self.until_ms is None or block.first_ms < self.until_ms)
+            and all(name in block.names[column] for column, name in self.named.items())
+        )
+
+    def _ids_in(self, block: Block) -> Column | bool:
+        """Return which ids of the block hold `id_part`; True for all, and False for none."""
+        if not self.id_part:
+            return True
+        part, ids = self.id_part.encode(), block.ids()
+        if b"\0" in part or part not in ids:
+            return False
+        return np.strings.find(np.frombuffer(ids, f"S{block.id_bytes}"), part) >= 0
 
 
 class Found(Struct):
-    rows: list[Row] = []  # newest first
+    rows: list[TaskRow] = []  # newest first
     total: int = 0
     newer: int = 0  # matches on the pages before this one
 
@@ -58,27 +80,26 @@ class Found(Struct):
         return self.newer + len(self.rows) < self.total
 
 
-async def search(table: TaskTable, query: Query, before: int | None = None) -> Found:
-    """One page: the latest matches whose sequence in the task stream is below `before`."""
+async def search(index: TaskIndex, query: Query, before: int | None = None) -> Found:
+    """Return one page: the latest matches whose sequence in the task stream is below `before`."""
     found, pace = Found(), Pace()
-    for block in table.blocks():
-        slots = earlier = query.slots(table, block)
+    page: list[int] = []
+    for _, columns in query.matches(index):
+        sequences = earlier = columns["sequence"]
         if before is not None:
-            earlier = slots[block["sequence"][slots] < before]
-        found.total += len(slots)
-        found.newer += len(slots) - len(earlier)
-        found.rows += table.rows(block, earlier[::-1][: PAGE_ROWS - len(found.rows)])
+            earlier = sequences[sequences < before]
+        found.total += len(sequences)
+        found.newer += len(sequences) - len(earlier)
+        page += earlier[::-1][: PAGE_ROWS - len(page)].tolist()
         await pace.breathe()
+    places = ", ".join("?" * len(page))
+    found.rows = index.select(f"sequence IN ({places}) ORDER BY sequence DESC", *page)
     return found
 
 
-async def sequence_of(table: TaskTable, task_id: str) -> int | None:
-    pace = Pace()
-    for block in table.blocks():
-        if len(slots := np.flatnonzero(block["id"] == task_id)):
-            return int(block["sequence"][slots[0]])
-        await pace.breathe()
-    return None
+def names_in(index: TaskIndex, column: str) -> set[str]:
+    """Return the names that tasks have had in a column of `NAMED`."""
+    return {name for block in index.blocks() for name in block.names[column]}
 
 
 def _time_ms(text: str) -> int | None:

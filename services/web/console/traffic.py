@@ -1,13 +1,17 @@
 """The matches of a search, counted over time and by name."""
 
+from typing import get_args
+
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
+from routebook.schemas.messages import Method, Status
 from routebook.services.web.console.pace import Pace
-from routebook.services.web.console.search import NAMED, Query
-from routebook.services.web.console.table import OPEN, Column, TaskTable
+from routebook.services.web.console.search import Column, Query
+from routebook.store.task_blocks import NAMED
+from routebook.store.task_index import OPEN, TaskIndex
 
 _MOST_STEPS = 96
 _STEPS_MS = (
@@ -16,6 +20,7 @@ _STEPS_MS = (
     *(n * HOUR_MS for n in (1, 2, 3, 6, 12)),
     *(n * DAY_MS for n in (1, 2, 7, 14)),
 )
+_SERIES = {"status": (OPEN, *get_args(Status)), "method": ("", *get_args(Method))}
 _DURATION_BINS = 4096  # each 1% wider than the last
 _DURATION_BASE = np.log(1.01)
 
@@ -48,16 +53,15 @@ class Traffic(Struct):
         return int(sum(column.sum() for column in self.tokens.values()))
 
 
-def extent(table: TaskTable) -> tuple[int, int] | None:
-    """The times of the first and the last task."""
-    times = [block["at"] for block in table.blocks()]
-    if not times:
+def extent(index: TaskIndex) -> tuple[int, int] | None:
+    """Return the times of the first and the last task."""
+    if not (blocks := list(index.blocks())):
         return None
-    return min(int(at.min()) for at in times), max(int(at.max()) for at in times)
+    return min(block.first_ms for block in blocks), max(block.last_ms for block in blocks)
 
 
-async def measure(table: TaskTable, query: Query, since_ms: int, until_ms: int) -> Traffic:
-    """Each task counts at the time of its arrival."""
+async def measure(index: TaskIndex, query: Query, since_ms: int, until_ms: int) -> Traffic:
+    """Count the matches between two times. Each task counts at the time of its arrival."""
     query = replace(query, since_ms=since_ms, until_ms=until_ms)
     least_ms = max(1, until_ms - since_ms) / _MOST_STEPS
     step_ms = next(
@@ -66,32 +70,34 @@ async def measure(table: TaskTable, query: Query, since_ms: int, until_ms: int) 
     start_ms = since_ms - since_ms % step_ms
     steps = max(1, -((start_ms - until_ms) // step_ms))
 
-    over_time = {c: np.zeros((len(table.codes[c]), steps), int) for c in ("status", "method")}
+    over_time = {c: {name: np.zeros(steps, int) for name in _SERIES[c]} for c in _SERIES}
     tokens = {"input": np.zeros(steps), "output": np.zeros(steps)}
     totals: dict[str, dict[str, int]] = {column: {} for column in NAMED}
     durations, pace = np.zeros(_DURATION_BINS, int), Pace()
-    for block in table.blocks():
-        if not len(slots := query.slots(table, block)):
-            continue
-        step = (block["at"][slots] - start_ms) // step_ms
-        codes = {column: block[column][slots].astype(int) for column in NAMED}
-        for column, grid in over_time.items():
-            grid += np.bincount(codes[column] * steps + step, None, grid.size).reshape(grid.shape)
-        tokens["input"] += np.bincount(step, block["tokens_in"][slots], steps)
-        tokens["output"] += np.bincount(step, block["tokens_out"][slots], steps)
+    for block, columns in query.matches(index):
+        step = (columns["at"] - start_ms) // step_ms
+        for column, series in over_time.items():
+            names = block.names[column]
+            cells = np.bincount(
+                columns[column].astype(int) * steps + step, None, len(names) * steps
+            )
+            for name, counts in zip(names, cells.reshape(-1, steps), strict=True):
+                series[name] += counts
+        for direction, column in (("input", "tokens_in"), ("output", "tokens_out")):
+            if columns[column].any():
+                tokens[direction] += np.bincount(step, columns[column], steps)
         for column, total in totals.items():
-            counts, names = np.bincount(codes[column]), table.codes[column].names
+            counts, names = np.bincount(columns[column]), block.names[column]
             for code in np.flatnonzero(counts):
                 total[names[code]] = total.get(names[code], 0) + int(counts[code])
-        took_ms = block["took_ms"][slots][codes["status"] != table.codes["status"][OPEN]]
+        took_ms, statuses = columns["took_ms"], block.names["status"]
+        if OPEN in statuses:
+            took_ms = took_ms[columns["status"] != statuses.index(OPEN)]
         bins = np.rint(np.log1p(took_ms) / _DURATION_BASE).astype(int)
         durations += np.bincount(np.minimum(bins, _DURATION_BINS - 1), None, _DURATION_BINS)
         await pace.breathe()
 
-    by_status, by_method = (
-        dict(zip(table.codes[column].names, grid, strict=True))
-        for column, grid in over_time.items()
-    )
+    by_status, by_method = over_time["status"], over_time["method"]
     ranked = {c: dict(sorted(t.items(), key=lambda item: -item[1])) for c, t in totals.items()}
     median, p95 = (_quantile_ms(durations, share) for share in (0.5, 0.95))
     return Traffic(start_ms, step_ms, by_status, by_method, tokens, ranked, median, p95)

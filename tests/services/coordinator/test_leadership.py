@@ -9,7 +9,7 @@ from routebook.schemas import events
 from routebook.schemas.errors import DamagedLog
 from routebook.store.batches import Chain
 from routebook.store.keys import WrongKeys
-from routebook.store.snapshots import read_catalogue
+from routebook.store.snapshots import list_snapshots
 from routebook.store.states import catch_up, nearest_state
 from routebook.store.writer import Deposed, append
 from tests.support.rig import REFUND
@@ -139,7 +139,7 @@ async def snapshot_after_a_task(rig, task_id):
     used = len(await rig.events(events.Received))
 
     async def taken():
-        return any(s.used_ids == used for s in (await read_catalogue(rig.bus)).snapshots)
+        return any(s.used_ids == used for s in await list_snapshots(rig.bus))
 
     await eventually(taken)
 
@@ -150,11 +150,11 @@ async def test_a_snapshot_and_the_tail_give_the_same_state_as_the_whole_log(rig)
     for task_id in ("first", "second"):
         await snapshot_after_a_task(rig, task_id)
     await leader.crash()
-    state, chain = await nearest_state(rig.bus, with_ids=True)
+    state, chain = await nearest_state(rig.bus)
     assert chain.position > 0
     await catch_up(rig.bus, state, chain)
     await catch_up(rig.bus, whole := State(), Chain())
-    assert (encode_state(state), list(state.used)) == (encode_state(whole), ["first", "second"])
+    assert encode_state(state) == encode_state(whole)
 
 
 async def test_an_id_stays_used_where_a_snapshot_has_lost_a_part(rig):

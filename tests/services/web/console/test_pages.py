@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from routebook.services.web.console.follower import Follower
+from routebook.store.task_index import TaskIndex
 from tests.replay import story as told
 from tests.services.web.console.reading import listed, loaded, words
 from tests.services.web.gateway.calling import http_service
@@ -77,28 +77,21 @@ async def test_a_wrong_address_gets_a_page_that_says_so(past, path, status, mend
     assert "default-src 'none'" in response.headers["content-security-policy"]
 
 
-async def test_the_newest_tasks_show_while_the_past_is_loading(
+async def test_pages_work_while_the_index_is_being_built(
     bus, desk, nats_url, namespace, monkeypatch
 ):
     for number in range(60):
         desk.run(f"task-{number}", told.REFUND)
-        desk.commit()
+    desk.snapshot()
     await desk.publish(bus)
-    go_on, read_stretch = asyncio.Event(), Follower._read_stretch
+    go_on, catch_up = asyncio.Event(), TaskIndex.catch_up
 
-    async def held_at_the_start(follower, after):
-        if not after:
-            await go_on.wait()
-        return await read_stretch(follower, after)
+    async def held(index, *arguments):
+        await go_on.wait()
+        await catch_up(index, *arguments)
 
-    monkeypatch.setattr(Follower, "_read_stretch", held_at_the_start)
+    monkeypatch.setattr(TaskIndex, "catch_up", held)
     async with http_service(nats_url, namespace) as web:
-
-        async def newest():
-            return listed((await web.get("/")).text)
-
-        ids = await eventually(newest)
-        assert (ids[0], "task-0" in ids) == ("task-59", False)
         assert "Still loading older history" in (await web.get("/traffic")).text
         assert "Finished: completed" in (await web.get("/task?id=task-0")).text
         go_on.set()

@@ -1,4 +1,4 @@
-"""The table, its search and its counts, against a plain reading of the same events."""
+"""The task index, its search and its counts, against a plain reading of the same events."""
 
 import random
 from collections import Counter
@@ -9,10 +9,10 @@ from routebook.schemas.choices import Choice, Observations, Request, Tokens, Ver
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.events import Decided, Finished, Received
 from routebook.services.web.console import charts
-from routebook.services.web.console import table as tables
 from routebook.services.web.console.search import Query, search
-from routebook.services.web.console.table import Stretch, TaskTable
 from routebook.services.web.console.traffic import measure
+from routebook.store import task_index
+from routebook.store.task_index import TaskIndex
 
 START_MS = 1_767_258_000_000  # 2026-01-01 09:00 UTC
 TASKS = 300
@@ -20,7 +20,7 @@ TASKS = 300
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(tables, "BLOCK_ROWS", 16)
+    monkeypatch.setattr(task_index, "BLOCK_TASKS", 16)
 
 
 def history(chance):
@@ -46,19 +46,14 @@ def history(chance):
     return sorted(timed, key=lambda event: event.at), truth[::-1]
 
 
-def read_newest_first(events, chance):
-    """As the follower does: stretches of the past, while the present goes on."""
-    table, edge = TaskTable(), chance.randrange(len(events))
-    coming = events[edge:]
-    while edge or coming:
-        start, stretch = max(0, edge - chance.randrange(1, 150)), Stretch(table.codes)
-        for event in events[start:edge]:
-            stretch.take(event)
-        for event in coming[:40]:
-            table.newest.take(event)
-        table.prepend(stretch)
-        edge, coming = start, coming[40:]
-    return table
+def indexed(events, chance):
+    """Blocks are packed now and then, while some of their tasks are still open."""
+    index = TaskIndex()
+    for event in events:
+        index.add([event], flush_rows=chance.randrange(1, 100))
+        if chance.random() < 0.02:
+            list(index.blocks())
+    return index
 
 
 async def all_pages(table, query):
@@ -73,16 +68,14 @@ async def all_pages(table, query):
 
 
 @pytest.mark.parametrize("seed", range(10))
-async def test_rows_are_the_same_wherever_the_log_was_cut(seed):
+async def test_rows_are_the_same_whenever_they_were_written(seed):
     events, truth = history(chance := random.Random(seed))
-    table = read_newest_first(events, chance)
+    table = indexed(events, chance)
     fields = ("task_id", "at", "route", "agent", "method", "status", "took_ms")
     rows = await all_pages(table, Query())
     assert [[getattr(r, f) for f in fields] for r in rows] == [
         [r[f] for f in fields] for r in truth
     ]
-    assert not table.newest.strays
-    assert len(table.newest.open) == sum(row["status"] == "open" for row in truth)
 
 
 @pytest.mark.parametrize(
@@ -99,16 +92,16 @@ async def test_rows_are_the_same_wherever_the_log_was_cut(seed):
 )
 async def test_search(given, holds):
     events, truth = history(chance := random.Random(0))
-    rows = await all_pages(read_newest_first(events, chance), Query.parse(given))
+    rows = await all_pages(indexed(events, chance), Query.parse(given))
     assert [row.task_id for row in rows] == [row["task_id"] for row in truth if holds(row)]
 
 
 async def test_a_repeated_search_sees_new_tasks():
-    table = TaskTable()
+    table = TaskIndex()
     for number, (name, part, total) in enumerate(
         [("ab", "a", 1), ("b", "a", 1), ("ca", "a", 2), ("bb", "b", 3)]
     ):
-        table.newest.take(Received(START_MS, name, number + 1, "", Request()))
+        table.add([Received(START_MS, name, number + 1, "", Request())])
         assert (await search(table, Query(part))).total == total
 
 
@@ -122,7 +115,7 @@ def test_a_time_that_makes_no_sense_is_refused(given):
 
 async def test_counts_and_charts():
     events, truth = history(chance := random.Random(1))
-    table = read_newest_first(events, chance)
+    table = indexed(events, chance)
     traffic = await measure(table, Query(), START_MS, START_MS + 1000 * TASKS)
     for column, totals in traffic.totals.items():
         assert totals == Counter(row[column] for row in truth)
@@ -135,13 +128,3 @@ async def test_counts_and_charts():
     for bar in chart.bars:
         assert sum(height for *_, height in bar.pieces) == pytest.approx(100 * 5 / 6)
     assert sum(series.total for series in charts.ties(traffic).series) == traffic.ties > 0
-
-
-async def test_the_oldest_rows_are_let_go():
-    events, truth = history(chance := random.Random(2))
-    table = read_newest_first(events, chance)
-    table.cut(100)
-    kept = [row.task_id for row in await all_pages(table, Query())]
-    assert table.is_cut
-    assert 84 < len(kept) <= 100
-    assert kept == [row["task_id"] for row in truth[: len(kept)]]

@@ -1,0 +1,407 @@
+"""The task index: a SQLite projection of the log, with one row for each task and no user text.
+
+It answers "is this id used?" and "where are this task's messages?", so that neither needs memory
+that grows with history. It is a cache: whatever happens to its file, it is rebuilt from the log.
+"""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from routebook.broker.bus import Bus, retry_forever
+from routebook.schemas import events
+from routebook.schemas.choices import Tokens
+from routebook.store.batches import Chain, hash_of
+from routebook.store.index_file import IndexFile, IndexLost, Statements
+from routebook.store.reader import read_log
+from routebook.store.task_blocks import BLOCK_COLUMNS, BLOCK_TASKS, Block, pack
+
+OPEN = "open"  # the status of a task that has no Result yet
+
+_FLUSH_ROWS = 1_000
+_FLUSH_ROWS_REBUILDING = 20_000
+_FLUSH_S = 1.0
+_CHECKSUM_PRIME = 1_000_000_007
+
+# A file with any other schema is rebuilt.
+_SCHEMA = """
+CREATE TABLE progress (schema, position, head, sequence, tasks, ids_checksum);
+-- Every used id, as the two halves of its hash. The sequence is 0 where only a Result had the id.
+CREATE TABLE ids (high INTEGER, low INTEGER, sequence INTEGER, PRIMARY KEY (high, low))
+    WITHOUT ROWID;
+CREATE TABLE tasks (
+    sequence INTEGER PRIMARY KEY, task_id TEXT, at INTEGER, route TEXT, conversation TEXT,
+    agent TEXT, method TEXT, confidence INTEGER, attempts INTEGER, decisions TEXT,
+    tokens_in INTEGER, tokens_out INTEGER, status TEXT, finished_at INTEGER, erased INTEGER
+);
+CREATE INDEX turns ON tasks (conversation) WHERE conversation IS NOT NULL;
+CREATE INDEX retries ON tasks (task_id) WHERE instr(task_id, '-retry-');
+CREATE INDEX invalid ON tasks (sequence) WHERE route = '' AND NOT erased;
+CREATE INDEX by_age ON tasks (finished_at) WHERE finished_at IS NOT NULL AND NOT erased;
+-- Messages under a used id, until they are erased.
+CREATE TABLE duplicates (sequence INTEGER PRIMARY KEY, task_id TEXT, at INTEGER, original INTEGER);
+CREATE INDEX duplicates_by_task ON duplicates (task_id);
+CREATE INDEX duplicates_by_age ON duplicates (at);
+-- Decisions that were stored again, because a foreign message had taken their sequence.
+CREATE TABLE moved_decisions (task_id TEXT, number INTEGER, PRIMARY KEY (task_id, number));
+CREATE TABLE configuration (position INTEGER, event BLOB);
+CREATE TABLE blocks (number INTEGER PRIMARY KEY, summary BLOB, columns BLOB, ids BLOB);
+"""
+_SCHEMA_HASH = hash_of(_SCHEMA.encode())
+
+# The events from which the history of the configuration follows.
+CONFIGURATION = (*get_args(events.Change), events.Revised, events.LeaderChanged)
+
+logger = logging.getLogger("routebook")
+
+
+class TaskRow(Struct, gc=False):
+    """A row of the table `tasks`."""
+
+    sequence: int  # in the task stream
+    task_id: str
+    at: int  # when it arrived
+    route: str  # empty if the task is invalid
+    conversation: str | None = None  # the keyed digest of its name
+    agent: str = ""  # this and the next two are of the last attempt
+    method: str = ""
+    confidence: int = 0
+    attempts: int = 0
+    decisions: str = ""  # their sequences in the decision stream, separated by spaces
+    tokens_in: int = 0
+    tokens_out: int = 0
+    status: str = OPEN
+    finished_at: int | None = None
+    erased: bool = False
+
+    @property
+    def took_ms(self) -> int | None:
+        return None if self.finished_at is None else max(0, self.finished_at - self.at)
+
+
+_PUT_TASK = f"REPLACE INTO tasks VALUES ({', '.join('?' * len(TaskRow.__struct_fields__))})"
+
+
+def _key(task_id: str) -> tuple[int, int]:
+    """Return 112 bits of the id's hash, as two integers."""
+    digest = hashlib.blake2b(task_id.encode(), digest_size=14).digest()
+    return divmod(int.from_bytes(digest), 1 << 56)
+
+
+class TaskIndex:
+    """Give it each batch of the log with `apply`. Any method may raise `IndexLost`.
+
+    Changes collect in memory and are written in bulk. Every answer includes them.
+    """
+
+    def __init__(self, path: Path | None = None) -> None:
+        """Open the file as it is, or a temporary one. `open_index` also checks it."""
+        self._file = IndexFile(path)
+        self.chain = Chain()  # how far the log has been applied
+        self._tasks = self._ids_checksum = 0
+        self._open: dict[str, TaskRow] = {}  # rows that will change again
+        self._changed: dict[str, TaskRow] = {}  # this and the next two are not written yet
+        self._new_ids: dict[str, int] = {}
+        self._statements: list[tuple[str, list[tuple[object, ...]]]] = []
+        self._written = 0  # the position that the file has reached
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            events.Received: self._received,
+            events.Duplicated: self._duplicated,
+            events.Adopted: self._adopted,
+            events.Decided: self._decided,
+            events.DecisionMoved: self._decision_moved,
+            events.Finished: self._finished,
+            events.Erased: self._erased,
+            **dict.fromkeys(CONFIGURATION, self._configured),
+        }
+        try:
+            if not self._file.read("SELECT 1 FROM sqlite_schema LIMIT 1"):
+                self._file.create(_SCHEMA)
+        except IndexLost:
+            pass  # `open_index` finds it so
+
+    # Look-ups
+
+    def sequence_of(self, task_id: str) -> int | None:
+        """Return the task's sequence in its stream: 0 if only a Result has the id, else None."""
+        if task_id in self._new_ids:
+            return self._new_ids[task_id]
+        rows = self._file.read(
+            "SELECT sequence FROM ids WHERE high = ? AND low = ?", *_key(task_id)
+        )
+        return rows[0][0] if rows else None
+
+    def __contains__(self, task_id: str) -> bool:
+        """Whether the id is used."""
+        return self.sequence_of(task_id) is not None
+
+    def find(self, task_id: str) -> TaskRow | None:
+        if row := self._open.get(task_id) or self._changed.get(task_id):
+            return row
+        if not (sequence := self.sequence_of(task_id)):
+            return None
+        rows = self._file.read("SELECT * FROM tasks WHERE sequence = ?", sequence)
+        return TaskRow(*rows[0]) if rows else None
+
+    def select(self, condition: str, *parameters: object) -> list[TaskRow]:
+        """Return the tasks that meet an SQL condition, which may end in ORDER BY and LIMIT."""
+        rows = self._query(f"SELECT * FROM tasks WHERE {condition}", *parameters)
+        return [TaskRow(*row) for row in rows]
+
+    def count(self, condition: str, *parameters: object) -> int:
+        return int(self._query(f"SELECT count(*) FROM tasks WHERE {condition}", *parameters)[0][0])
+
+    def decisions_of(self, task_id: str) -> tuple[int, ...]:
+        """Return the sequences at which the task's Decisions are stored."""
+        row = self.find(task_id)
+        moved = self._query("SELECT number FROM moved_decisions WHERE task_id = ?", task_id)
+        return *map(int, row.decisions.split() if row else ()), *(number for (number,) in moved)
+
+    def duplicates_of(self, task_id: str) -> dict[int, int]:
+        """Return the times of the task's duplicates that are not erased, by their sequences."""
+        return dict(self._query("SELECT sequence, at FROM duplicates WHERE task_id = ?", task_id))
+
+    def duplicated_tasks(self) -> list[str]:
+        """Return the ids of the tasks that have a duplicate that is not erased."""
+        return [row[0] for row in self._query("SELECT DISTINCT task_id FROM duplicates")]
+
+    def outlived_by_duplicates(self, until_ms: int, limit: int) -> list[str]:
+        """Return the erased tasks that still have a duplicate from `until_ms` or earlier."""
+        query = """SELECT task_id FROM duplicates WHERE at <= ? AND NOT EXISTS
+            (SELECT 1 FROM tasks WHERE tasks.sequence = original AND NOT erased) LIMIT ?"""
+        return list(dict.fromkeys(row[0] for row in self._query(query, until_ms, limit)))
+
+    def configuration(self) -> list[tuple[int, events.Event]]:
+        """Return the events that changed the configuration, each with its position."""
+        rows = self._query("SELECT position, event FROM configuration ORDER BY rowid")
+        return [(position, _decode_event(event)) for position, event in rows]
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield all tasks in column form, newest block first."""
+        self.flush()
+        kept = dict(self._file.read("SELECT number, summary FROM blocks"))
+        for number in reversed(self._block_numbers()):
+            if number in kept:
+                yield Block(kept[number], partial(self._block_part, number))
+            else:
+                packed = self._pack(number)
+                yield Block(packed["summary"], packed.__getitem__)
+
+    def pack_next_block(self) -> bool:
+        """Prepare one full block ahead of `blocks`. Return False if there is none to prepare."""
+        kept = {number for (number,) in self._query("SELECT number FROM blocks")}
+        missing = [number for number in self._block_numbers()[:-1] if number not in kept]
+        return bool(missing and self._pack(missing[0]))
+
+    def _block_numbers(self) -> list[int]:
+        """A damaged log may claim any sequence, so only the blocks that hold a task are listed."""
+        rows = self._file.read(
+            """WITH RECURSIVE found(number) AS (
+                SELECT min(sequence) / ?1 FROM tasks WHERE sequence >= 0 UNION ALL
+                SELECT (SELECT min(sequence) / ?1 FROM tasks WHERE sequence >= (number + 1) * ?1)
+                FROM found WHERE number IS NOT NULL
+            ) SELECT number FROM found WHERE number IS NOT NULL""",
+            BLOCK_TASKS,
+        )
+        return [number for (number,) in rows]
+
+    def _block_part(self, number: int, part: str) -> bytes:
+        rows = self._file.read(f"SELECT {part} FROM blocks WHERE number = ?", number)
+        return bytes(rows[0][0]) if rows else self._pack(number)[part]
+
+    def _pack(self, number: int) -> dict[str, bytes]:
+        query = f"SELECT {BLOCK_COLUMNS} FROM tasks WHERE sequence BETWEEN ? AND ?"
+        first = number * BLOCK_TASKS
+        packed = pack(self._file.read(query, first, first + BLOCK_TASKS - 1))
+        row = number, packed["summary"], packed["columns"], packed["ids"]
+        self._file.write([("REPLACE INTO blocks VALUES (?, ?, ?, ?)", [row])])
+        return packed
+
+    def _query(self, query: str, *parameters: object) -> list[Any]:
+        self.flush()
+        return self._file.read(query, *parameters)
+
+    # Following the log
+
+    def apply(self, batch: list[events.Event], chain: Chain, flush_rows: int = _FLUSH_ROWS) -> None:
+        """Take the events of the batch at which `chain` stands, if it is the next one."""
+        if chain.position == self.chain.position + 1:
+            self.chain = replace(chain)
+            self.add(batch, flush_rows)
+
+    def add(self, batch: list[events.Event], flush_rows: int = _FLUSH_ROWS_REBUILDING) -> None:
+        """Take events, wherever they are in the log."""
+        handler_of = self._handlers.get
+        for event in batch:
+            if handler := handler_of(type(event)):
+                handler(event)
+        if len(self._changed) + len(self._statements) >= flush_rows:
+            self.flush()
+
+    async def catch_up(
+        self, bus: Bus, pause: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
+    ) -> None:
+        """Read the log to its end. `pause` is awaited after each batch."""
+        chain = replace(self.chain)
+        async with aclosing(read_log(bus, chain)) as batches:
+            async for batch, _ in batches:
+                self.apply(batch.events, chain, _FLUSH_ROWS_REBUILDING)
+                await pause()
+        self.flush()
+
+    async def keep_flushed(self) -> None:
+        """Write the changes every second, for ever."""
+        while True:
+            await asyncio.sleep(_FLUSH_S)
+            self.flush()
+
+    def check(self) -> None:
+        """Raise `IndexLost` unless every answer so far came from an intact file."""
+        self._file.check()
+
+    def flush(self) -> None:
+        self.check()
+        if (
+            self._changed
+            or self._new_ids
+            or self._statements
+            or self._written < self.chain.position
+        ):
+            self._file.write(self._changes())
+            self._changed, self._new_ids, self._statements = {}, {}, []
+            self._written = self.chain.position
+
+    def close(self) -> None:
+        with suppress(IndexLost):
+            self.flush()
+        self._file.close()
+
+    def _changes(self) -> Statements:
+        ids = sorted((*_key(task_id), sequence) for task_id, sequence in self._new_ids.items())
+        self._ids_checksum += sum(sum(row) % _CHECKSUM_PRIME for row in ids)
+        self._tasks += sum(sequence > 0 for *_, sequence in ids)
+        yield "REPLACE INTO ids VALUES (?, ?, ?)", ids
+        yield _PUT_TASK, map(astuple, self._changed.values())
+        stale = {(row.sequence // BLOCK_TASKS,) for row in self._changed.values()}
+        yield "DELETE FROM blocks WHERE number = ?", stale
+        yield from self._statements
+        chain = self.chain
+        progress = chain.position, chain.head, chain.sequence, self._tasks, self._ids_checksum
+        columns = "rowid, schema, position, head, sequence, tasks, ids_checksum"
+        yield (
+            f"REPLACE INTO progress ({columns}) VALUES (1, ?, ?, ?, ?, ?, ?)",
+            [(_SCHEMA_HASH, *progress)],
+        )
+
+    def _resume(self) -> bool:
+        """Go on from where the file ends. Return False if it is incomplete or corrupt."""
+        try:
+            progress = self._file.read("SELECT * FROM progress") or [(_SCHEMA_HASH, 0, "", 0, 0, 0)]
+            if progress[0][0] != _SCHEMA_HASH:
+                return False
+            _, position, head, sequence, self._tasks, self._ids_checksum = progress[0]
+            self.chain, self._written = Chain(position, head, sequence), position
+            found = self._file.read(
+                "SELECT (SELECT count(*) FROM tasks), "
+                "(SELECT coalesce(sum((high + low + sequence) % ?), 0) FROM ids)",
+                _CHECKSUM_PRIME,
+            )
+        except IndexLost:
+            return False
+        return isinstance(sequence, int) and found == [(self._tasks, self._ids_checksum)]
+
+    def _received(self, event: events.Received) -> None:
+        request, task_id = event.request, event.task
+        row = TaskRow(event.sequence, task_id, event.at, "")
+        if request:
+            row.route, row.conversation = request.route, request.conversation or None
+        self._open[task_id] = self._changed[task_id] = row
+        self._new_ids[task_id] = event.sequence
+
+    def _duplicated(self, event: events.Duplicated) -> None:
+        row = event.sequence, event.task, event.at, self.sequence_of(event.task)
+        self._statements.append(("REPLACE INTO duplicates VALUES (?, ?, ?, ?)", [row]))
+
+    def _adopted(self, event: events.Adopted) -> None:
+        self._new_ids[event.task] = 0
+
+    def _decided(self, event: events.Decided) -> None:
+        if row := self._change(event.task):
+            choice, observed = event.choice, event.observed
+            row.agent, row.method = choice.agent or "", choice.method
+            row.confidence, row.attempts = choice.confidence, event.attempt
+            row.decisions += f"{event.number} "
+            for answer in (observed.advice, observed.verdict):
+                if answer and answer.tokens:
+                    spent = Tokens.of(answer.tokens.input, answer.tokens.output)
+                    row.tokens_in += spent.input
+                    row.tokens_out += spent.output
+
+    def _decision_moved(self, event: events.DecisionMoved) -> None:
+        row = event.task, event.number
+        self._statements.append(("REPLACE INTO moved_decisions VALUES (?, ?)", [row]))
+
+    def _finished(self, event: events.Finished) -> None:
+        if row := self._change(event.task):
+            row.status, row.finished_at = event.status, event.at
+            self._open.pop(event.task, None)
+
+    def _erased(self, event: events.Erased) -> None:
+        if row := self._change(event.task):
+            row.erased = True
+        sequences: list[tuple[object, ...]] = [(sequence,) for sequence in event.sequences]
+        self._statements.append(("DELETE FROM duplicates WHERE sequence = ?", sequences))
+
+    def _configured(self, event: events.Event) -> None:
+        row = self.chain.position, msgspec.json.encode(event)
+        self._statements.append(("INSERT INTO configuration VALUES (?, ?)", [row]))
+
+    def _change(self, task_id: str) -> TaskRow | None:
+        """Return the task's row, which the next flush will write."""
+        if row := self.find(task_id):
+            self._changed[task_id] = row
+        return row
+
+
+_decode_event = msgspec.json.Decoder(events.Event).decode
+
+
+async def open_index(bus: Bus, path: Path | None, lost: TaskIndex | None = None) -> TaskIndex:
+    """Return the index at `path` if it is intact and of this log, and otherwise an empty one.
+
+    It may be behind the log. `lost` is the index that it replaces; if that one met a full disk,
+    the new one is temporary.
+    """
+    index = TaskIndex(None if lost and lost._file.is_disk_full else path)
+    try:
+        if await asyncio.to_thread(index._resume):
+            chain = index.chain
+            if not chain.position:
+                return index
+            last = await retry_forever(partial(bus.get, bus.names.log_stream, chain.sequence))
+            if last and hash_of(last.data) == chain.head:
+                return index
+    except BaseException:
+        index._file.close()
+        raise
+    logger.warning("the task index %s does not match the log; rebuilding it", index._file.path)
+    index._file.discard()
+    if (index := TaskIndex(path))._resume() and not index.chain.position:
+        return index
+    index._file.close()
+    return TaskIndex()
+
+
+def index_path(folder: Path | None, namespace: str, service: str) -> Path | None:
+    """Return where a service keeps its index."""
+    return folder and folder / f"{namespace}.{service}.sqlite"
