@@ -1,10 +1,8 @@
 """Builds an agent's answer from its replies, stream events and polls."""
 
-from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-import msgspec
-
+from routebook.agents.messages import ending_with, joined, last_message, readable, replies_in
 from routebook.agents.reading import too_large
 from routebook.agents.shapes import Json, is_thought, modernise, objects, state_of, string, texts
 from routebook.schemas import limits
@@ -13,12 +11,11 @@ TERMINAL = frozenset({"completed", "failed", "canceled", "rejected"})
 INTERRUPTED = frozenset({"input_required", "auth_required"})
 RUNNING = frozenset({"submitted", "working"})
 _FINAL = TERMINAL | INTERRUPTED
-_AGENT_ROLES = ("agent", "ROLE_AGENT")
 _WRAPPERS = ("task", "statusUpdate", "artifactUpdate", "message")
 
 
 class News(NamedTuple):
-    """A change of status, or with `artifact_id` a chunk."""
+    """Progress to relay: a change of status, or a chunk of the artifact `artifact_id`."""
 
     parts: list[Json]
     state: str = ""
@@ -36,12 +33,13 @@ class Answer:
         self.context_id = ""
         self.state = ""
         self.stale = False  # the status is still that of the turn before
-        self.replied = False  # the reply to the message came to its proper end
-        self.news: list[News] = []  # for the caller to take
+        self.replied = False  # the agent itself ended its reply
+        self.news: list[News] = []  # the caller takes and clears these
         self._status: Json = {}
         self._messages: list[Json] = []  # the agent's, in this turn
         self._said_last = False  # the latest event was a message
         self._ended_by_message = False
+        self._was_cut = False
         self._artifacts: dict[str, Json] = {}
         self._sizes: dict[str, int] = {}
         self.size = 0  # the bytes of the events that this answer keeps
@@ -70,7 +68,7 @@ class Answer:
     @property
     def message(self) -> Json | None:
         """The agent's last message, with its pieces joined."""
-        return _joined(self._pieces())
+        return joined(self._pieces())
 
     @property
     def remark(self) -> str:
@@ -134,6 +132,10 @@ class Answer:
             self._status, self.state, self.stale = {}, "completed", False
             self._ended_by_message = True
 
+    def reply_broke(self) -> None:
+        """Note that the connection broke. The pieces so far must not pass for the whole message."""
+        self._was_cut = True
+
     def _identify(self, task_id: object, event: Json) -> None:
         if not self.task_id and self.state and not self._status:
             self.state, self._ended_by_message = "", False  # the bare messages were a preamble
@@ -146,7 +148,7 @@ class Answer:
     def _take_message(self, message: Json, size: int) -> None:
         self.context_id = string(message.get("contextId")) or self.context_id
         if message.get("role") == "ROLE_USER" and message.get("messageId") == self.message_id:
-            self._said_last = False  # an echo of the question
+            self._said_last = False  # an echo of our own message
             return
         self._keep(message, size)
         if self.task_id:
@@ -160,28 +162,19 @@ class Answer:
             self._count(size)
 
     def _pieces(self) -> list[Json]:
-        """Return the agent's last message, as the pieces in which it came.
-
-        The final status's message is whole, unless it goes on from earlier pieces. A message from
-        before that status counts only if no artifact has text.
-        """
-        last = _message_in(self._status) if self.state in _FINAL else None
-        if last and (self.stale or not _continues(self._messages, last)):
-            return [last]
-        if not last and not self._ended_by_message and self._new_texts():
-            return []
-        messages = [*self._messages, last] if last else self._messages
-        if not self.task_id or _are_tokens(messages):
-            return messages
-        last_id = messages[-1].get("messageId") if messages else None
-        return [m for m in messages if m.get("messageId") == last_id] if last_id else messages[-1:]
+        """Return the agent's last message, as the pieces in which it came."""
+        if self.state in _FINAL and (final := _message_in(self._status)):
+            return [final] if self.stale else ending_with(self._messages, final)
+        if not self._ended_by_message and self._new_texts():
+            return []  # a remark on the way counts only if no artifact has text
+        return last_message(self._messages) if self.task_id else self._messages
 
     def _question_in_data(self, *, with_artifacts: bool) -> str:
         """Return a question that came as data parts, such as a LangGraph interrupt, as text."""
         sources = [piece["parts"] for piece in self._pieces()]
         if not sources and with_artifacts:
             sources = self._new_parts()
-        return "\n".join(_readable(p["data"]) for parts in sources for p in parts if "data" in p)
+        return "\n".join(readable(p["data"]) for parts in sources for p in parts if "data" in p)
 
     def _take_task(self, task: Json, size: int) -> None:
         status, before = _status_in(task), self._artifacts
@@ -201,11 +194,12 @@ class Answer:
 
     def _take_history(self, history: list[Json], status: Json) -> None:
         """Take the agent's messages in this turn from a whole task."""
-        messages = [m for m in _replies_in(history) if not is_thought(m)]
+        messages = replies_in(history)
         message = _message_in(status) if state_of(status) not in _FINAL else None
         if message and message not in messages[-1:]:
             messages.append(message)
-        if messages and messages != self._messages[-len(messages) :]:
+        is_known = not messages or messages == self._messages[-len(messages) :]
+        if self._was_cut or not is_known:
             self._messages = messages
 
     def _take_status(self, status: Json, *, stale: bool) -> None:
@@ -307,56 +301,3 @@ def _extend(artifact: Json, chunk: Json) -> None:
             artifact[key] |= value
         elif value:
             artifact[key] = value
-
-
-def _replies_in(history: list[Json]) -> list[Json]:
-    """The agent's entries after the user's last one."""
-    replies = takewhile(lambda entry: entry.get("role") in _AGENT_ROLES, reversed(history))
-    return [modernise(entry) for entry in replies][::-1]
-
-
-def _text_of(message: Json) -> str:
-    return "".join(texts(message["parts"]))
-
-
-def _continues(messages: list[Json], last: Json) -> bool:
-    """Whether `last` is one more piece of an earlier message, and does not repeat it whole."""
-    earlier = [m for m in messages if m.get("messageId") == last.get("messageId")]
-    if not earlier or not last.get("messageId") or last == earlier[-1]:
-        return False
-    return not _text_of(last).startswith("".join(map(_text_of, earlier)))
-
-
-def _are_tokens(messages: list[Json]) -> bool:
-    """Whether messages with different ids are one text. Whole messages do not meet at a space."""
-    return any(
-        first.get("messageId") != second.get("messageId")
-        and (_text_of(first).endswith(" ") or _text_of(second).startswith(" "))
-        for first, second in pairwise(messages)
-    )
-
-
-def _joined(pieces: list[Json]) -> Json | None:
-    if len(pieces) < 2:
-        return pieces[0] if pieces else None
-    return pieces[0] | {"parts": [part for piece in pieces for part in piece["parts"]]}
-
-
-def _readable(data: object, indent: str = "") -> str:
-    """JSON as lines of "key: value". A wrapper around a single value is left out."""
-    if type(data) is list and data:
-        if any(type(item) in (dict, list) for item in data):
-            return f"\n{indent}".join(_readable(item, indent) for item in data)
-        return ", ".join(map(_readable, data))
-    if type(data) is dict and len(data) == 1 and not indent:
-        (value,) = data.values()
-        if type(value) in (str, dict, list):
-            return _readable(value)
-    if type(data) is dict and data:
-        inner = indent + "  "
-        lines = [
-            f"{key}:" + (f"\n{inner}" if type(value) is dict else " ") + _readable(value, inner)
-            for key, value in data.items()
-        ]
-        return f"\n{indent}".join(lines)
-    return data if type(data) is str else msgspec.json.encode(data).decode()

@@ -43,7 +43,7 @@ class _HostProblem(CardProblem):
     """A problem that every path on the host would have."""
 
 
-class _Reply(NamedTuple):
+class _CardReply(NamedTuple):
     status: int
     body: bytes = b""
     etag: str = ""
@@ -58,7 +58,7 @@ class _Source:
     transport: Transport
     headers: dict[str, str]
     place: str = ""
-    reply: _Reply | None = None
+    reply: _CardReply | None = None
     client: AgentClient | None = None
     had_extended_card: bool = False
 
@@ -197,7 +197,7 @@ class CardFetcher:
                 continue
             if places[place] == "itself" and not (card.interfaces or card.skills):
                 continue  # some other JSON that has a name
-            source.place, source.reply = place, reply
+            source.place, source.reply = place, reply if reply.etag else reply._replace(body=b"")
             # A card is logged for good, so it must not carry a secret that the agent echoes.
             return source.transport.redactor.redact_answer(_verified(place, document, agent))
         if problems:
@@ -225,7 +225,7 @@ class CardFetcher:
         card = _parsed(place, _verified(place, card_shapes.plain_json(document), agent))
         return card if card.interfaces else replace(card, interfaces=agent.endpoint.interfaces)
 
-    async def _get(self, source: _Source, place: str) -> _Reply:
+    async def _get(self, source: _Source, place: str) -> _CardReply:
         cached = source.reply if place == source.place else None
         condition = {"If-None-Match": cached.etag} if cached and cached.etag else {}
         transport = source.transport
@@ -255,17 +255,17 @@ class CardFetcher:
                 down=True,
             )
         age = _max_age(response.headers.get("Cache-Control", ""))
-        if response.status == 304 and cached:
+        if response.status == 304 and cached and condition:
             return cached._replace(max_age_s=int(age[1])) if age else cached
         etag = response.headers.get("ETag", "")
-        return _Reply(response.status, body, etag, int(age[1]) if age else 0)
+        return _CardReply(response.status, body, etag, int(age[1]) if age else 0)
 
 
 def _card_origin(agent: Agent) -> tuple[str | None, ...]:
     return agent.url, agent.card_url, agent.card_key
 
 
-def _document(place: str, reply: _Reply) -> object:
+def _document(place: str, reply: _CardReply) -> object:
     if reply.status != 200:
         raise CardProblem(f"{shown(place)} answered HTTP {reply.status}; see the agent's own log")
     if reply.body.lstrip().startswith(b"<"):

@@ -18,7 +18,7 @@ from routebook.schemas.hosts import is_loopback
 _AT_ONCE = 32
 _EXTENSION_HEADERS = {"a2a-extensions", "x-a2a-extensions"}
 # The words of frameworks' default cards, which say nothing of what an agent is for.
-_GENERIC_TEXT = """a a2a adk agent agents agno ai an and answer answers are as assistant based by
+_GENERIC_TEXT = """a a2a adk agent agents agno ai am an and answer answers are as assistant based by
 can chat default description exposed for general help helpful i is llm model my no of protocol
 provided purpose questions root that the this to via with you"""
 _GENERIC_WORDS = frozenset(_GENERIC_TEXT.split())
@@ -49,7 +49,7 @@ async def check_agents(agents: list[Agent]) -> list[Checkup]:
 def routing_advice(agent: Agent) -> str | None:
     """Say how to describe an agent, if nothing that it has can match a task's text."""
     card = agent.card or Card()
-    if agent.examples or agent.skills:
+    if agent.examples_id or agent.skills:
         return None
     texts = [card.description]
     for skill in card.skills:

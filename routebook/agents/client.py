@@ -248,6 +248,7 @@ class AgentClient:
                 learned.broken_streams += 1
                 learned.streams &= learned.broken_streams < 2  # once may be a restart
             if not answer.final:
+                answer.reply_broke()
                 raise self._transport.broken(error) from None
         finally:
             if is_stream and self._transport.redactor.redacts_answers:

@@ -59,6 +59,7 @@ def own_ids():
         lambda pieces: [*(status("working", piece) for piece in pieces), status("completed")],
         lambda pieces: [task("completed", history=[message("?", role="user"), *pieces])],
         lambda pieces: [status("working"), *pieces, status("completed", message(SENTENCE))],
+        lambda pieces: [status("working"), *pieces, status("completed", pieces[-1])],
     ],
 )
 def test_pieces_of_a_message_are_joined_once(stream, pieces):
@@ -70,6 +71,16 @@ def test_pieces_of_a_message_are_joined_once(stream, pieces):
 def test_the_last_piece_may_come_with_the_final_status():
     *first, last = one_id()
     assert answer_to(status("working"), *first, status("completed", last)).text == SENTENCE
+
+
+@pytest.mark.parametrize(("history", "text"), [([], ""), (one_id(), SENTENCE)])
+def test_after_a_broken_stream_only_the_agents_own_record_counts(history, text):
+    answer = Answer("question")
+    answer.take(status("working"))
+    answer.take(message(TOKENS[0]))
+    answer.reply_broke()
+    answer.take(task("completed", history=history))
+    assert answer.text == text
 
 
 def test_a_repeated_token_is_kept():

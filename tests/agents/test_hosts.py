@@ -1,5 +1,6 @@
 """Hosted agents, stood in for by local servers. Every key is a dummy, and no cloud is called."""
 
+import asyncio
 import hashlib
 import hmac
 import json
@@ -26,11 +27,12 @@ AWS = Access(cloud="aws", aws_region="eu-west-1")
 
 
 @pytest.fixture(autouse=True)
-async def outside(start_agent, monkeypatch, tmp_path):
+async def outside(monkeypatch, tmp_path):
     """Hides this machine's cloud settings, and catches any request that is not for loopback."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "GCE_"))]:
         monkeypatch.delenv(name)
-    catcher = await start_agent()
+    caught = []
+    catcher = await asyncio.start_server(lambda _, to: caught.append(to.close()), "127.0.0.1", 0)
     for name in (
         "AWS_CONFIG_FILE",
         "AWS_SHARED_CREDENTIALS_FILE",
@@ -41,10 +43,11 @@ async def outside(start_agent, monkeypatch, tmp_path):
     for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"):
         monkeypatch.setenv(name, "true")
     for name in ("http_proxy", "https_proxy"):
-        monkeypatch.setenv(name, catcher.url)
+        monkeypatch.setenv(name, f"http://127.0.0.1:{catcher.sockets[0].getsockname()[1]}")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield
-    assert catcher.requests == []
+    catcher.close()
+    assert caught == []
 
 
 @pytest.mark.parametrize(
