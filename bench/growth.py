@@ -52,7 +52,7 @@ async def ask(book, text, **fields):
     return result
 
 
-async def ask_front_door(session, up, text):
+async def ask_gateway(session, up, text):
     message = {"messageId": secrets.token_hex(8), "role": "ROLE_USER", "parts": [{"text": text}]}
     call = {"jsonrpc": "2.0", "id": 0, "method": "SendMessage", "params": {"message": message}}
     async with session.post(up.http_url, json=call, headers={"A2A-Version": "1.0"}) as reply:
@@ -72,7 +72,7 @@ async def lone_tasks(up, book, texts):
     async with aiohttp.ClientSession() as session:
         return {
             "`ask`, ms": await lone_ms(lambda text: ask(book, text), texts),
-            "The front door, ms": await lone_ms(lambda t: ask_front_door(session, up, t), texts),
+            "The A2A gateway, ms": await lone_ms(lambda t: ask_gateway(session, up, t), texts),
         }
 
 

@@ -108,7 +108,7 @@ async def backlog(site, book, bus, options):
 
 
 async def soak(site, book, bus, options):
-    """Each task opens a conversation, as at the front door, which is the most to remember."""
+    """Each task opens a conversation, as at the A2A gateway, which is the most to remember."""
     tasks, began = site.tasks(in_conversations=True), time.monotonic()
     for second in range(1, 60 * options.minutes + 1):
         await publish(bus, tasks, options.rate)

@@ -6,8 +6,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from aiohttp import web
+from aiohttp.test_utils import TestServer as HttpService
+
 from tests.support.scripted_agent import ScriptedAgent
-from tests.support.system import Process
+from tests.support.system import Process, agents_toml
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LOCAL_URL = re.compile(r"http://127\.0\.0\.1:\d+")
@@ -69,3 +72,34 @@ async def test_the_strategy_in_the_manual(start_system, tmp_path, nats_url, name
             ask = partial(book.ask, "Locked out", route="customers", required_skills=["accounts"])
             assert (await ask()).agent == "technical"
             assert (await ask(context={"overdue": True})).agent == "billing"
+
+
+async def test_wrappers(start_system, tmp_path, nats_url, namespace):
+    async def track(request):
+        if "lost" in request.query["q"]:
+            raise web.HTTPNotFound
+        return web.json_response({"days": 2})
+
+    app, here = web.Application(), (tmp_path, nats_url, namespace)
+    app.router.add_get("/parcels", track)
+    async with HttpService(app) as service:
+        with (
+            script("wrappers/http_service.py", *here, service.make_url(""), 0) as parcels,
+            script("wrappers/mcp_tool.py", *here, 0) as handbook,
+        ):
+            lines = [
+                await asyncio.to_thread(agent.wait_for, r"^(\w+) is at (\S+)$")
+                for agent in (parcels, handbook)
+            ]
+            book = await start_system(agents_toml(dict(line.groups() for line in lines)))
+            found = await book.ask("When will my parcel arrive?")
+            assert (found.agent, found.artifacts[0]["parts"][1]) == (
+                "parcels",
+                {"data": {"days": 2}},
+            )
+            assert (await book.ask("Track my lost parcel")).status == "failed"
+            assert [(await book.ask("How many days of holiday do I have?")).text] == shown(
+                "wrappers"
+            )
+            failed = await book.ask("What are the working hours?")
+            assert failed.status == "failed" and "has no answer" in failed.text

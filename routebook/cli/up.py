@@ -83,7 +83,7 @@ def up(
     only
         Run just this service.
     http
-        Also serve the console, the A2A front door, /healthz and /metrics, at HOST:PORT.
+        Also serve the console, HTTP API, A2A gateway, /healthz and /metrics, at HOST:PORT.
         Beyond loopback it needs --access, or a token in ROUTEBOOK_HTTP_TOKEN.
     by
         Who applies the file. Default: your user name.

@@ -1,4 +1,4 @@
-"""Odd ids and queries at the console and the front door."""
+"""Odd ids and queries at the console and the A2A gateway."""
 
 import json
 from urllib.parse import quote

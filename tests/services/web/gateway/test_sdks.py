@@ -1,4 +1,4 @@
-"""The front door, as the official SDKs' clients see it."""
+"""The A2A gateway, as the official SDKs' clients see it."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-// Drives a front door with @a2a-js/sdk, and prints what it saw.
+// Drives an A2A gateway with @a2a-js/sdk, and prints what it saw.
 const { randomUUID } = require("node:crypto");
 const { Message, Task } = require("@a2a-js/sdk");
 const { ClientFactory } = require("@a2a-js/sdk/client");

@@ -1,4 +1,4 @@
-"""Drives a front door with a2a-sdk 0.3, and prints what it saw."""
+"""Drives an A2A gateway with a2a-sdk 0.3, and prints what it saw."""
 
 import asyncio
 import json
