@@ -33,6 +33,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     },
     "Operate": {
         "apply": ("config:apply", "Put a file's agents and routes in force"),
+        "learn": ("learn:learn", "Improve routing from past tasks whose right agent is known"),
         "config": ("config:config", "Print the agents and routes in force"),
         "remove-agent": ("config:remove_agent", "Remove an agent"),
         "access": ("config:access", "Print the users of an access.toml for your own NATS server"),

@@ -17,6 +17,7 @@ from routebook.routing.differences import describe
 from routebook.schemas.config import config_toml
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.subjects import DEFAULT_NAMESPACE, Names
+from routebook.store.examples import configured_agents
 from routebook.store.states import load_state
 
 Namespace = Annotated[str, Parameter(env_var="ROUTEBOOK_NAMESPACE")]
@@ -165,5 +166,6 @@ async def config(*, json: Json = False, nats: Nats = NATS) -> None:
             return print_json(await book.config())
     async with open_bus(nats.settings) as bus:
         registry = (await load_state(bus)).registry
-    text = config_toml(registry.agents.values(), registry.routes.values(), registry.settings)
+        agents = await configured_agents(bus, registry)
+    text = config_toml(agents, registry.routes.values(), registry.settings)
     return say(f"# Revision {registry.revision}\n\n{text}", end="")

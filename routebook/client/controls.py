@@ -10,6 +10,7 @@ import msgspec
 from routebook.broker.bus import Bus
 from routebook.broker.requests import command
 from routebook.client import reruns
+from routebook.client.examples import ExampleControls
 from routebook.client.publishing import Publisher, TaskFields, TaskLike, prepare
 from routebook.schemas import control
 from routebook.schemas.errors import InvalidInput
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from routebook.replay.recompute import ReplayReport
 
 
-class Controls:
+class Controls(ExampleControls):
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._publisher = Publisher(bus)
@@ -115,10 +116,12 @@ class Controls:
     async def config(self) -> dict[str, Any]:
         """The configuration in force, in the shape of `routebook.toml`, and its `revision`."""
         from routebook.schemas.config import config_dict
+        from routebook.store.examples import configured_agents
         from routebook.store.states import load_state
 
         registry = (await load_state(self._bus)).registry
-        tables = config_dict(registry.agents.values(), registry.routes.values(), registry.settings)
+        agents = await configured_agents(self._bus, registry)
+        tables = config_dict(agents, registry.routes.values(), registry.settings)
         return {"revision": registry.revision, **tables}
 
     async def apply(

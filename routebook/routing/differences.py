@@ -44,7 +44,7 @@ def describe(before: Registry, after: Registry) -> list[str]:
 
 def _compare(before: Registry, after: Registry) -> Iterator[tuple[Action, Kind, str, Any, Any]]:
     groups: list[tuple[Kind, Mapping[str, object], Mapping[str, object]]] = [
-        ("agent", before.agents, after.agents),
+        ("agent", _as_logged(before), _as_logged(after)),
         ("route", before.routes, after.routes),
         ("settings", asdict(before.settings), asdict(after.settings)),
     ]
@@ -53,6 +53,10 @@ def _compare(before: Registry, after: Registry) -> Iterator[tuple[Action, Kind, 
             if (old := olds.get(name)) is not new and old != new:
                 yield "changed" if old else "added", kind, name, old, new
         yield from (("removed", kind, name, olds[name], None) for name in olds if name not in news)
+
+
+def _as_logged(registry: Registry) -> dict[str, Agent]:
+    return {name: agent.without_text() for name, agent in registry.agents.items()}
 
 
 def _edits(before: Struct | None, after: Any) -> list[Edit]:

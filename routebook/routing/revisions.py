@@ -72,7 +72,9 @@ def _merged(registry: Registry, given: Agent, fields: tuple[str, ...]) -> Agent:
     if mistake := access.mistake():
         raise InvalidConfig(f"agents.{given.name} {mistake}, and give the other as None")
     card = known.card if known.card_file and "card_file" not in fields else given.card
-    return replace(known, **values(given) | {"access": access, "card": card})
+    digest = None if "examples" in fields else known.examples_digest
+    changed = {"access": access, "card": card, "examples_digest": digest}
+    return replace(known, **values(given) | changed)
 
 
 def revised_event(apply: Apply, revision: int, settings: Settings, at: int) -> Revised:
@@ -82,7 +84,7 @@ def revised_event(apply: Apply, revision: int, settings: Settings, at: int) -> R
 
 def plan(registry: Registry, apply: Apply, at: int = 0) -> tuple[list[Change], Settings]:
     """Return the events and settings of the revision, or raise `InvalidConfig`."""
-    agents = {agent.name: agent for agent in apply.agents}
+    agents = {agent.name: agent.without_text() for agent in apply.agents}
     routes = {route.name: route for route in apply.routes}
     if len(agents) < len(apply.agents) or len(routes) < len(apply.routes):
         raise InvalidConfig("two agents or two routes have the same name; keep one")
@@ -128,7 +130,13 @@ def rules_upgrade(registry: Registry) -> Apply | None:
 
 
 def applied(registry: Registry, apply: Apply) -> Registry:
-    return registry.revised(*plan(registry, apply))
+    """Return the revision that would result. It is not for the log, so it keeps examples' text."""
+    revised = registry.revised(*plan(registry, apply))
+    with_text = {
+        agent.name: replace(revised.agents[agent.name], examples=agent.examples)
+        for agent in apply.agents
+    }
+    return replace(revised, agents=revised.agents | with_text)
 
 
 def _check_urls(apply: Apply) -> None:

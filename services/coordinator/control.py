@@ -25,6 +25,7 @@ from routebook.schemas.tasks import resolve_id
 from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.erasure import Eraser
 from routebook.services.coordinator.health import Health
+from routebook.services.coordinator.learning import Learning
 from routebook.services.coordinator.log_writer import LogWriter
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.preview import preview
@@ -59,11 +60,15 @@ class Control:
             group,
         )
         self._applying = asyncio.Lock()
+        self.learning = Learning(log, matchers)
         self._verbs: dict[str, tuple[type, Handler]] = {
             "apply": (control.Apply, self.apply),
             "cancel": (control.Cancel, self._cancel),
             "feedback": (control.Feedback, self._feedback),
             "erase": (control.Erase, self._erase),
+            "learn": (control.Learn, self.learning.learn),
+            "forget": (control.Forget, self.learning.forget),
+            "examples": (control.Command, self.learning.listing),
             "pause": (control.Switch, self._pause),
             "resume": (control.Switch, self._resume),
             "status": (control.Command, self._status),
@@ -88,7 +93,10 @@ class Control:
             request = replace(request, caller=caller and caller.name)
         if getattr(request, "task_id", None):
             request = replace(request, task_id=self._full_id(request.task_id, caller))
+        before = self.learning.version
         reply: Any = await handler(request)
+        if self.learning.version != before and verb not in (*_ONLY_READ, "learn"):
+            await self.learning.settled()
         if caller and verb not in (*_ONLY_READ, "apply"):
             agent = getattr(request, "agent", None) or ""
             for task_id in getattr(reply, "task_ids", None) or [getattr(request, "task_id", "")]:
@@ -123,14 +131,15 @@ class Control:
             _check_sizes(apply)
             if settings.storage.replicas != state.registry.settings.storage.replicas:
                 await self._admission.set_replicas(settings.storage.replicas)
-            before = state.registry
-            self._log.submit(apply)
+            async with self.learning.storing(apply.agents):
+                before = state.registry
+                self._log.submit(apply)
             changes = describe(before, state.registry)
             revision, problems = state.registry.revision, self._health.problems
         unread = {a.name: problems[a.name] for a in apply.agents if a.name in problems}
         for name in (name for name, problem in unread.items() if problem.down):
             self._log.submit(AgentWentDown(now_ms(), name))
-        self._group.create_task(self._matchers.prepare(state))
+        self._matchers.follow(state)
         if settings.storage != before.settings.storage:
             await retry_forever(self._admission.check)
         reasons = {name: str(problem) for name, problem in unread.items()}
@@ -155,11 +164,11 @@ class Control:
             raise Refused(f"the task {task_id!r} is still open; wait for it, or cancel it first")
         if result.status in ("erased", "invalid") or task_id in self._state.erasing:
             raise Refused(f"the task {task_id!r} is invalid or erased, so it takes no feedback")
-        taught = self._state.taught
+        taught = self._state.examples.by_people
         if feedback.teach and len(taught) >= limits.TAUGHT_EXAMPLES and task_id not in taught:
             raise Refused(
                 f"{len(taught):,} examples are taught, which is the limit; "
-                "erase the tasks of some, or add this text to the agent's `examples`"
+                "import this text with `routebook learn`, or make room with its --forget"
             )
         wrong = result.agent if result.agent != right else None
         event = Corrected(now_ms(), task_id, result.task_sequence, right, wrong, feedback.teach)

@@ -1,118 +1,394 @@
-"""Keeps the matcher that suits the state, and keeps its slow work off the event loop."""
+"""Keeps a matcher that follows the cards and examples, without making tasks wait for it.
+
+Three jobs run in the background. One loads the models. One builds a matcher from the cards alone,
+which is quick, whenever the one that serves lacks an agent or a model. One fits a matcher to the
+examples too. A matcher serves until its successor is ready, and a job that fails is tried again.
+"""
 
 import asyncio
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import TypeVar
 
 from routebook.broker.bus import Bus
-from routebook.matching.examples import Example
+from routebook.client.fitting import Notify, download_reporter, inputs_of, pause_after
 from routebook.matching.matcher import Matcher
 from routebook.matching.models import NO_MODELS, Models, ModelUnavailable, load_models
+from routebook.routing.examples import ExampleIndex, SetKey, configured_keys
 from routebook.routing.registry import Registry
 from routebook.routing.state import State
 from routebook.schemas.choices import Match
 from routebook.schemas.rules import Matching
-from routebook.schemas.tasks import text_of
-from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.example_cache import CachedSet, ExampleCache
 
 T = TypeVar("T")
 
 _THREADS = min(4, os.cpu_count() or 1)  # past this, the work between the model's calls is the limit
 _QUICK_CHARS = 8_000  # words alone read so much in a few milliseconds
+_GRACE_S = 0.5  # for which tasks wait after a change, since most fits are done by then
+_HOLD_S = 120.0  # the longest that a task waits for a model
+_START_S = 3.0  # for which a start waits for the examples
+_SURE = 8_000  # a stopgap matcher's probability at which a task does not wait for a better one
+_POLL_S = 0.25
+_TEXTS_AT_ONCE = 64
+_TRIES_BEFORE_FAILING = 3
+_FIRST_RETRY_S, _LAST_RETRY_S = 0.25, 300.0
 
 logger = logging.getLogger("routebook")
+
+
+class Unmatched(Enum):
+    FAILED = "the matcher raised on the text, or no matcher can be built"
+    LATER = "the text needs a model or a card that is being read; ask again after `changed`"
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """A matcher, and what it was built from."""
+
+    matcher: Matcher
+    agents: frozenset[str]
+    cards: int  # counts the changes to them
+    models: Models
+    changes: tuple[int, int] | None  # of the examples: by people, and all. None: some are unread
+    has_examples: bool = False
 
 
 class Matchers:
     """Outlives a change of role, so that a standby takes over with its matcher built."""
 
-    def __init__(self, bus: Bus, notify: Callable[[str], None]) -> None:
-        self._contents, self._notify = Contents(bus), notify
+    def __init__(self, bus: Bus, notify: Notify) -> None:
+        self.examples = ExampleCache(bus)
+        self.unread = 0  # examples that still need their vectors
+        self.problem: str | None = None  # why the last fit failed
+        self._notify = notify
         self._threads = ThreadPoolExecutor(_THREADS, "matcher")
-        self._building = asyncio.Lock()
-        self._model: tuple[Matching, Models] = Matching("none"), NO_MODELS
-        self._matcher: Matcher | None = Matcher([])  # None: it could not be built
-        self._registry = Registry()
-        self._taught: dict[str, tuple[str, int]] = {}
-        self._lessons: dict[int, str] = {}
+        self._jobs: list[asyncio.Task[None]] = []
+        self._news = asyncio.Event()
+        self._state, self._registry = State(), Registry()
+        self._cards, self._cards_read = 0, (0, NO_MODELS)
+        self._changed_at = 0.0
+        self._models, self._loaded_for = NO_MODELS, Matching(model="none")
+        self._is_downloading, self._model_failures, self._build_failures = False, 0, 0
+        self._hold_until = 0.0
+        self._fit = _Fit(Matcher([]), frozenset(), 0, NO_MODELS, (0, 0))
+        self._fitted_at, self._fit_s = 0.0, 0.0
 
     @property
     def name(self) -> str:
-        return self._matcher.name if self._matcher else "failed"
+        return "failed" if self._has_failed() else self._fit.matcher.name
+
+    @property
+    def is_learning(self) -> bool:
+        """Whether a person's change has yet to reach the matcher that serves."""
+        return self._is_loading() or self._lacks_an_edit()
+
+    def follow(self, state: State) -> None:
+        """Take note of the state's cards and examples. Quick when nothing has changed."""
+        if state is self._state and state.registry is self._registry:
+            return
+        if state is not self._state or _studied(state.registry) != _studied(self._registry):
+            self.start_over()
+        if state.registry.settings.matcher != self._registry.settings.matcher:
+            self._model_failures, self._hold_until = 0, time.monotonic() + _HOLD_S
+        self._state, self._registry = state, state.registry
+        if not self._jobs:
+            self._hold_until = time.monotonic() + _HOLD_S
+            self._jobs = [
+                asyncio.create_task(self._repeat(self._lacks_a_model, self._load_models)),
+                asyncio.create_task(self._repeat(self._lacks_a_card, self._read_cards)),
+                asyncio.create_task(self._repeat(self._needs_a_fit, self._fit_examples)),
+            ]
+        self._announce()
+
+    def start_over(self) -> None:
+        """Fit again, as after a change of the cards."""
+        self._cards += 1
+        self._changed_at, self._build_failures = time.monotonic(), 0
 
     async def prepare(self, state: State) -> None:
-        async with self._building:
-            registry, built = state.registry, self._registry
-            if state.taught != self._taught or (
-                registry is not built and _studied(registry) != _studied(built)
-            ):
-                await self._build(registry, dict(state.taught))
-            self._registry = registry
+        """Wait a moment after a change of the cards, and for as long as there is no matcher."""
+        self.follow(state)
+        if self.is_learning:
+            await self.caught_up(state, self._changed_at + _GRACE_S - time.monotonic())
+            await self._until(lambda: self._knows_an_agent() or self._has_failed())
+
+    async def warm_up(self, state: State) -> None:
+        """Wait for all that a start can have quickly: no download, and no long fit."""
+        self.follow(state)
+        await self._until(lambda: self._is_downloading or not self._is_stopgap())
+        await self.caught_up(state, _START_S)
+
+    async def caught_up(self, state: State, timeout_s: float) -> None:
+        self.follow(state)
+        self._announce()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._until(
+                    lambda: not self.is_learning or self._is_downloading or self._keeps_failing()
+                )
+
+    async def changed(self) -> None:
+        """Wait until a text that had to wait is worth matching again."""
+        fit = self._fit
+        await self._until(
+            lambda: (
+                self._fit is not fit
+                or time.monotonic() > self._hold_until
+                or not (self._is_stopgap() or self._awaits_multilingual())
+            )
+        )
 
     async def match(
         self, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
-    ) -> Sequence[Match | None]:
-        """None for a text that the matcher fails on, which would else kill each leader in turn."""
-        if self._matcher is None:
-            return [None] * len(texts)
+    ) -> Sequence[Match | Unmatched]:
+        """A text that makes the matcher raise fails alone; it would else kill each leader."""
+        if self._has_failed():
+            return [Unmatched.FAILED] * len(texts)
+        fit, is_stopgap = self._fit, self._is_stopgap()
         try:
-            return await self._match_all(self._matcher, texts, allowed)
+            matches = await self._match_all(fit, texts, allowed)
         except Exception as error:
             if len(texts) == 1:
                 logger.error("the matcher failed on a task with %s", type(error).__name__)
-                return [None]
-        singly = [await self.match([t], [a]) for t, a in zip(texts, allowed, strict=True)]
-        return [match for (match,) in singly]
+                return [Unmatched.FAILED]
+            singly = [await self.match([t], [a]) for t, a in zip(texts, allowed, strict=True)]
+            return [match for (match,) in singly]
+        if fit.matcher.needs_multilingual and self._models.pending and not self._model_failures:
+            if not self._is_downloading:  # else the wait has begun already
+                self._hold_until = time.monotonic() + _HOLD_S
+            self._announce()
+        lacks_languages = fit.matcher.needs_multilingual and not self._model_failures
+        if not (is_stopgap or lacks_languages) or time.monotonic() > self._hold_until:
+            return matches
+        return [
+            Unmatched.LATER
+            if (is_stopgap and max(match.probabilities, default=0) < _SURE)
+            or (lacks_languages and fit.models.needs_multilingual([text]))
+            else match
+            for text, match in zip(texts, matches, strict=True)
+        ]
 
     def close(self) -> None:
+        for job in self._jobs:
+            job.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _match_all(
-        self, matcher: Matcher, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
+        self, fit: _Fit, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
     ) -> list[Match]:
-        match_many, has_model = matcher.match_many, self._model[1].main is not None
+        match_many, has_model = fit.matcher.match_many, fit.models.main is not None
         if not texts or (not has_model and sum(map(len, texts)) <= _QUICK_CHARS):
             return match_many(texts, allowed)
         # Only the model lets go of the interpreter's lock, so only it gains from more threads.
         size = math.ceil(len(texts) / (_THREADS if has_model else 1))
         shares = (slice(start, start + size) for start in range(0, len(texts), size))
-        jobs = (self._in_thread(partial(match_many, texts[one], allowed[one])) for one in shares)
+        run = asyncio.get_running_loop().run_in_executor
+        jobs = (run(self._threads, match_many, texts[share], allowed[share]) for share in shares)
         return [match for matches in await asyncio.gather(*jobs) for match in matches]
 
-    async def _build(self, registry: Registry, taught: dict[str, tuple[str, int]]) -> None:
-        lessons, examples = {}, []
-        for agent, sequence in taught.values():
-            if sequence in self._lessons:
-                lessons[sequence] = self._lessons[sequence]
-            elif task := await self._contents.task(sequence):
-                lessons[sequence] = text_of(task)
-            if sequence in lessons and agent in registry.agents:
-                examples.append(Example(lessons[sequence], agent, "person"))
-        setting = registry.settings.matcher
-        if setting != self._model[0]:
-            try:
-                self._model = setting, await self._in_thread(lambda: load_models(setting))
-            except ModelUnavailable as error:
-                self._model = setting, NO_MODELS
-                self._notify(f"{error}; routing on words alone")
-        agents, model = list(registry.agents.values()), self._model[1]
-        try:
-            self._matcher = await self._in_thread(lambda: Matcher(agents, model, examples))
-        except Exception as error:  # staying up lets a revision or an erasure remove the cause
-            self._matcher = None
-            logger.error("learning the cards failed with %s", type(error).__name__)
-        self._taught, self._lessons = taught, lessons
+    # What is still to be done
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+    def _lacks_a_model(self) -> bool:
+        lacks_main = self._loaded_for != self._registry.settings.matcher
+        wants_more = bool(self._models.pending) and self._fit.matcher.needs_multilingual
+        return bool(self._registry.agents) and (lacks_main or wants_more)
+
+    def _is_loading(self) -> bool:
+        """Whether the main model is on its way, at the first try."""
+        lacks_main = self._loaded_for != self._registry.settings.matcher
+        return lacks_main and bool(self._registry.agents) and not self._model_failures
+
+    def _awaits_multilingual(self) -> bool:
+        return self._fit.matcher.needs_multilingual and not self._model_failures
+
+    def _lacks_a_card(self) -> bool:
+        cards, models = self._cards_read
+        return cards != self._cards or models is not self._models
+
+    def _lacks_an_edit(self) -> bool:
+        fit = self._fit
+        is_current = fit.cards == self._cards and fit.models is self._models
+        by_people = self._state.examples.changes_by_people
+        return not (is_current and fit.changes and fit.changes[0] == by_people)
+
+    def _needs_a_fit(self) -> bool:
+        if self._lacks_a_card() or (self._is_loading() and not self._is_downloading):
+            return False
+        rested_s = time.monotonic() - self._fitted_at
+        if self._lacks_an_edit():  # a steady flow of feedback takes at most half a core
+            return rested_s >= self._fit_s - _GRACE_S
+        is_behind = self._fit.changes != _changes_of(self._state.examples)
+        return is_behind and rested_s >= pause_after(self._fit_s)
+
+    def _is_stopgap(self) -> bool:
+        """Whether the matcher lacks an agent or the main model, and is about to have it."""
+        lacks_model = self._fit.models.main is not self._models.main
+        lacks_agent = self._lacks_a_card() and not self._registry.names <= self._fit.agents
+        return (self._is_loading() or lacks_model or lacks_agent) and not self._keeps_failing()
+
+    def _is_whole(self, fit: _Fit) -> bool:
+        return self._registry.names <= fit.agents and fit.models.main is self._models.main
+
+    def _knows_an_agent(self) -> bool:
+        return not self._registry.agents or not self._fit.agents.isdisjoint(self._registry.agents)
+
+    def _keeps_failing(self) -> bool:
+        return self._build_failures >= _TRIES_BEFORE_FAILING
+
+    def _has_failed(self) -> bool:
+        return self._keeps_failing() and not self._knows_an_agent()
+
+    # The jobs
+
+    async def _repeat(self, is_due: Callable[[], bool], job: Callable[[], Awaitable[bool]]) -> None:
+        """Run the job whenever it is due. If it fails, pause, unless the cards change."""
+        pause_s = _FIRST_RETRY_S
+        while True:
+            await self._until(is_due)
+            cards, succeeded = self._cards, False
+            try:
+                succeeded = await job()
+            except Exception as error:  # its words might quote an example
+                self._build_failures += 1
+                self.problem = f"building the matcher failed with {type(error).__name__}"
+                logger.error("%s; trying again", self.problem)
+            self._announce()
+            if not succeeded:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(pause_s):
+                        await self._until(lambda cards=cards: self._cards != cards)  # type: ignore[misc]
+            pause_s = _FIRST_RETRY_S if succeeded else min(2 * pause_s, _LAST_RETRY_S)
+
+    async def _load_models(self) -> bool:
+        settings = self._registry.settings.matcher
+        is_main = settings != self._loaded_for
+        load = partial(load_models, settings) if is_main else self._models.with_multilingual
+        if not self._model_failures:
+            self._hold_until = time.monotonic() + _HOLD_S
+        try:
+            try:
+                models = await _in_own_thread(partial(load, download=False))
+            except ModelUnavailable:
+                self._is_downloading = True
+                self._announce()
+                progress = download_reporter(self._notify)
+                models = await _in_own_thread(partial(load, progress=progress))
+        except ModelUnavailable as error:
+            if not self._model_failures:
+                meanwhile = "routing on words alone" if is_main else "other languages are unsure"
+                self._notify(f"{error}; {meanwhile} until a later try succeeds")
+            self._model_failures += 1
+            if is_main:
+                self._models = NO_MODELS
+            return False
+        finally:
+            self._is_downloading = False
+        self._models, self._loaded_for, self._model_failures = models, settings, 0
+        return True
+
+    async def _read_cards(self) -> bool:
+        cards, models, registry = self._cards, self._models, self._registry
+        if not registry.names <= self._fit.agents:
+            self._hold_until = time.monotonic() + _HOLD_S
+        if not (self._fit.has_examples and self._is_whole(self._fit)):
+            await self.examples.load(self._state, only=configured_keys(registry))
+            agents, examples = inputs_of(registry, ExampleIndex(), self.examples.read, {})
+            is_all = not (examples or self._state.examples.count)
+            changes = _changes_of(self._state.examples) if is_all else None
+            matcher = await _in_own_thread(partial(Matcher, agents, models))
+            self._serve(_Fit(matcher, registry.names, cards, models, changes))
+        self._cards_read = cards, models
+        return True
+
+    async def _fit_examples(self) -> bool:
+        cache, models = self.examples, self._models
+        cards, changes = self._cards, _changes_of(self._state.examples)
+        await cache.load(self._state)
+        await self._embed(models)
+        registry, began = self._registry, time.monotonic()
+        configured = set(configured_keys(registry))
+        ready = {k: c.examples for k, c in cache.sets.items() if c.embedded_by or k in configured}
+        agents, examples = inputs_of(registry, self._state.examples, ready.get, cache.vectors)
+        matcher = await _in_own_thread(partial(Matcher, agents, models, examples))
+        self._fitted_at = time.monotonic()
+        self._fit_s = self._fitted_at - began
+        read = None if self.unread else changes
+        fit = _Fit(matcher, registry.names, cards, models, read, bool(examples))
+        if self._is_whole(fit):  # else an agent or a model came meanwhile
+            self._serve(fit)
+        return True
+
+    async def _embed(self, models: Models) -> None:
+        """Compute the missing vectors. A person's change does not wait for a long import."""
+        cache = self.examples
+        pending = [item for item in cache.sets.items() if item[1].embedded_by is not models]
+        pending.sort(key=lambda item: len(item[1].examples.texts))
+        self.unread = sum(len(cached.examples.texts) for _, cached in pending)
+        before = self._cards, self._state.examples.changes_by_people
+        for key, cached in pending:
+            for start in range(0, len(cached.examples.texts), _TEXTS_AT_ONCE):
+                if start and before != (self._cards, self._state.examples.changes_by_people):
+                    return
+                self.unread -= await self._embed_some(models, key, cached, start)
+            cached.embedded_by = models
+
+    async def _embed_some(self, models: Models, key: SetKey, cached: CachedSet, start: int) -> int:
+        cache, names = self.examples, {encoder.name for encoder in models.loaded}
+        texts = cached.examples.texts[start : start + _TEXTS_AT_ONCE]
+        known = {text: cache.vectors.get(text, {}) for text in texts}
+        if lacking := [text for text, vectors in known.items() if not names <= vectors.keys()]:
+            cache.vectors |= await _in_own_thread(
+                lambda: {text: models.embed(text, known[text]) for text in lacking}
+            )
+            cached.unstored_vectors.update(i for i, t in enumerate(texts, start) if t in lacking)
+            cache.unstored.add(key)
+        return len(texts)
+
+    def _serve(self, fit: _Fit) -> None:
+        self._fit, self._build_failures, self.problem = fit, 0, None
+
+    def _announce(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_S):
+                    await self._news.wait()
+            self.follow(self._state)
 
 
 def _studied(registry: Registry) -> object:
-    """What a matcher is built from."""
+    """What a matcher is built from, apart from the examples."""
     profiles = {name: agent.profile for name, agent in registry.agents.items()}
     return profiles, registry.settings.matcher
+
+
+def _changes_of(index: ExampleIndex) -> tuple[int, int]:
+    return index.changes_by_people, index.changes
+
+
+async def _in_own_thread(work: Callable[[], T]) -> T:
+    """Unlike a pool's, this thread neither holds up matching nor delays the program's exit."""
+    outcome = Future[T]()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="matcher", daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,4 +1,4 @@
-"""Fetches what `decide` asks for. A slow answer holds up only its own task."""
+"""Gets the observations that `decide` needs. A slow one holds up only its own task."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from routebook.schemas.tasks import text_of
 from routebook.services.coordinator.consultations import Consultations
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.log_writer import LogWriter
-from routebook.services.coordinator.matchers import Matchers
+from routebook.services.coordinator.matchers import Matchers, Unmatched
 from routebook.store.keys import Keys
 
 _MATCH_BATCH = 64
@@ -37,6 +37,8 @@ class Observers:
         self._contents, self._matchers = contents, matchers
         self._consultations = Consultations(log, keys, self._task, tiebreaker, group)
         self._unmatched = FairQueue()
+        self._held: list[str] = []  # tasks that wait for a model or a card to be read
+        self._group = group
         self._has_work = asyncio.Event()
         self._has_room = asyncio.Event()
         self._hurry_to = 0  # a sequence in the task stream
@@ -89,15 +91,27 @@ class Observers:
         for task_id in task_ids:
             task = await self._task(task_id)
             if task and (open_task := self._state.tasks.get(task_id)):
-                terms = compile_request(registry, open_task.request, open_task.declined)
+                compiled = compile_request(registry, open_task.request, open_task.declined)
                 found.append(task_id)
                 texts.append(text_of(task))
-                allowed.append(terms.pool.allowed if terms else None)
+                allowed.append(compiled.pool.allowed if compiled else None)
         for task_id, match in zip(found, await self._matchers.match(texts, allowed), strict=True):
-            if match is None:
+            if match is Unmatched.FAILED:
                 self._log.submit(Unanswerable(task_id, "matcher_failed"))
+            elif match is Unmatched.LATER:
+                if not self._held:
+                    self._group.create_task(self._release_held())
+                self._held.append(task_id)
             else:
                 self._log.submit(Observation(task_id, match, registry.revision))
+
+    async def _release_held(self) -> None:
+        await self._matchers.changed()
+        held, self._held = self._held, []
+        for task_id in held:
+            if task := self._state.tasks.get(task_id):
+                self._unmatched.add(task.request.route, task_id)
+        self._has_work.set()
 
     async def _task(self, task_id: str) -> Task | None:
         open_task = self._state.tasks.get(task_id)

@@ -163,7 +163,7 @@ class Coordinator:
         while True:
             self._check_keys(state)
             if state.registry.agents:
-                await self._deps.matchers.prepare(state)
+                await self._deps.matchers.warm_up(state)
             self.ready.set()
             await asyncio.sleep(1)
 

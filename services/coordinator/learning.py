@@ -1,0 +1,246 @@
+"""The leader's part in examples: it imports, lists and forgets them, and keeps their stream."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from routebook.broker.bus import retry_forever
+from routebook.routing.examples import SetKey, TaskLabel, configured_keys, keys_in_use
+from routebook.schemas import control, limits
+from routebook.schemas.agents import Agent
+from routebook.schemas.clock import now_ms
+from routebook.schemas.errors import InvalidInput, NotFound, Refused
+from routebook.schemas.events import ExamplesForgotten, ExamplesImported
+from routebook.schemas.examples import ExampleSet
+from routebook.schemas.hints import did_you_mean
+from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.matchers import Matchers
+from routebook.store.examples import place_of, put_set, put_vectors, stored_places, wipe_set
+
+_UPKEEP_S = 1.0
+_REFIT_WAIT_S = 10.0
+_VECTORS_PER_MESSAGE = 256
+_TASKS_PER_EVENT = 1_000
+_CONFIGURED = "configuration"
+_BUILT_IN_SOURCES = (_CONFIGURED, "feedback", "reviewer", "llm")
+
+logger = logging.getLogger("routebook")
+
+
+class Learning:
+    def __init__(self, log: LogWriter, matchers: Matchers) -> None:
+        self._log, self._bus, self._state = log, log.bus, log.state
+        self._matchers, self._cache = matchers, matchers.examples
+        self._stored: set[str] | None = None  # the places in the stream, once they are listed
+        self._writing = asyncio.Lock()  # so that a set is not wiped before the log names it
+        self._editing = asyncio.Lock()
+        self._swept_at: object = None
+
+    @property
+    def version(self) -> tuple[int, int]:
+        """Changes with every revision, and whenever a person adds or removes an example."""
+        return self._state.registry.revision, self._state.examples.changes_by_people
+
+    async def run(self) -> None:
+        """Store new texts and vectors, and overwrite those that are no longer examples."""
+        expired: int | None = self._state.examples.expired
+        while True:
+            await self._wipe_unused()
+            await self._store_pending()
+            if expired is not None and self._state.examples.expired > expired:
+                logger.warning(
+                    "content_retention has begun to erase tasks that were examples; "
+                    "`routebook learn FILE` imports examples that stay"
+                )
+                expired = None
+            await asyncio.sleep(_UPKEEP_S)
+
+    async def settled(self) -> None:
+        """Overwrite what was just removed, and give the matcher some time to follow."""
+        await self._wipe_unused()
+        await self._matchers.caught_up(self._state, _REFIT_WAIT_S)
+
+    async def upgrade(self) -> None:
+        """Move configured examples that a log of format 1 holds as text into the stream."""
+        if agents := tuple(a for a in self._state.registry.agents.values() if a.examples):
+            async with self.storing(agents):
+                message = "moved the agents' examples out of the log"
+                self._log.submit(control.Apply(agents, by="routebook", message=message))
+
+    @asynccontextmanager
+    async def storing(self, agents: Iterable[Agent]) -> AsyncIterator[None]:
+        """Store the agents' configured examples, for a block that logs their revision."""
+        async with self._writing:
+            for examples in {ExampleSet(agent.examples) for agent in agents if agent.examples}:
+                await self._put(examples)
+            yield
+
+    async def learn(self, request: control.Learn) -> control.Learned:
+        rows = self._checked(request)
+        async with self._editing:
+            await self._cache.load(self._state)
+            imports = self._state.examples.imports
+            new = ExampleSet.of_new(rows, (stored for _, stored in self._imported_sets()))
+            added = len(new.texts) if new else 0
+            total = sum(each.count for each in imports) + added
+            if new and (total > limits.IMPORTED_EXAMPLES or len(imports) >= limits.IMPORTS):
+                raise Refused(
+                    f"that would be {total:,} examples in {len(imports) + 1:,} imports, and the "
+                    f"limits are {limits.IMPORTED_EXAMPLES:,} and {limits.IMPORTS:,}; "
+                    "make room with `routebook learn --forget`"
+                )
+            if new:
+                await self._import(request.source, new, request.by)
+        self._matchers.follow(self._state)
+        return control.Learned(request.source, added, len(rows) - added)
+
+    async def forget(self, request: control.Forget) -> control.Forgotten:
+        texts = {text.strip()[: limits.EXAMPLE_CHARS] for text in request.texts}
+        async with self._editing:
+            await self._cache.load(self._state)
+            self._check_source(request.source, may_be_unknown=bool(texts))
+            removed = await self._forget_imported(request.source, texts, request.by)
+            tasks = [
+                task_id
+                for task_id, label in self._state.examples.labels()
+                if _source_of(label) == request.source or self._has_text(task_id, texts)
+            ]
+            for start in range(0, len(tasks), _TASKS_PER_EVENT):
+                some = tuple(tasks[start : start + _TASKS_PER_EVENT])
+                self._log.submit(ExamplesForgotten(now_ms(), tasks=some, by=request.by))
+        return control.Forgotten(removed + len(tasks))
+
+    async def listing(self, _: control.Command) -> control.ExampleStatus:
+        state, cache = self._state, self._cache
+        self._matchers.follow(state)
+        await cache.load(state)
+        counts, lost = Counter[str](), Counter[str]()
+        for key in configured_keys(state.registry):
+            stored = cache.read(key)
+            counts[_CONFIGURED] += len(stored.texts) if stored else 0
+            lost[_CONFIGURED] += stored is None
+        for each in state.examples.imports:
+            is_lost = SetKey("set", each.digest) in cache.lost
+            (lost if is_lost else counts)[each.source] += each.count
+        for task_id, label in state.examples.labels():
+            (lost if SetKey("task", task_id) in cache.lost else counts)[_source_of(label)] += 1
+        return control.ExampleStatus(
+            [control.ExampleSource(name, counts[name], lost[name]) for name in counts | lost],
+            expired=state.examples.expired,
+            learning=self._matchers.is_learning,
+            unread=self._matchers.unread,
+            problem=self._matchers.problem,
+        )
+
+    def _checked(self, request: control.Learn) -> list[tuple[str, str | None]]:
+        source, agents = request.source, self._state.registry.agents
+        if source in _BUILT_IN_SOURCES or not 0 < len(source) <= limits.LABEL_CHARS:
+            raise InvalidInput(f"{source[: limits.NAME_CHARS]!r} cannot name an import")
+        for number, (text, agent) in enumerate(request.rows, 1):
+            if not text.strip():
+                raise InvalidInput(f"row {number}: its text is empty")
+            if agent is not None and agent not in agents:
+                raise NotFound(f"row {number}: no agent is named {agent[: limits.NAME_CHARS]!r}")
+        return [(text.strip()[: limits.EXAMPLE_CHARS], agent) for text, agent in request.rows]
+
+    def _check_source(self, source: str | None, may_be_unknown: bool) -> None:
+        if source == _CONFIGURED:
+            raise InvalidInput("configured examples are removed by applying a file without them")
+        known = {*_BUILT_IN_SOURCES, *(each.source for each in self._state.examples.imports)}
+        if source not in known and not may_be_unknown:
+            name = (source or "")[: limits.NAME_CHARS]
+            fix = did_you_mean(name, known) or "`routebook learn --list` lists the sources"
+            raise NotFound(f"no examples came from {name!r}; {fix}")
+
+    def _imported_sets(self) -> list[tuple[ExamplesImported, ExampleSet]]:
+        imports = self._state.examples.imports
+        found = ((each, self._cache.read(SetKey("set", each.digest))) for each in imports)
+        return [(each, stored) for each, stored in found if stored]
+
+    def _has_text(self, task_id: str, texts: set[str]) -> bool:
+        stored = self._cache.read(SetKey("task", task_id))
+        return stored is not None and stored.texts[0].strip() in texts
+
+    async def _forget_imported(self, source: str | None, texts: set[str], by: str) -> int:
+        imports = self._state.examples.imports
+        before = sum(each.count for each in imports)
+        whole = [each.digest for each in imports if each.source == source]
+        for each, stored in self._imported_sets():
+            if each.source == source or texts.isdisjoint(stored.texts):
+                continue
+            if kept := ExampleSet.of_new(row for row in stored.rows() if row[0] not in texts):
+                await self._import(each.source, kept, by, replaces=each.digest)
+            else:
+                whole.append(each.digest)
+        if whole:
+            self._log.submit(ExamplesForgotten(now_ms(), imports=tuple(whole), by=by))
+        return before - sum(each.count for each in self._state.examples.imports)
+
+    async def _import(
+        self, source: str, examples: ExampleSet, by: str, replaces: str | None = None
+    ) -> None:
+        """One event puts all the rows in use, so an import that is cut short leaves none."""
+        async with self._writing:
+            digest, count = await self._put(examples), len(examples.texts)
+            self._log.submit(ExamplesImported(now_ms(), source, digest, count, by, replaces))
+
+    async def _put(self, examples: ExampleSet) -> str:
+        key, stored = SetKey("set", examples.digest()), await self._places()
+        if place_of(key) not in stored or key not in self._cache.sets:
+            stored.add(place_of(key))
+            await put_set(self._bus, key, examples)
+            if key in self._cache.lost:
+                self._matchers.start_over()
+            self._cache.add(key, examples)
+        return key.name
+
+    async def _places(self) -> set[str]:
+        if self._stored is None:
+            self._stored = await retry_forever(partial(stored_places, self._bus))
+        return self._stored
+
+    async def _store_pending(self) -> None:
+        cache = self._cache
+        while cache.unstored:
+            async with self._writing:
+                key, stored = cache.unstored.pop(), await self._places()
+                if not (cached := cache.sets.get(key)) or not self._is_in_use(key):
+                    continue
+                stored.add(place_of(key))
+                if not cached.is_stored:
+                    await retry_forever(partial(put_set, self._bus, key, cached.examples))
+                    cached.is_stored = True
+                waiting, texts = cached.unstored_vectors, cached.examples.texts
+                some = [waiting.pop() for _ in range(min(len(waiting), _VECTORS_PER_MESSAGE))]
+                vectors = {i: each for i in some if (each := cache.vectors.get(texts[i]))}
+                if vectors:
+                    await retry_forever(partial(put_vectors, self._bus, key, vectors))
+                if waiting:
+                    cache.unstored.add(key)
+
+    def _is_in_use(self, key: SetKey) -> bool:
+        index = self._state.examples
+        if key.kind == "task":
+            return any(key.name in labels for labels in (index.by_people, *index.by_llm.values()))
+        imported = any(each.digest == key.name for each in index.imports)
+        return imported or key in configured_keys(self._state.registry)
+
+    async def _wipe_unused(self) -> None:
+        async with self._writing:
+            state, stored = self._state, await self._places()
+            if self._swept_at == (now := (state.registry.revision, state.examples.changes)):
+                return
+            in_use = keys_in_use(state.registry, state.examples)
+            if unused := stored - set(map(place_of, in_use)):
+                await retry_forever(self._log.confirm_leading)  # and the removal is in the log
+            for place in unused:
+                await retry_forever(partial(wipe_set, self._bus, place))
+                stored.discard(place)
+            self._swept_at = now
+
+
+def _source_of(label: TaskLabel) -> str:
+    return "llm" if label.labeller == "sample" else label.labeller
