@@ -6,6 +6,7 @@ from routebook.schemas import events
 
 TaskEvent = (
     events.Received
+    | events.RequestUpdated
     | events.Duplicated
     | events.Decided
     | events.Withdrawn
@@ -26,11 +27,13 @@ _WITHDRAWN = {
     "unavailable": "was unavailable",
     "removed": "was removed",
     "not_permitted": "was no longer permitted to take it",
+    "busy": "was busy while an equal agent was idle",
 }
 _RETURNED = {
     "unreachable": "the agent could not be reached",
     "cut_off": "the call was cut off, and may have arrived",
-    "stopping": "the dispatcher was stopping",
+    "stopping": "the dispatcher was stopping, or the attempt was recalled",
+    "never_sent": "the dispatcher that lost it says that it was never sent",
 }
 
 
@@ -41,6 +44,8 @@ def in_words(state: State, event: TaskEvent) -> str:
     match event:
         case events.Received(request=request):
             return f"Received on route {request.route}" if request else "Received, but not a task"
+        case events.RequestUpdated():
+            return "Read again, because a name in it had become known"
         case events.Duplicated():
             return "Sent again under the same id, and not run again"
         case events.Decided(choice=choice):

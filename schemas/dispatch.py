@@ -1,12 +1,12 @@
-"""What a coordinator and a dispatcher say to each other.
+"""The messages between a coordinator and its dispatchers.
 
-The leader sends each committed Dispatched as an Order, and sends it again until a Heartbeat
+The leader sends each committed Dispatched as an Assignment, and sends it again until a Heartbeat
 acknowledges its ticket. A dispatcher repeats each Report until a Lease acknowledges it.
 """
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from routebook.schemas.agents import Endpoint
 from routebook.schemas.config_values import SubjectName
@@ -16,8 +16,18 @@ from routebook.schemas.messages import Remote
 LEASE_MS = 10_000
 HEARTBEAT_MS = 1_000
 
+# The last four are explained at the event Returned.
+ReportKind = Literal[
+    "accepted", "throttled", "declined", "unreachable", "cut_off", "stopping", "never_sent"
+]
 
-class Assignment(Struct, frozen=True, omit_defaults=True):
+# What a dispatcher that lost its lease says about a ticket that it held.
+HolderAnswer = Literal["not_sent", "waiting", "ended"]
+
+
+class Assignment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One attempt for a dispatcher to deliver. Times are the leader's, in ms since 1970."""
+
     ticket: int
     task_id: str
     attempt: int
@@ -25,9 +35,9 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     agent: str
     sequence: int  # in the task stream
     received_at: int
-    started_at: int  # when the attempt was first dispatched; the agent's timeout runs from here
-    give_up_at: int  # when to stop retrying a throttled call
-    message_id: str  # the same for every order of one attempt
+    started_at: int  # when the attempt was first dispatched
+    give_up_at: int  # `started_at` plus the route's max_wait, which limits throttling
+    message_id: str  # the same for every assignment of one attempt
     context_id: str
     deadline: int | None = None
     continues: str | None = None  # the A2A task whose question this turn answers
@@ -35,23 +45,26 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     in_doubt: bool = False  # an earlier holder may have sent it
     body: Raw = Raw(b"null")  # the task, where it is small and at hand; else read `sequence`
     trace: dict[str, str] = {}  # the task's carried headers, where `body` is given
-    via: str = ""  # this Routebook's identity, by which its front door knows a loop
+    via: str = ""  # this Routebook's identity, by which its A2A gateway detects a loop
+    elapsed_ms: int = 0  # since the attempt was first dispatched, by a monotonic clock
+    earlier_holders: tuple[tuple[str, int], ...] = ()  # (dispatcher, ticket) of each lost lease
+    after_sign_in: bool = False  # the task in `continues` was waiting for authorization
 
 
-class Assignments(Struct, frozen=True, omit_defaults=True):
+class Assignments(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Take these only if ticket `after` has been seen, and skip any ticket that has."""
 
     after: int
-    orders: list[Assignment] = []
+    assignments: list[Assignment] = field(default_factory=list, name="orders")
     endpoints: dict[str, Endpoint] = {}
-    cancel: list[int] = []  # tickets; to be noted before any of `orders` starts
-    recall: list[int] = []  # tickets to hand back, unless the agent has taken the task
+    cancel: list[int] = []  # tickets; to be noted before any of `assignments` starts
+    recall: list[int] = []  # tickets to hand back, unless the agent may have the task
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
     ticket: int
     task_id: str
-    kind: Literal["accepted", "declined", "unreachable", "cut_off", "stopping"]  # see Returned
+    kind: ReportKind
     remote: Remote | None = None  # with accepted
 
 
@@ -72,4 +85,4 @@ class Lease(Struct, frozen=True, omit_defaults=True):
 
     granted: bool  # False: the lease has lapsed; send nothing more, and join under a new name
     cancel: list[int] = []  # every held ticket whose task is to be cancelled
-    recall: list[int] = []  # as in Orders
+    recall: list[int] = []  # as in Assignments

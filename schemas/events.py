@@ -130,6 +130,13 @@ class Received(Happened, frozen=True):
     producer: str | None = None  # the authenticated user who sent it
 
 
+class RequestUpdated(Happened, frozen=True):
+    """A task that is not decided yet names a skill, domain or agent that has since become known."""
+
+    task: str
+    request: Request
+
+
 class Duplicated(Happened, frozen=True):
     """A message under an id that is already used. It gets no Result of its own."""
 
@@ -164,7 +171,7 @@ class Withdrawn(Happened, frozen=True):
     """A task that was never sent leaves its agent's queue, to be decided again."""
 
     task: str
-    reason: Literal["unavailable", "removed", "not_permitted"]
+    reason: Literal["unavailable", "removed", "not_permitted", "busy"]
 
 
 class Dispatched(Happened, frozen=True):
@@ -179,13 +186,16 @@ class Accepted(Happened, frozen=True):
 
 
 class Returned(Happened, frozen=True):
-    """The holder gives the attempt back: it was not sent, or the agent has accepted it.
+    """The holder gives the attempt back.
 
-    Or, `cut_off`, a call to an idempotent agent may have arrived, and the agent is now gone.
+    unreachable: no connection could be made.
+    cut_off: the same, after a call to an idempotent agent that may have arrived.
+    stopping: the holder did not send it, or the agent's task id is in the log.
+    never_sent: it was in doubt, and every earlier holder says that it did not send it.
     """
 
     task: str
-    reason: Literal["unreachable", "cut_off", "stopping"]
+    reason: Literal["unreachable", "cut_off", "stopping", "never_sent"]
 
 
 class Declined(Happened, frozen=True):
@@ -265,8 +275,27 @@ class Wiped(Happened, frozen=True):
 # Agents and dispatchers
 
 
+# The error codes of failures that are about the agent, and not about the task.
+Fault = Literal[
+    "bad_answer",
+    "connection_lost",
+    "credentials",
+    "forbidden",
+    "gateway_error",
+    "http_error",
+    "no_endpoint",
+    "redirected",
+    "throttled",
+    "timeout",
+    "tls",
+    "unauthorized",
+    "wrong_protocol",
+]
+
+
 class AgentWentDown(Happened, frozen=True):
     agent: str
+    cause: Fault | None = None  # what opened its circuit breaker; None if it could not be reached
 
 
 class AgentCameUp(Happened, frozen=True):
@@ -308,6 +337,7 @@ Event = (
     | Revised
     | Requested
     | Received
+    | RequestUpdated
     | Duplicated
     | Decided
     | DecisionMoved

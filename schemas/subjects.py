@@ -140,5 +140,9 @@ class Names:
         prefix = self.strategy("")
         return subject.startswith(prefix) and all(map(is_plain, subject[len(prefix) :].split(".")))
 
+    def holder(self, dispatcher: str) -> str:
+        """Where a dispatcher that lost its lease says what became of a ticket."""
+        return f"{self.namespace}.internal.holders.{dispatcher}"
+
     def orders(self, dispatcher: str) -> str:
         return f"{self.namespace}.internal.orders.{dispatcher}"

@@ -96,7 +96,7 @@ def _revised(state: State, event: events.Revised) -> None:
         state.sources.append(event.source)
     for name in before.agents.keys() - state.registry.agents.keys():
         state.history.forget(name)
-        for marks in (state.down, state.paused, state.failing_since):
+        for marks in (state.down, state.faults, state.paused, state.failing_since):
             marks.pop(name, None)
 
 
@@ -137,6 +137,10 @@ def _received(state: State, event: events.Received) -> None:
         task.closed = "unknown", "log_lost"
 
 
+def _request_updated(state: State, event: events.RequestUpdated) -> None:
+    state.tasks[event.task].request = event.request
+
+
 def _task_read(state: State, event: events.Received | events.Duplicated) -> None:
     state.tasks_read, state.last_task_at = event.sequence, event.at
 
@@ -162,7 +166,8 @@ def _forget_idle_conversations(state: State, now: int) -> None:
 def _decided(state: State, event: events.Decided) -> None:
     task, choice = state.tasks[event.task], event.choice
     state.decisions = event.number
-    task.attempt, task.agent, task.revision = event.attempt, choice.agent, event.revision
+    task.attempt, task.revision = event.attempt, event.revision
+    _set_agent(state, task, choice.agent)
     task.started_at = 0
     if choice.agent is None:
         task.closed = _ending_without_agent(choice, state.registry.routes.get(event.route))
@@ -196,6 +201,18 @@ def _ending_without_agent(choice: Choice, route: Route | None) -> tuple[Status, 
     return "unroutable", "unsure" if "unsure" in dict(choice.rejected_counts) else "no_candidates"
 
 
+def _set_agent(state: State, task: OpenTask, agent: str | None) -> None:
+    _release_load(state, task)
+    task.agent = agent
+    if agent:
+        state.load[agent] = state.load.get(agent, 0) + 1
+
+
+def _release_load(state: State, task: OpenTask) -> None:
+    if task.agent and (load := state.load.pop(task.agent, 0)) > 1:
+        state.load[task.agent] = load - 1
+
+
 def _equals(choice: Choice) -> tuple[str, ...]:
     """Return the agents that may take the task if the chosen one goes down."""
     equals = [marks.agent for marks in choice.scores if marks.agent != choice.agent]
@@ -208,7 +225,7 @@ def _equals(choice: Choice) -> tuple[str, ...]:
 
 
 def _withdrawn(state: State, event: events.Withdrawn) -> None:
-    state.tasks[event.task].agent = None
+    _set_agent(state, state.tasks[event.task], None)
 
 
 def _dispatched(state: State, event: events.Dispatched) -> None:
@@ -226,15 +243,17 @@ def _accepted(state: State, event: events.Accepted) -> None:
 def _returned(state: State, event: events.Returned) -> None:
     task = state.tasks[event.task]
     task.holder = None
-    task.in_doubt |= event.reason == "cut_off"
+    task.in_doubt = event.reason == "cut_off" or (task.in_doubt and event.reason != "never_sent")
+    task.earlier_holders = None if task.in_doubt else ()
 
 
 def _declined(state: State, event: events.Declined) -> None:
     task = state.tasks[event.task]
     state.examples.overrule_llm(event.task, None, by_person=False)
     task.declined += (task.agent or "",)
-    task.agent = task.holder = task.accepted = None
-    task.in_doubt = False
+    _set_agent(state, task, None)
+    task.holder = task.accepted = None
+    task.in_doubt, task.earlier_holders = False, ()
 
 
 def _cancel_requested(state: State, event: events.CancelRequested) -> None:
@@ -248,6 +267,7 @@ def _closed(state: State, event: events.Closed) -> None:
 def _finished(state: State, event: events.Finished) -> None:
     task, status = state.tasks.pop(event.task), event.status
     state.results_read = event.sequence
+    _release_load(state, task)
     state.finished[status] = state.finished.get(status, 0) + 1
     reached = status in _REACHED_AGENT and not task.closed
     if reached and task.agent in state.registry.agents:
@@ -266,7 +286,7 @@ def _finished(state: State, event: events.Finished) -> None:
 def _turn_answered(conversation: Conversation, task: OpenTask, event: events.Finished) -> None:
     if conversation.agent != task.agent:
         conversation.agent, conversation.context_id = task.agent, ""
-    conversation.question = None
+    conversation.question, conversation.awaits_sign_in = None, event.status == "auth_required"
     if event.remote:
         conversation.context_id = event.remote.context_id or conversation.context_id
         if event.status in ("input_required", "auth_required"):
@@ -316,11 +336,14 @@ def _wiped(state: State, event: events.Wiped) -> None:
 
 def _went_down(state: State, event: events.AgentWentDown) -> None:
     state.down[event.agent] = event.at
+    if event.cause:
+        state.faults[event.agent] = event.cause
     state.failing_since.setdefault(event.agent, event.at)
 
 
 def _came_up(state: State, event: events.AgentCameUp) -> None:
     state.down.pop(event.agent, None)
+    state.faults.pop(event.agent, None)
 
 
 def _paused(state: State, event: events.AgentPaused) -> None:
@@ -340,6 +363,8 @@ def _dispatcher_left(state: State, event: events.DispatcherLeft) -> None:
     for task in state.tasks.values():
         if task.holder == event.dispatcher:
             task.holder, task.in_doubt = None, True
+            if task.earlier_holders is not None:
+                task.earlier_holders += ((event.dispatcher, task.ticket),)
 
 
 def _nothing(state: State, event: events.Event) -> None:
@@ -363,6 +388,7 @@ _FOLDS: dict[type, Callable[[State, Any], None]] = {
     events.Revised: _revised,
     events.Requested: _nothing,
     events.Received: _received,
+    events.RequestUpdated: _request_updated,
     events.Duplicated: _task_read,
     events.Decided: _decided,
     events.Withdrawn: _withdrawn,

@@ -1,4 +1,4 @@
-"""What the machine is told. A Heartbeat and an Apply are inputs as they come."""
+"""The machine's inputs. A Heartbeat, an Apply and some events are inputs too."""
 
 from typing import Literal
 
@@ -30,10 +30,25 @@ class Outcome(Struct, frozen=True, gc=False):
     digest: str
     status: Status
     remote: Remote | None = None
+    code: str | None = None  # of its error
+
+
+class Reread(Struct, frozen=True):
+    """A task's request, read again because the names that are known have changed."""
+
+    task: str
+    request: Request
+
+
+class Probed(Struct, frozen=True):
+    """The outcome of a harmless call to an agent whose circuit breaker is open."""
+
+    agent: str
+    passed: bool
 
 
 class Observation(Struct, frozen=True, gc=False):
-    """The answer to a Want."""
+    """The answer to one of the `Needs` of `decide`."""
 
     task: str
     answer: Match | Verdict | Advice
@@ -41,7 +56,7 @@ class Observation(Struct, frozen=True, gc=False):
 
 
 class Unanswerable(Struct, frozen=True):
-    """A Want cannot be answered."""
+    """An observation that `decide` needs cannot be made."""
 
     task: str
     code: Literal["content_lost", "matcher_failed"]
@@ -52,10 +67,10 @@ class Cancellation(Struct, frozen=True):
 
 
 class NoResponders(Struct, frozen=True):
-    """NATS had nobody to give these orders to, and they were sent only that once."""
+    """NATS had nobody to give these assignments to, and they were sent only once."""
 
     dispatcher: str
-    orders: list[tuple[int, str]]  # (ticket, task)
+    assignments: list[tuple[int, str]]  # (ticket, task)
 
 
 class Tick(Struct, frozen=True):
@@ -66,6 +81,8 @@ class Tick(Struct, frozen=True):
 Input = (
     Arrival
     | Outcome
+    | Reread
+    | Probed
     | Observation
     | Unanswerable
     | Cancellation

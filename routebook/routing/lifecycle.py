@@ -1,4 +1,4 @@
-"""A task's way from Received to a dispatcher, or to an ending that no agent gave."""
+"""Takes each task from Received to a dispatcher, or closes it without an agent's answer."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,39 +6,82 @@ from heapq import heappop, heappush
 
 from msgspec.structs import replace
 
+from routebook.routing.breaker import Breaker
 from routebook.routing.compiled import compile_request
 from routebook.routing.decide import Needs, decide
 from routebook.routing.queues import DispatcherLease, FairQueue, InFlight, OrderedSet
 from routebook.routing.state import OpenTask, State
-from routebook.schemas.choices import Advice, Choice, Match, Observations, Verdict
-from routebook.schemas.events import Closed, Decided, Dispatched, Event, Withdrawn
+from routebook.schemas.choices import (
+    UNKNOWN_NAME,
+    Advice,
+    Choice,
+    Match,
+    Observations,
+    Request,
+    Verdict,
+)
+from routebook.schemas.events import Closed, Decided, Dispatched, Event, RequestUpdated, Withdrawn
 from routebook.schemas.messages import Status
 
 _NOTHING_OBSERVED = Observations()
 
 
 class Lifecycle:
-    """`advance` takes a task as far as it can go now. It is always safe to call."""
+    """`advance` takes a task as far as it can go now. It is always safe to call.
 
-    def __init__(self, state: State, emit: Callable[[Event], None], now: int) -> None:
-        self._state, self._emit, self.now = state, emit, now
+    `now` is the wall clock, for deadlines and logged times. Every duration uses `monotonic`.
+    """
+
+    def __init__(
+        self, state: State, emit: Callable[[Event], None], now: int, monotonic: int
+    ) -> None:
+        self._state, self._emit, self.now, self.monotonic = state, emit, now, monotonic
         self.wants: list[tuple[str, Needs]] = []
         self.queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
         self.in_flight = InFlight()
         self.leases = {
-            name: DispatcherLease(capacity, now) for name, capacity in state.dispatchers.items()
+            name: DispatcherLease(capacity, monotonic)
+            for name, capacity in state.dispatchers.items()
         }
+        self.breakers: defaultdict[str, Breaker] = defaultdict(Breaker)
+        self.to_reread = OrderedSet()  # each is owed a Reread
         self.awaiting_cards: dict[str, None] = {}
         self._observing: dict[str, Observations] = {}
-        self._orphans = OrderedSet()  # may have run, and need a dispatcher to find out
-        self._stirred = OrderedSet()  # agents that may be able to start a task
-        self._alarms: list[tuple[int, str]] = []
+        self._to_recover = OrderedSet()  # may have run, and need a dispatcher to find out
+        self._woken = OrderedSet()  # agents that may be able to start a task
+        self._deadlines: list[tuple[int, str]] = []
+        self._card_waits: list[tuple[int, str]] = []
+        self._read_under: dict[str, int] = {}  # task with an unknown name: revision
+        # Logged times, converted once, so that a later step of the wall clock changes nothing.
+        self._received_at: dict[str, int] = {}
+        self._started_at: dict[str, int] = {}
+        self._failing_since = {
+            name: self._to_monotonic(since) for name, since in state.failing_since.items()
+        }
+        for name in state.faults:
+            self.breakers[name].open(monotonic)
         for task_id, task in state.tasks.items():
-            self.watch_deadline(task_id, task)
+            self._start_timers(task_id, task)
+            if task.started_at:
+                self._started_at[task_id] = self._to_monotonic(task.started_at)
             if task.holder:
                 self.leases[task.holder].held.add(task_id)
             if task.agent and (task.holder or task.may_have_run):
                 self.in_flight.add(task_id, task.agent)
+
+    def admit(self, task_id: str, task: OpenTask) -> None:
+        """Start on a task that has just been received."""
+        self._start_timers(task_id, task)
+        if _has_unknown_name(task.request):
+            self._read_under[task_id] = self._state.registry.revision
+        self.advance(task_id)
+
+    def forget(self, task_id: str, task: OpenTask) -> None:
+        """Drop all that is kept for a task that has its Result."""
+        self.release(task_id, task)
+        self._received_at.pop(task_id, None)
+        self._started_at.pop(task_id, None)
+        self._read_under.pop(task_id, None)
 
     def advance(self, task_id: str, first: bool = False) -> None:
         task = self._state.tasks.get(task_id)
@@ -52,11 +95,24 @@ class Lifecycle:
             if self._has_its_turn(task_id, task) and task_id not in self._observing:
                 self._decide(task_id, task, _NOTHING_OBSERVED)
         elif withdrawal := self._withdrawal(task_id, task, task.agent):
-            self.release(task_id, task)
-            self._emit(withdrawal)
-            self._decide(task_id, task, _NOTHING_OBSERVED)
+            self.withdraw(withdrawal)
         else:
             self._enqueue(task_id, task, task.agent, first)
+
+    def withdraw(self, event: Withdrawn) -> None:
+        """Take a task out of its agent's queue, and decide it again."""
+        task = self._state.tasks[event.task]
+        self.release(event.task, task)
+        self._emit(event)
+        self._decide(event.task, task, _NOTHING_OBSERVED)
+
+    def update_request(self, task_id: str, request: Request) -> None:
+        if task_id in self.to_reread:
+            del self.to_reread[task_id]
+            self._read_under[task_id] = self._state.registry.revision
+            if request != self._state.tasks[task_id].request:
+                self._emit(RequestUpdated(self.now, task_id, request))
+            self.advance(task_id)
 
     def observe(self, task_id: str, answer: Match | Verdict | Advice, revision: int) -> None:
         observed = self._observing.pop(task_id, None)
@@ -76,55 +132,83 @@ class Lifecycle:
         self._emit(Closed(self.now, task_id, "unknown" if task.may_have_run else status, code))
 
     def release(self, task_id: str, task: OpenTask) -> None:
-        """Takes the task out of wherever it waits or works."""
+        """Take the task out of every queue, and free its slots."""
         self._observing.pop(task_id, None)
-        self._orphans.pop(task_id, None)
+        self.to_reread.pop(task_id, None)
+        self._to_recover.pop(task_id, None)
         self.awaiting_cards.pop(task_id, None)
         if task.holder:
             self.leases[task.holder].held.discard(task_id)
         elif task.agent:
             self.queues[task.agent].discard(task.request.route, task_id)
         if agent := self.in_flight.discard(task_id):
-            self.stir(agent)
+            self.breakers[agent].note_end(task_id)
+            self.wake(agent)
 
-    def stir(self, agent: str) -> None:
-        self._stirred[agent] = None
+    def wake(self, agent: str) -> None:
+        self._woken[agent] = None
 
     def dispatch(self) -> None:
-        """Hands out all that can start. Agents take turns at the dispatchers' room."""
-        state, now = self._state, self.now
-        while (self._orphans or self._stirred) and self.leases:
-            dispatcher = max(self.leases, key=lambda name: self.leases[name].room(now))
-            if self.leases[dispatcher].room(now) <= 0:
+        """Dispatch every task that can start. Agents take turns at the dispatchers' free slots."""
+        state, now = self._state, self.monotonic
+        while (self._to_recover or self._woken) and self.leases:
+            dispatcher = max(self.leases, key=lambda name: self.leases[name].free_slots(now))
+            if self.leases[dispatcher].free_slots(now) <= 0:
                 return
             if task_id := self._next_to_start():
                 self.leases[dispatcher].held.add(task_id)
-                self.in_flight.add(task_id, state.tasks[task_id].agent or "")
-                self._emit(Dispatched(now, task_id, dispatcher, state.tickets + 1))
+                task = state.tasks[task_id]
+                self.in_flight.add(task_id, task.agent or "")
+                if not task.may_have_run:
+                    self._started_at[task_id] = now
+                    self.breakers[task.agent or ""].note_start(task_id, now)
+                self._emit(Dispatched(self.now, task_id, dispatcher, state.tickets + 1))
+
+    def has_free_slot(self, name: str) -> bool:
+        concurrency = self._state.registry.agents[name].concurrency
+        return self.breakers[name].allows(self.in_flight.counts[name], concurrency, self.monotonic)
+
+    def running_ms(self, task_id: str) -> int:
+        """Return the time since the task's attempt was first dispatched."""
+        return self.monotonic - self._started_at.get(task_id, self.monotonic)
+
+    def note_outage(self, agent: str) -> None:
+        """Call this before an AgentWentDown is emitted."""
+        if agent not in self._state.failing_since:
+            self._failing_since[agent] = self.monotonic
+
+    def alternatives(self, task_id: str) -> list[str]:
+        """Return the other agents that are up, and that a new decision might give the task to."""
+        state, registry = self._state, self._state.registry
+        task = state.tasks[task_id]
+        if task.equals is None or task.may_have_run or task.agent not in registry.agents:
+            return []
+        # An agent registered since the decision was not weighed in it.
+        newcomers = registry.peers(task.agent) if task.revision != registry.revision else ()
+        compiled = compile_request(registry, task.request, task.declined)
+        allowed = compiled.pool.members if compiled else ()
+        return [n for n in (*task.equals, *newcomers) if n in allowed and not state.outage(n)]
 
     def held_and_barred(self) -> list[str]:
-        """Attempts that a dispatcher holds, and that would not be dispatched now."""
+        """Return the attempts that a dispatcher holds, and that would not be dispatched now."""
         state = self._state
         return [
             task_id
             for lease in self.leases.values()
             for task_id in lease.held
             if not (task := state.tasks[task_id]).may_have_run
-            and (task.agent in state.paused or not self._is_permitted(task))
+            and (state.outage(task.agent or "") or not self._is_permitted(task))
         ]
 
-    def watch_deadline(self, task_id: str, task: OpenTask) -> None:
-        if task.request.deadline is not None:
-            heappush(self._alarms, (task.request.deadline, task_id))
-
     def overdue(self, most: int) -> list[str]:
-        """The tasks whose deadline, or whose wait for a card, has run out."""
-        alarms, tasks = self._alarms, self._state.tasks
-        if len(alarms) > 2 * len(tasks) + 1000:
-            alarms[:] = sorted({alarm for alarm in alarms if alarm[1] in tasks})
+        """Return the tasks whose deadline, or whose wait for a card, has run out."""
+        tasks = self._state.tasks
         due: list[str] = []
-        while alarms and alarms[0][0] <= self.now and len(due) < most:
-            due.append(heappop(alarms)[1])
+        for timers, now in ((self._deadlines, self.now), (self._card_waits, self.monotonic)):
+            if len(timers) > 2 * len(tasks) + 1000:
+                timers[:] = sorted({timer for timer in timers if timer[1] in tasks})
+            while timers and timers[0][0] <= now and len(due) < most:
+                due.append(heappop(timers)[1])
         return due
 
     def end_long_waits(self, most: int) -> None:
@@ -135,13 +219,22 @@ class Lifecycle:
                 for task_id in late:
                     self.close(task_id, "undeliverable", "agent_down")
 
+    def _start_timers(self, task_id: str, task: OpenTask) -> None:
+        self._received_at[task_id] = self._to_monotonic(task.received_at)
+        if task.request.deadline is not None:
+            heappush(self._deadlines, (task.request.deadline, task_id))
+
+    def _to_monotonic(self, logged_at: int) -> int:
+        return self.monotonic - max(0, self.now - logged_at)
+
     def _waited_too_long(self, agent: str) -> list[str]:
         state, late = self._state, []
-        since = state.failing_since.get(agent, state.down[agent])
+        since = self._failing_since.setdefault(agent, self.monotonic)
         for task_id in self.queues[agent].heads():
             task = state.tasks[task_id]
             route = state.registry.routes.get(task.request.route)
-            if route and self.now - max(since, task.received_at) >= route.max_wait_ms:
+            waited_ms = self.monotonic - max(since, self._received_at[task_id])
+            if route and waited_ms >= route.max_wait_ms:
                 late.append(task_id)
         return late
 
@@ -160,27 +253,24 @@ class Lifecycle:
         registry = self._state.registry
         if task.revision == registry.revision:
             return True
-        terms = compile_request(registry, task.request, task.declined)
-        return terms is not None and terms.limits.permit(registry, task.agent)
+        compiled = compile_request(registry, task.request, task.declined)
+        return compiled is not None and compiled.limits.permit(registry, task.agent)
 
     def _withdrawal(self, task_id: str, task: OpenTask, agent: str) -> Withdrawn | None:
         state, registry = self._state, self._state.registry
         if not self._is_permitted(task):
             removed = agent not in registry.agents
             return Withdrawn(self.now, task_id, "removed" if removed else "not_permitted")
-        if task.equals is None or not state.outage(agent):
-            return None
-        # An agent registered since the decision was not weighed in it.
-        newcomers = registry.peers(agent) if task.revision != registry.revision else ()
-        terms = compile_request(registry, task.request, task.declined)
-        for other in (*task.equals, *newcomers):
-            if terms and other in terms.pool.members and not state.outage(other):
-                return Withdrawn(self.now, task_id, "unavailable")
+        if state.outage(agent) and self.alternatives(task_id):
+            return Withdrawn(self.now, task_id, "unavailable")
         return None
 
     def _decide(self, task_id: str, task: OpenTask, observed: Observations) -> None:
         state, registry = self._state, self._state.registry
         self.awaiting_cards.pop(task_id, None)
+        if _has_unknown_name(task.request) and self._read_under.get(task_id) != registry.revision:
+            self.to_reread[task_id] = None
+            return None
         route = registry.routes.get(task.request.route)
         if task.declined and route and len(task.declined) >= route.max_attempts:
             return self.close(task_id, "rejected", "declined")
@@ -214,7 +304,7 @@ class Lifecycle:
     def _held_for_a_card(self, task_id: str, task: OpenTask, choice: Choice) -> bool:
         """A task that fits nobody may be for an agent that has not been reached yet.
 
-        Returns whether the task now waits for one, or has ended waiting.
+        Return whether the task now waits for one, or has ended waiting.
         """
         registry = self._state.registry
         if not registry.has_unread_card or task.request.pin is not None:
@@ -227,17 +317,17 @@ class Lifecycle:
         wait_ms = route.max_wait_ms
         if not outage:
             wait_ms = min(wait_ms, registry.settings.rules.card_wait_ms)
-        if self.now >= (until := task.received_at + wait_ms):
+        if self.monotonic >= (until := self._received_at[task_id] + wait_ms):
             if outage:
                 self.close(task_id, "undeliverable", "no_card")
             return outage
         self.awaiting_cards[task_id] = None
-        heappush(self._alarms, (until, task_id))
+        heappush(self._card_waits, (until, task_id))
         return True
 
     def _enqueue(self, task_id: str, task: OpenTask, agent: str, first: bool) -> None:
         self.queues[agent].add(task.request.route, task_id, first)
-        self._stirred[agent] = None
+        self._woken[agent] = None
 
     def _recover(self, task_id: str, task: OpenTask) -> None:
         """An attempt that may have run stays with its agent, whatever happens."""
@@ -249,7 +339,7 @@ class Lifecycle:
         elif task.accepted or agent.name not in self._state.down:
             self.queues[agent.name].discard(task.request.route, task_id)
             self.in_flight.add(task_id, agent.name)
-            self._orphans[task_id] = None
+            self._to_recover[task_id] = None
         elif ending := self._reason_to_end(task):
             self.close(task_id, *ending)
         else:
@@ -258,21 +348,26 @@ class Lifecycle:
 
     def _next_to_start(self) -> str | None:
         state = self._state
-        if self._orphans:
-            task_id, _ = self._orphans.popitem(last=False)
+        if self._to_recover:
+            task_id, _ = self._to_recover.popitem(last=False)
             self.advance(task_id)  # a revision may have come while it waited
-            return task_id if self._orphans.pop(task_id, False) is None else None
-        name, _ = self._stirred.popitem(last=False)
+            return task_id if self._to_recover.pop(task_id, False) is None else None
+        name, _ = self._woken.popitem(last=False)
         agent, queue = state.registry.agents.get(name), self.queues[name]
         if not agent or not queue or state.outage(name):
             return None
-        if self.in_flight.counts[name] >= agent.concurrency:
+        if not self.has_free_slot(name):
             return None
         task_id = queue.pop()
         if queue:
-            self._stirred[name] = None
+            self._woken[name] = None
         task = state.tasks[task_id]
         if task.may_have_run or self._reason_to_end(task) or not self._is_permitted(task):
             self.advance(task_id)
             return None
         return task_id
+
+
+def _has_unknown_name(request: Request) -> bool:
+    """Whether the task limits its routing by a name that a later revision may make known."""
+    return UNKNOWN_NAME in (*request.required_skills, request.trust_domain, request.pin)

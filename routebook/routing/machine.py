@@ -1,8 +1,9 @@
-"""The coordinator's whole mind: inputs in, events out. No I/O and no clock."""
+"""The coordinator's state machine: it turns inputs into events, with no I/O and no clock."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from routebook.routing.breaker import fault_in, is_answer
 from routebook.routing.decide import Needs
 from routebook.routing.fold import fold
 from routebook.routing.inputs import (
@@ -12,13 +13,16 @@ from routebook.routing.inputs import (
     NoResponders,
     Observation,
     Outcome,
+    Probed,
+    Reread,
     Tick,
     Unanswerable,
 )
 from routebook.routing.lifecycle import Lifecycle
 from routebook.routing.queues import DispatcherLease, OrderedSet
+from routebook.routing.rebalance import Rebalancer
 from routebook.routing.revisions import plan, revised_event, rules_upgrade
-from routebook.routing.state import State
+from routebook.routing.state import OpenTask, State
 from routebook.schemas import events
 from routebook.schemas.control import Apply
 from routebook.schemas.dispatch import Heartbeat, Report
@@ -33,19 +37,22 @@ _ENDINGS_PER_TICK = 2_000
 class Machine:
     """Any prefix of the events that it emits leaves a state from which a new Machine goes on."""
 
-    def __init__(self, state: State, now: int) -> None:
+    def __init__(self, state: State, now: int, monotonic: int | None = None) -> None:
         self.state = state
-        self.lifecycle = Lifecycle(state, self._emit, now)
+        self.lifecycle = Lifecycle(state, self._emit, now, now if monotonic is None else monotonic)
+        self._rebalancer = Rebalancer(state, self.lifecycle)
         self._events: list[Event] = []
         self._to_review = OrderedSet.fromkeys(state.tasks)
         self._handlers: dict[type, Callable[[Any], None]] = {
             Arrival: self._on_arrival,
             Outcome: self._on_outcome,
+            Reread: self._on_reread,
+            Probed: self._on_probed,
             Observation: self._on_observation,
             Unanswerable: self._on_unanswerable,
             Cancellation: self._on_cancellation,
             Heartbeat: self._on_heartbeat,
-            NoResponders: self._on_bounce,
+            NoResponders: self._on_no_responders,
             Apply: self._on_apply,
             Tick: self._on_tick,
             events.LeaderChanged: self._on_takeover,
@@ -55,9 +62,13 @@ class Machine:
             events.AgentResumed: self._on_recovery,
         }
 
-    def step(self, given: Input, now: int) -> list[Event]:
-        """Returns the events, which are already folded into `state`."""
-        self.lifecycle.now = now
+    def step(self, given: Input, now: int, monotonic: int | None = None) -> list[Event]:
+        """Return the events, which are already folded into `state`.
+
+        `now` is the wall clock. It also stands in for `monotonic` where it cannot be set back or
+        forward, as in a script.
+        """
+        self.lifecycle.now, self.lifecycle.monotonic = now, now if monotonic is None else monotonic
         self._handlers.get(type(given), self._emit)(given)
         if not isinstance(given, events.SnapshotTaken):  # which must end its batch
             self.lifecycle.dispatch()
@@ -101,8 +112,7 @@ class Machine:
         conversation = task.request.conversation
         if conversation and len(self.state.conversations[conversation].turns) > OPEN_TURNS:
             self.lifecycle.close(task_id, "undeliverable", "conversation_full")
-        self.lifecycle.watch_deadline(task_id, task)
-        self.lifecycle.advance(task_id)
+        self.lifecycle.admit(task_id, task)
 
     def _on_outcome(self, outcome: Outcome) -> None:
         state, task_id, now = self.state, outcome.task, self.lifecycle.now
@@ -113,12 +123,35 @@ class Machine:
             return
         conversation = task.request.conversation
         remote = outcome.remote if conversation else None
-        self.lifecycle.release(task_id, task)
+        self.lifecycle.forget(task_id, task)
         self._emit(
             events.Finished(now, task_id, outcome.sequence, outcome.digest, outcome.status, remote)
         )
+        if task.agent in state.registry.agents and not task.closed:
+            self._count_outcome(task.agent, task, outcome)
         if conversation and (turns := state.conversations[conversation].turns):
             self.lifecycle.advance(turns[0])
+
+    def _count_outcome(self, agent: str, task: OpenTask, outcome: Outcome) -> None:
+        """Tell the agent's circuit breaker what a Result shows about the agent."""
+        state, breaker = self.state, self.lifecycle.breakers[agent]
+        if is_answer(outcome.status, outcome.code):
+            breaker.note_answer(task.ticket)
+        elif fault := fault_in(outcome.status, outcome.code, outcome.remote is not None):
+            concurrency = state.registry.agents[agent].concurrency
+            if breaker.note_fault(task.ticket, state.tickets, concurrency):
+                self._on_outage(events.AgentWentDown(self.lifecycle.now, agent, fault))
+
+    def _on_probed(self, probed: Probed) -> None:
+        state, lifecycle, agent = self.state, self.lifecycle, probed.agent
+        if fault := state.faults.get(agent):
+            has_equal = any(not state.outage(other) for other in state.registry.peers(agent))
+            can_wait = has_equal and fault != "throttled"  # a throttled trial loses no task
+            if lifecycle.breakers[agent].note_probe(probed.passed, lifecycle.monotonic, can_wait):
+                self._recover(events.AgentCameUp(lifecycle.now, agent))
+
+    def _on_reread(self, reread: Reread) -> None:
+        self.lifecycle.update_request(reread.task, reread.request)
 
     def _on_observation(self, observation: Observation) -> None:
         self.lifecycle.observe(observation.task, observation.answer, observation.revision)
@@ -140,10 +173,10 @@ class Machine:
             if heartbeat.phase != "joining":
                 return
             self._emit(events.DispatcherJoined(lifecycle.now, name, heartbeat.capacity))
-            lifecycle.leases[name] = DispatcherLease(heartbeat.capacity, lifecycle.now)
+            lifecycle.leases[name] = DispatcherLease(heartbeat.capacity, lifecycle.monotonic)
         lease = lifecycle.leases[name]
-        lease.renew(lifecycle.now)
-        lease.heard_at = lifecycle.now
+        lease.renew(lifecycle.monotonic)
+        lease.heard_at = lifecycle.monotonic
         lease.draining |= heartbeat.phase in ("draining", "gone")
         for report in heartbeat.reports:
             self._on_report(name, report)
@@ -151,19 +184,28 @@ class Machine:
             for task_id in self._held_by(name):
                 if (ticket := self.state.tasks[task_id].ticket) > heartbeat.seen:
                     self._on_report(name, Report(ticket, task_id, "stopping"))
-            self._dismiss(name, lapsed=False)
+            self._remove_dispatcher(name, lapsed=False)
 
-    def _on_bounce(self, bounce: NoResponders) -> None:
-        if lease := self.lifecycle.leases.get(bounce.dispatcher):
+    def _on_no_responders(self, unheard: NoResponders) -> None:
+        if lease := self.lifecycle.leases.get(unheard.dispatcher):
             lease.heard_at = None
-            for ticket, task_id in reversed(bounce.orders):
-                self._on_report(bounce.dispatcher, Report(ticket, task_id, "stopping"))
+            for ticket, task_id in reversed(unheard.assignments):
+                self._on_report(unheard.dispatcher, Report(ticket, task_id, "stopping"))
 
     def _on_report(self, dispatcher: str, report: Report) -> None:
         task_id, now = report.task_id, self.lifecycle.now
         task = self.state.tasks.get(task_id)
         if task is None or task.holder != dispatcher or task.ticket != report.ticket:
             return  # late, or repeated
+        agent = task.agent or ""
+        if report.kind == "throttled":
+            # An agent with no equal stays up: its dispatcher backs off, and nothing is lost.
+            if self.lifecycle.alternatives(task_id):
+                self._on_outage(events.AgentWentDown(now, agent, "throttled"))
+            return
+        if report.kind in ("accepted", "declined"):
+            self.lifecycle.breakers[agent].note_answer(task.ticket)
+            self.lifecycle.wake(agent)
         if report.kind == "accepted":
             if report.remote and report.remote != task.accepted and report.remote.fits_in_log:
                 self._emit(events.Accepted(now, task_id, report.remote))
@@ -173,15 +215,15 @@ class Machine:
             self._emit(events.Declined(now, task_id))
         else:
             self._emit(events.Returned(now, task_id, report.kind))
-            if report.kind != "stopping":
-                self._on_outage(events.AgentWentDown(now, task.agent or ""))
+            if report.kind in ("unreachable", "cut_off"):
+                self._on_outage(events.AgentWentDown(now, agent))
         self.lifecycle.advance(task_id, first=True)
 
     def _held_by(self, dispatcher: str) -> list[str]:
         held = self.lifecycle.leases[dispatcher].held
         return sorted(held, key=lambda task_id: self.state.tasks[task_id].ticket)
 
-    def _dismiss(self, dispatcher: str, lapsed: bool) -> None:
+    def _remove_dispatcher(self, dispatcher: str, lapsed: bool) -> None:
         held = self._held_by(dispatcher)
         del self.lifecycle.leases[dispatcher]
         self._emit(events.DispatcherLeft(self.lifecycle.now, dispatcher, lapsed))
@@ -198,31 +240,49 @@ class Machine:
         for change in changes:
             self._emit(change)
         self._emit(revised_event(apply, registry.revision + 1, settings, now))
+        for name in self.lifecycle.breakers.keys() - self.state.registry.agents.keys():
+            del self.lifecycle.breakers[name]
         self._review(self.lifecycle.awaiting_cards, *self.lifecycle.queues.values())
 
     def _on_outage(self, event: events.AgentWentDown | events.AgentPaused) -> None:
         marked = self.state.down if isinstance(event, events.AgentWentDown) else self.state.paused
         if event.agent in self.state.registry.agents and event.agent not in marked:
+            if isinstance(event, events.AgentWentDown):
+                self.lifecycle.note_outage(event.agent)
+                if event.cause:
+                    self.lifecycle.breakers[event.agent].open(self.lifecycle.monotonic)
             self._emit(event)
             self._review(self.lifecycle.queues[event.agent])
 
     def _on_recovery(self, event: events.AgentCameUp | events.AgentResumed) -> None:
+        # An agent that fails its calls may still serve its card, so only a probe brings it back.
+        if isinstance(event, events.AgentResumed) or event.agent not in self.state.faults:
+            self._recover(event)
+
+    def _recover(self, event: events.AgentCameUp | events.AgentResumed) -> None:
         state = self.state
         if event.agent in (state.down if isinstance(event, events.AgentCameUp) else state.paused):
+            if isinstance(event, events.AgentCameUp):
+                breaker = self.lifecycle.breakers[event.agent]
+                breaker.note_recovery(state.tickets, needs_trial=event.agent in state.faults)
             self._emit(event)
-            self.lifecycle.stir(event.agent)
+            self.lifecycle.wake(event.agent)
             self._review(*(self.lifecycle.queues[name] for name in (*state.down, *state.paused)))
 
     def _on_tick(self, tick: Tick) -> None:
         lifecycle = self.lifecycle
         for name, lease in list(lifecycle.leases.items()):
             if tick.stalled:
-                lease.renew(lifecycle.now)
-            elif lease.lease_ends < lifecycle.now:
-                self._dismiss(name, lapsed=True)
+                lease.renew(lifecycle.monotonic)
+            elif lease.lease_ends < lifecycle.monotonic:
+                self._remove_dispatcher(name, lapsed=True)
         lifecycle.end_long_waits(_ENDINGS_PER_TICK)
         for task_id in lifecycle.overdue(_ENDINGS_PER_TICK):
             lifecycle.advance(task_id)
+        for task_id in self._rebalancer.tasks_to_move():
+            lifecycle.withdraw(events.Withdrawn(lifecycle.now, task_id, "busy"))
+        for name in self.state.failing_since:  # the next trial may be due
+            lifecycle.wake(name)
         self._review()
 
     def _review(self, *groups: Iterable[str]) -> None:

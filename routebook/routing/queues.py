@@ -1,4 +1,4 @@
-"""Who waits and who works. All of it follows from the state, so a new leader rebuilds it."""
+"""Queues, leases and attempts in flight. A new leader rebuilds them all from the state."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -53,6 +53,10 @@ class FairQueue:
             self._lines[key] = line
         return task_id
 
+    def newest_first(self) -> Iterator[str]:
+        for line in self._lines.values():
+            yield from reversed(line)
+
     def has_route(self, route: str, producer: str | None = None) -> bool:
         return (route, producer) in self._lines
 
@@ -62,7 +66,7 @@ class FairQueue:
 
 
 class DispatcherLease:
-    """One dispatcher's lease and load."""
+    """One dispatcher's lease and load. Times are monotonic milliseconds."""
 
     def __init__(self, capacity: int, now: int) -> None:
         self.capacity = capacity
@@ -74,8 +78,8 @@ class DispatcherLease:
     def renew(self, now: int) -> None:
         self.lease_ends = now + LEASE_MS
 
-    def room(self, now: int) -> int:
-        """None for one that has missed heartbeats: what it took would only end in doubt."""
+    def free_slots(self, now: int) -> int:
+        """Return 0 if the dispatcher is draining or has missed heartbeats."""
         silent = self.heard_at is None or now - self.heard_at > _SILENCE_MS
         return 0 if self.draining or silent else self.capacity - len(self.held)
 
@@ -93,7 +97,7 @@ class InFlight:
             self.counts[agent] += 1
 
     def discard(self, task_id: str) -> str | None:
-        """Returns the agent that now has room."""
+        """Return the agent that now has a free slot."""
         if agent := self._agents.pop(task_id, None):
             self.counts[agent] -= 1
         return agent

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import UNKNOWN_NAME, Request
 from routebook.schemas.clock import to_ms
@@ -49,6 +51,18 @@ def _media_types(parts: list[dict[str, Any]], registry: Registry) -> tuple[str, 
             spellings = (whole, whole.partition("/")[0] + "/*")
             found.add(next(filter(registry.input_modes.__contains__, spellings), UNKNOWN_NAME))
     return tuple(sorted(found))
+
+
+def with_names_of(request: Request, task: Task, registry: Registry) -> Request:
+    """Return the request with the task's skills, domain and pin as `registry` knows them."""
+    now = request_of(task, request.route, registry)
+    return replace(
+        request,
+        required_skills=now.required_skills,
+        preferred_skills=now.preferred_skills,
+        trust_domain=now.trust_domain,
+        pin=now.pin,
+    )
 
 
 def unknown_names(task: Task, registry: Registry) -> list[str]:

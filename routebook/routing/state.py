@@ -10,7 +10,7 @@ from routebook.routing.examples import ExampleIndex
 from routebook.routing.history import History
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Request
-from routebook.schemas.events import LOG_FORMAT, Change, Corrected, Erased
+from routebook.schemas.events import LOG_FORMAT, Change, Corrected, Erased, Fault
 from routebook.schemas.messages import Remote, Status
 
 # Raise this with any change to what a State holds: snapshots of other formats are passed over.
@@ -34,6 +34,8 @@ class OpenTask(Struct, array_like=True, gc=False):
     started_at: int = 0
     accepted: Remote | None = None
     in_doubt: bool = False  # a holder that is gone may have sent it
+    # (dispatcher, ticket) of those holders; None if their word could not remove the doubt
+    earlier_holders: tuple[tuple[str, int], ...] | None = ()
     cancel_requested: bool = False
     closed: tuple[Status, str] | None = None  # the Result that the coordinator owes, and why
 
@@ -48,6 +50,7 @@ class Conversation(Struct, array_like=True):
     context_id: str = ""  # as that agent gave it
     question: str | None = None  # its A2A task, while that waits for an answer
     active_at: int = 0
+    awaits_sign_in: bool = False  # that task's status is auth_required
 
 
 class State(Struct, dict=True):
@@ -75,6 +78,8 @@ class State(Struct, dict=True):
     erased_on_request: dict[str, int] = {}  # task: when
 
     down: dict[str, int] = {}  # agent: since when
+    faults: dict[str, Fault] = {}  # agent: why its circuit breaker is open
+    load: dict[str, int] = {}  # agent: its open tasks, waiting or in flight
     paused: dict[str, int] = {}
     failing_since: dict[str, int] = {}  # outlasts a probe's success, until a task gets through
     dispatchers: dict[str, int] = {}  # capacity

@@ -17,6 +17,7 @@ class Behavior(Struct, frozen=True):
     asks_when_unsure: bool = False  # confidence is a probability, and a low one has effects
     feedback_counts_once: bool = False  # against the agent, however often a task is corrected
     heeds_input_modes: bool = False  # an agent that takes the task's files comes first
+    equal_agents_share_load: bool = False  # whatever their success rates; see sharing.py
 
 
 _BEHAVIORS = {

@@ -22,12 +22,17 @@ _CREATE_ONCE = {"Nats-Expected-Last-Subject-Sequence": "0"}
 _REFUSAL = "refusal"
 
 
+class _ErrorCode(msgspec.Struct, gc=False):
+    code: str = ""
+
+
 class Ending(msgspec.Struct, gc=False):
     """The little of a Result that the coordinator needs."""
 
     task_id: Annotated[str, msgspec.Meta(max_length=ID_CHARS)]
     status: Status
     remote: Remote | None = None
+    error: _ErrorCode | None = None
     producer: str | None = None
 
     def __post_init__(self) -> None:
@@ -50,7 +55,7 @@ def stamp(result: Result, task: Task | None, route: str, sequence: int, received
     return result
 
 
-async def _as_message(bus: Bus, result: Result) -> bytes:
+async def as_message(bus: Bus, result: Result) -> bytes:
     data = encode_exactly(result)
     if len(data) <= MESSAGE_BYTES:
         return data
@@ -67,16 +72,18 @@ async def _as_message(bus: Bus, result: Result) -> bytes:
     )
 
 
-async def store_result(bus: Bus, result: Result) -> None:
-    """Returns once the task has a stored Result: this one, unless another came first."""
-    subject, data = bus.names.results(key_of(result.full_id)), await _as_message(bus, result)
+async def store_result(bus: Bus, result: Result) -> bool:
+    """Return once the task has a stored Result: True if this call is known to have stored it."""
+    subject, data = bus.names.results(key_of(result.full_id)), await as_message(bus, result)
     while True:
         try:
             await retry_forever(lambda: bus.publish(subject, data, _CREATE_ONCE))
-            return await _tell_producer(bus, result, data)
+            await _tell_producer(bus, result, data)
+            return True
         except Conflict:
             if not await retry_forever(lambda: _wipe_impostor(bus, subject)):
-                return await retry_forever(lambda: _wipe_unused_body(bus, decode_result(data)))
+                await retry_forever(lambda: _wipe_unused_body(bus, decode_result(data)))
+                return False
 
 
 async def _tell_producer(bus: Bus, result: Result, data: bytes) -> None:
@@ -146,7 +153,7 @@ async def store_note(bus: Bus, task_id: str, kind: str, data: bytes) -> int:
 
 async def store_refusal(bus: Bus, result: Result) -> None:
     """Keeps an agent's `rejected` Result, which becomes the task's if no other agent takes it."""
-    await store_note(bus, result.full_id, _REFUSAL, await _as_message(bus, result))
+    await store_note(bus, result.full_id, _REFUSAL, await as_message(bus, result))
 
 
 async def find_refusal(bus: Bus, task_id: str) -> Result | None:

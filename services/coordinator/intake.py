@@ -5,11 +5,12 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from itertools import islice
 
 from routebook.broker.bus import Stored
 from routebook.broker.consumer import follow
-from routebook.routing.inputs import Arrival, Outcome
-from routebook.routing.requests import request_of
+from routebook.routing.inputs import Arrival, Outcome, Reread
+from routebook.routing.requests import request_of, with_names_of
 from routebook.schemas.subjects import Sender, full_id, split_id
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.admission import AdmissionControl
@@ -18,6 +19,7 @@ from routebook.services.coordinator.log_writer import LogWriter
 from routebook.store.keys import Keys
 from routebook.store.results import ending_in
 
+_REREAD_S = 0.1
 _TURN_S = 0.05  # a page of costly tasks must not keep the leader from answering its standbys
 
 logger = logging.getLogger("routebook")
@@ -56,6 +58,22 @@ class Intake:
                 self._admission.spend(_size_bytes(page))
                 await self._log.room()
 
+    async def reread_requests(self) -> None:
+        """Read again each undecided task that names something which was unknown when it came.
+
+        Such a name is the sender's own text, so the log does not hold it.
+        """
+        waiting = self._log.machine.lifecycle.to_reread
+        while True:
+            await asyncio.sleep(0 if waiting else _REREAD_S)
+            for task_id in list(islice(waiting, 100)):
+                if not (task := self._state.tasks.get(task_id)):
+                    continue
+                request, content = task.request, await self._contents.task(task.sequence)
+                if content:
+                    request = with_names_of(request, content, self._state.registry)
+                self._log.submit(Reread(task_id, request))
+
     def _arrival(self, message: Stored) -> Arrival:
         names, registry, request = self._bus.names, self._state.registry, None
         _, sender = names.split_sender(message.subject)
@@ -82,7 +100,8 @@ class Intake:
             self._contents.drop(task.sequence)
         remote = ending.remote if ending.remote and ending.remote.fits_in_log else None
         digest = self._keys.digest(ending.task_id, message.data)
-        return Outcome(ending.task_id, message.sequence, digest, ending.status, remote)
+        code = ending.error.code if ending.error else None
+        return Outcome(ending.task_id, message.sequence, digest, ending.status, remote, code)
 
 
 def _size_bytes(page: list[Stored]) -> int:

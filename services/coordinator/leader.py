@@ -30,6 +30,7 @@ from routebook.services.coordinator.intake import Intake
 from routebook.services.coordinator.log_writer import Effect, LogWriter
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.observers import Observers
+from routebook.services.coordinator.probes import probe_failing_agents
 from routebook.services.coordinator.publisher import DecisionPublisher
 from routebook.services.coordinator.result_writer import ResultWriter
 from routebook.services.coordinator.signer import Signer
@@ -115,7 +116,7 @@ class Leader:
             await log.committed()
             logger.info("leading from position %d", log.chain.position)
             self._start(self._intake.read_results(), self._assignments.run(), self._decisions.run())
-            self._start(self._results.run(), self._assignments.take_back_bounces())
+            self._start(self._results.run(), probe_failing_agents(log, self._deps.fetcher))
             self._start(self._signer.run(), self._admission.run())
             self._eraser.resume()
             async with app.bus.listening(names.heartbeats, self._assignments.on_heartbeat):
@@ -125,6 +126,7 @@ class Leader:
                 )
                 self._start(self._intake.read_tasks(self._room), self._watchdog.tick())
                 self._start(self._observers.run(), self._health.run(), self._snapshots.run())
+                self._start(self._intake.reread_requests())
                 self._start(self._eraser.run())
                 async with app.serving(self._control.endpoints()):
                     if log.state.registry.agents:
@@ -143,30 +145,27 @@ class Leader:
         match event:
             case events.Received(request=None) | events.Closed():
                 return self._results.write(event.task)
-            case events.Dispatched():
-                return self._assignments.order(event.task)
             case events.Decided(choice=choice) if choice.agent is None:
                 return _both(self._decisions.publish(event), self._results.write(event.task))
             case events.Decided():
                 return self._decisions.publish(event)
-            case events.CancelRequested():
-                return self._assignments.cancel(event.task)
-            case events.Revised() | events.AgentPaused():
-                return self._assignments.recall()
             case events.Erased():
                 return self._eraser.wipe(event)
             case events.Duplicated():
                 return self._eraser.wipe_if_erased(event)
             case events.SnapshotTaken():
                 return self._snapshots.taken_at
-            case events.DispatcherLeft(dispatcher=dispatcher):
-                return lambda _: self._assignments.forget(dispatcher)
+            case events.AgentWentDown(agent=agent, cause=str(cause)):
+                return _both(
+                    lambda _: logger.warning("agent %s is down: its calls fail (%s)", agent, cause),
+                    self._assignments.effect_of(event),
+                )
             case events.AgentWentDown(agent=agent):
                 return lambda _: logger.warning("agent %s is down", agent)
             case events.AgentCameUp(agent=agent):
                 return lambda _: logger.info("agent %s is back", agent)
             case _:
-                return None
+                return self._assignments.effect_of(event)
 
     async def _room(self) -> None:
         await self._observers.room()
@@ -184,9 +183,10 @@ class Leader:
                 await self._decisions.published(self._log.state.decisions)
 
 
-def _both(first: Effect, second: Effect) -> Effect:
+def _both(first: Effect, second: Effect | None) -> Effect:
     def run(position: int) -> None:
         first(position)
-        second(position)
+        if second:
+            second(position)
 
     return run

@@ -11,7 +11,7 @@ from routebook.routing.decide import Needs
 from routebook.routing.inputs import Input
 from routebook.routing.machine import Machine
 from routebook.routing.state import State
-from routebook.schemas.clock import now_ms
+from routebook.schemas.clock import monotonic_ms, now_ms
 from routebook.schemas.events import Adopted, Event, Received, Signed, SnapshotTaken
 from routebook.schemas.limits import KIB, MIB
 from routebook.store.batches import Chain
@@ -45,7 +45,7 @@ class LogWriter:
         self.bus, self.state, self.chain, self.writer = bus, state, chain, writer
         state.used = _UsedIds(index)
         self.appender = Appender(bus, chain, writer)
-        self.machine = Machine(state, now_ms())
+        self.machine = Machine(state, now_ms(), monotonic_ms())
         self.effect_of: Callable[[Event], Effect | None] = lambda event: None
         self.on_want: Callable[[str, Needs], None] = lambda task_id, want: None
         self.emitted = 0
@@ -58,7 +58,7 @@ class LogWriter:
         self._linger: asyncio.TimerHandle | None = None
 
     def submit(self, given: Input) -> list[Event]:
-        events = self.machine.step(given, now_ms())
+        events = self.machine.step(given, now_ms(), monotonic_ms())
         for event in events:
             data, effect = _encode(event), self.effect_of(event)
             self._pending.append((event, data, effect))

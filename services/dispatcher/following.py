@@ -24,10 +24,8 @@ _LOST_S = 2.0  # a store may lag behind its agent for this long
 _SAME_QUESTION_S = 3.0
 
 
-async def follow(
-    client: AgentClient, answer: Answer, heard: Heard, lease_session: LeaseSession
-) -> None:
-    """Polls until the answer is final, through any outage. Raises Broken if the task is lost."""
+async def follow(client: AgentClient, answer: Answer, heard: Heard, session: LeaseSession) -> None:
+    """Poll until the answer is final, through any outage. A lost task raises `AmbiguousError`."""
     began = time.monotonic()
     lost_since: float | None = None
     slow = False
@@ -45,16 +43,16 @@ async def follow(
                 raise AmbiguousError("task_lost", f"the agent took the task, and {lost}")
             if not slow and now > began + _SLOW_S:
                 slow = True
-                lease_session.slow_polls += 1
+                session.slow_polls += 1
             # Polling delays an answer by a small share of the time that the agent took.
             pause_s = max(pause_s, min((now - began) / (8 if slow else 3) + 0.005, _MAX_PAUSE_S))
-            await asyncio.sleep(max(pause_s, slow * lease_session.slow_polls / _SLOW_POLLS_PER_S))
+            await asyncio.sleep(max(pause_s, slow * session.slow_polls / _SLOW_POLLS_PER_S))
     finally:
-        lease_session.slow_polls -= slow
+        session.slow_polls -= slow
 
 
 async def _poll(client: AgentClient, answer: Answer) -> tuple[str, float]:
-    """How the task seems lost, if it does, and the least pause before the next poll."""
+    """Poll once. Return why the task seems lost, if it does, and the shortest pause to make."""
     try:
         answer.take(await client.get(answer.task_id))
     except WrongDialect:
@@ -63,8 +61,8 @@ async def _poll(client: AgentClient, answer: Answer) -> tuple[str, float]:
         if error.number == errors.TASK_NOT_FOUND:
             return "no longer knows it; it may have restarted", 0.5
         return "cannot be asked about it" if error.number == errors.UNSUPPORTED else "", 0.5
-    except Throttled as trouble:
-        return "", min(max(trouble.retry_after_s or 0, 1), 60)
+    except Throttled as error:
+        return "", min(max(error.retry_after_s or 0, 1), 60)
     except (NotRun, AmbiguousError):
         return "", 0.25
     known = answer.final or answer.stale or answer.state in RUNNING
@@ -72,7 +70,7 @@ async def _poll(client: AgentClient, answer: Answer) -> tuple[str, float]:
 
 
 async def find_task(client: AgentClient, message: Outgoing, answer: Answer) -> bool:
-    """Looks once for the task that took `message`. Not finding it proves nothing."""
+    """Look once for the task that took `message`. Not finding it proves nothing."""
     if message.task_id:
         task = await client.get(message.task_id)
         if holds_message(task, message.message_id):

@@ -1,4 +1,4 @@
-"""Relays what an agent says on the way. It is live and unacknowledged: the Result has it all."""
+"""Publishes an agent's status changes and chunks live. They are not stored: the Result has them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,19 +19,19 @@ _PIECE_CHARS = limits.MESSAGE_BYTES // 8  # JSON spells a character in up to six
 _encode = msgspec.json.Encoder().encode
 
 
-async def relay(bus: Bus, order: Assignment, news: list[News]) -> None:
-    subject = bus.names.progress(key_of(order.task_id))
+async def relay(bus: Bus, assignment: Assignment, news: list[News]) -> None:
+    subject = bus.names.progress(key_of(assignment.task_id))
     with suppress(RoutebookError):
         for item in news:
-            for message in _messages(order, item):
+            for message in _messages(assignment, item):
                 await bus.tell(subject, message)
 
 
-def _messages(order: Assignment, news: News) -> Iterator[bytes]:
+def _messages(assignment: Assignment, news: News) -> Iterator[bytes]:
     text = ("\n" if news.artifact_id is None else "").join(texts(news.parts))
     progress = Progress(
-        order.task_id,
-        order.agent,
+        assignment.task_id,
+        assignment.agent,
         "status" if news.artifact_id is None else "chunk",
         news.state,
         text,

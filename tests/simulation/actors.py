@@ -1,9 +1,19 @@
-"""The parts around the real machine, reduced to their protocol."""
+"""A coordinator and a dispatcher, made of the real state machines, with the I/O left to chance."""
 
-from dataclasses import dataclass, field
+from collections import deque
 
 import msgspec
 
+from routebook.routing.attempt import (
+    FINAL,
+    REPORTS,
+    Attempt,
+    Phase,
+    Signal,
+    holder_answer,
+    signal_from_holders,
+)
+from routebook.routing.channels import Channels
 from routebook.routing.fold import fold
 from routebook.routing.machine import Machine
 from routebook.routing.state import State, decode_state, encode_state
@@ -13,16 +23,8 @@ from routebook.schemas.messages import Remote
 
 _decode_event = msgspec.json.Decoder(events.Event).decode
 
-
-@dataclass
-class Assignment:
-    ticket: int
-    task: str
-    attempt: int
-    agent: str
-    idempotent: bool
-    accepted: bool
-    in_doubt: bool
+_STOP_STATUS = {"cancel": "canceled", "deadline": "expired", "timeout": "failed"}
+_REFUSALS = {"throttles": Signal.THROTTLE, "refuses": Signal.REFUSAL}
 
 
 class Coordinator:
@@ -32,23 +34,24 @@ class Coordinator:
         self.world = world
         self.log_end = len(world.log)
         self.state = self._load()
-        self.machine = Machine(self.state, world.now)
+        self.machine = Machine(self.state, world.wall_clock, world.now)
+        self.channels = Channels(self.machine)
         self.tasks_read, self.results_read = self.state.tasks_read, self.state.results_read
         if "go on from the logged positions" in world.without:
             self.results_read = len(world.results)
         self.has_led = False
-        self.tickets_inherited = self.state.tickets
-        self.pending = []  # (event, its order)
+        self.pending = deque()  # (an event or None, what follows its commit)
         self.wants = []
-        self.answers = []  # (pending events that it waits for, dispatcher, reports)
-        held = [name for name, task in self.state.tasks.items() if task.holder]
-        self.orders = [(self.state.tasks[name].holder, self._order(name)) for name in held]
-        self.orders.sort(key=lambda entry: entry[1].ticket)
         self.owed = [name for name, task in self.state.tasks.items() if task.closed]
-        self.submit(events.LeaderChanged(world.now, f"leader-{self.log_end}"))
+        self.channels.resume()
+        self.submit(events.LeaderChanged(world.wall_clock, f"leader-{self.log_end}"))
+
+    @property
+    def is_deposed(self):
+        return self.log_end != len(self.world.log) and "fence the log" not in self.world.without
 
     def _load(self):
-        """Through a snapshot at a random point, so that what it omits shows."""
+        """Load through a snapshot at a random point, so that what a snapshot omits shows."""
         state, log = State(), self.world.log
         cut = self.world.random.randint(0, len(log))
         for data in log[:cut]:
@@ -60,106 +63,208 @@ class Coordinator:
         return state
 
     def submit(self, given):
-        for event in self.machine.step(given, self.world.now):
-            order = self._order(event.task) if isinstance(event, events.Dispatched) else None
-            self.pending.append((event, order))
-            if "effects follow the commit" in self.world.without:
-                self._run_effect(event, order)
+        for event in self.machine.step(given, self.world.wall_clock, self.world.now):
+            effect = self._effect_of(event)
+            if effect and "effects follow the commit" in self.world.without:
+                effect = effect()
+            self.pending.append((event, effect))
         self.wants += [(*want, self.state.registry.revision) for want in self.machine.take_wants()]
 
+    def after_commit(self, action):
+        self.pending.append((None, action)) if self.pending else action()
+
     def commit(self, count):
-        """False if this coordinator has been deposed."""
-        world = self.world
-        if self.log_end != len(world.log) and "fence the log" not in world.without:
+        """Return False if this coordinator has been deposed."""
+        world, pending = self.world, self.pending
+        if self.is_deposed:
             return False
-        batch, self.pending = self.pending[:count], self.pending[count:]
-        for event, order in batch:
-            data = msgspec.json.encode(event)
-            world.log.append(data)
-            world.judge.on_event(_decode_event(data))
-            if "effects follow the commit" not in world.without:
-                self._run_effect(event, order)
-        self.log_end, self.has_led = len(world.log), True
-        self.answers = [(waits - len(batch), *rest) for waits, *rest in self.answers]
+        while pending and (count > 0 or pending[0][0] is None):
+            event, effect = pending.popleft()
+            if event:
+                count -= 1
+                world.log.append(data := msgspec.json.encode(event))
+                self.log_end, self.has_led = len(world.log), True
+                world.judge.on_event(_decode_event(data))
+            if effect:
+                effect()
         return True
 
-    def _run_effect(self, event, order):
-        if order:
-            self.orders.append((event.dispatcher, order))
-        elif (
+    def on_heartbeat(self, heartbeat, reply):
+        def answer():
+            lease, must_confirm = self.channels.answer(heartbeat)
+            if not must_confirm:
+                reply(lease)
+            else:
+                self.after_commit(lambda: self.is_deposed or reply(lease))
+
+        self.submit(heartbeat)
+        self.after_commit(answer) if self.channels.answer_awaits_commit(heartbeat) else answer()
+
+    def on_no_responders(self, dispatcher, message):
+        if found := self.channels.undelivered(dispatcher, message):
+            self.submit(found[0])
+            self.after_commit(found[1])
+
+    def _effect_of(self, event):
+        if (
             isinstance(event, events.Closed)
             or (isinstance(event, events.Received) and event.request is None)
             or (isinstance(event, events.Decided) and event.choice.agent is None)
         ):
-            self.owed.append(event.task)
-
-    def _order(self, name):
-        task = self.state.tasks[name]
-        agent = self.state.registry.agents.get(task.agent)
-        idempotent = bool(agent and agent.idempotent)
-        return Assignment(
-            task.ticket,
-            name,
-            task.attempt,
-            task.agent,
-            idempotent,
-            bool(task.accepted),
-            task.in_doubt,
-        )
+            return lambda: self.owed.append(event.task)
+        return self.channels.effect_of(event)
 
 
-@dataclass
 class Dispatcher:
-    world: object
-    name: str
-    phase: str = "joining"
-    seen: int = 0
-    unsent: list = field(default_factory=list)
-    calls: list = field(default_factory=list)
-    reports: list = field(default_factory=list)
+    """One lease session. After its lease lapses, it finishes the calls that it has made."""
+
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.phase = "joining"
+        self.is_closed = self.has_lapsed = False
+        self.seen = 0
+        self.held = {}  # ticket: Delivery
+        self.reports = []
+        self.unsent = set()
 
     def heartbeat(self):
-        if self.phase == "draining" and not (self.calls or self.unsent or self.reports):
+        if self.phase == "draining" and not (self.held or self.reports):
             self.phase = "gone"
         heartbeat = Heartbeat(self.name, 3, self.seen, list(self.reports), self.phase)
         if "repeat a report until it is logged" in self.world.without:
             self.reports.clear()
         return heartbeat
 
-    def take(self, order):
-        if order.ticket > self.seen and self.phase != "gone":
-            self.seen = order.ticket
-            self.unsent.append(order)
+    def on_lease(self, heartbeat, lease):
+        if not lease.granted:
+            self.is_closed = self.has_lapsed = True
+            return
+        self.reports = [r for r in self.reports if all(r is not one for one in heartbeat.reports)]
+        self.phase = "working" if self.phase == "joining" else self.phase
+        self._cancel_and_recall(lease)
 
-    def send(self):
-        """It does not check its lease: a freeze between that check and the send is just as bad."""
-        order, world = self.unsent.pop(0), self.world
-        if self.phase == "draining":
-            self._report(order, "stopping")
-        elif order.accepted:
-            self.calls.append(order)
-        elif order.in_doubt and world.has_result(order.task):
-            pass
-        elif order.in_doubt and not order.idempotent:
-            world.store_result(order.task, "unknown")
-        elif order.agent in world.agents_down:
-            self._report(order, "unreachable")
-        else:
-            world.judge.on_run(order)
-            self.calls.append(order)
-            if world.random.random() < 0.3:
-                self._report(order, "accepted", Remote(f"a2a-{order.ticket}"))
+    def take(self, message):
+        if self.phase == "gone" or message.after > self.seen:
+            return
+        for assignment in message.assignments:
+            if assignment.ticket > self.seen:
+                self.seen = assignment.ticket
+                endpoint = message.endpoints[assignment.agent]
+                self.held[assignment.ticket] = Delivery(self, assignment, endpoint)
+        self._cancel_and_recall(message)
 
-    def finish(self):
-        world = self.world
-        order = self.calls.pop(world.random.randrange(len(self.calls)))
-        if world.declines(order):
-            self._report(order, "declined")
-        elif order.idempotent and not order.accepted and order.agent in world.agents_down:
-            self._report(order, "cut_off")
-        else:
-            status = world.random.choice(["completed", "completed", "failed", "input_required"])
-            world.store_result(order.task, status, Remote(f"a2a-{order.ticket}", "context"))
+    def answer_successor(self, ticket):
+        if "a holder that is asked sends nothing more" not in self.world.without:
+            self.is_closed = self.has_lapsed = True
+        held = self.held.get(ticket)
+        return holder_answer(held and held.attempt, ticket > self.seen or ticket in self.unsent)
 
-    def _report(self, order, kind, remote=None):
-        self.reports.append(Report(order.ticket, order.task, kind, remote))
+    def _cancel_and_recall(self, message):
+        for ticket in self.held.keys() & message.cancel:
+            self.held[ticket].attempt.stop("cancel")
+        for ticket in self.held.keys() & message.recall:
+            self.held[ticket].attempt.step(Signal.RECALL)
+
+
+class Delivery:
+    """Stands in for the dispatcher's I/O: each phase's work has one of its possible outcomes."""
+
+    def __init__(self, dispatcher, assignment, endpoint):
+        self.dispatcher, self.world = dispatcher, dispatcher.world
+        self.assignment, self.endpoint = assignment, endpoint
+        self.attempt = Attempt(assignment, endpoint.idempotent)
+        self.fate = None  # of the call in flight, if it is not an answer
+        self.code = "dispatcher_lost"
+
+    def work(self):
+        attempt, chance = self.attempt, self.world.random.random()
+        if attempt.phase in FINAL:
+            return self._finish()
+        self.world.judge.kinds[attempt.phase.name] += 1
+        if chance < 0.03 and attempt.may_have_run:
+            attempt.stop("timeout")
+        elif chance < 0.3 and attempt.phase in (Phase.STOPPING, Phase.LINGERING):
+            had_result = attempt.has_result
+            if attempt.step(Signal.TIME_UP) is Phase.LINGERING and not had_result:
+                self._store(_STOP_STATUS[attempt.stop_reason], "timeout")
+        elif chance < 0.5 and self.dispatcher.phase == "draining":
+            attempt.step(Signal.DRAIN)
+        elif signal := self._outcome(attempt.phase):
+            attempt.step(signal)
+        return None
+
+    def _outcome(self, phase):
+        world, assignment, pick = self.world, self.assignment, self.world.random.choice
+        has_run = world.judge.runs[assignment.task_id, assignment.attempt] > 0
+        answer = Signal.ANSWER_REJECTED if world.declines(assignment) else Signal.ANSWER
+        match phase:
+            case Phase.LOADING if assignment.in_doubt and world.has_result(assignment.task_id):
+                return Signal.RESULT_EXISTS
+            case Phase.LOADING:
+                return Signal.LOADED if self.endpoint.url else Signal.REFUSAL
+            case Phase.UNSENT | Phase.THROTTLED | Phase.PAUSING if self.dispatcher.is_closed:
+                return Signal.LEASE_LOST
+            case Phase.UNSENT:
+                return self._send()
+            case Phase.THROTTLED:
+                self._report("throttled")
+                return pick([Signal.PAUSE_OVER] * 5 + [Signal.REFUSAL])
+            case Phase.PAUSING:
+                return Signal.PAUSE_OVER
+            case Phase.SENT | Phase.STOPPING | Phase.LINGERING:
+                return self.fate or pick([answer, answer, answer, Signal.TASK_ID])
+            case Phase.STREAMING | Phase.POLLING:
+                if not self.attempt.task_id_reported and world.random.random() < 0.7:
+                    self.attempt.task_id_reported = True
+                    return self._report("accepted", Remote(f"a2a-{assignment.ticket}"))
+                return pick([answer, answer, answer, Signal.LOST])
+            case Phase.SEARCHING:
+                return pick([Signal.TASK_ID, Signal.LOST]) if has_run else Signal.LOST
+            case Phase.ASKING:
+                answers = [world.ask_holder(*holder) for holder in assignment.earlier_holders]
+                return signal_from_holders(answers, out_of_patience=world.random.random() < 0.3)
+            case Phase.CANCELING:
+                outcomes = [answer, Signal.ANSWER_CANCELED] if has_run else []
+                return pick([*outcomes, Signal.NOT_CONFIRMED])
+
+    def _send(self):
+        """The lease is not checked: a freeze between that check and the send is just as bad."""
+        world, illness = self.world, self.world.illnesses.get(self.assignment.agent)
+        if illness == "down":
+            return Signal.NO_CONNECTION
+        self.attempt.task_id_reported = False
+        self.fate = _REFUSALS.get(illness, illness and Signal.LOST)
+        self.code = "unauthorized" if illness == "refuses" else "gateway_error"
+        if not illness or (illness == "breaks" and world.random.random() < 0.5):
+            world.judge.on_run(self.assignment, self.endpoint.idempotent)
+        return Signal.LEFT
+
+    def _finish(self):
+        attempt, phase, ticket = self.attempt, self.attempt.phase, self.assignment.ticket
+        self.world.judge.kinds[phase.name] += 1
+        del self.dispatcher.held[ticket]
+        if phase in REPORTS:
+            if attempt.was_unsent:
+                self.dispatcher.unsent.add(ticket)
+            self._report(REPORTS[phase])
+        elif phase is Phase.ANSWERED:
+            statuses = ["completed", "completed", "failed", "input_required"]
+            self._store(self.world.random.choice(statuses), remote=Remote(f"a2a-{ticket}", "c"))
+        elif phase in (Phase.STOPPED, Phase.STOP_UNCONFIRMED):
+            self._store(_STOP_STATUS[attempt.stop_reason], "timeout")
+        elif phase is not Phase.DONE:
+            self._store(phase.name.lower(), self.code)
+
+    def _store(self, status, code=None, remote=None):
+        # A successor may send to an idempotent agent while this holder's refusal is being stored.
+        is_raced = self.endpoint.idempotent and (
+            self.dispatcher.name not in self.world.judge.state.dispatchers
+        )
+        after_call = status != "undeliverable" and self.attempt.may_have_run
+        self.world.store_result(
+            self.assignment.task_id, status, remote, code, may_have_run=after_call or is_raced
+        )
+
+    def _report(self, kind, remote=None):
+        assignment = self.assignment
+        self.dispatcher.reports.append(Report(assignment.ticket, assignment.task_id, kind, remote))

@@ -20,6 +20,8 @@ class Invariants:
         self.runs = Counter()  # by (task, attempt)
         self.acted_on = defaultdict(set)  # task: attempts that an agent ran and did not decline
         self.endings = {}
+        self.never_ran = set()  # according to their Results
+        self.decided = {}  # (task, attempt): agent
 
     def on_event(self, event):
         self.kinds[type(event).__name__] += 1
@@ -33,8 +35,13 @@ class Invariants:
             case events.Decided():
                 self.kinds[event.choice.method] += 1
                 self._check_decision(event)
+                self.decided[event.task, event.attempt] = event.choice.agent
             case events.Dispatched():
                 self._check_dispatch(event)
+            case events.Withdrawn() | events.Returned():
+                self.kinds[event.reason] += 1
+            case events.AgentWentDown():
+                self.kinds[event.cause] += 1
             case events.Erased():
                 assert event.task not in self.state.tasks, "an open task was erased"
         fold(self.state, event)
@@ -42,7 +49,8 @@ class Invariants:
     def _check_decision(self, event):
         state = self.state
         task = state.tasks[event.task]
-        assert (event.number, event.attempt) == (state.decisions + 1, task.attempt + 1)
+        numbers = state.decisions + 1, task.attempt + 1
+        assert (event.number, event.attempt) == numbers, "a decision is out of sequence"
         assert not (task.agent or task.holder or task.may_have_run), "a live attempt was replaced"
         replayed = decide(state, event.task, task.request, event.observed, task.declined)
         assert replayed == event.choice, "a decision does not replay"
@@ -64,26 +72,32 @@ class Invariants:
             turns = state.conversations[task.request.conversation].turns
             assert turns[0] == event.task, "a turn ran out of order"
 
-    def on_run(self, order):
-        self.runs[order.task, order.attempt] += 1
-        assert order.idempotent or self.runs[order.task, order.attempt] == 1, "an attempt ran twice"
-        if not self.world.declines(order):
-            self.acted_on[order.task].add(order.attempt)
-            self._check_truth(order.task)
+    def on_run(self, assignment, idempotent):
+        task, attempt = assignment.task_id, assignment.attempt
+        self.runs[task, attempt] += 1
+        assert idempotent or self.runs[task, attempt] == 1, "an attempt ran twice"
+        decided = self.decided.get((task, attempt))
+        assert decided == assignment.agent, "an agent got a task that no logged Decision gave it"
+        if not self.world.declines(assignment):
+            self.acted_on[task].add(attempt)
+            self._check_truth(task)
 
-    def on_result(self, task, status):
+    def on_result(self, task, status, may_have_run):
         assert task not in self.endings, "a task has two Results"
         self.endings[task] = status
         self.kinds[status] += 1
+        if status in NEVER_RAN and not may_have_run:
+            self.never_ran.add(task)
         self._check_truth(task)
 
     def _check_truth(self, task):
         assert len(self.acted_on[task]) <= 1, "two attempts at one task both ran"
-        if self.endings.get(task) in NEVER_RAN:
+        if task in self.never_ran:
             assert not self.acted_on[task], f"a task that ran is called {self.endings[task]}"
 
     def check_the_end(self):
         world = self.world
         assert self.sequences == list(range(1, len(world.tasks) + 1)), "a message was not read once"
         assert not self.state.tasks, "a task never finished"
+        assert not self.state.load, "an agent's load was miscounted"
         assert {task for task, _ in world.tasks} <= self.endings.keys(), "a task has no Result"

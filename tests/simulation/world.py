@@ -1,4 +1,4 @@
-"""A seeded schedule of everything that can happen to a coordinator.
+"""A seeded schedule of everything that can happen to coordinators, dispatchers and agents.
 
 To watch one seed: `python -m tests.simulation.world 17` prints its log.
 """
@@ -14,7 +14,7 @@ from routebook.routing.decide import NeedsAdvice, NeedsMatch
 from routebook.routing.state import encode_state
 from routebook.schemas import events
 from routebook.schemas.agents import Agent, Card, Skill
-from routebook.schemas.choices import Advice, Fit, Match, Request, Verdict
+from routebook.schemas.choices import UNKNOWN_NAME, Advice, Fit, Match, Request, Verdict
 from routebook.schemas.control import Apply
 from routebook.schemas.rules import Route, Rules, Tiebreaker
 from tests.simulation.actors import Coordinator, Dispatcher
@@ -22,6 +22,7 @@ from tests.simulation.invariants import Invariants
 
 AGENTS = ["ada", "bea", "cy", "dot", "eve"]
 SKILLS = ["billing", "network"]
+ILLNESSES = ["down", "down", "breaks", "throttles", "refuses"]
 DOMAINS = [None, "inside", "outside"]
 ROUTES = (
     Route("default", max_wait_ms=20_000),
@@ -36,15 +37,21 @@ class World:
 
     def __init__(self, seed, without=()):
         self.random, self.without = random.Random(seed), set(without)
-        self.now = 1_000_000
+        self.now = 1_000_000  # the monotonic clock
+        self.clock_step = 0
         self.log, self.tasks, self.results = [], [], []
-        self.agents_down = set()
+        self.illnesses = {}  # by agent
+        self.in_transit = []  # (leader, dispatcher, Assignments)
         self.judge = Invariants(self)
         self.dispatchers, self.dispatchers_made = [], 0
         self.late_heartbeats = []
         self.coordinators = [Coordinator(self)]
         self._revise(self.coordinators[0])
         self._commit(self.coordinators[0], everything=True)
+
+    @property
+    def wall_clock(self):
+        return self.now + self.clock_step
 
     def run(self, steps=1500):
         work = {
@@ -54,37 +61,38 @@ class World:
             self._commit: 20,
             self._observe: 14,
             self._heartbeat: 16,
-            self._deliver_orders: 12,
-            self._answer_heartbeats: 12,
-            self._work: 24,
+            self._send_assignments: 12,
+            self._work: 40,
+            self._probe_and_reread: 3,
             self._write_ending: 5,
             self._tick: 4,
         }
-        trouble = {
+        faults = {
             self._take_over: 1.2,
-            self._trouble_a_dispatcher: 1.5,
-            self._bounce: 2,
+            self._disturb_a_dispatcher: 1.5,
+            self._lose_or_delay_assignments: 2,
+            self._step_the_clock: 0.3,
             self._late_heartbeat: 4,
             self._cancel: 1.5,
             self._revise: 0.7,
-            self._trouble_an_agent: 2.5,
+            self._disturb_an_agent: 2.5,
             self._erase_or_correct: 1,
             self._stray_result: 0.3,
         }
-        moves = work | trouble
+        moves = work | faults
         for move in self.random.choices(list(moves), list(moves.values()), k=steps):
-            if not self.dispatchers:
-                self._hire()
+            if not self._working():
+                self._add_dispatcher()
             move(self.random.choice(self.coordinators))
         self._settle([move for move in work if move != self._publish])
         self.judge.check_the_end()
         return self
 
     def _settle(self, moves):
-        """The trouble stops, and everything must come to an end."""
+        """The faults stop, and everything must come to an end."""
         leader = Coordinator(self)
-        self.coordinators, self.agents_down = [leader], set()
-        self._hire()
+        self.coordinators, self.illnesses = [leader], {}
+        self._add_dispatcher()
         for name in AGENTS:
             leader.submit(events.AgentCameUp(self.now, name))
             leader.submit(events.AgentResumed(self.now, name))
@@ -93,27 +101,38 @@ class World:
                 self.judge.state.tasks or leader.pending or leader.tasks_read < len(self.tasks)
             ):
                 break
-            if all(dispatcher.phase in ("draining", "gone") for dispatcher in self.dispatchers):
-                self._hire()
             for name in list(leader.state.down):
                 leader.submit(events.AgentCameUp(self.now, name))
             for move in moves:
+                if not self._working():
+                    self._add_dispatcher()
                 move(leader)
         self._commit(leader, everything=True)
         assert encode_state(leader.state) == encode_state(self.judge.state), "the folds differ"
 
+    def _working(self):
+        return [dispatcher for dispatcher in self.dispatchers if not dispatcher.is_closed]
+
+    def _named(self, name):
+        return next((one for one in self.dispatchers if one.name == name), None)
+
     # What the actors call
+
+    def ask_holder(self, name, ticket):
+        if not (dispatcher := self._named(name)):
+            return "ended"
+        return dispatcher.answer_successor(ticket) if self.random.random() < 0.8 else None
 
     def has_result(self, task):
         return task in self.judge.endings
 
-    def store_result(self, task, status, remote=None):
+    def store_result(self, task, status, remote=None, code=None, may_have_run=False):
         if not self.has_result(task) or "create a Result only once" in self.without:
-            self.judge.on_result(task, status)
-            self.results.append((task, status, remote))
+            self.judge.on_result(task, status, may_have_run)
+            self.results.append((task, status, remote, code))
 
-    def declines(self, order):
-        return zlib.crc32(f"{order.task} {order.agent}".encode()) % 6 == 0
+    def declines(self, assignment):
+        return zlib.crc32(f"{assignment.task_id} {assignment.agent}".encode()) % 6 == 0
 
     # Work
 
@@ -122,11 +141,11 @@ class World:
         task = pick(self.tasks)[0] if self.tasks and chance() < 0.15 else f"task-{len(self.tasks)}"
         request = Request(
             route=pick(["default", "default", *(route.name for route in ROUTES)]),
-            required_skills=(pick(SKILLS),) if chance() < 0.3 else (),
+            required_skills=(pick([*SKILLS * 3, UNKNOWN_NAME]),) if chance() < 0.3 else (),
             trust_domain=pick(DOMAINS) if chance() < 0.3 else None,
             pin=pick(AGENTS) if chance() < 0.1 else None,
             conversation=pick(["one", "two"]) if chance() < 0.25 else None,
-            deadline=self.now + self.random.randrange(8_000) if chance() < 0.15 else None,
+            deadline=self.wall_clock + self.random.randrange(8_000) if chance() < 0.15 else None,
         )
         self.tasks.append((task, request if chance() > 0.08 else None))
 
@@ -136,13 +155,15 @@ class World:
             leader.tasks_read += 1
             if request is None and "check for a duplicate before validating" in self.without:
                 self.store_result(task, "invalid")
-            leader.submit(inputs.Arrival(task, leader.tasks_read, self.now, "digest", request))
+            leader.submit(
+                inputs.Arrival(task, leader.tasks_read, self.wall_clock, "digest", request)
+            )
 
     def _read_result(self, leader):
         if leader.results_read < len(self.results):
-            task, status, remote = self.results[leader.results_read]
+            task, *ending = self.results[leader.results_read]
             leader.results_read += 1
-            leader.submit(inputs.Outcome(task, leader.results_read, "digest", status, remote))
+            leader.submit(inputs.Outcome(task, leader.results_read, "digest", *ending))
 
     def _commit(self, leader, everything=False):
         count = len(leader.pending)
@@ -168,39 +189,35 @@ class World:
 
     def _heartbeat(self, leader):
         dispatcher = self.random.choice(self.dispatchers)
+        if dispatcher.has_lapsed:
+            if not dispatcher.held and self.random.random() < 0.2:
+                self.dispatchers.remove(dispatcher)
+            return
         heartbeat = dispatcher.heartbeat()
         self.late_heartbeats.append(heartbeat)
-        if self.random.random() < 0.9:
-            leader.submit(heartbeat)
-            leader.answers.append((len(leader.pending), dispatcher, heartbeat.reports))
+        if leader.has_led and self.random.random() < 0.9:
+            leader.on_heartbeat(heartbeat, lambda lease: dispatcher.on_lease(heartbeat, lease))
 
-    def _answer_heartbeats(self, leader):
-        while leader.answers and leader.answers[0][0] <= 0:
-            _, dispatcher, reports = leader.answers.pop(0)
-            if leader.log_end != len(self.log):
-                continue  # a deposed leader finds out within a second, long before a lease ends
-            if dispatcher.name in leader.state.dispatchers:
-                dispatcher.reports = [r for r in dispatcher.reports if r not in reports]
-                dispatcher.phase = "working" if dispatcher.phase == "joining" else dispatcher.phase
-            elif dispatcher in self.dispatchers:
-                self.dispatchers.remove(dispatcher)
-                self._hire()
-
-    def _deliver_orders(self, leader):
-        if not leader.has_led:
-            return
-        dispatcher = self.random.choice(self.dispatchers)
-        for name, order in leader.orders:
-            if name == dispatcher.name:
-                dispatcher.take(order)
-        leader.orders = [entry for entry in leader.orders if entry[0] != dispatcher.name]
+    def _send_assignments(self, leader, deliver=True):
+        if leader.has_led:
+            self.in_transit += [(leader, *sent[:2]) for sent in leader.channels.messages()]
+        while deliver and self.in_transit:
+            sender, name, message = self.in_transit.pop(0)
+            if dispatcher := self._named(name):
+                dispatcher.take(message)
+            else:
+                sender.on_no_responders(name, message)
 
     def _work(self, _):
-        dispatcher = self.random.choice(self.dispatchers)
-        if dispatcher.unsent and self.random.random() < 0.6:
-            dispatcher.send()
-        elif dispatcher.calls:
-            dispatcher.finish()
+        if held := [one for dispatcher in self.dispatchers for one in dispatcher.held.values()]:
+            self.random.choice(held).work()
+
+    def _probe_and_reread(self, leader):
+        for name in list(leader.state.faults):
+            leader.submit(inputs.Probed(name, self.illnesses.get(name) in (None, "breaks")))
+        for task in list(leader.machine.lifecycle.to_reread)[:1]:
+            request = replace(leader.state.tasks[task].request, required_skills=("billing",))
+            leader.submit(inputs.Reread(task, request))
 
     def _write_ending(self, leader):
         if leader.owed and (task := leader.state.tasks.get(name := leader.owed.pop(0))):
@@ -210,45 +227,46 @@ class World:
         self.now += self.random.choice([10, 100, 100, 300, 1_000])
         leader.submit(inputs.Tick())
 
-    # Trouble
+    # Faults
 
     def _take_over(self, leader):
         if self.random.random() < 0.5:
             self.coordinators.remove(leader)
         self.coordinators.append(Coordinator(self))
 
-    def _hire(self, name=None):
+    def _add_dispatcher(self, name=None):
         self.dispatchers_made += 1
         self.dispatchers.append(Dispatcher(self, name or f"dispatcher-{self.dispatchers_made}"))
 
-    def _trouble_a_dispatcher(self, leader):
+    def _disturb_a_dispatcher(self, leader):
         dispatcher = self.random.choice(self.dispatchers)
-        match self.random.choice(["kill", "stop", "freeze", "hire"]):
+        match self.random.choice(["kill", "stop", "freeze", "add"]):
             case "kill":
                 self.dispatchers.remove(dispatcher)
                 reused = "name a dispatcher anew at each start" in self.without
-                self._hire(dispatcher.name if reused else None)
+                self._add_dispatcher(dispatcher.name if reused else None)
             case "stop" if dispatcher.phase == "working":
-                dispatcher.phase = "draining"
+                dispatcher.phase, dispatcher.is_closed = "draining", True
             case "freeze":
                 self.now += 11_000
                 for other in self.dispatchers:
-                    if other is not dispatcher:
-                        leader.submit(other.heartbeat())
+                    if other is not dispatcher and not other.has_lapsed:
+                        leader.on_heartbeat(other.heartbeat(), lambda lease: None)
                 leader.submit(inputs.Tick())
-            case "hire" if len(self.dispatchers) < 3:
-                self._hire()
+            case "add" if len(self._working()) < 3:
+                self._add_dispatcher()
 
-    def _bounce(self, leader):
-        """Orders that no dispatcher has seen, and whose dispatcher is dead."""
-        living = {dispatcher.name for dispatcher in self.dispatchers}
-        for name, order in leader.orders:
-            if name not in living and order.ticket > leader.tickets_inherited:
-                leader.submit(inputs.NoResponders(name, [(order.ticket, order.task)]))
+    def _lose_or_delay_assignments(self, leader):
+        self._send_assignments(leader, deliver=False)
+        if self.in_transit and self.random.random() < 0.5:
+            self.in_transit.pop(self.random.randrange(len(self.in_transit)))
+
+    def _step_the_clock(self, _):
+        self.clock_step += self.random.choice([15_000, 7_200_000, -900_000 - self.clock_step])
 
     def _late_heartbeat(self, leader):
         if self.late_heartbeats:
-            leader.submit(self.random.choice(self.late_heartbeats[-40:]))
+            leader.on_heartbeat(self.random.choice(self.late_heartbeats[-40:]), lambda lease: None)
 
     def _cancel(self, leader):
         if leader.state.tasks:
@@ -266,6 +284,7 @@ class World:
                 cost_class=pick(["low", "medium", "medium"]),
                 concurrency=pick([1, 2, 4]),
                 idempotent=name == "eve",
+                share=3_000 if chance() < 0.1 else None,
             )
             for name in AGENTS
             if name == "ada" or chance() < 0.85
@@ -274,10 +293,11 @@ class World:
         rules = replace(Rules(), explore_one_in=3, max_queue=8, card_wait_ms=2_000)
         leader.submit(Apply(agents, routes, rules=rules, prune=True))
 
-    def _trouble_an_agent(self, leader):
+    def _disturb_an_agent(self, leader):
         name = self.random.choice(AGENTS)
         if self.random.random() < 0.4:
-            self.agents_down ^= {name}
+            if not self.illnesses.pop(name, None):
+                self.illnesses[name] = self.random.choice(ILLNESSES)
         else:
             kinds = [events.AgentCameUp] * 4 + [events.AgentResumed] * 3 + [events.AgentPaused]
             leader.submit(self.random.choice(kinds)(self.now, name))

@@ -114,6 +114,6 @@ async def test_an_answer_that_beat_the_cancel_is_kept(desk, start_agent):
 async def test_an_answer_that_waited_for_a_dispatcher_outlives_the_timeout(desk, start_agent):
     agent = await start_agent()
     remote = (await desk.ask(agent, "long ago")).remote
-    result = await desk.ask(agent, accepted=Remote(remote.task_id), started_at=1)
+    result = await desk.ask(agent, accepted=Remote(remote.task_id), elapsed_ms=10**9)
     assert (result.status, result.text) == ("completed", "long ago")
     assert agent.asked("cancel") == []

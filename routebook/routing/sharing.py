@@ -1,0 +1,62 @@
+"""How equal agents share their tasks: by `share` where it is set, and else by free capacity.
+
+Agents are equal for a task if all their scores but the success rate are the same. This is a part
+of `decide`, so it is pure, and reads the load from the folded state.
+"""
+
+from hashlib import blake2b
+from typing import Literal
+
+from routebook.routing.state import State
+from routebook.schemas.choices import Scores
+from routebook.schemas.rules import ONE
+
+_ASSUMED_SUCCESSES = 4 * ONE  # so that a new agent counts as reliable
+_RELIABILITY_MARGIN = 1_500  # an agent further below the most reliable one gets no part of the load
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # as a fraction of 2**64
+
+
+def are_equal(one: Scores, other: Scores) -> bool:
+    return (
+        one.capability_fit == other.capability_fit
+        and one.cost_fit == other.cost_fit
+        and one.latency_fit == other.latency_fit
+        and one.trust_compatibility == other.trust_compatibility
+    )
+
+
+def pick_among_equals(
+    state: State, task_id: str, equals: list[str]
+) -> tuple[str, Literal["share", "load"]]:
+    """Return the agent that gets the task, and the rule that chose it."""
+    agents, equals = state.registry.agents, sorted(equals)
+    lot = int.from_bytes(blake2b(task_id.encode(), digest_size=8, person=b"sharing").digest())
+    shares = {name: share for name in equals if (share := agents[name].share) is not None}
+    others = [name for name in equals if name not in shares]
+    if total := sum(shares.values()):
+        # Multiples of the golden ratio spread more evenly than random numbers do. Without a log
+        # there is no count of decisions, and the task's id stands in for it.
+        fraction = (state.decisions or lot) * _GOLDEN_RATIO % 2**64
+        point = fraction * (max(total, ONE) if others else total) >> 64
+        for name, share in shares.items():
+            if (point := point - share) < 0:
+                return name, "share"
+    reliable = most_reliable(state, others or equals)
+    loads = [state.load.get(name, 0) * ONE // agents[name].concurrency for name in reliable]
+    lowest = min(loads)
+    freest = [name for name, load in zip(reliable, loads, strict=True) if load == lowest]
+    return freest[lot % len(freest)], "share" if shares and len(others) == 1 else "load"
+
+
+def most_reliable(state: State, names: list[str]) -> list[str]:
+    """Leave out the agents that fail clearly more often than the best one.
+
+    The success rate in the scores would not do: it is low for an agent that is merely new.
+    """
+    rates = []
+    for name in names:
+        record = state.history.records.get(name)
+        successes, outcomes = (record.successes, record.outcomes) if record else (0, 0)
+        rates.append((successes + _ASSUMED_SUCCESSES) * ONE // (outcomes + _ASSUMED_SUCCESSES))
+    lowest = max(rates) - _RELIABILITY_MARGIN
+    return [name for name, rate in zip(names, rates, strict=True) if rate >= lowest]

@@ -1,0 +1,37 @@
+"""Keeps an agent's answer that came after its task had ended without one."""
+
+from routebook.broker.bus import Bus, retry_forever
+from routebook.schemas.messages import Result
+from routebook.schemas.subjects import key_of
+from routebook.store.results import as_message, find_result, store_note, whole_result
+from routebook.store.wiping import wipe_message, wipe_objects
+
+_KIND = "late"
+
+
+def lacks_answer(result: Result) -> bool:
+    """Whether the task ended while its agent may still have been working on it."""
+    code = result.error.code if result.error else None
+    return result.status == "unknown" or code in ("timeout", "deadline", "cancel_unconfirmed")
+
+
+async def store_late_answer(bus: Bus, answer: Result) -> None:
+    """Store the answer as a note, which is erased with its task."""
+
+    async def stored_result() -> Result | None:
+        return await retry_forever(lambda: find_result(bus, answer.full_id, whole=False))
+
+    if not (result := await stored_result()) or not lacks_answer(result):
+        return
+    sequence = await store_note(bus, answer.full_id, _KIND, await as_message(bus, answer))
+    # An erasure replaces the Result first, and may have passed the notes before this one was there.
+    if (result := await stored_result()) and result.status == "erased":
+        names = bus.names
+        await retry_forever(lambda: wipe_message(bus, names.note_stream, sequence))
+        bodies = f"{key_of(answer.full_id)}.*"
+        await retry_forever(lambda: wipe_objects(bus, names.body_bucket, bodies))
+
+
+async def find_late_answer(bus: Bus, task_id: str) -> Result | None:
+    stored = await bus.get(bus.names.note_stream, bus.names.notes(key_of(task_id), _KIND))
+    return await whole_result(bus, stored.data) if stored else None

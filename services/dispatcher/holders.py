@@ -1,0 +1,42 @@
+"""Asks the dispatchers that lost an attempt what became of it, before it is ended `unknown`.
+
+A dispatcher whose lease lapsed may only have been frozen or cut off. It then knows that it never
+sent the message, or it is still waiting for the agent's answer.
+"""
+
+import asyncio
+import time
+
+from routebook.broker.bus import Bus, NoRespondersError, retry_forever
+from routebook.routing.attempt import Signal, signal_from_holders
+from routebook.schemas.dispatch import Assignment
+from routebook.schemas.errors import Unreachable
+from routebook.store.results import find_result
+
+_SILENCE_S = 20.0  # how long a holder that is connected to NATS, but silent, may still be alive
+_ASK_EVERY_S = 1.0
+
+
+async def ask_earlier_holders(bus: Bus, assignment: Assignment) -> Signal:
+    """Wait for as long as an earlier holder is, or may be, waiting for the agent."""
+    heard_at = time.monotonic()
+    while True:
+        answers = [await _ask(bus, *holder) for holder in assignment.earlier_holders]
+        if await retry_forever(lambda: find_result(bus, assignment.task_id, whole=False)):
+            return Signal.RESULT_EXISTS
+        if "waiting" in answers:
+            heard_at = time.monotonic()
+        if signal := signal_from_holders(answers, time.monotonic() - heard_at > _SILENCE_S):
+            return signal
+        await asyncio.sleep(_ASK_EVERY_S)
+
+
+async def _ask(bus: Bus, dispatcher: str, ticket: int) -> str | None:
+    """Return the holder's `HolderAnswer`, or None if it is silent."""
+    try:
+        reply = await bus.request(bus.names.holder(dispatcher), b"%d" % ticket, timeout_s=2)
+    except NoRespondersError:
+        return "ended"
+    except Unreachable:
+        return None
+    return reply.decode(errors="replace")
