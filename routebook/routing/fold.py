@@ -5,15 +5,15 @@ from typing import Any
 
 from routebook.routing.examples import TaskLabel
 from routebook.routing.registry import Registry
-from routebook.routing.state import Conversation, OpenTask, State
+from routebook.routing.state import Conversation, OpenTask, PastTurn, State
 from routebook.routing.tiebreak import is_sampled
 from routebook.routing.versions import behavior_of
 from routebook.schemas import events
 from routebook.schemas.choices import Choice, Request
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.limits import LLM_EXAMPLES
-from routebook.schemas.messages import Status
-from routebook.schemas.rules import Route, Rules, Settings
+from routebook.schemas.limits import EARLIER_AGENTS, LLM_EXAMPLES, RECENT_TURNS
+from routebook.schemas.messages import Remote, Status
+from routebook.schemas.rules import ONE, Route, Rules, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE
 from routebook.schemas.upgrades import check_format, route_of_format_1
 
@@ -23,6 +23,7 @@ _CORRECTIONS_KEPT = 10_000
 _PLAIN_REQUEST = Request()
 _SUCCEEDED = {"completed": True, "input_required": True, "failed": False}
 _REACHED_AGENT = {"completed", "failed", "input_required", "auth_required", "rejected"}
+_CONFIRMED = {"llm_tiebreaker", "strategy"}  # by someone who knows better than the matcher
 _BOUND = {"pinned", "conversation", "fallback"}
 
 
@@ -172,6 +173,7 @@ def _decided(state: State, event: events.Decided) -> None:
     if choice.agent is None:
         task.closed = _ending_without_agent(choice, state.registry.routes.get(event.route))
     else:
+        task.confidence = ONE if choice.method in _CONFIRMED else choice.confidence
         advice = event.observed.advice
         insisted = choice.method == "strategy" and advice and advice.insists
         task.equals = None if insisted or choice.method in _BOUND else _equals(choice)
@@ -284,8 +286,17 @@ def _finished(state: State, event: events.Finished) -> None:
 
 
 def _turn_answered(conversation: Conversation, task: OpenTask, event: events.Finished) -> None:
+    agent, earlier = task.agent or "", conversation.earlier
     if conversation.agent != task.agent:
-        conversation.agent, conversation.context_id = task.agent, ""
+        if conversation.agent:
+            earlier[conversation.agent] = conversation.remote_of(conversation.agent)
+        conversation.agent = task.agent
+        conversation.context_id = earlier.pop(agent, Remote()).context_id
+        if len(earlier) > EARLIER_AGENTS:
+            del earlier[next(iter(earlier))]
+    turn = PastTurn(task.request.route, agent, task.sequence, event.sequence)
+    conversation.recent = (*conversation.recent, turn)[-RECENT_TURNS:]
+    conversation.confidence = task.confidence
     conversation.question, conversation.awaits_sign_in = None, event.status == "auth_required"
     if event.remote:
         conversation.context_id = event.remote.context_id or conversation.context_id

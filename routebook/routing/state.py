@@ -12,6 +12,7 @@ from routebook.routing.registry import Registry
 from routebook.schemas.choices import Request
 from routebook.schemas.events import LOG_FORMAT, Change, Corrected, Erased, Fault
 from routebook.schemas.messages import Remote, Status
+from routebook.schemas.rules import ONE
 
 # Raise this with any change to what a State holds: snapshots of other formats are passed over.
 SNAPSHOT_FORMAT = 2
@@ -38,10 +39,20 @@ class OpenTask(Struct, array_like=True, gc=False):
     earlier_holders: tuple[tuple[str, int], ...] | None = ()
     cancel_requested: bool = False
     closed: tuple[Status, str] | None = None  # the Result that the coordinator owes, and why
+    confidence: int = ONE  # that `agent` is right
 
     @property
     def may_have_run(self) -> bool:
         return self.in_doubt or self.accepted is not None
+
+
+class PastTurn(Struct, frozen=True, array_like=True, gc=False):
+    """Where the text and the answer of a finished turn are."""
+
+    route: str
+    agent: str
+    task_sequence: int
+    result_sequence: int
 
 
 class Conversation(Struct, array_like=True):
@@ -50,6 +61,16 @@ class Conversation(Struct, array_like=True):
     context_id: str = ""  # as that agent gave it
     question: str | None = None  # its A2A task, while that waits for an answer
     active_at: int = 0
+    confidence: int = ONE  # that `agent` is right
+    earlier: dict[str, Remote] = {}  # the agents that it has left, each with any open question
+    recent: tuple[PastTurn, ...] = ()
+
+    def remote_of(self, agent: str | None) -> Remote:
+        """Return the conversation's context at an agent, and any A2A task that awaits an answer."""
+        if agent == self.agent:
+            return Remote(self.question or "", self.context_id)
+        return self.earlier.get(agent or "", Remote())
+
     awaits_sign_in: bool = False  # that task's status is auth_required
 
 
