@@ -83,6 +83,7 @@ def _methods(scribe):
 
     scribe.send("turn-1", PASSWORD, conversation="ticket-7")
     scribe.report("turn-1", "accepted", remote := Remote("a2a-task-1", "a2a-context-1"))
+    scribe.now += 1000
     scribe.send("turn-2", "The work one", conversation="ticket-7")
     scribe.step(events.RequestUpdated(scribe.now, "turn-2", scribe.state.tasks["turn-2"].request))
     scribe.finish("turn-1", "input_required", "Which account?", remote)
