@@ -75,8 +75,9 @@ async def open_system(
     http: "Host | None" = None,
     notify: Callable[[str], None] = logger.warning,
     disk: Path | None = None,
+    index_folder: Path | None = None,
 ) -> AsyncIterator[System]:
-    """Starts the services without waiting for them. `first`, `notify`, `disk`: see Coordinator."""
+    """Starts the services without waiting for them. Coordinator explains the other arguments."""
     async with AsyncExitStack() as stack:
         stack.enter_context(exporting(Names(settings.namespace)))
         folders = [keys, password_folder(), *([disk] if disk else [])]
@@ -87,10 +88,12 @@ async def open_system(
         if http:
             from routebook.services.web.sites import all_sites  # a2a-sdk is slow to import
 
-            sites = all_sites(system.app.bus, settings)
+            sites = all_sites(system.app.bus, settings, index_folder)
             system.jobs.append(asyncio.create_task(http.run(sites)))
         if only in (None, "coordinator"):
-            system.coordinator = Coordinator(system.app, keys, first, notify, disk=disk)
+            system.coordinator = Coordinator(
+                system.app, keys, first, notify, disk=disk, index_folder=index_folder
+            )
             system.jobs.append(asyncio.create_task(system.coordinator.run()))
         if only in (None, "dispatcher"):
             system.dispatcher = Dispatcher(system.app.bus)

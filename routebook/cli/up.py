@@ -69,7 +69,7 @@ def up(
     config
         A routebook.toml to apply, unless it has been applied before.
     data
-        The folder for the server's streams.
+        The folder for the server's streams, and for the task index.
     keys
         The folder of the signing key and the secret, which all coordinators must share.
         Default: keys in the data folder.
@@ -119,7 +119,9 @@ def up(
                     settings, user=SERVICE_USER, password=server.password
                 )
         with suppress(asyncio.CancelledError):  # a second signal
-            uvloop.run(_serve(settings, keys or data / "keys", first, only, server, web))
+            uvloop.run(
+                _serve(settings, keys or data / "keys", data / "index", first, only, server, web)
+            )
 
 
 def _users(file: Path, names: Names) -> AccessFile:
@@ -170,6 +172,7 @@ def _sign_in(nats: Nats, *, has_users: bool) -> dict[str, str]:
 async def _serve(
     settings: NatsSettings,
     keys: Path,
+    index_folder: Path,
     first: Apply | None,
     only: str | None,
     server: LocalServer | None,
@@ -181,7 +184,9 @@ async def _serve(
     disk = server.log_file.parent if server else None
     supervising = asyncio.create_task(_supervise(server, stop) if server else stop.wait())
     try:
-        async with open_system(settings, keys, first, only=only, http=http, disk=disk) as system:
+        async with open_system(
+            settings, keys, first, only=only, http=http, disk=disk, index_folder=index_folder
+        ) as system:
             announcing = asyncio.create_task(_announce(system, settings))
             try:
                 await system.until(stop.wait(), supervising)

@@ -28,6 +28,7 @@ BLOCK_COLUMNS = ", ".join(("task_id", *_TYPES)).replace(
 
 
 class _Summary(msgspec.Struct, array_like=True):
+    sequences: tuple[int, int]
     first_ms: int
     last_ms: int
     id_bytes: int
@@ -50,7 +51,10 @@ def pack(rows: list[tuple[Any, ...]]) -> dict[str, bytes]:
         codes = {name: code for code, name in enumerate(names[column])}
         columns[column] = map(codes.__getitem__, columns[column])
     ids = [task_id.encode() for task_id in task_ids]
-    summary = _Summary(min(columns["at"]), max(columns["at"]), max(1, *map(len, ids)), names)
+    sequences = columns["sequence"][0], columns["sequence"][-1]
+    summary = _Summary(
+        sequences, min(columns["at"]), max(columns["at"]), max(1, *map(len, ids)), names
+    )
     packed = {column: array(_TYPES[column], values).tobytes() for column, values in columns.items()}
     return {
         "summary": msgspec.msgpack.encode(summary),
@@ -64,6 +68,7 @@ class Block:
 
     def __init__(self, summary: bytes, load: Callable[[str], bytes]) -> None:
         known = _decode_summary(summary)
+        self.sequences = known.sequences  # the first and the last
         self.first_ms, self.last_ms = known.first_ms, known.last_ms
         self.names = known.names  # for each column of `NAMED`; a name's code is its place here
         self.id_bytes = known.id_bytes  # the length to which each id is padded with zeros

@@ -33,7 +33,7 @@ _FLUSH_ROWS_REBUILDING = 20_000
 _FLUSH_S = 1.0
 _CHECKSUM_PRIME = 1_000_000_007
 
-# A file with any other schema is rebuilt.
+# A file made with any other text here is rebuilt. Change it when the meaning of a value changes.
 _SCHEMA = """
 CREATE TABLE progress (schema, position, head, sequence, tasks, ids_checksum);
 -- Every used id, as the two halves of its hash. The sequence is 0 where only a Result had the id.
@@ -55,6 +55,7 @@ CREATE INDEX duplicates_by_age ON duplicates (at);
 -- Decisions that were stored again, because a foreign message had taken their sequence.
 CREATE TABLE moved_decisions (task_id TEXT, number INTEGER, PRIMARY KEY (task_id, number));
 CREATE TABLE configuration (position INTEGER, event BLOB);
+-- The tasks again, in column form.
 CREATE TABLE blocks (number INTEGER PRIMARY KEY, summary BLOB, columns BLOB, ids BLOB);
 """
 _SCHEMA_HASH = hash_of(_SCHEMA.encode())

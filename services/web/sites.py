@@ -1,5 +1,7 @@
 """What `up --http` serves."""
 
+from pathlib import Path
+
 from routebook.broker.bus import Bus
 from routebook.broker.connection import NatsSettings
 from routebook.services.web.api import HttpApi
@@ -13,8 +15,8 @@ from routebook.services.web.metrics import Metrics
 from routebook.services.web.state_projection import StateProjection
 
 
-def all_sites(bus: Bus, nats: NatsSettings) -> list[Site]:
-    projection = StateProjection(bus)
+def all_sites(bus: Bus, nats: NatsSettings, index_folder: Path | None = None) -> list[Site]:
+    projection = StateProjection(bus, index_folder)
     callers = Callers(bus, projection, nats)
     metrics, console = Metrics(bus, projection), Console(bus, projection)
     gateway, api = Gateway(bus, callers), HttpApi(callers)

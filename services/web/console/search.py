@@ -27,6 +27,8 @@ class Query(Struct, frozen=True):
     named: dict[str, str] = {}  # a column of `NAMED`: the name that it must hold
     since_ms: int | None = None
     until_ms: int | None = None
+    # By `Block.sequences`. A page goes through the blocks twice, and this search is the slowest.
+    id_matches: dict[tuple[int, int], Column | bool] = {}
 
     @classmethod
     def parse(cls, given: Mapping[str, str]) -> "Query":
@@ -64,10 +66,14 @@ class Query(Struct, frozen=True):
         """Return which ids of the block hold `id_part`; True for all, and False for none."""
         if not self.id_part:
             return True
-        part, ids = self.id_part.encode(), block.ids()
-        if b"\0" in part or part not in ids:
-            return False
-        return np.strings.find(np.frombuffer(ids, f"S{block.id_bytes}"), part) >= 0
+        if block.sequences not in self.id_matches:
+            part, ids = self.id_part.encode(), block.ids()
+            self.id_matches[block.sequences] = (
+                b"\0" not in part
+                and part in ids
+                and np.strings.find(np.frombuffer(ids, f"S{block.id_bytes}"), part) >= 0
+            )
+        return self.id_matches[block.sequences]
 
 
 class Found(Struct):
