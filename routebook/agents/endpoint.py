@@ -64,6 +64,7 @@ class A2aRequest(Request):
     def __init__(self, request: Request, data: bytes) -> None:
         super().__init__(request.scope, request.receive)
         self.passthrough = JsonPassthrough()
+        self.is_forbidden = False  # A2A has no error for this, and leaves it to HTTP
         self._data = data.removeprefix(codecs.BOM_UTF8)
         self._rest_body: bytes | None = None
 
@@ -141,9 +142,11 @@ class BaseHandler(RequestHandler):
 def read_page(params: a2a.ListTasksRequest) -> tuple[int, int | None]:
     """Return a ListTasks request's page size, and the number in its page token."""
     validate_history_length(params)
+    if params.status not in a2a.TaskState.values():
+        raise errors.InvalidParamsError("status is not one of A2A's task states")
     if params.HasField("page_size"):
         validate_page_size(params.page_size)
-    if not re.fullmatch(r"[0-9]{0,18}", token := params.page_token):
+    if not re.fullmatch(r"[0-9]{0,30}", token := params.page_token):
         raise errors.InvalidParamsError("pageToken is not the nextPageToken of an earlier page")
     return params.page_size or _PAGE_SIZE, int(token) if token else None
 
@@ -180,7 +183,9 @@ async def _respond(
     # The binding has had two media types, and a caller that wants the newer one names it.
     is_asked_for = str(response.media_type) in request.headers.get("accept", "")
     media_type = response.media_type if is_asked_for else "application/json"
-    return Response(text, response.status_code, media_type=media_type)
+    return Response(
+        text, 403 if request.is_forbidden else response.status_code, media_type=media_type
+    )
 
 
 async def _restored(

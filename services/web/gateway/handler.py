@@ -13,11 +13,13 @@ from a2a.utils.task import apply_history_length, validate_history_length
 from starlette.requests import ClientDisconnect
 
 from routebook.agents.endpoint import A2aRequest, BaseHandler
+from routebook.broker.bus import Denied
 from routebook.schemas.errors import InvalidInput, RoutebookError
 from routebook.schemas.headers import VIA, carried, identity_of
 from routebook.services.tracing import start_request_span
 from routebook.services.web.callers import Caller, Callers, while_connected
 from routebook.services.web.gateway.ids import TaskIds
+from routebook.services.web.gateway.listing import find_page
 from routebook.services.web.gateway.relay import Relay
 from routebook.services.web.gateway.submission import Submission, read_submission
 from routebook.services.web.gateway.turns import (
@@ -147,7 +149,19 @@ class GatewayHandler(BaseHandler):
     async def on_list_tasks(
         self, params: a2a.ListTasksRequest, context: ServerCallContext
     ) -> a2a.ListTasksResponse:
-        raise errors.UnsupportedOperationError("tasks cannot be listed; get one by its id")
+        async with self._operation(context) as operation:
+            page = await find_page(operation.caller, self._ids, params)
+            tasks = []
+            for task_id in page.task_ids:  # one at a time, since each answer may be large
+                with suppress(TurnErased, errors.TaskNotFoundError):
+                    view, turns = await operation.find(task_id)
+                    task = view.task(turns, with_artifacts=params.include_artifacts)
+                    tasks.append(apply_history_length(task, params))
+            operation.task_id = ""
+        tasks.sort(key=lambda task: task.status.timestamp.ToMilliseconds(), reverse=True)
+        return a2a.ListTasksResponse(
+            tasks=tasks, next_page_token=page.next_token, page_size=page.size, total_size=page.total
+        )
 
     @asynccontextmanager
     async def _operation(self, context: ServerCallContext) -> AsyncIterator[_Operation]:
@@ -159,6 +173,9 @@ class GatewayHandler(BaseHandler):
             yield (operation := _Operation(request, await self._callers.of(request), headers))
         except TurnErased:
             raise errors.TaskNotFoundError("the task has been erased") from None
+        except Denied as error:
+            request.is_forbidden = True
+            raise errors.InvalidRequestError(str(error)) from None
         except InvalidInput as error:
             raise errors.InvalidParamsError(str(error)) from None
         except RoutebookError as error:

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from routebook.agents.answers import INTERRUPTED
+from routebook.broker.bus import Denied
+from routebook.schemas.errors import InvalidInput, Refused
 from routebook.schemas.messages import Result, Task
+from routebook.schemas.subjects import full_id, key_of
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.web.callers import Caller
 from routebook.services.web.gateway.ids import is_a2a_id
@@ -97,11 +100,17 @@ async def wait_for_result(caller: Caller, turn: Turn) -> None:
 
 async def abandoned_at(caller: Caller, name: str) -> int:
     """Return when the turn's question was abandoned, or 0."""
-    names = caller.bus.names
-    note = await caller.bus.get(names.note_stream, names.notes(name, _ABANDONED))
+    names, key = caller.bus.names, key_of(full_id(caller.producer, name))
+    note = await caller.bus.get(names.note_stream, names.notes(key, _ABANDONED))
     return note.time_ms if note else 0
 
 
 async def abandon(caller: Caller, turn: Turn) -> None:
     """Cancel a turn that asks a question. It already has its Result, so a note records this."""
-    await store_note(caller.bus, turn.id, _ABANDONED, b"{}")
+    if caller.own_bus is not caller.bus:  # have NATS check that this user may cancel
+        try:
+            await caller.client.cancel(turn.id)
+        except (InvalidInput, Refused) as error:  # the turn itself has ended
+            if isinstance(error, Denied):
+                raise
+    await store_note(caller.bus, full_id(caller.producer, turn.id), _ABANDONED, b"{}")

@@ -28,6 +28,10 @@ _STATES = {
 _AGENTS_OWN_ERRORS = ("agent_failed", "declined")
 
 
+def a2a_state(status: str) -> str:
+    return _STATES.get(status, status)
+
+
 def artifacts_of(turns: list[Turn]) -> dict[str, Json]:
     """Return the artifacts by id. An agent that continues its task repeats the earlier ones."""
     artifacts: dict[str, Json] = {}
@@ -48,8 +52,8 @@ class View:
     def __init__(self, task_id: str, context_id: str, passthrough: JsonPassthrough) -> None:
         self._task_id, self._context_id, self._passthrough = task_id, context_id, passthrough
 
-    def task(self, turns: list[Turn]) -> a2a.Task:
-        history = []
+    def task(self, turns: list[Turn], *, with_artifacts: bool = True) -> a2a.Task:
+        artifacts, history = artifacts_of(turns) if with_artifacts else {}, []
         for turn in turns:
             parts = [{"text": turn.task.text}] if turn.task.text else []
             said = {"parts": parts + (turn.task.parts or []), "metadata": turn.task.metadata}
@@ -62,7 +66,7 @@ class View:
             id=self._task_id,
             context_id=self._context_id,
             status=self._status_of(turns[-1]),
-            artifacts=[self._fill(each, a2a.Artifact()) for each in artifacts_of(turns).values()],
+            artifacts=[self._fill(each, a2a.Artifact()) for each in artifacts.values()],
             history=history,
             metadata=_metadata(turns[-1]),
         )
@@ -98,9 +102,7 @@ class View:
             return _status("canceled", turn.abandoned_at)
         if result := turn.result:
             ended_at = to_ms(result.finished_at) if result.finished_at else turn.received_at
-            return _status(
-                _STATES.get(result.status, result.status), ended_at, self._status_message(turn)
-            )
+            return _status(a2a_state(result.status), ended_at, self._status_message(turn))
         if turn.started_at:
             return _status("working", turn.started_at)
         return _status("submitted", turn.received_at)

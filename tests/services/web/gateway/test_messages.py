@@ -243,7 +243,9 @@ async def test_bad_requests_get_the_error_that_names_the_cause(door, agent, book
         ),
         ("GetTask", {"id": other.task_id}, -32001, ""),
         ("CancelTask", {"id": "a b.>"}, -32001, ""),
-        ("ListTasks", {}, -32004, ""),
+        ("ListTasks", {"pageToken": "x"}, -32602, "pageToken"),
+        ("ListTasks", {"pageSize": 0}, -32602, ""),
+        ("ListTasks", {"status": 99}, -32602, "status"),
         ("Nonsense", {}, -32601, ""),
     ]:
         error = (await door.rpc(method, **params))["error"]

@@ -1,0 +1,86 @@
+"""Finds the tasks of one ListTasks page in the task index."""
+
+import asyncio
+from contextlib import suppress
+from typing import NamedTuple
+
+from a2a import types as a2a
+
+from routebook.agents.answers import INTERRUPTED
+from routebook.agents.endpoint import read_page
+from routebook.schemas.errors import Unreachable
+from routebook.schemas.subjects import full_id
+from routebook.services.web.callers import Caller
+from routebook.services.web.gateway.ids import ID_CHARS, ID_PREFIX, TaskIds, is_a2a_id
+from routebook.services.web.gateway.turns import abandoned_at
+from routebook.services.web.gateway.views import a2a_state
+from routebook.store.task_index import OPEN, TaskRow
+
+LISTED_TURNS = 10_000  # the latest ones, so that the cost of a page does not grow with history
+
+# Each of these conditions has an index. A row's owner is what precedes "a2a-" in its id.
+OF_OWNER = """instr(task_id, 'a2a-') AND substr(task_id, 1, instr(task_id, 'a2a-') - 1) = ?
+    ORDER BY sequence DESC LIMIT ?"""
+OF_CONTEXT = """instr(task_id, 'a2a-') AND task_id > ?1 AND task_id < ?1 || 'g'
+    ORDER BY +sequence DESC LIMIT ?2"""
+
+_LOGGED_S = 1.0
+_SEQUENCES = 10**15  # a page token is a time and a sequence, as one number
+
+
+class Page(NamedTuple):
+    task_ids: list[str]
+    size: int
+    total: int
+    next_token: str
+
+
+async def find_page(caller: Caller, ids: TaskIds, params: a2a.ListTasksRequest) -> Page:
+    size, before = read_page(params)
+    await _wait_until_indexed(caller)
+    since_ms = params.status_timestamp_after.ToMilliseconds()
+    wanted = a2a.TaskState.Name(params.status).removeprefix("TASK_STATE_").lower()
+    open_tasks, owner = caller.projection.state.tasks, full_id(caller.producer, "")
+    found: list[tuple[int, str]] = []
+    for task_id, row in (await _last_turns(caller, ids, params.context_id)).items():
+        started_at = opened.started_at if (opened := open_tasks.get(row.task_id)) else 0
+        state, updated_at = a2a_state(row.status), row.finished_at or started_at or row.at
+        if row.status == OPEN:
+            state = "working" if started_at else "submitted"
+        elif state in INTERRUPTED and wanted in (state, "canceled"):
+            state = "canceled" if await abandoned_at(caller, row.task_id[len(owner) :]) else state
+        if wanted in ("unspecified", state) and updated_at >= since_ms:
+            found.append((updated_at * _SEQUENCES + row.sequence, task_id))
+    rest = sorted((each for each in found if before is None or each[0] < before), reverse=True)
+    next_token = str(rest[size - 1][0]) if len(rest) > size else ""
+    return Page([task_id for _, task_id in rest[:size]], size, len(found), next_token)
+
+
+async def _last_turns(caller: Caller, ids: TaskIds, context_id: str) -> dict[str, TaskRow]:
+    """Return the row of each of the caller's A2A tasks' last turn, by the task's id."""
+    owner = full_id(caller.producer, "")
+    if context_id:
+        condition, key = OF_CONTEXT, owner + await ids.prefix_of(context_id)
+    else:
+        condition, key = OF_OWNER, owner.partition(ID_PREFIX)[0]
+    last: dict[str, TaskRow] = {}
+    for row in caller.projection.index.select(condition, key, LISTED_TURNS):
+        task_id = row.task_id[len(owner) :][:ID_CHARS]
+        if row.task_id.startswith(owner) and is_a2a_id(task_id):
+            last.setdefault(task_id, row)
+    return {task_id: row for task_id, row in last.items() if not row.erased}
+
+
+async def _wait_until_indexed(caller: Caller) -> None:
+    """Give a task or Result that was stored just now a moment to reach the log and the index."""
+    bus, projection = caller.bus, caller.projection
+    state = await projection.current()
+    tasks, results = await asyncio.gather(
+        *map(bus.last_sequence, (bus.names.task_stream, bus.names.result_stream))
+    )
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LOGGED_S):
+            while state.tasks_read < tasks or state.results_read < results or projection.loaded < 1:
+                await asyncio.sleep(0.01)
+    if projection.loaded < 1:
+        raise Unreachable("the task index is still being built; try again in a moment")
