@@ -46,6 +46,10 @@ CREATE TABLE tasks (
 );
 CREATE INDEX turns ON tasks (conversation) WHERE conversation IS NOT NULL;
 CREATE INDEX retries ON tasks (task_id) WHERE instr(task_id, '-retry-');
+-- For the A2A gateway's ListTasks: its tasks by their ids, and by what precedes "a2a-" in those.
+CREATE INDEX gateway_ids ON tasks (task_id) WHERE instr(task_id, 'a2a-');
+CREATE INDEX gateway_owners ON tasks (substr(task_id, 1, instr(task_id, 'a2a-') - 1))
+    WHERE instr(task_id, 'a2a-');
 CREATE INDEX invalid ON tasks (sequence) WHERE route = '' AND NOT erased;
 CREATE INDEX by_age ON tasks (finished_at) WHERE finished_at IS NOT NULL AND NOT erased;
 -- Messages under a used id, until they are erased.
