@@ -1,0 +1,205 @@
+"""Compares every stored message with the log, to list exactly what is lost. It changes nothing."""
+
+from collections.abc import Iterable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from routebook.broker.bus import Bus, NoStream
+from routebook.broker.consumer import each_message
+from routebook.broker.streams import PADDING, stream_info
+from routebook.routing.fold import fold
+from routebook.routing.state import State
+from routebook.schemas import events
+from routebook.schemas.errors import DamagedLog
+from routebook.schemas.subjects import key_of
+from routebook.schemas.upgrades import NewerFormat
+from routebook.store.batches import Chain
+from routebook.store.damage import decision_in, id_of, log_has_gaps, result_in
+from routebook.store.keys import Keys
+from routebook.store.reader import read_log
+from routebook.store.results import whole_result
+
+
+class LoggedResult(NamedTuple):
+    sequence: int
+    digest: str
+    status: str
+
+
+@dataclass
+class LogContents:
+    """The sound start of the log, and where it says that each message is."""
+
+    state: State = field(default_factory=State)
+    chain: Chain = field(default_factory=Chain)
+    is_broken: bool = False  # its stream has gaps, or messages that do not continue the chain
+    task_times: dict[int, int] = field(default_factory=dict)  # by sequence
+    task_sequences: dict[str, int] = field(default_factory=dict)  # by id
+    results: dict[str, LoggedResult] = field(default_factory=dict)  # by id
+    notes: dict[int, str] = field(default_factory=dict)  # sequence: id
+    decisions: dict[int, str] = field(default_factory=dict)  # number: id
+    erased: set[str] = field(default_factory=set)
+    # By kind of message, the sequences whose absence the log explains.
+    explained: dict[str, set[int]] = field(
+        default_factory=lambda: {kind: set() for kind in ("task", "result", "note", "decision")}
+    )
+
+    def add(self, event: events.Event) -> None:
+        match event:
+            case events.Received() | events.Duplicated():
+                self.task_times[event.sequence] = event.at
+                self.task_sequences.setdefault(event.task, event.sequence)
+            case events.Finished():
+                self.results[event.task] = LoggedResult(event.sequence, event.digest, event.status)
+            case events.Decided(observed=observed):
+                self.decisions[event.number] = event.task
+                for answer in (observed.advice, observed.verdict):
+                    if answer and answer.note:
+                        self.notes[answer.note.sequence] = event.task
+            case events.DecisionMoved():
+                self.decisions.pop(event.was, None)
+                self.decisions[event.number] = event.task
+            case events.Erased():
+                self.erased.add(event.task)
+                self.explained["task"].update(event.sequences)
+            case events.ContentLost():
+                for first, last in event.ranges:
+                    self.explained[event.kind].update(range(first, last + 1))
+        fold(self.state, event)
+
+
+@dataclass
+class Losses:
+    """Each set holds sequences whose message is gone or replaced, and not by an erasure."""
+
+    tasks: set[int] = field(default_factory=set)
+    results: set[int] = field(default_factory=set)
+    notes: set[int] = field(default_factory=set)
+    decisions: set[int] = field(default_factory=set)
+    unread_tasks: int = 0  # how many of `tasks` the log never read
+    without_result: list[str] = field(default_factory=list)  # finished tasks
+    # A stream that was shortened or made again hands out sequences that the log has used.
+    first_reused_task: int = 0
+    reused_results: list[int] = field(default_factory=list)
+    last_task: int = 0  # the highest sequence that the task stream, the log or a Result knows
+    tasks_in_doubt: int = 0  # open or unread, and without a Result
+    later_decisions: dict[int, str] = field(default_factory=dict)  # past the log's; number: id
+    last_decision: int = 0
+
+
+async def read_sound_log(bus: Bus) -> LogContents:
+    """Read up to the first damage. Raises `NewerFormat`, since that is not damage."""
+    log = LogContents(is_broken=await log_has_gaps(bus))
+    async with aclosing(read_log(bus, log.chain)) as batches:
+        while True:
+            try:
+                batch, _ = await anext(batches)
+            except (StopAsyncIteration, NoStream):
+                return log
+            except NewerFormat:
+                raise
+            except DamagedLog:
+                log.is_broken = True
+                return log
+            for event in batch.events:
+                log.add(event)
+
+
+async def find_losses(bus: Bus, log: LogContents, keys: Keys | None) -> Losses:
+    """`keys` may be None only if the log is empty."""
+    losses = Losses()
+    answered = await _compare_results(bus, log, keys, losses)
+    unread = await _compare_tasks(bus, log, losses)
+    unanswered = unread | {task.sequence for task in log.state.tasks.values()}
+    losses.tasks_in_doubt = len(unanswered - answered)
+    await _compare_notes(bus, log, losses)
+    await _compare_decisions(bus, log, losses)
+    return losses
+
+
+async def _compare_results(
+    bus: Bus, log: LogContents, keys: Keys | None, losses: Losses
+) -> set[int]:
+    """Returns the sequences of the tasks that have a Result."""
+    answered, intact, readable = set(), set(), set()
+    async with aclosing(each_message(bus, bus.names.result_stream)) as messages:
+        async for message in messages:
+            if not (result := result_in(bus.names, message)):
+                continue
+            task_id, logged = id_of(result), log.results.get(id_of(result))
+            answered.add(result.task_sequence)
+            if result.status == "erased":
+                readable.add(task_id)
+            elif logged and keys and keys.digest(task_id, message.data) == logged.digest:
+                with suppress(DamagedLog, NoStream):
+                    if result.body_ref:
+                        await whole_result(bus, message.data)
+                    readable.add(task_id)
+                    if message.sequence == logged.sequence:
+                        intact.add(task_id)
+            elif task_id in log.state.tasks and message.sequence <= log.state.results_read:
+                losses.reused_results.append(message.sequence)
+    losses.without_result = [task_id for task_id in log.results if task_id not in readable]
+    lost = log.results.keys() - intact - log.erased
+    losses.results = {log.results[task_id].sequence for task_id in lost} - log.explained["result"]
+    losses.last_task = max(answered, default=0)
+    return answered
+
+
+async def _compare_tasks(bus: Bus, log: LogContents, losses: Losses) -> set[int]:
+    """Returns the sequences of the stored tasks that the log has not read."""
+    names, read = bus.names, log.state.tasks_read
+    end, intact, unread = await _end_of(bus, names.task_stream), set(), set()
+    async with aclosing(each_message(bus, names.task_stream)) as messages:
+        async for message in messages:
+            if message.subject == names.tasks(PADDING):
+                continue
+            if message.sequence > read:
+                unread.add(message.sequence)
+            elif log.task_times.get(message.sequence) == message.time_ms:
+                intact.add(message.sequence)
+            elif not losses.first_reused_task:
+                losses.first_reused_task = message.sequence
+    losses.tasks = set(range(1, max(read, end) + 1)) - intact - unread - log.explained["task"]
+    losses.unread_tasks = len(losses.tasks - log.task_times.keys())
+    # A Result is believed about a later sequence only within reason, since it may be forged.
+    is_plausible = losses.last_task <= max(read, end) + await _end_of(bus, names.result_stream)
+    losses.last_task = max(read, end, losses.last_task if is_plausible else 0)
+    return unread
+
+
+async def _compare_notes(bus: Bus, log: LogContents, losses: Losses) -> None:
+    wanted = {sequence: task for sequence, task in log.notes.items() if task not in log.erased}
+    async with aclosing(each_message(bus, bus.names.note_stream)) as messages:
+        async for message in messages:
+            task_id = wanted.get(message.sequence)
+            if task_id and message.subject.startswith(bus.names.notes(key_of(task_id), "")):
+                del wanted[message.sequence]
+    losses.notes = wanted.keys() - log.explained["note"]
+
+
+async def _compare_decisions(bus: Bus, log: LogContents, losses: Losses) -> None:
+    """Decisions past the stream's end are not lost: the coordinator publishes them again."""
+    end = losses.last_decision = await _end_of(bus, bus.names.decision_stream)
+    wanted = {n for n, task_id in log.decisions.items() if n <= end and task_id not in log.erased}
+    async with aclosing(each_message(bus, bus.names.decision_stream)) as messages:
+        async for message in messages:
+            wanted.discard(message.sequence)
+            if message.sequence > log.state.decisions and (decision := decision_in(message)):
+                losses.later_decisions[message.sequence] = id_of(decision)
+    losses.decisions = wanted - log.explained["decision"]
+
+
+async def _end_of(bus: Bus, stream: str) -> int:
+    info = await stream_info(bus, stream)
+    return int(info["state"]["last_seq"]) if info else 0
+
+
+def as_ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """Return the first and the last of each run of consecutive numbers."""
+    ranges: list[tuple[int, int]] = []
+    for number in sorted(numbers):
+        first = ranges.pop()[0] if ranges and ranges[-1][1] == number - 1 else number
+        ranges.append((first, number))
+    return ranges
