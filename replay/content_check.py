@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
@@ -11,7 +12,7 @@ from routebook.broker.bus import NoStream
 from routebook.replay.sources import Digest, LiveLog, body_ref_in
 from routebook.replay.walk import Progress, Walk, Watchers
 from routebook.replay.wording import count
-from routebook.schemas.events import Decided, Duplicated, Erased, Finished, Received
+from routebook.schemas.events import ContentLost, Decided, Duplicated, Erased, Finished, Received
 from routebook.store.audit_file import Content
 from routebook.store.batches import hash_of
 from routebook.store.results import find_result
@@ -30,6 +31,7 @@ class ContentCounts(Struct):
     altered: int = 0
     erased: int = 0
     missing: int = 0  # gone, and the log knows of no erasure
+    lost: int = 0  # gone, and a repair has recorded that
     unchecked: int = 0  # there, but its key is not to be had
 
 
@@ -42,9 +44,11 @@ class ContentCheck:
     ) -> None:
         self._walk, self._on_content, self._on_page = walk, on_content, on_page
         self.counts = ContentCounts()
+        self.before_counting: list[Callable[[], None]] = []  # these may still call `is_gone`
         self._wanted: list[Digest] = []
         self._gone: dict[str, list[Digest]] = {}  # until an Erased accounts for them
         self._erased: set[str] = set()
+        self._lost: list[ContentLost] = []
         walk.after_page.append(self._after_page)
 
     @property
@@ -58,6 +62,7 @@ class ContentCheck:
             Decided: self.want_notes,
             Finished: self.want_result,
             Erased: self.on_erased,
+            ContentLost: self._lost.append,
         }
 
     def want_task(self, event: Received | Duplicated) -> None:
@@ -84,6 +89,21 @@ class ContentCheck:
     def on_erased(self, event: Erased) -> None:
         self._erased.add(event.task)
         self.counts.erased += len(self._gone.pop(event.task, ()))
+
+    def is_logged_as_lost(self, kind: str, sequence: int) -> bool:
+        for event in self._lost:
+            at = bisect_right(event.ranges, sequence, key=lambda run: run[0])
+            if event.kind == kind and at and sequence <= event.ranges[at - 1][1]:
+                return True
+        return False
+
+    def _count_lost(self) -> None:
+        for task_id, digests in list(self._gone.items()) if self._lost else ():
+            missing = [d for d in digests if not self.is_logged_as_lost(d.kind, d.sequence)]
+            self.counts.lost += len(digests) - len(missing)
+            self._gone[task_id] = missing
+            if not missing:
+                del self._gone[task_id]
 
     async def _after_page(self) -> None:
         wanted, self._wanted = self._wanted, []
@@ -116,6 +136,9 @@ class ContentCheck:
             ):
                 await asyncio.sleep(_POLL_S)
                 await walk.run(watchers)
+        for settle in self.before_counting:
+            settle()
+        self._count_lost()
         if live and self._gone:
             await (self._read_on(watchers) if walk.at_end else self._ask_results(live))
         if any(position for position, _ in walk.source.damage):

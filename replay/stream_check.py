@@ -1,4 +1,4 @@
-"""Holds the live system's other streams against the log."""
+"""Compares the live task, decision and result streams with the log."""
 
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
@@ -7,16 +7,21 @@ import msgspec
 from msgspec.structs import replace
 
 from routebook.broker.bus import NoStream, Stored
+from routebook.broker.consumer import each_message
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.differences import NONSENSE
 from routebook.replay.sources import Digest, LiveLog
 from routebook.replay.walk import Problem, Walk, Watchers
 from routebook.replay.wording import count
 from routebook.routing.decisions import decision_of
-from routebook.schemas.events import Adopted, Decided, Duplicated, Finished, Received
+from routebook.schemas.errors import DamagedLog
+from routebook.schemas.events import Adopted, Decided, DecisionMoved, Duplicated, Finished, Received
 from routebook.schemas.messages import Decision
 from routebook.schemas.subjects import key_of
+from routebook.store.damage import result_in
+from routebook.store.reader import read_log
 from routebook.store.results import decode_result
+from routebook.store.states import nearest_state
 
 _GAP_MESSAGES = 100_000
 
@@ -32,9 +37,14 @@ class StreamCheck:
         self._expected: dict[int, Decision] = {}
         self._task_gaps: list[tuple[range, int]] = []  # with the position that stepped over them
         self._result_gaps: list[tuple[range, int]] = []
+        self._deleted_tasks: list[tuple[range, int]] = []
+        # A later event may say that these were stored under another number.
+        self._unmatched: dict[int, tuple[Decision, str]] = {}  # with the fields that differ
+        self._foreign_decisions = self._foreign_results = 0
         self._last_decision = 0
         self.decisions_compared = 0
         self.unread_tasks = 0
+        content.before_counting.append(self._settle_decisions)
 
     @property
     def watchers(self) -> Watchers:
@@ -42,6 +52,7 @@ class StreamCheck:
             Received: self._task_read,
             Duplicated: self._task_read,
             Decided: self._decided,
+            DecisionMoved: self._decision_moved,
             Finished: self._result_read,
             Adopted: self._result_read,
         }
@@ -50,15 +61,20 @@ class StreamCheck:
         self._last_decision = await self._last_sequence(self._names.decision_stream)
 
     async def after_page(self) -> None:
-        walk, names = self._walk, self._names
         await self._compare_decisions()
-        for stored, position in await self._in_gaps(names.task_stream, self._task_gaps):
-            walk.complain(f"message {stored.sequence} of the task stream was skipped", position)
+        gaps = list(self._task_gaps)
+        skipped = await self._in_gaps(self._names.task_stream, self._task_gaps)
+        for stored, position in skipped:
+            message = f"message {stored.sequence} of the task stream was skipped"
+            self._walk.complain(message, position)
+        if not skipped:
+            self._deleted_tasks += gaps
         await self._check_result_gaps()
 
     async def _check_result_gaps(self) -> None:
         walk, names, state = self._walk, self._names, self._walk.state
         for stored, position in await self._in_gaps(names.result_stream, self._result_gaps):
+            self._foreign_results += not result_in(names, stored)
             with suppress(ValueError, RecursionError):  # no client takes it for a Result
                 result = decode_result(stored.data)
                 # One for an open task or an unused id is only waiting to be read.
@@ -73,6 +89,7 @@ class StreamCheck:
 
     async def finish(self) -> None:
         state = self._walk.state
+        self._settle_decisions()
         if (extra := self._last_decision - state.decisions) > 0:
             self._walk.complain(
                 f"the decision stream has {count(extra, 'message')} that the log does not",
@@ -84,14 +101,71 @@ class StreamCheck:
         )
         await self._check_result_gaps()
         last_task = await self._last_sequence(self._names.task_stream)
-        self.unread_tasks = max(0, last_task - state.tasks_read)
+        await self._check_unread_tasks(last_task)
+
+    def _settle_decisions(self) -> None:
+        """Call when the log has been read, so that no event can still move a Decision."""
+        while self._unmatched:
+            number, (logged, fields) = self._unmatched.popitem()
+            if fields:
+                message = f"the stored Decision of task {logged.full_id!r} differs in {fields}"
+                self._walk.complain(message, logged.position)
+            else:
+                self._content.is_gone(
+                    Digest("decision", number, logged.full_id, "", logged.position)
+                )
+
+    async def _check_unread_tasks(self, last_task: int) -> None:
+        """Count the tasks that wait to be read, and report those deleted before they were."""
+        walk, read = self._walk, self._walk.state.tasks_read
+        async with aclosing(each_message(self._log.bus, self._names.task_stream, read)) as messages:
+            async for message in messages:
+                if message.sequence > last_task:
+                    break
+                self._deleted_tasks.append((range(read + 1, message.sequence), walk.position + 1))
+                self.unread_tasks, read = self.unread_tasks + 1, message.sequence
+        self._deleted_tasks.append((range(read + 1, last_task + 1), walk.position + 1))
+        tail = walk.state.tasks_read
+        if any(gap and gap.start > tail for gap, _ in self._deleted_tasks):
+            tail = await self._read_meanwhile(tail)
+        for gap, position in self._deleted_tasks:
+            lost = [
+                sequence
+                for sequence in gap[:_GAP_MESSAGES]
+                if not walk.state.tasks_read < sequence <= tail
+                and not self._content.is_logged_as_lost("task", sequence)
+            ]
+            if lost:
+                walk.complain(
+                    f"{count(len(lost), 'accepted task')} from message {lost[0]} of the task stream "
+                    "on had been deleted before a coordinator read it; see `routebook repair`",
+                    position,
+                )
+
+    async def _read_meanwhile(self, tasks_read: int) -> int:
+        """Return how far tasks have since been read without a gap. Those may be erased by now."""
+        with suppress(DamagedLog, NoStream):
+            bus = self._log.bus
+            _, chain = await nearest_state(bus, lambda snapshot: snapshot.tasks_read <= tasks_read)
+            async with aclosing(read_log(bus, chain)) as batches:
+                async for batch, _ in batches:
+                    for event in batch.events:
+                        if isinstance(event, Received | Duplicated):
+                            tasks_read += event.sequence == tasks_read + 1
+        return tasks_read
 
     def caveats(self) -> list[str]:
-        if (owed := self._walk.state.decisions - self._last_decision) > 0:
-            return [
-                f"The decision stream did not have the log's last {count(owed, 'decision')} yet."
-            ]
-        return []
+        caveats = []
+        if (pending := self._walk.state.decisions - self._last_decision) > 0:
+            decisions = count(pending, "decision")
+            caveats.append(f"The decision stream did not have the log's last {decisions} yet.")
+        if self._foreign_decisions:
+            decisions = count(self._foreign_decisions, "Decision")
+            caveats.append(f"Foreign messages in the decision stream displaced {decisions}.")
+        if self._foreign_results:
+            messages = count(self._foreign_results, "foreign message")
+            caveats.append(f"The result stream has {messages}, which every reader skips.")
+        return caveats
 
     async def _last_sequence(self, stream: str) -> int:
         try:
@@ -109,27 +183,29 @@ class StreamCheck:
             self._result_gaps.append((gap, self._walk.position))
 
     def _decided(self, event: Decided) -> None:
-        if event.number <= self._last_decision:  # a later one may still be on its way
-            with suppress(*NONSENSE):
-                walk = self._walk
-                self._expected[event.number] = decision_of(
-                    event, walk.position, walk.state.registry
-                )
+        with suppress(*NONSENSE):
+            walk = self._walk
+            self._expected[event.number] = decision_of(event, walk.position, walk.state.registry)
+
+    def _decision_moved(self, event: DecisionMoved) -> None:
+        self._foreign_decisions += bool(event.was)
+        if logged := self._expected.pop(event.was, None):
+            self._expected[event.number] = logged
+        elif unmatched := self._unmatched.pop(event.was, None):
+            self._expected[event.number] = unmatched[0]
 
     async def _compare_decisions(self) -> None:
-        expected, self._expected = self._expected, {}
+        # One past the stream's end may still be on its way.
+        expected = {n: logged for n, logged in self._expected.items() if n <= self._last_decision}
+        self._expected = {}
         async with aclosing(self._log.stored(self._names.decision_stream, expected)) as pages:
             async for page in pages:
                 for stored in page:
                     logged = expected.pop(stored.sequence)
                     self.decisions_compared += 1
                     if fields := ", ".join(_differing(logged, stored.data)):
-                        self._walk.complain(
-                            f"the stored Decision of task {logged.task_id!r} differs in {fields}",
-                            logged.position,
-                        )
-        for number, logged in expected.items():
-            self._content.is_gone(Digest("decision", number, logged.task_id, "", logged.position))
+                        self._unmatched[stored.sequence] = logged, fields
+        self._unmatched |= {number: (logged, "") for number, logged in expected.items()}
 
     async def _in_gaps(
         self, stream: str, gaps: list[tuple[range, int]]

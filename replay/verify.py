@@ -10,8 +10,9 @@ from routebook.replay.sources import AuditFile, LiveLog, Source
 from routebook.replay.stream_check import StreamCheck
 from routebook.replay.walk import LISTED, Problem, Progress, Walk, Watchers, together
 from routebook.replay.wording import count, listing
+from routebook.schemas.clock import to_datetime
 from routebook.schemas.control import Checkpoint
-from routebook.schemas.events import Adopted, Duplicated, Erased, Received
+from routebook.schemas.events import Adopted, Duplicated, Erased, Received, Repaired
 
 
 class TaskCounts(Struct):
@@ -45,6 +46,7 @@ class Verification(Struct, kw_only=True, frozen=True):
     tasks: TaskCounts
     content: ContentCounts
     stored_decisions: int | None  # live: compared with the log
+    repairs: int = 0  # each is described in a caveat
     caveats: list[str]
 
     @property
@@ -65,6 +67,7 @@ class Verification(Struct, kw_only=True, frozen=True):
             "Not read yet": tasks.unread and count(tasks.unread, "task"),
             "Erased": tasks.erased and count(tasks.erased, "task"),
             "Content": content.checked and f"{content.checked:,} matching their digests",
+            "Lost": content.lost and f"{count(content.lost, 'message')}, as repairs have recorded",
             "Decisions": self.stored_decisions
             and f"{self.stored_decisions:,} stored, and compared",
         }
@@ -81,9 +84,11 @@ async def verify(
     """`key` is a public key that the caller trusts; without one, those of the checkpoints are."""
     walk = await Walk.begin(source)
     signatures, ledger = SignatureCheck(walk, key, checkpoints), _TaskCheck(walk)
+    repairs: list[Repaired] = []
     walk.after_batch = signatures.after_batch
     content = ContentCheck(walk)
     watchers = together(signatures.watchers, ledger.watchers, content.watchers)
+    watchers[Repaired] = repairs.append
     streams = StreamCheck(walk, source, content) if isinstance(source, LiveLog) else None
     if streams:
         await streams.begin()
@@ -107,7 +112,7 @@ async def verify(
     first_bad = problems[0].position if problems else None
     return Verification(
         ok=not problems,
-        verdict=_verdict(problems, signatures),
+        verdict=_verdict(problems, signatures) + ("; repaired, with losses" if repairs else ""),
         first_bad_position=first_bad,
         problems=problems,
         namespace=walk.state.namespace,
@@ -123,7 +128,9 @@ async def verify(
         tasks=tasks,
         content=content.counts,
         stored_decisions=streams.decisions_compared if streams else None,
-        caveats=content.caveats()
+        repairs=len(repairs),
+        caveats=[_describe_repair(event) for event in repairs]
+        + content.caveats()
         + (streams.caveats() if streams else [])
         + _unchecked(key, checkpoints),
     )
@@ -180,6 +187,12 @@ def _check_file(walk: Walk, file: AuditFile) -> None:
     if reader.resaved:
         resaved = f"the file was saved again, with {listing(sorted(reader.resaved))}"
         walk.note(Problem(None, f"{resaved}; use it as it was exported, or undo that"))
+
+
+def _describe_repair(event: Repaired) -> str:
+    when = to_datetime(event.at).isoformat(timespec="seconds")
+    evidence = f" The stream {event.evidence} holds the damaged log." if event.evidence else ""
+    return f"A repair at {when} found: {'; '.join(event.findings)}.{evidence}"
 
 
 def _verdict(problems: list[Problem], signatures: SignatureCheck) -> str:

@@ -98,6 +98,7 @@ class Client(Controls):
             return await self._wait(task_id, timeout)
         if result := await find_result(self._bus, task_id):
             return result
+        await self._waiters.raise_if_lost(key_of(task_id))
         raise _timed_out(task_id, timeout, stored=None)
 
     async def progress(self, task_id: str) -> AsyncGenerator[Progress, None]:
@@ -155,6 +156,7 @@ class Client(Controls):
                 if new:
                     await self._publisher.publish(new, trace)
                     stored = True
+                    self._waiters.mark_accepted(key)
                 if not future.done() and not (new and new.id_is_new):
                     await self._waiters.look_up(key)
                 result = await self._whole(await future)

@@ -2,26 +2,39 @@
 
 The server repeats each Result on `stored.<key>` once it is in the stream. That is fast but not
 certain, so the stream itself is asked as well: at a slow pace, and in full after a reconnect.
+A wait ends with an error if the task or its Result turns out to have been deleted.
 """
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AsyncExitStack, suppress
 from itertools import islice
 
+import msgspec
 from nats.aio.msg import Msg
 
 from routebook.broker.bus import Bus, Denied, NoStream
 from routebook.client.publishing import never_run
-from routebook.schemas.errors import Refused, RoutebookError, Unreachable
+from routebook.schemas.errors import DamagedLog, Refused, RoutebookError, Unreachable
+from routebook.schemas.messages import Status
+from routebook.schemas.subjects import key_of
 from routebook.store.results import find_result_message
 
 # One subscription to all Results is cheaper than many, but hears other clients' Results too.
 _OWN_SUBSCRIPTIONS = 16
 _TICK_S = 0.1
 _SWEEP_S = 2.0
+_LOSS_CHECK_SHARE = 0.02  # of the time, at most, goes into looking for lost tasks
 _LOOKUPS = 100  # at once, and in one sweep
+
+
+class _ResultHead(msgspec.Struct, gc=False):
+    task_id: str
+    status: Status
+
+
+_decode_head = msgspec.json.Decoder(_ResultHead).decode
 
 
 class Waiters:
@@ -31,6 +44,8 @@ class Waiters:
         self._futures: dict[str, list[asyncio.Future[bytes]]] = {}  # by key
         self._subscriptions: dict[str, AsyncExitStack] = {}  # by key, or "*"
         self._deaf = False  # this NATS user may not subscribe
+        self._accepted: set[str] = set()  # keys of tasks that this client has published
+        self._loss_check = asyncio.create_task(self._check_for_losses())
         self._backstop = asyncio.create_task(self._sweep_for_ever())
 
     async def add(self, key: str) -> asyncio.Future[bytes]:
@@ -47,10 +62,21 @@ class Waiters:
         self._futures[key].remove(future)
         if not self._futures[key]:
             del self._futures[key]
+            self._accepted.discard(key)
             if key in self._subscriptions:
                 await self._subscriptions.pop(key).aclose()
             if not self._futures and "*" in self._subscriptions:
                 await self._subscriptions.pop("*").aclose()
+
+    def mark_accepted(self, key: str) -> None:
+        self._accepted.add(key)
+
+    async def raise_if_lost(self, key: str) -> None:
+        """For a caller that has found no Result, and does not wait."""
+        if (cause := (await self._causes_of_loss([key])).get(key)) and not (
+            await find_result_message(self._bus, key)
+        ):
+            raise _lost(cause)
 
     async def look_up(self, key: str) -> None:
         """For a Result that may have come before anyone listened."""
@@ -63,9 +89,10 @@ class Waiters:
 
     async def close(self) -> None:
         self._backstop.cancel()
+        self._loss_check.cancel()
         for key in self._futures:
             self._settle(key, Unreachable("the client was closed; the task goes on"))
-        await asyncio.wait([self._backstop])
+        await asyncio.wait([self._backstop, self._loss_check])
 
     async def _fetch(self, key: str) -> None:
         if stored := await find_result_message(self._bus, key):
@@ -86,7 +113,9 @@ class Waiters:
         self._deaf = bool(denial.exception())
 
     async def _on_stored(self, message: Msg) -> None:
-        self._settle(message.subject[self._prefix_length :], message.data)
+        key = message.subject[self._prefix_length :]
+        if key in self._futures and _is_result(key, message.data):
+            self._settle(key, message.data)
 
     def _settle(self, key: str, outcome: bytes | RoutebookError) -> None:
         for future in self._futures.get(key, ()):
@@ -109,6 +138,27 @@ class Waiters:
                     swept_at = time.monotonic()
                     await self._sweep(self._take_turn())
 
+    async def _check_for_losses(self) -> None:
+        pause_s = _SWEEP_S
+        while True:
+            waiting = set(self._futures)  # a newer task may not have reached NATS yet
+            await asyncio.sleep(pause_s if waiting else _TICK_S)
+            if waiting := waiting & self._futures.keys():
+                started_at = time.monotonic()
+                for key, cause in (await self._causes_of_loss(waiting)).items():
+                    with suppress(RoutebookError):
+                        await self._fetch(key)
+                        self._settle(key, _lost(cause))
+                pause_s = max(_SWEEP_S, (time.monotonic() - started_at) / _LOSS_CHECK_SHARE)
+
+    async def _causes_of_loss(self, keys: Collection[str]) -> dict[str, str]:
+        from routebook.client.losses import why_lost  # it loads the log's reader
+
+        try:
+            return await why_lost(self._bus, keys, set(self._accepted))
+        except RoutebookError:  # as for a user who may not read the log
+            return {}
+
     def _take_turn(self) -> list[str]:
         """The keys that have gone longest without a look. They move to the back of the line."""
         keys = list(islice(self._futures, _LOOKUPS))
@@ -128,3 +178,15 @@ class Waiters:
         except Refused as error:
             if self._deaf and isinstance(error, Denied):
                 self._settle(key, Denied(f"{error}, and so cannot read Results; the task goes on"))
+
+
+def _is_result(key: str, data: bytes) -> bool:
+    """The server also repeats foreign messages. A producer's own keys lack its name."""
+    try:
+        return key.endswith(key_of(_decode_head(data).task_id))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _lost(cause: str) -> DamagedLog:
+    return DamagedLog(f"the task will get no Result: {cause}; see `routebook verify`")

@@ -12,11 +12,11 @@ from typing import Any
 
 import msgspec
 
-from routebook.broker.bus import Bus, NoStream, Stored
+from routebook.broker.bus import Bus, NoRespondersError, NoStream, Stored
 from routebook.broker.consumer import each_message
 from routebook.broker.streams import is_single_server, object_stream, stream_info
 from routebook.routing.state import State
-from routebook.schemas.errors import DamagedLog, Refused
+from routebook.schemas.errors import DamagedLog, Refused, Unreachable
 from routebook.schemas.messages import Decision, Result
 from routebook.schemas.subjects import Names, key_of
 from routebook.store.batches import BrokenChain, Chain
@@ -93,6 +93,17 @@ async def is_folder_used(bus: Bus, keys_folder: Path) -> bool:
         logs = (await bus.api("STREAM.NAMES", {"subject": "*.log"}))["streams"] or ()
         return not set(logs) - {bus.names.log_stream}
     return False
+
+
+async def is_led(bus: Bus) -> bool:
+    """Whether a leader is connected, even one that does not answer."""
+    try:
+        await bus.request(bus.names.leader, b"", timeout_s=1)
+    except NoRespondersError:
+        return False
+    except Unreachable:
+        pass
+    return True
 
 
 async def unfinished_repair(bus: Bus) -> list[str]:

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from routebook.broker.bus import Bus, NoRespondersError, NoStream, Stored
+from routebook.broker.bus import Bus, NoStream, Stored
 from routebook.broker.consumer import each_message, scan
 from routebook.broker.streams import (
     PADDING,
@@ -30,11 +30,11 @@ from routebook.broker.streams import (
 )
 from routebook.schemas import events
 from routebook.schemas.clock import now_ms, to_datetime
-from routebook.schemas.errors import Refused, Unreachable
+from routebook.schemas.errors import Refused
 from routebook.schemas.headers import carried
 from routebook.schemas.limits import KIB
 from routebook.schemas.messages import Problem, Result
-from routebook.schemas.subjects import key_of
+from routebook.schemas.subjects import key_of, split_id
 from routebook.store import damage
 from routebook.store.keys import Keys, has_secret, missing_keys
 from routebook.store.reader import FENCE
@@ -70,7 +70,8 @@ async def repair(bus: Bus, keys_folder: Path, *, yes: bool = False) -> RepairRep
     plan = await _read_journal(bus) or await _make_plan(bus, keys_folder)
     if not (yes and plan.findings):
         return RepairReport(plan.findings, plan.actions)
-    await _refuse_if_led(bus)
+    if await damage.is_led(bus):
+        raise Refused("a coordinator is running; stop every coordinator, and then repair")
     await _write_journal(bus, plan)
     if plan.evidence:
         await _rebuild_log(bus, plan)
@@ -101,6 +102,8 @@ async def _make_plan(bus: Bus, keys_folder: Path) -> _Plan:
         findings = [f"the log is damaged after position {position:,}"]
     elif not position and await damage.is_folder_used(bus, keys_folder):
         findings = [damage.empty_log(bus, keys_folder)]
+    elif await damage.is_led(bus):  # the leader looked before it led, and the log has grown since
+        findings = []
     else:
         findings = await damage.signs_of_lost_events(bus, log.state, log.chain)
     events_lost = bool(findings)
@@ -173,16 +176,6 @@ def _keys_for(bus: Bus, folder: Path, log: LogContents) -> Keys | None:
         raise missing_keys(folder)
     keys.signing_key(log.state.public_key)
     return keys
-
-
-async def _refuse_if_led(bus: Bus) -> None:
-    try:
-        await bus.request(bus.names.leader, b"", timeout_s=1)
-    except NoRespondersError:
-        return
-    except Unreachable:
-        pass
-    raise Refused("a coordinator is running; stop every coordinator, and then repair")
 
 
 async def _read_journal(bus: Bus) -> _Plan | None:
@@ -278,8 +271,10 @@ async def _mark_lost_results(bus: Bus, log: LogContents, task_ids: list[str]) ->
 
     async def mark(task_id: str) -> None:
         lost = f"the task ended `{log.results[task_id].status}`, and its Result has been lost"
+        producer, own_id = split_id(task_id)
         marker = Result(
-            task_id=task_id,
+            task_id=own_id,
+            producer=producer,
             status="erased",
             error=None if task_id in log.erased else Problem("result_lost", lost),
             task_sequence=log.task_sequences[task_id],

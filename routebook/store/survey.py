@@ -15,7 +15,7 @@ from routebook.schemas.errors import DamagedLog
 from routebook.schemas.subjects import key_of
 from routebook.schemas.upgrades import NewerFormat
 from routebook.store.batches import Chain
-from routebook.store.damage import decision_in, id_of, log_has_gaps, result_in
+from routebook.store.damage import decision_in, log_has_gaps, result_in
 from routebook.store.keys import Keys
 from routebook.store.reader import read_log
 from routebook.store.results import whole_result
@@ -127,7 +127,7 @@ async def _compare_results(
         async for message in messages:
             if not (result := result_in(bus.names, message)):
                 continue
-            task_id, logged = id_of(result), log.results.get(id_of(result))
+            task_id, logged = result.full_id, log.results.get(result.full_id)
             answered.add(result.task_sequence)
             if result.status == "erased":
                 readable.add(task_id)
@@ -187,7 +187,7 @@ async def _compare_decisions(bus: Bus, log: LogContents, losses: Losses) -> None
         async for message in messages:
             wanted.discard(message.sequence)
             if message.sequence > log.state.decisions and (decision := decision_in(message)):
-                losses.later_decisions[message.sequence] = id_of(decision)
+                losses.later_decisions[message.sequence] = decision.full_id
     losses.decisions = wanted - log.explained["decision"]
 
 

@@ -1,10 +1,11 @@
-"""Refuses new tasks while room is short, so that the open ones can finish."""
+"""Keeps storage from filling up: first it refuses new tasks, and then it pauses dispatch."""
 
 import asyncio
 import logging
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from routebook.broker import streams
 from routebook.broker.bus import retry_forever
@@ -14,21 +15,36 @@ from routebook.services.coordinator.log_writer import LogWriter
 _CHECK_S = 2.0
 _BYTES_PER_TASK = 4 * KIB  # its events, Decision and Result, if the answer is short
 _DISK_RESERVE_BYTES = 128 * MIB
+_ANSWER_BYTES = 4 * MIB  # kept free for each call in flight
+_ERASURE_RESERVE_BYTES = 4 * MIB  # of the disk, so that the log can still be written
+_OVERSHOOT_BYTES = 16 * MIB  # how far open tasks may go past storage.max_bytes
+_UNLIMITED = 1 << 40
 
 logger = logging.getLogger("routebook")
+
+
+class _Headroom(NamedTuple):
+    """What one storage limit still allows."""
+
+    task_bytes: int  # for new tasks
+    calls: int = _UNLIMITED  # in flight at once
 
 
 class AdmissionControl:
     def __init__(self, log: LogWriter, disk: Path | None) -> None:
         self._bus, self._state, self._disk = log.bus, log.state, disk
         self.accepting: bool | None = None
-        self._unchecked_bytes = 0  # how much may arrive before the next look
+        self._unchecked_bytes = 0  # how much may arrive before the next check
+        self._lifecycle = log.machine.lifecycle
+        self._lifecycle.last_ticket = self._check_at_ticket = log.state.tickets
+        self._paused = False
         self._due = asyncio.Event()
         self._checking = asyncio.Lock()
 
     def spend(self, size_bytes: int, tasks: int = 0) -> None:
+        """Count stored bytes, and check again early if they are many."""
         self._unchecked_bytes -= size_bytes + tasks * _BYTES_PER_TASK
-        if self._unchecked_bytes < 0:
+        if self._unchecked_bytes < 0 or self._state.tickets >= self._check_at_ticket:
             self._due.set()
 
     async def run(self) -> None:
@@ -40,32 +56,69 @@ class AdmissionControl:
 
     async def check(self) -> None:
         async with self._checking:
-            room_bytes = await self._room_bytes()
-            self._unchecked_bytes = room_bytes // 4 if room_bytes > 0 else 64 * MIB
-            # Each time: a leader that had been deposed may have set it since.
-            await streams.set_accepting(self._bus, room_bytes > 0)
-            if self.accepting != (room_bytes > 0):
-                if room_bytes <= 0:
+            # Read first: an answer that is stored meanwhile is then counted twice, not missed.
+            tickets = self._state.tickets
+            held = sum(len(lease.held) for lease in self._lifecycle.leases.values())
+            limits = await self._limits()
+            calls = min(limit.calls for limit in limits)
+            self._lifecycle.last_ticket = tickets + calls - held
+            self._check_at_ticket = tickets + (calls - held) // 2
+            if self._paused != (calls <= 0):
+                self._paused = calls <= 0
+                if self._paused:
+                    logger.warning(
+                        "storage is full: dispatch is paused; erase tasks or add storage"
+                    )
+                else:
+                    logger.info("storage is free again: dispatch goes on")
+
+            free_bytes = min(limit.task_bytes for limit in limits)
+            free_bytes -= len(self._state.tasks) * _BYTES_PER_TASK
+            accepting = free_bytes > 0 and not self._paused
+            self._unchecked_bytes = free_bytes // 4 if accepting else 64 * MIB
+            # Set each time: a deposed leader may have changed it since.
+            await streams.set_accepting(self._bus, accepting)
+            if self.accepting != accepting:
+                if not accepting:
                     logger.warning("storage is nearly full: new tasks are refused")
                 elif self.accepting is False:
-                    logger.info("there is room again: new tasks are accepted")
-                self.accepting = room_bytes > 0
+                    logger.info("storage is free again: new tasks are accepted")
+                self.accepting = accepting
 
     async def set_replicas(self, replicas: int) -> None:
-        """Here, because `check` rewrites the same stream's configuration."""
+        """This takes the lock because `check` also rewrites the task stream's configuration."""
         async with self._checking:
             await streams.set_replicas(self._bus, replicas)
 
-    async def _room_bytes(self) -> int:
-        """The least room under any limit, less a tenth of it and what open tasks will need."""
-        bus, rooms = self._bus, [1 << 40]
-        if limit := self._state.registry.settings.storage.max_bytes:
-            rooms.append(limit * 9 // 10 - await streams.stored_bytes(bus))
+    async def _limits(self) -> list[_Headroom]:
+        bus, limits = self._bus, [_Headroom(_UNLIMITED)]
         account = await bus.api("INFO")
-        for usage in (account, *account.get("tiers", {}).values()):
-            if (limit := usage["limits"]["max_storage"]) > 0:
-                rooms.append(limit * 9 // 10 - usage["storage"])
+        usages = (account, *account.get("tiers", {}).values())
+        for usage in usages:
+            if (most := usage["limits"]["max_storage"]) > 0:
+                limits.append(_nats_limit(most, usage["storage"], holds_answers=True))
+        max_bytes = self._state.registry.settings.storage.max_bytes
+        if max_bytes or any(usage["limits"].get("max_bytes_required") for usage in usages):
+            infos = await streams.stream_infos(bus)
+            bodies = streams.object_stream(bus.names.body_bucket)
+            for info in infos:
+                if (most := info["config"]["max_bytes"]) > 0:
+                    holds_answers = info["config"]["name"] == bodies
+                    limits.append(_nats_limit(most, info["state"]["bytes"], holds_answers))
+            if max_bytes:
+                stored = sum(info["state"]["bytes"] for info in infos)
+                calls = _UNLIMITED if stored < max_bytes + _OVERSHOOT_BYTES else 0
+                limits.append(_Headroom(max_bytes * 9 // 10 - stored, calls))
         if self._disk:
             disk = shutil.disk_usage(self._disk)
-            rooms.append(disk.free - min(_DISK_RESERVE_BYTES, disk.total // 5))
-        return min(rooms) - len(self._state.tasks) * _BYTES_PER_TASK
+            reserve = min(_DISK_RESERVE_BYTES, disk.total // 5)
+            calls = (disk.free - _ERASURE_RESERVE_BYTES) // _ANSWER_BYTES
+            limits.append(_Headroom(disk.free - reserve, calls))
+        return limits
+
+
+def _nats_limit(most: int, stored: int, holds_answers: bool) -> _Headroom:
+    """New tasks may fill nine tenths of a limit, and open ones all but a fiftieth."""
+    free = most * 49 // 50 - stored
+    calls = max(1, free // _ANSWER_BYTES) if holds_answers else _UNLIMITED
+    return _Headroom(most * 9 // 10 - stored, calls if free > 0 else 0)
