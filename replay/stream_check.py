@@ -137,8 +137,8 @@ class StreamCheck:
             ]
             if lost:
                 walk.complain(
-                    f"{count(len(lost), 'accepted task')} from message {lost[0]} of the task stream "
-                    "on had been deleted before a coordinator read it; see `routebook repair`",
+                    f"{count(len(lost), 'accepted task')} from message {lost[0]} of the task "
+                    "stream on: deleted before being read; see `routebook repair`",
                     position,
                 )
 

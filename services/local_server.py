@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -137,6 +137,7 @@ def local_server(
                 f"cannot keep data in {data}: {error.strerror}; choose another folder with --data"
             ) from None
 
+        _keep_or_spend_reserve(store)
         # On a full disk the server would fail to recover its streams, and might damage them.
         if shutil.disk_usage(store).free < _FULL_BYTES:
             raise Refused(f"the disk that holds {data} is full; free some room, and start again")
@@ -194,6 +195,16 @@ def _move_streams(store: Path, account: str) -> None:
         )
     target.parent.mkdir(exist_ok=True)
     source.rename(target)
+
+
+def _keep_or_spend_reserve(store: Path) -> None:
+    """Keep a file that is deleted on a full disk, so that `up` can still start and erase."""
+    reserve, free_bytes = store / "reserve", shutil.disk_usage(store).free
+    if free_bytes < _ROOM_BYTES:
+        reserve.unlink(missing_ok=True)
+    elif free_bytes > 4 * _ROOM_BYTES and not reserve.exists():
+        with suppress(OSError):
+            reserve.write_bytes(os.urandom(_ROOM_BYTES))  # random, so that no disk compresses it
 
 
 def find_program() -> str:
