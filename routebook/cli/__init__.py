@@ -42,6 +42,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "status": ("status:status", "Show health, backlog, disk use and durability"),
         "pause": ("status:pause", "Send an agent no more tasks for now"),
         "resume": ("status:resume", "Send a paused agent tasks again"),
+        "repair": ("repair:repair", "Say what is damaged; with --yes, make it safe to start again"),
     },
     "Audit": {
         "explain": ("explain:explain", "Tell why a task went where it did"),

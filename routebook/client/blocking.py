@@ -74,6 +74,7 @@ class BlockingClient:
     explain = _call(Client.explain)
     pause = _call(Client.pause)
     resume = _call(Client.resume)
+    repair = _call(Client.repair)
     status = _call(Client.status)
     agents = _call(Client.agents)
     config = _call(Client.config)

@@ -20,6 +20,7 @@ from routebook.store.results import find_result
 if TYPE_CHECKING:
     from routebook.replay.explain import Explanation
     from routebook.replay.recompute import ReplayReport
+    from routebook.store.repair import RepairReport
 
 
 class Controls(ExampleControls):
@@ -106,6 +107,17 @@ class Controls(ExampleControls):
 
     async def resume(self, agent: str) -> None:
         await command(self._bus, "resume", control.Switch(agent), object)
+
+    async def repair(
+        self, keys: str | Path = "routebook-data/keys", *, yes: bool = False
+    ) -> "RepairReport":
+        """Says what is damaged and what a repair would do. With `yes` it does that.
+
+        `keys` is the coordinators' key folder. No coordinator may run during a repair.
+        """
+        from routebook.store.repair import repair
+
+        return await repair(self._bus, Path(keys), yes=yes)
 
     async def status(self) -> control.SystemStatus:
         return await command(self._bus, "status", {}, control.SystemStatus, timeout_s=10)

@@ -39,6 +39,7 @@ class Lifecycle:
         self.wants: list[tuple[str, Needs]] = []
         self.queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
         self.in_flight = InFlight()
+        self.last_ticket: int | None = None  # storage has room for the answers up to this one
         self.leases = {
             name: DispatcherLease(capacity, monotonic)
             for name, capacity in state.dispatchers.items()
@@ -152,6 +153,8 @@ class Lifecycle:
         """Dispatch every task that can start. Agents take turns at the dispatchers' free slots."""
         state, now = self._state, self.monotonic
         while (self._to_recover or self._woken) and self.leases:
+            if self.last_ticket is not None and state.tickets >= self.last_ticket:
+                return
             dispatcher = max(self.leases, key=lambda name: self.leases[name].free_slots(now))
             if self.leases[dispatcher].free_slots(now) <= 0:
                 return

@@ -7,6 +7,7 @@ check returns findings: sentences for the operator. `repair.py` deals with them.
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,10 @@ from routebook.routing.state import State
 from routebook.schemas.errors import DamagedLog, Refused, Unreachable
 from routebook.schemas.messages import Decision, Result
 from routebook.schemas.subjects import Names, key_of
-from routebook.store.batches import BrokenChain, Chain
+from routebook.store.batches import Chain
 from routebook.store.keys import has_led, has_led_unnamed, has_secret, missing_keys
 from routebook.store.reader import read_log
 from routebook.store.results import decode_result
-from routebook.store.states import catch_up
 
 _LOOKS = 3  # a cluster that is choosing a leader can answer wrongly for a moment
 
@@ -58,7 +58,7 @@ async def check_before_start(bus: Bus, keys_folder: Path) -> list[str]:
     was_used = await is_folder_used(bus, keys_folder)
     if unfinished := await unfinished_repair(bus):
         return unfinished
-    if await _has_batches(bus):
+    if await _has_batches(bus, Chain()):
         if not has_secret(keys_folder):
             raise missing_keys(keys_folder)
         return await deleted_streams(bus)
@@ -68,12 +68,11 @@ async def check_before_start(bus: Bus, keys_folder: Path) -> list[str]:
 
 
 async def check_before_leading(bus: Bus, state: State, chain: Chain) -> list[str]:
-    """Compare the streams with the log. Folds the rest of the log into `state`."""
-    return (
-        await unfinished_repair(bus)
-        or await signs_of_lost_events(bus, state, chain)
-        or await lost_messages(bus, state, chain)
-    )
+    """Compare the streams with the log, which has been read up to `chain`."""
+    findings = await unfinished_repair(bus) or await lost_messages(bus, state, chain)
+    if findings and not await _has_batches(bus, chain):
+        return findings
+    return await signs_of_lost_events(bus, state, chain)
 
 
 def empty_log(bus: Bus, keys_folder: Path) -> str:
@@ -116,7 +115,7 @@ async def deleted_streams(bus: Bus) -> list[str]:
     """Only the streams that cannot be rebuilt from the log count."""
     names = bus.names
     bodies = object_stream(names.body_bucket)
-    streams = (names.task_stream, names.result_stream, names.note_stream, bodies)
+    streams = (names.log_stream, names.task_stream, names.result_stream, names.note_stream, bodies)
     return [_deleted(stream) for stream in streams if not await stream_info(bus, stream)]
 
 
@@ -152,14 +151,10 @@ async def lost_messages(bus: Bus, state: State, chain: Chain) -> list[str]:
 
 
 async def signs_of_lost_events(bus: Bus, state: State, chain: Chain) -> list[str]:
-    """Find what only a longer log can have caused. Folds the rest of the log into `state`."""
-    while findings := await _beyond_the_log(bus, state, chain):
-        position = chain.position
-        with suppress(NoStream):
-            await catch_up(bus, state, chain)
-        if chain.position == position:  # otherwise a leader is still writing: look again
-            return findings
-    return []
+    """Find what only a longer log can have caused."""
+    findings = await _beyond_the_log(bus, state, chain)
+    # If the log has grown meanwhile, another coordinator leads, and ours cannot append.
+    return findings if findings and not await _has_batches(bus, chain) else []
 
 
 async def log_has_gaps(bus: Bus) -> bool:
@@ -215,13 +210,13 @@ def decision_in(message: Stored) -> Decision | None:
     return None
 
 
-async def _has_batches(bus: Bus) -> bool:
+async def _has_batches(bus: Bus, after: Chain) -> bool:
     try:
-        async with aclosing(read_log(bus, Chain())) as batches:
+        async with aclosing(read_log(bus, replace(after))) as batches:
             return await anext(batches, None) is not None
     except NoStream:
         return False
-    except BrokenChain:
+    except DamagedLog:
         return True
 
 

@@ -8,9 +8,11 @@ from contextlib import aclosing
 from itertools import islice
 
 from routebook.broker.bus import Stored
-from routebook.broker.consumer import follow
+from routebook.broker.consumer import follow, scan
 from routebook.routing.inputs import Arrival, Outcome, Reread
 from routebook.routing.requests import request_of, with_names_of
+from routebook.schemas.clock import now_ms
+from routebook.schemas.events import Closed
 from routebook.schemas.subjects import Sender, full_id, split_id
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.admission import AdmissionControl
@@ -32,19 +34,33 @@ class Intake:
         self._log, self._keys, self._contents, self._admission = log, keys, contents, admission
         self._bus, self._state = log.bus, log.state
 
+    async def catch_up(self) -> None:
+        """Read the stored Results before any new task, so that no task with a Result can run.
+
+        After a repair, the tasks that the log had lost come first, to be matched with theirs.
+        """
+        bus, state = self._bus, self._state
+        if state.tasks_read < state.in_doubt_through:
+            async with aclosing(scan(bus, bus.names.task_stream, state.tasks_read)) as pages:
+                async for page in pages:
+                    await self._take_tasks(
+                        [m for m in page if m.sequence <= state.in_doubt_through]
+                    )
+                    if page[-1].sequence >= state.in_doubt_through:
+                        break
+        async with aclosing(scan(bus, bus.names.result_stream, state.results_read)) as pages:
+            async for page in pages:
+                await self._take_results(page)
+        for task_id, task in list(state.tasks.items()) if state.in_doubt_through else ():
+            if task.closed == ("unknown", "log_lost"):
+                self._log.submit(Closed(now_ms(), task_id, *task.closed))
+
     async def read_tasks(self, room: Callable[[], Awaitable[None]]) -> None:
         """Tasks wait in their stream while there is no `room` for them here."""
         pages = follow(self._bus, self._bus.names.task_stream, self._state.tasks_read)
         async with aclosing(pages):
             async for page in pages:
-                since = time.monotonic()
-                for message in page:
-                    self._log.submit(self._arrival(message))
-                    if time.monotonic() - since > _TURN_S:
-                        await asyncio.sleep(0)
-                        since = time.monotonic()
-                self._admission.spend(_size_bytes(page), tasks=len(page))
-                await self._log.room()
+                await self._take_tasks(page)
                 await room()
                 await asyncio.sleep(0)
 
@@ -52,11 +68,29 @@ class Intake:
         pages = follow(self._bus, self._bus.names.result_stream, self._state.results_read)
         async with aclosing(pages):
             async for page in pages:
-                for message in page:
-                    if outcome := self._outcome(message):
-                        self._log.submit(outcome)
-                self._admission.spend(_size_bytes(page))
-                await self._log.room()
+                await self._take_results(page)
+
+    async def _take_tasks(self, page: list[Stored]) -> None:
+        since, state = time.monotonic(), self._state
+        for message in page:
+            if message.sequence > state.tasks_read + 1:
+                logger.warning(
+                    "messages %d to %d of the task stream are gone unread; see `routebook verify`",
+                    *(state.tasks_read + 1, message.sequence - 1),
+                )
+            self._log.submit(self._arrival(message))
+            if time.monotonic() - since > _TURN_S:
+                await asyncio.sleep(0)
+                since = time.monotonic()
+        self._admission.spend(_size_bytes(page), tasks=len(page))
+        await self._log.room()
+
+    async def _take_results(self, page: list[Stored]) -> None:
+        for message in page:
+            if outcome := self._outcome(message):
+                self._log.submit(outcome)
+        self._admission.spend(_size_bytes(page))
+        await self._log.room()
 
     async def reread_requests(self) -> None:
         """Read again each undecided task that names something which was unknown when it came.

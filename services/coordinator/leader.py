@@ -114,8 +114,9 @@ class Leader:
             self._start(log.run(), self._watchdog.watch())
             log.submit(events.LeaderChanged(now_ms(), log.writer))
             await log.committed()
+            self._deps.keys.record_log()
             logger.info("leading from position %d", log.chain.position)
-            self._start(self._intake.read_results(), self._assignments.run(), self._decisions.run())
+            self._start(self._assignments.run(), self._decisions.run())
             self._start(self._results.run(), probe_failing_agents(log, self._deps.fetcher))
             self._start(self._signer.run(), self._admission.run())
             self._eraser.resume()
@@ -124,7 +125,9 @@ class Leader:
                 applied = (
                     await retry_forever(partial(self._control.apply, first)) if first else None
                 )
-                self._start(self._intake.read_tasks(self._room), self._watchdog.tick())
+                await retry_forever(self._intake.catch_up)
+                self._start(self._intake.read_results(), self._intake.read_tasks(self._room))
+                self._start(self._watchdog.tick())
                 self._start(self._observers.run(), self._health.run(), self._snapshots.run())
                 self._start(self._intake.reread_requests())
                 self._start(self._eraser.run())
@@ -149,6 +152,8 @@ class Leader:
                 return _both(self._decisions.publish(event), self._results.write(event.task))
             case events.Decided():
                 return self._decisions.publish(event)
+            case events.DecisionMoved():
+                return self._decisions.publish_moved(event)
             case events.Erased():
                 return self._eraser.wipe(event)
             case events.Duplicated():

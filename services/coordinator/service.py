@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from routebook.agents.cards import CardFetcher
+from routebook.broker.app import App
 from routebook.broker.bus import NoRespondersError, retry_forever
 from routebook.broker.requests import command
 from routebook.broker.streams import declare
@@ -15,11 +16,11 @@ from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.state import State
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.errors import Unreachable
-from routebook.services.app import App
 from routebook.services.coordinator.leader import Dependencies, Leader
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.snapshots import EVERY_EVENTS
-from routebook.store.batches import Chain
+from routebook.store import damage
+from routebook.store.batches import BrokenChain, Chain
 from routebook.store.index_file import IndexLost
 from routebook.store.keys import Keys
 from routebook.store.states import catch_up, nearest_state
@@ -61,11 +62,10 @@ class Coordinator:
         index_folder: Path | None = None,
     ) -> None:
         self._bus, self._first = app.bus, first
-        keys = Keys(keys_folder, app.bus.names.namespace)
-        matchers, fetcher = Matchers(app.bus, notify), CardFetcher()
-        self._deps = Dependencies(
-            app, keys, matchers, LlmTiebreaker(), fetcher, snapshot_every_events, disk
-        )
+        self._app, self._keys_folder, self._disk = app, keys_folder, disk
+        self._snapshot_every_events = snapshot_every_events
+        self._matchers, self._tiebreaker = Matchers(app.bus, notify), LlmTiebreaker()
+        self._fetcher = CardFetcher()
         self._index_path = index_path(index_folder, app.bus.names.namespace, "coordinator")
         self._stopping = asyncio.Event()
         self.ready = asyncio.Event()
@@ -78,24 +78,25 @@ class Coordinator:
 
     async def run(self) -> None:
         try:
-            async with self._deps.fetcher, asyncio.TaskGroup() as group:
+            async with self._fetcher, asyncio.TaskGroup() as group:
                 group.create_task(self._serve())
                 await self._stopping.wait()
                 if self.role != "leader":
                     raise _TermOver
         except ExceptionGroup as failures:
             failure = _first_of(failures)
+            if isinstance(failure, BrokenChain):
+                raise damage.NeedsRepair([str(failure).partition(";")[0]]) from None
             if not isinstance(failure, _TermOver):
                 raise failure from failure.__cause__
         finally:
-            self._deps.matchers.close()
-            await self._deps.tiebreaker.close()
+            self._matchers.close()
+            await self._tiebreaker.close()
 
     async def _serve(self) -> None:
-        storage = self._first.storage if self._first else None
-        await retry_forever(lambda: declare(self._bus, storage.replicas if storage else 1))
         index = None
         while not self._stopping.is_set():
+            await retry_forever(self._open_store)
             index = await open_index(self._bus, self._index_path, lost=index)
             try:
                 async with asyncio.TaskGroup() as group:
@@ -103,6 +104,8 @@ class Coordinator:
                     state, chain = await retry_forever(partial(self._load, index))
                     await self._await_turn(state, chain, index)
                     self._check_keys(state)
+                    check = partial(damage.check_before_leading, self._bus, state, chain)
+                    await retry_forever(partial(damage.refuse_if_damaged, self._bus, check))
                     leader = Leader(self._deps, state, chain, index, group)
                     await leader.lead(self._first, self._on_leading, self._stopping)
                     raise _TermOver
@@ -113,6 +116,22 @@ class Coordinator:
             finally:
                 index.close()
             self.role = "standby"
+
+    async def _open_store(self) -> None:
+        """Make the keys and the streams that are missing, unless their absence is damage."""
+        bus, storage = self._bus, self._first.storage if self._first else None
+        check = partial(damage.check_before_start, bus, self._keys_folder)
+        await damage.refuse_if_damaged(bus, check)
+        self._deps = Dependencies(
+            self._app,
+            Keys(self._keys_folder, bus.names.namespace),
+            self._matchers,
+            self._tiebreaker,
+            self._fetcher,
+            self._snapshot_every_events,
+            self._disk,
+        )
+        await declare(bus, storage.replicas if storage else 1)
 
     async def _load(self, index: TaskIndex) -> tuple[State, Chain]:
         state, chain = await nearest_state(self._bus)
@@ -125,12 +144,14 @@ class Coordinator:
         return state, chain
 
     async def _await_turn(self, state: State, chain: Chain, index: TaskIndex) -> None:
-        """Where NATS then keeps us waiting, the silence may have been its own: ask again."""
+        """Return when no leader answers. If NATS was slow too, it may be the cause: ask again."""
         clock = asyncio.get_running_loop().time
         while True:
             if await self._leader_answers() is not False:
                 await self._stand_by(state, chain, index)
             silent_at = clock()
+            check = partial(damage.deleted_streams, self._bus)
+            await retry_forever(partial(damage.refuse_if_damaged, self._bus, check))
             await retry_forever(lambda: catch_up(self._bus, state, chain, index))
             if clock() - silent_at < _SILENCE_S:
                 return
@@ -163,7 +184,7 @@ class Coordinator:
         while True:
             self._check_keys(state)
             if state.registry.agents:
-                await self._deps.matchers.warm_up(state)
+                await self._matchers.warm_up(state)
             self.ready.set()
             await asyncio.sleep(1)
 
@@ -181,7 +202,7 @@ class Coordinator:
                 heard_at = clock()
 
     async def _leader_answers(self) -> bool | None:
-        """None where a leader is connected, and silent."""
+        """Return None if a leader is connected but does not answer."""
         try:
             await self._bus.request(self._bus.names.leader, b"", timeout_s=_PING_TIMEOUT_S)
         except NoRespondersError:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from routebook.broker.bus import NoStream
 from routebook.routing.inputs import Tick
 from routebook.schemas.errors import Unreachable
 from routebook.services.coordinator.log_writer import LogWriter
@@ -44,11 +45,15 @@ class Watchdog:
 
     async def check(self) -> None:
         """Raises `NeedsRepair`, or `Deposed` if another coordinator has written to the log."""
-        bus, log = self._bus, self._log
-        await refuse_if_damaged(bus, lambda: lost_messages(bus, self._state, log.chain))
-        log_end = await bus.last_sequence(bus.names.log_stream)
-        if log.is_idle:  # an idle leader makes no append that would tell it
-            await log.appender.check_last_writer(log_end)
+        await refuse_if_damaged(self._bus, self._find_damage)
         now = time.monotonic()
         self._stalled |= now - self._checked_at > _STALL_S
         self._checked_at = now
+
+    async def _find_damage(self) -> list[str]:
+        bus, log = self._bus, self._log
+        with suppress(NoStream):
+            log_end = await bus.last_sequence(bus.names.log_stream)
+            if log.is_idle:  # an idle leader makes no append that would tell it that it is deposed
+                await log.appender.check_last_writer(log_end)
+        return await lost_messages(bus, self._state, log.chain)
