@@ -24,7 +24,7 @@ class News(NamedTuple):
     artifact_name: str = ""
 
 
-class Answer:
+class AgentAnswer:
     """What the agent has said so far in reply to one message, in 1.0's shape."""
 
     def __init__(self, message_id: str) -> None:

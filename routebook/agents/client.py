@@ -12,10 +12,10 @@ from typing import Any, Self, TypeVar
 import aiohttp
 
 from routebook.agents import addresses, errors
-from routebook.agents.answers import Answer, state_in
+from routebook.agents.answers import AgentAnswer, state_in
 from routebook.agents.card_shapes import parse_card
 from routebook.agents.cloud import default_session_header
-from routebook.agents.dialects import Dialect, HttpRequest, Outgoing, dialects_of
+from routebook.agents.dialects import Dialect, HttpRequest, OutgoingMessage, dialects_of
 from routebook.agents.errors import (
     AgentError,
     AmbiguousError,
@@ -34,7 +34,7 @@ from routebook.schemas import limits
 from routebook.schemas.agents import Endpoint
 
 T = TypeVar("T")
-Heard = Callable[[], Awaitable[None]]  # called after each event that the Answer has taken
+Heard = Callable[[], Awaitable[None]]  # called after each event that the AgentAnswer has taken
 
 PROBE_S = 10
 _NO_SUCH_TASK = "routebook-check"
@@ -84,7 +84,7 @@ class AgentClient:
         return client
 
     async def send(
-        self, message: Outgoing, answer: Answer, heard: Heard, may_send: MaySend
+        self, message: OutgoingMessage, answer: AgentAnswer, heard: Heard, may_send: MaySend
     ) -> None:
         """Send a message. Return when the reply ends, which may be before the task does."""
 
@@ -229,7 +229,7 @@ class AgentClient:
         self,
         dialect: Dialect,
         request: HttpRequest,
-        answer: Answer,
+        answer: AgentAnswer,
         heard: Heard,
         may_send: MaySend,
     ) -> None:
@@ -264,7 +264,7 @@ class AgentClient:
             )
 
     async def _take_stream(
-        self, dialect: Dialect, response: aiohttp.ClientResponse, answer: Answer, heard: Heard
+        self, dialect: Dialect, response: aiohttp.ClientResponse, answer: AgentAnswer, heard: Heard
     ) -> None:
         guard = self._transport.redactor.progress_guard()
         async with aclosing(self._events(dialect, response, answer)) as events:
@@ -291,7 +291,7 @@ class AgentClient:
         answer.reply_ended()
 
     async def _events(
-        self, dialect: Dialect, response: aiohttp.ClientResponse, answer: Answer
+        self, dialect: Dialect, response: aiohttp.ClientResponse, answer: AgentAnswer
     ) -> AsyncGenerator[tuple[Json, int]]:
         """Yield each event of a stream, with its size in bytes."""
         decoder = Decoder()

@@ -22,7 +22,7 @@ _OLDER_METHODS = {
 CURRENT_HEADERS = {"A2A-Version": "1.0"}
 
 
-class Outgoing(msgspec.Struct, gc=False):
+class OutgoingMessage(msgspec.Struct, gc=False):
     """A message for an agent. Its parts are in 1.0's shape."""
 
     message_id: str
@@ -61,7 +61,7 @@ class Dialect:
         """Equal for dialects that use the same paths, so that one 404 rules them all out."""
         return self.url, self.rest, self.older_rest
 
-    def send(self, outgoing: Outgoing, *, stream: bool, wait: bool) -> HttpRequest:
+    def send(self, outgoing: OutgoingMessage, *, stream: bool, wait: bool) -> HttpRequest:
         message: Json = {"messageId": outgoing.message_id}
         if outgoing.context_id:
             message["contextId"] = outgoing.context_id

@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 
 from routebook.agents import errors
-from routebook.agents.answers import RUNNING, TERMINAL, Answer, state_in
+from routebook.agents.answers import RUNNING, TERMINAL, AgentAnswer, state_in
 from routebook.agents.client import AgentClient, Heard
-from routebook.agents.dialects import Outgoing
+from routebook.agents.dialects import OutgoingMessage
 from routebook.agents.errors import (
     AgentError,
     AmbiguousError,
@@ -54,9 +54,9 @@ class AgentCall:
         self._throttles = 0
         self._throttled_s = 0.0
         self._resends = 0
-        self.message = Outgoing(assignment.message_id, assignment.context_id, [])
+        self.message = OutgoingMessage(assignment.message_id, assignment.context_id, [])
         self.error: CallError = _DISPATCHER_LOST
-        self.answer = Answer(assignment.message_id)
+        self.answer = AgentAnswer(assignment.message_id)
         if assignment.accepted:
             self.answer.task_id = assignment.accepted.task_id
             self.answer.context_id = assignment.accepted.context_id
@@ -97,7 +97,7 @@ class AgentCall:
         return Signal.PAUSE_OVER if pause_s <= left_s else Signal.REFUSAL
 
     async def pause_before_resend(self) -> Signal:
-        self.answer = Answer(self._assignment.message_id)
+        self.answer = AgentAnswer(self._assignment.message_id)
         self._resends += 1
         has_lease = await self._session.sleep(_RESEND_PAUSES_S[self._resends - 1])
         return Signal.PAUSE_OVER if has_lease else Signal.LEASE_LOST
@@ -181,7 +181,7 @@ class AgentCall:
         is_over = isinstance(error, AgentError) and error.number in _TASK_IS_OVER
         if not (is_over or type(error) is WrongDialect):
             return False
-        self.message.task_id, self.answer = None, Answer(self.message.message_id)
+        self.message.task_id, self.answer = None, AgentAnswer(self.message.message_id)
         return True
 
     async def _check_earlier_turn(self, task_id: str) -> bool:

@@ -7,9 +7,9 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from routebook.agents.answers import Answer
+from routebook.agents.answers import AgentAnswer
 from routebook.agents.client import AgentClient
-from routebook.agents.dialects import Outgoing
+from routebook.agents.dialects import OutgoingMessage
 from routebook.agents.errors import CallError, PermanentError
 from routebook.broker.bus import Bus, retry_forever
 from routebook.broker.streams import read_task
@@ -69,7 +69,7 @@ class Delivery:
             # Only the type is logged, because the message might quote the task.
             task_id, kind = self._assignment.task_id, type(error).__name__
             logger.error("delivering task %r failed with %s", task_id, kind)
-            self._call.answer = Answer("")
+            self._call.answer = AgentAnswer("")
             self._call.error = CallError(
                 "internal_error", f"the dispatcher met an error: {error!r}"
             )
@@ -130,7 +130,7 @@ class Delivery:
             self._timers["id"] = self._loop.call_later(grace_s, self._signal, Signal.TIME_UP)
         elif after is Phase.LINGERING:
             self._timers["id"] = self._loop.call_later(_LINGER_S, self._signal, Signal.TIME_UP)
-            result = self._result(Phase.STOP_UNCONFIRMED, Answer(""))
+            result = self._result(Phase.STOP_UNCONFIRMED, AgentAnswer(""))
             self._early_result = asyncio.create_task(self._store(result))
         elif after not in _CALL_IS_OPEN and self._work:
             self._work.reschedule(self._loop.time())
@@ -152,7 +152,7 @@ class Delivery:
             )
         return Signal.LOADED
 
-    async def _read_message(self) -> Outgoing:
+    async def _read_message(self) -> OutgoingMessage:
         assignment = self._assignment
         data, headers = bytes(assignment.body), assignment.trace
         if data == b"null":
@@ -166,7 +166,7 @@ class Delivery:
         if assignment.via:
             trace[VIA] = f"{trace[VIA]},{assignment.via}" if VIA in trace else assignment.via
         self._span = start_attempt_span(assignment, trace)
-        return Outgoing(
+        return OutgoingMessage(
             assignment.message_id,
             assignment.context_id,
             parts + task.parts if task.parts else parts,
@@ -243,7 +243,7 @@ class Delivery:
         if not await store_result(self._bus, result) and is_answer:
             await store_late_answer(self._bus, result)
 
-    def _result(self, phase: Phase, answer: Answer) -> Result:
+    def _result(self, phase: Phase, answer: AgentAnswer) -> Result:
         assignment, reason = self._assignment, self.attempt.stop_reason
         if phase is Phase.ANSWERED or phase is Phase.DECLINED:
             result = results.from_answer(assignment, answer)

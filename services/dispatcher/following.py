@@ -6,13 +6,13 @@ import time
 from routebook.agents import errors
 from routebook.agents.answers import (
     RUNNING,
-    Answer,
+    AgentAnswer,
     holds_message,
     state_in,
     still_asks_the_old_question,
 )
 from routebook.agents.client import AgentClient, Heard
-from routebook.agents.dialects import Outgoing
+from routebook.agents.dialects import OutgoingMessage
 from routebook.agents.errors import AgentError, AmbiguousError, NotRun, Throttled, WrongDialect
 from routebook.agents.shapes import string
 from routebook.services.dispatcher.lease_session import LeaseSession
@@ -24,7 +24,9 @@ _LOST_S = 2.0  # a store may lag behind its agent for this long
 _SAME_QUESTION_S = 3.0
 
 
-async def follow(client: AgentClient, answer: Answer, heard: Heard, session: LeaseSession) -> None:
+async def follow(
+    client: AgentClient, answer: AgentAnswer, heard: Heard, session: LeaseSession
+) -> None:
     """Poll until the answer is final, through any outage. A lost task raises `AmbiguousError`."""
     began = time.monotonic()
     lost_since: float | None = None
@@ -51,7 +53,7 @@ async def follow(client: AgentClient, answer: Answer, heard: Heard, session: Lea
         session.slow_polls -= slow
 
 
-async def _poll(client: AgentClient, answer: Answer) -> tuple[str, float]:
+async def _poll(client: AgentClient, answer: AgentAnswer) -> tuple[str, float]:
     """Poll once. Return why the task seems lost, if it does, and the shortest pause to make."""
     try:
         answer.take(await client.get(answer.task_id))
@@ -69,7 +71,7 @@ async def _poll(client: AgentClient, answer: Answer) -> tuple[str, float]:
     return "" if known else f"gives its state as {answer.state[:40]!r}", 0
 
 
-async def find_task(client: AgentClient, message: Outgoing, answer: Answer) -> bool:
+async def find_task(client: AgentClient, message: OutgoingMessage, answer: AgentAnswer) -> bool:
     """Look once for the task that took `message`. Not finding it proves nothing."""
     if message.task_id:
         task = await client.get(message.task_id)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, cast
 
-from routebook.agents.answers import Answer
+from routebook.agents.answers import AgentAnswer
 from routebook.agents.errors import CallError, Throttled
 from routebook.routing.attempt import Phase, StopReason
 from routebook.schemas.dispatch import Assignment
@@ -13,7 +13,7 @@ _ERROR_CHARS = 4_000
 _ERROR_CODES = {"failed": "agent_failed", "rejected": "declined"}
 
 
-def from_answer(assignment: Assignment, answer: Answer) -> Result:
+def from_answer(assignment: Assignment, answer: AgentAnswer) -> Result:
     result = _result(assignment, cast(Status, answer.state), answer)
     if code := _ERROR_CODES.get(answer.state):
         words = answer.remark or f"the agent {answer.state} the task, and gave no reason"
@@ -21,7 +21,9 @@ def from_answer(assignment: Assignment, answer: Answer) -> Result:
     return result
 
 
-def from_error(assignment: Assignment, answer: Answer, phase: Phase, error: CallError) -> Result:
+def from_error(
+    assignment: Assignment, answer: AgentAnswer, phase: Phase, error: CallError
+) -> Result:
     """`phase` is FAILED, UNDELIVERABLE or UNKNOWN, and gives the status."""
     words = error.message
     if isinstance(error, Throttled):
@@ -32,7 +34,12 @@ def from_error(assignment: Assignment, answer: Answer, phase: Phase, error: Call
 
 
 def from_stop(
-    assignment: Assignment, answer: Answer, reason: StopReason, timeout_ms: int, *, confirmed: bool
+    assignment: Assignment,
+    answer: AgentAnswer,
+    reason: StopReason,
+    timeout_ms: int,
+    *,
+    confirmed: bool,
 ) -> Result:
     """`confirmed`: the agent never had the task, or has said that it stopped."""
     doubt = "" if confirmed else "; the agent has not confirmed that it stopped"
@@ -62,12 +69,12 @@ def conceal(result: Result, redact: Callable[[str], str]) -> None:
         result.error = Problem(result.error.code, redact(result.error.message)[:_ERROR_CHARS])
 
 
-def remote_of(assignment: Assignment, answer: Answer) -> Remote:
+def remote_of(assignment: Assignment, answer: AgentAnswer) -> Remote:
     return Remote(answer.task_id, answer.context_id or assignment.context_id)
 
 
 def _result(
-    assignment: Assignment, status: Status, answer: Answer, error: Problem | None = None
+    assignment: Assignment, status: Status, answer: AgentAnswer, error: Problem | None = None
 ) -> Result:
     """Include whatever the agent had produced, even if the status is not the agent's own."""
     heard_from = answer.task_id or answer.state

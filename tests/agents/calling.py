@@ -2,9 +2,9 @@
 
 import uuid
 
-from routebook.agents.answers import Answer
+from routebook.agents.answers import AgentAnswer
 from routebook.agents.cards import CardFetcher
-from routebook.agents.dialects import Outgoing
+from routebook.agents.dialects import OutgoingMessage
 from routebook.schemas.agents import Access, Agent
 
 
@@ -21,7 +21,7 @@ async def send(client, text="ping", *, context_id="c", may_send=lambda: True, an
     async def heard():
         answer.news.clear()
 
-    answer = answer or Answer(uuid.uuid4().hex)
-    message = Outgoing(answer.message_id, context_id, [{"text": text}])
+    answer = answer or AgentAnswer(uuid.uuid4().hex)
+    message = OutgoingMessage(answer.message_id, context_id, [{"text": text}])
     await client.for_context(context_id).send(message, answer, heard, may_send)
     return answer

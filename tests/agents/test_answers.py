@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from routebook.agents.answers import Answer
+from routebook.agents.answers import AgentAnswer
 from routebook.agents.errors import AmbiguousError
 from tests.agents.calling import send
 from tests.services.dispatcher.desk import endpoint_of
@@ -33,7 +33,7 @@ def task(state, **fields):
 
 
 def answer_to(*events):
-    answer = Answer("question")
+    answer = AgentAnswer("question")
     for event in events:
         assert answer.take(event)
     answer.reply_ended()
@@ -75,7 +75,7 @@ def test_the_last_piece_may_come_with_the_final_status():
 
 @pytest.mark.parametrize(("history", "text"), [([], ""), (one_id(), SENTENCE)])
 def test_after_a_broken_stream_only_the_agents_own_record_counts(history, text):
-    answer = Answer("question")
+    answer = AgentAnswer("question")
     answer.take(status("working"))
     answer.take(message(TOKENS[0]))
     answer.reply_broke()
@@ -129,7 +129,7 @@ async def test_bare_messages_are_no_answer_until_their_stream_closes(client_for,
             call.hang_up()
 
     agent = await start_agent(lambda call: call.stream(events(call)), streaming=True)
-    client, answer = client_for(agent.url, streaming=True), Answer("m")
+    client, answer = client_for(agent.url, streaming=True), AgentAnswer("m")
     sending = asyncio.create_task(send(client, answer=answer))
     await eventually(lambda: answer.text)
     assert not answer.final

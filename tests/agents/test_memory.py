@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from routebook.agents.answers import Answer
+from routebook.agents.answers import AgentAnswer
 from routebook.agents.errors import Failure
 from routebook.agents.memory import MemoryBudget
 from routebook.schemas import limits
@@ -31,7 +31,7 @@ async def test_endless_streams_stay_in_the_budget_and_large_answers_arrive(clien
         yield call.status("completed")
 
     async def outcome(text):
-        answers[asyncio.current_task()] = answer = Answer("m")
+        answers[asyncio.current_task()] = answer = AgentAnswer("m")
         try:
             return len((await send(client, text, answer=answer)).text)
         except Failure as failure:

@@ -7,7 +7,7 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from routebook.agents.answers import Answer
+from routebook.agents.answers import AgentAnswer
 from routebook.agents.errors import CallError, error_in
 from routebook.agents.reading import read_events
 from routebook.schemas.messages import Result
@@ -29,7 +29,7 @@ ANY_JSON = st.recursive(
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.dictionaries(KEYS, ANY_JSON), max_size=3), st.sampled_from([200, 400, 500]))
 def test_any_json_gives_a_result_that_reads_back(events, status):
-    answer = Answer("m")
+    answer = AgentAnswer("m")
     for event in events:
         assert isinstance(error_in(status, {"error": event}, None, ""), CallError)
         answer.take(event)

@@ -36,7 +36,7 @@ async def test_turns_polls_and_a_cancel_reach_one_session(book, start_agent):
     agent = await start_agent(script)
     await book.add_agent("agent", agent.url, session_header="X-Session")
     await book.ask("first", agent="agent", conversation="c")
-    await book.submit("second", id="second", agent="agent", conversation="c")
+    await book.publish("second", id="second", agent="agent", conversation="c")
     await eventually(lambda: agent.asked("get"))
     await book.cancel("second")
     await eventually(lambda: agent.asked("cancel"))
