@@ -66,8 +66,7 @@ class _Source:
 class CardFetcher:
     """Keeps connections, credentials and each card's `ETag` between fetches."""
 
-    def __init__(self, timeout_s: float = FETCH_S) -> None:
-        self._timeout_s = timeout_s
+    def __init__(self) -> None:
         self._slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
         self._sources: dict[str, _Source] = {}
 
@@ -112,7 +111,7 @@ class CardFetcher:
     async def fetch(self, agent: Agent) -> Card:
         address = shown(agent.card_url or agent.url)
         try:
-            async with self._slots, asyncio.timeout(self._timeout_s):
+            async with self._slots, asyncio.timeout(FETCH_S):
                 source = self._source(agent)
                 document = await self._public_card(source)
                 card = _parsed(source.place, document)
@@ -121,7 +120,7 @@ class CardFetcher:
                 return card
         except TimeoutError:
             raise CardProblem(
-                f"{address} did not answer within {self._timeout_s:g} s; "
+                f"{address} did not answer within {FETCH_S:g} s; "
                 "check the address, and that the agent is running",
                 down=True,
             ) from None
@@ -136,7 +135,7 @@ class CardFetcher:
     async def answers(self, agent: Agent) -> bool:
         """Whether anything answers at the agent's address. A task's Result tells other faults."""
         try:
-            async with self._slots, asyncio.timeout(self._timeout_s):
+            async with self._slots, asyncio.timeout(FETCH_S):
                 await self._get(self._source(agent), agent.url)
         except TimeoutError:
             return False

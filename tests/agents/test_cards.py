@@ -10,7 +10,7 @@ from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from routebook.agents import addresses
+from routebook.agents import addresses, cards
 from routebook.agents.card_shapes import parse_card, read_card_file
 from routebook.agents.cards import CardFetcher
 from routebook.agents.dialects import dialects_of
@@ -28,14 +28,14 @@ def at(url):
     return Agent(name="agent", uri="", url=url)
 
 
-async def fetch(url, timeout_s=10):
-    async with CardFetcher(timeout_s) as fetcher:
+async def fetch(url):
+    async with CardFetcher() as fetcher:
         return await fetcher.fetch(at(url))
 
 
-async def problem_of(url, **options):
+async def problem_of(url):
     with pytest.raises(CardProblem) as raised:
-        await fetch(url, **options)
+        await fetch(url)
     return raised.value
 
 
@@ -187,9 +187,10 @@ async def test_an_agent_that_is_not_there_is_down():
     assert "nothing is listening" in str(problem)
 
 
-async def test_a_fetch_is_bounded_in_time():
+async def test_a_fetch_is_bounded_in_time(monkeypatch):
+    monkeypatch.setattr(cards, "FETCH_S", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        problem = await problem_of(f"http://127.0.0.1:{mute.getsockname()[1]}", timeout_s=0.1)
+        problem = await problem_of(f"http://127.0.0.1:{mute.getsockname()[1]}")
     assert problem.down
     assert "did not answer within 0.1 s" in str(problem)
 

@@ -1,12 +1,16 @@
 """How often a coordinator fetches a card, and when a changed one becomes a revision."""
 
 import itertools
+import socket
 
 import pytest
 from aiohttp import web
 
+from routebook.agents import cards
+from routebook.agents.checkup import check_agents
 from routebook.services.coordinator import health
 from routebook.services.coordinator.health import Schedule
+from tests.agents.calling import at
 from tests.support.waiting import eventually
 
 
@@ -32,6 +36,16 @@ async def test_a_card_that_changes_at_every_fetch_makes_no_revision(book, start_
 
     agent.skills.append("dhcp")
     await eventually(revised)
+
+
+async def test_the_coordinator_and_the_check_give_a_card_the_same_time(book, monkeypatch):
+    monkeypatch.setattr(cards, "FETCH_S", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        url = f"http://127.0.0.1:{mute.getsockname()[1]}"
+        await book.add_agent("mute", url)
+        (listed,), (checkup,) = await book.agents(), await check_agents([at(url)])
+    assert listed.problem == checkup.problem
+    assert "within 0.1 s" in listed.problem
 
 
 async def test_a_card_is_kept_for_its_max_age(book, start_agent):
