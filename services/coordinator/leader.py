@@ -120,6 +120,7 @@ class Leader:
             self._start(self._results.run(), probe_failing_agents(log, self._deps.fetcher))
             self._start(self._signer.run(), self._admission.run())
             self._eraser.resume()
+            await retry_forever(self._control.learning.upgrade)
             async with app.bus.listening(names.heartbeats, self._assignments.on_heartbeat):
                 # Before any task is read, so that those already waiting meet the configuration.
                 applied = (
@@ -131,9 +132,10 @@ class Leader:
                 self._start(self._observers.run(), self._health.run(), self._snapshots.run())
                 self._start(self._intake.reread_requests())
                 self._start(self._eraser.run())
+                self._start(self._control.learning.run())
                 async with app.serving(self._control.endpoints()):
                     if log.state.registry.agents:
-                        await self._deps.matchers.prepare(log.state)
+                        await self._deps.matchers.warm_up(log.state)
                     await log.committed()
                     on_ready(applied)
                     await stopping.wait()
