@@ -13,8 +13,10 @@ from msgspec.structs import replace
 
 from routebook.client.fitting import Notify, inputs_of
 from routebook.client.labelled import Labelled
+from routebook.client.llm.prompt import TURN_CHARS, Turn, clip
 from routebook.client.local_matcher import Advance, LocalMatcher
 from routebook.matching.examples import Example
+from routebook.routing.conversations import recent_turns
 from routebook.routing.decide import NeedsMatch, NeedsVerdict, decide
 from routebook.routing.examples import SetKey, keys_in_use
 from routebook.routing.fold import fold
@@ -58,6 +60,7 @@ class LocalRouting:
         self.matcher = LocalMatcher(registry.settings.matcher, self._inputs, notify)
         self._state = State(registry=without_strategies(self.registry))
         self._turns: OrderedDict[str, _Turn] = OrderedDict()  # by conversation
+        self._texts: OrderedDict[int, Turn] = OrderedDict()  # of recent turns, by number
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
 
@@ -107,7 +110,16 @@ class LocalRouting:
         with self._lock:
             if conversation not in self._turns:
                 raise NotFound(f"no turn of the conversation {conversation!r} awaits a reply")
-            self._turns[conversation].asks = asks
+            turn = self._turns[conversation]
+            turn.asks = asks
+            if (number := self._state.tasks[turn.key].sequence) in self._texts:
+                self._texts[number] = replace(self._texts[number], reply=clip(text, TURN_CHARS))
+
+    def earlier_turns(self, task: Task, route: str) -> list[Turn]:
+        """Return the turns of the task's conversation that the LLM may see."""
+        with self._lock:
+            past = recent_turns(self._state, Request(route, conversation=task.conversation))
+            return [self._texts[t.task_sequence] for t in past if t.task_sequence in self._texts]
 
     def _begin(self, task: Task, route: str) -> Request:
         check_route(self.registry, route)
@@ -135,6 +147,9 @@ class LocalRouting:
             self._finish(_Turn(key))
         else:
             self._turns[request.conversation] = _Turn(key)
+            self._texts[number] = Turn(clip(text_of(task), TURN_CHARS), choice.agent or "", "")
+            if len(self._texts) > _OPEN_TURNS:
+                self._texts.popitem(last=False)
             if len(self._turns) > _OPEN_TURNS:
                 self._end_turn(next(iter(self._turns)))
         return event

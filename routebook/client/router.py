@@ -133,4 +133,5 @@ class Router:
         with self._opening:
             loop, tiebreaker = self._llm = self._llm or (LoopThread(), LlmTiebreaker())
         registry = self._registry
-        return loop.run(tiebreaker.ask(question, task, registry.routes[route], registry))
+        turns = self._routing.earlier_turns(task, route)
+        return loop.run(tiebreaker.ask(question, task, registry.routes[route], registry, 0, turns))

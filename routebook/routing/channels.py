@@ -209,10 +209,10 @@ class Channels:
         context_id, continues, after_sign_in = message_id, None, False
         if request.conversation:
             conversation = state.conversations[request.conversation]
-            context_id = _as_uuid(request.conversation)
-            if conversation.agent == task.agent:
-                context_id, continues = conversation.context_id or context_id, conversation.question
-                after_sign_in = conversation.awaits_sign_in
+            remote = conversation.remote_of(task.agent)
+            context_id = remote.context_id or _as_uuid(request.conversation)
+            continues = remote.task_id or None
+            after_sign_in = conversation.awaits_sign_in and conversation.agent == task.agent
         return Assignment(
             task.ticket,
             task_id,

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from routebook.routing.ranking import CandidateRanking
-from routebook.routing.state import Conversation, State
+from routebook.routing.state import Conversation, PastTurn, State
 from routebook.schemas.choices import Request
 from routebook.schemas.rules import ONE
 
@@ -17,6 +17,13 @@ def of_task(state: State, request: Request, allowed: frozenset[str]) -> Conversa
     """Return the task's conversation, if it has an agent that may take this turn."""
     conversation = state.conversations.get(request.conversation or "")
     return conversation if conversation and conversation.agent in allowed else None
+
+
+def recent_turns(state: State, request: Request) -> list[PastTurn]:
+    """Return the last turns that took the task's route: another route may not allow this LLM."""
+    conversation = state.conversations.get(request.conversation or "")
+    recent = conversation.recent if conversation else ()
+    return [turn for turn in recent if turn.route == request.route]
 
 
 def staying(conversation: Conversation, ranking: CandidateRanking) -> Stay | None:

@@ -68,6 +68,8 @@ class Pool:
                 self.rejected += [(name, reason) for name in islice(out, min(count, room))]
         copies = registry.copies
         self.one_card = all(copies[name] is copies[self.names[0]] for name in self.names)
+        offering = (registry.offering.get(skill, ()) for skill in limits.skills)
+        self.are_equals = any(self.members.issubset(names) for names in offering)  # by a skill's id
 
 
 def share_fits(registry: Registry, match: Match, members: frozenset[str]) -> dict[str, int]:

@@ -68,7 +68,7 @@ class CandidateRanking:
     def enter_all(self) -> None:
         """Make the whole pool the candidates, and ignore the text."""
         if self.is_calibrated:
-            is_a_guess = self.match is not None and not self._skills_named
+            is_a_guess = self.match and not (self._skills_named or self.pool.are_equals)
             self._confidence = ONE // len(self.pool.names) if is_a_guess else ONE
         self.fits = None
         self._order, self.scores = self._compiled.pool_ranking(self._state.history)
@@ -93,11 +93,13 @@ class CandidateRanking:
     def narrow_to(self, pick: str) -> str:
         """Keep the LLM's pick and the copies of its card, and return the best that is available."""
         copies = self.registry.copies[pick] if self.registry.behavior.asks_when_unsure else [pick]
-        kept = [name for name in copies if name in self.pool.members and self.strategy_allows(name)]
+        kept = [name for name in copies if name in self.pool.members and self.llm_may_pick(name)]
         self._unbind_unless(pick)
         if not self._order:
             self.enter(kept)
-        self.add(name for name in kept if name not in self.scores)
+        self._dropped = [entry for entry in self._dropped if entry[0] not in kept]
+        present = {name for _, name in self._order}
+        self.add(name for name in kept if name not in present)
         self.reject([name for name in self.in_order() if name not in kept], "tiebreak")
         available = (n for n in self.in_order() if n in kept and not self._state.outage(n))
         return next(available, pick)
@@ -161,6 +163,11 @@ class CandidateRanking:
         fit = None if self.fits is None else self.fits.get(name, 0)
         return self._compiled.scorer.score(name, fit, self._state.history)
 
+    @property
+    def requires_skills(self) -> bool:
+        """If so, every agent in the pool can do the task, and "none of these" is no answer."""
+        return bool(self._compiled.limits.skills)
+
     def outages(self) -> dict[str, Reason]:
         state = self._state
         return {name: why for name in (*state.down, *state.paused) if (why := state.outage(name))}
@@ -168,9 +175,11 @@ class CandidateRanking:
     def is_candidate(self, name: str | None) -> bool:
         return name in self.scores and all(name != out for out, _ in self._dropped)
 
-    def strategy_allows(self, name: str) -> bool:
-        """False for an agent that a strategy did not rank, if it ranked any."""
-        return not (self.has_followed_strategy and self._order) or self.is_candidate(name)
+    def llm_may_pick(self, name: str) -> bool:
+        """False for an agent that cannot take the task's files, or that a strategy left out."""
+        if self.has_followed_strategy and self._order:
+            return self.is_candidate(name)
+        return (name, "input_mode") not in self._dropped
 
     def in_order(self) -> Iterator[str]:
         """Best first. A hash of the task's id says which of those tied at the top leads."""
@@ -253,10 +262,10 @@ class CandidateRanking:
         return self._uncalibrated_confidence(agent)
 
     def probability(self, agent: str) -> int:
-        """The matcher's probability for the agent. Required skills rule out "none of these"."""
+        """Return the matcher's probability that the agent is right."""
         match = self.match or Match("", ())
         probability = share_probabilities(self.registry, match, agent)
-        if self._compiled.limits.skills:
+        if self.requires_skills:
             return probability * ONE // max(1, sum(match.probabilities))
         return probability
 

@@ -45,9 +45,9 @@ def ask_openly(
     """
     if verdict is None:
         tiebreaker = ranking.route.tiebreaker or Tiebreaker()
-        return NeedsVerdict(tiebreaker, _nearest(ranking), may_refuse=True)
+        return NeedsVerdict(tiebreaker, _nearest(ranking), not ranking.requires_skills)
     pick = verdict.pick
-    if pick in verdict.among and pick in ranking.pool.members and ranking.strategy_allows(pick):
+    if pick in verdict.among and pick in ranking.pool.members and ranking.llm_may_pick(pick):
         return ranking.choose(ranking.narrow_to(pick), "llm_tiebreaker")
     cause = verdict.failure or (pick and "outside_tie")
     if best and cause:
@@ -65,7 +65,7 @@ def _nearest(ranking: CandidateRanking) -> tuple[str, ...]:
     names = (
         name
         for name in chain(ranking.in_order(), ranking.by_fit())
-        if ranking.strategy_allows(name) and not (name in outages and fits.get(name) in covered)
+        if ranking.llm_may_pick(name) and not (name in outages and fits.get(name) in covered)
     )
     return ranking.distinct(names, LLM_CANDIDATES)
 

@@ -1,33 +1,45 @@
-"""Puts tasks to strategies and LLMs. Each route has a line of its own, and waits only in that."""
+"""Asks strategies and LLMs about tasks. Each route has its own queue, so none delays another."""
 
 import asyncio
 import logging
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from routebook.client.llm.tiebreaker import LlmTiebreaker
-from routebook.routing.decide import NeedsAdvice, NeedsVerdict
 from routebook.routing.inputs import Observation
+from routebook.routing.needs import NeedsAdvice, NeedsVerdict
 from routebook.schemas.choices import Advice, Note, Verdict
 from routebook.schemas.limits import AWAITING_ADVICE
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
 from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.past_turns import read_turns
 from routebook.services.coordinator.strategies import QUESTIONS_IN_FLIGHT, Strategies
 from routebook.store.keys import Keys
 from routebook.store.results import store_note
 
+_RETRY_S = 0.25
+_LONGEST_RETRY_S = 30
+
 logger = logging.getLogger("routebook")
 
-_Question = NeedsVerdict | NeedsAdvice
-_Line = tuple[str, type]  # a route, and whom it asks
+_QueueName = tuple[str, type]  # a route, and whom it asks
+
+
+class _Question(NamedTuple):
+    task_id: str
+    route: str
+    needs: NeedsVerdict | NeedsAdvice
+    first_queued_at: float
+    queued_at: float
 
 
 class Consultations:
-    """A task's content is loaded only near the front, so that a long line takes little memory."""
+    """A task's content is loaded only when its turn comes, so a long queue takes little memory."""
 
     def __init__(
         self,
@@ -37,59 +49,100 @@ class Consultations:
         tiebreaker: LlmTiebreaker,
         group: asyncio.TaskGroup,
     ) -> None:
-        self._log, self._keys, self._load = log, keys, load
+        self._log, self._state, self._keys, self._load = log, log.state, keys, load
         self._tiebreaker, self._strategies, self._group = tiebreaker, Strategies(log.bus), group
-        self._waiting = defaultdict[_Line, deque[tuple[str, _Question, float]]](deque)
-        self._workers = Counter[_Line]()
+        self._queues = defaultdict[_QueueName, deque[_Question]](deque)
+        self._workers = Counter[_QueueName]()
+        self._failing: dict[str, str] = {}  # by route: why its strategy last failed
 
-    def want(self, task_id: str, route: str, question: _Question) -> None:
-        line = route, type(question)
-        if len(self._waiting[line]) >= AWAITING_ADVICE:
-            self._group.create_task(self._answer(task_id, _failed(question, "busy")))
-            return
-        self._waiting[line].append((task_id, question, time.monotonic()))
-        if self._workers[line] < QUESTIONS_IN_FLIGHT:
-            self._workers[line] += 1
-            self._group.create_task(self._work(line))
+    def want(self, task_id: str, route: str, needs: NeedsVerdict | NeedsAdvice) -> None:
+        if len(self._queues[route, type(needs)]) >= AWAITING_ADVICE:
+            self._group.create_task(self._submit(task_id, _failed(needs, "busy")))
+        else:
+            self._enqueue(_Question(task_id, route, needs, time.monotonic(), 0))
 
-    async def _work(self, line: _Line) -> None:
-        waiting = self._waiting[line]
-        while waiting:
-            await self._ask(line[0], *waiting.popleft())
+    def _enqueue(self, question: _Question) -> None:
+        name = question.route, type(question.needs)
+        self._queues[name].append(question._replace(queued_at=time.monotonic()))
+        if self._workers[name] < QUESTIONS_IN_FLIGHT:
+            self._workers[name] += 1
+            self._group.create_task(self._work(name))
+
+    async def _work(self, name: _QueueName) -> None:
+        queue = self._queues[name]
+        while queue:
+            await self._handle(queue.popleft())
             await asyncio.sleep(0)  # a failure may not have waited for anything
-        self._workers[line] -= 1
+        self._workers[name] -= 1
 
-    async def _ask(self, name: str, task_id: str, question: _Question, since: float) -> None:
-        if (task := await self._load(task_id)) is None:
+    async def _handle(self, question: _Question) -> None:
+        if (task := await self._load(question.task_id)) is None:
             return
-        registry, waited_s = self._log.state.registry, time.monotonic() - since
-        route = registry.routes.get(name) or Route(name)
-        answer: Verdict | Advice
+        route = self._state.registry.routes.get(question.route) or Route(question.route)
         try:
-            if isinstance(question, NeedsVerdict):
-                answer, words = await self._tiebreaker.ask(
-                    question, task, route, registry, waited_s
-                )
-            else:
-                answer, words = await self._strategies.consult(
-                    question, task_id, task, route, registry, waited_s
-                )
+            answer, words = await self._ask(question, task, route)
         except Exception as error:  # such as for a tied agent that has since been removed
-            logger.warning("asking about task %r failed with %s", task_id, type(error).__name__)
-            answer, words = _failed(question, "error"), ""
-        await self._answer(task_id, answer, words)
+            kind = type(error).__name__
+            logger.warning("asking about task %r failed with %s", question.task_id, kind)
+            answer, words = _failed(question.needs, "error"), ""
+        if isinstance(answer, Advice):
+            self._report(route, answer.failure)
+            if answer.failure and await self._ask_again_later(question, route, answer.failure):
+                return
+        await self._submit(question.task_id, answer, words)
 
-    async def _answer(self, task_id: str, answer: Verdict | Advice, words: str = "") -> None:
-        state = self._log.state
+    async def _ask(
+        self, question: _Question, task: Task, route: Route
+    ) -> tuple[Verdict | Advice, str]:
+        state, task_id, needs = self._state, question.task_id, question.needs
+        waited_s = time.monotonic() - question.queued_at
+        if isinstance(needs, NeedsVerdict):
+            turns = await read_turns(self._log.bus, state, task_id)
+            return await self._tiebreaker.ask(needs, task, route, state.registry, waited_s, turns)
+        needs = replace(needs, strategy=route.strategy or needs.strategy)
+        return await self._strategies.consult(needs, task_id, task, route, state.registry, waited_s)
+
+    async def _ask_again_later(self, question: _Question, route: Route, failure: str) -> bool:
+        """Keep a task waiting for a strategy that failed. Return False if it may not wait."""
+        waited_s = time.monotonic() - question.first_queued_at
+        left_s = route.max_wait_ms / 1000 - waited_s
+        if route.on_strategy_failure != "wait" or not route.strategy or left_s <= 0:
+            return False
+        if failure in ("absent", "unreachable"):
+            # Every task would fail alike, so the queue pauses: a long one then costs little.
+            await asyncio.sleep(min(_RETRY_S, left_s))
+            self._enqueue(question)
+        else:
+            pause_s = min(max(_RETRY_S, waited_s / 4), _LONGEST_RETRY_S, left_s)
+            self._group.create_task(self._enqueue_after(pause_s, question))
+        return True
+
+    async def _enqueue_after(self, pause_s: float, question: _Question) -> None:
+        await asyncio.sleep(pause_s)
+        self._enqueue(question)
+
+    def _report(self, route: Route, failure: str | None) -> None:
+        """Log a strategy's failure once, until it answers again or fails in another way."""
+        if failure is None:
+            self._failing.pop(route.name, None)
+        elif self._failing.get(route.name) != failure:
+            self._failing[route.name] = failure
+            effect = "wait" if route.on_strategy_failure == "wait" else "go on without it"
+            logger.warning(
+                "the strategy %s failed (%s); tasks of the route %s %s",
+                *(route.strategy, failure, route.name, effect),
+            )
+
+    async def _submit(self, task_id: str, answer: Verdict | Advice, words: str = "") -> None:
         # Stored before the log names them, so that a later leader can still publish the Decision.
-        if words and task_id in state.tasks:
+        if words and task_id in self._state.tasks:
             data = words.encode(errors="replace")
             sequence = await store_note(self._log.bus, task_id, "words", data)
             answer = replace(answer, note=Note(sequence, self._keys.digest(task_id, data)))
-        self._log.submit(Observation(task_id, answer, state.registry.revision))
+        self._log.submit(Observation(task_id, answer, self._state.registry.revision))
 
 
-def _failed(question: _Question, code: str) -> Verdict | Advice:
-    if isinstance(question, NeedsVerdict):
-        return Verdict(question.among, failure=code)
+def _failed(needs: NeedsVerdict | NeedsAdvice, code: str) -> Verdict | Advice:
+    if isinstance(needs, NeedsVerdict):
+        return Verdict(needs.among, failure=code)
     return Advice(failure=code)

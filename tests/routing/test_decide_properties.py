@@ -20,7 +20,7 @@ from routebook.schemas.messages import Method
 from routebook.schemas.rules import ONE, Rules, Tiebreaker, Weights
 from tests.routing.worlds import agent, choose, record, world
 
-CASES = 3000
+CASES = 5000
 SKILLS = ("w", "x", "y", "z")
 GRADES = ("low", "medium", "medium", "medium", "high")
 

@@ -25,10 +25,13 @@ class Api:
     status: int = 200
     body: str | None = None  # in place of a well-formed reply
     hold: asyncio.Event | None = None  # answers only once this is set
+    authorization: str = f"Bearer {KEY}"  # what that header must start with
     requests: list = field(default_factory=list)
+    paths: list = field(default_factory=list)
 
     async def reply(self, request, well_formed):
-        assert request.headers["authorization"] == f"Bearer {KEY}"
+        assert request.headers["authorization"].startswith(self.authorization)
+        self.paths.append(request.path)
         self.requests.append(await request.json())
         if self.hold:
             await self.hold.wait()
@@ -60,10 +63,17 @@ class Llm:
         return await self.openai.reply(request, completion)
 
 
+async def _google_token(request):
+    return web.json_response({"access_token": KEY, "expires_in": 3600})
+
+
 @asynccontextmanager
 async def local_llm():
     llm, app = Llm(), web.Application()
     app.router.add_post("/v1/messages", llm.messages)
+    app.router.add_post("/model/{name}/invoke", llm.messages)  # Bedrock
+    app.router.add_post("/projects/{rest:.*}", llm.messages)  # Vertex
+    app.router.add_post("/token", _google_token)
     app.router.add_post("/v1/chat/completions", llm.completions)
     async with TestServer(app, host="127.0.0.1") as server:
         llm.url = str(server.make_url("")).rstrip("/")

@@ -1,17 +1,19 @@
 """The two LLM APIs that the tiebreaker speaks, and which of them a route's settings call for."""
 
 import os
+from importlib import import_module
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from routebook.client.llm.prompt import Prompt
+from routebook.client.llm.prompt import ANSWER_SCHEMA, Prompt
 from routebook.schemas.choices import Tokens
 from routebook.schemas.rules import Tiebreaker
 
 # Room for a model that thinks before it answers; the answer itself takes about fifty.
 _OUTPUT_TOKENS = 2_048
+_ANTHROPIC = "api.anthropic.com"
 
 
 Fault = Literal["refusal", "cut_off", "not_json"]
@@ -25,27 +27,51 @@ _ANTHROPIC_FAULTS: dict[str, Fault] = {
 }
 
 
+# For each: the library that signs in, the variable with the region, and the SDK's client.
+_CLOUDS = {
+    "bedrock": ("boto3", "AWS_REGION", "AsyncAnthropicBedrock"),
+    "vertex": ("google.auth", "CLOUD_ML_REGION", "AsyncAnthropicVertex"),
+}
+
+
 class Reply(Struct, frozen=True):
     text: str
     tokens: Tokens | None
     fault: Fault | None
 
 
+class NoCredentials(Exception):
+    """The message says what to set."""
+
+
 class AnthropicModel(Struct, frozen=True):
     name: str
     base_url: str | None
+    provider: str = "anthropic"
 
-    key_variable = "ANTHROPIC_API_KEY"
-    install = "anthropic"
-
-    def has_key(self) -> bool:
-        return bool(os.environ.get(self.key_variable) or os.environ.get("ANTHROPIC_AUTH_TOKEN"))
+    @property
+    def install(self) -> str:
+        return "anthropic" if self.provider == "anthropic" else f"'anthropic[{self.provider}]'"
 
     def connect(self) -> Any:
-        """Blocks for about a second, on the import."""
-        from anthropic import AsyncAnthropic
+        """Blocks for about a second, on the import. The SDK finds the credentials."""
+        import anthropic
 
-        client = AsyncAnthropic(base_url=self.base_url, max_retries=0)
+        options: dict[str, Any] = {"base_url": self.base_url, "max_retries": 0}
+        client: Any
+        if self.provider == "anthropic":
+            client = anthropic.AsyncAnthropic(**options)
+            if not (client.api_key or client.auth_token or client.credentials):
+                raise NoCredentials("needs a key; set ANTHROPIC_API_KEY or ANTHROPIC_PROFILE")
+        else:
+            library, variable, name = _CLOUDS[self.provider]
+            import_module(library)
+            try:
+                client = getattr(anthropic, name)(**options)
+            except (ValueError, anthropic.AnthropicError):
+                raise NoCredentials(f"needs a region; set {variable}") from None
+            if self.provider == "vertex" and not client.project_id:
+                raise NoCredentials("needs a project; set ANTHROPIC_VERTEX_PROJECT_ID")
         _ = client.messages  # imports the rest
         return client
 
@@ -55,7 +81,7 @@ class AnthropicModel(Struct, frozen=True):
             max_tokens=_OUTPUT_TOKENS,
             system=prompt.system,
             messages=[{"role": "user", "content": prompt.user}],
-            output_config={"format": {"type": "json_schema", "schema": prompt.schema}},
+            output_config={"format": {"type": "json_schema", "schema": ANSWER_SCHEMA}},
         )
         usage, stop = message.usage, message.stop_reason
         read = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -70,14 +96,12 @@ class OpenAIModel(Struct, frozen=True):
     name: str
     base_url: str | None
 
-    key_variable = "OPENAI_API_KEY"
-    install = "openai"
-
-    def has_key(self) -> bool:
-        return bool(os.environ.get(self.key_variable))
+    provider = install = "openai"
 
     def connect(self) -> Any:
         """Blocks for about a second, on the import."""
+        if not os.environ.get("OPENAI_API_KEY"):
+            raise NoCredentials("needs a key; set OPENAI_API_KEY")
         from openai import AsyncOpenAI
 
         client = AsyncOpenAI(base_url=self.base_url, max_retries=0)
@@ -94,7 +118,7 @@ class OpenAIModel(Struct, frozen=True):
             ],
             response_format={
                 "type": "json_schema",
-                "json_schema": {"name": "verdict", "strict": True, "schema": prompt.schema},
+                "json_schema": {"name": "verdict", "strict": True, "schema": ANSWER_SCHEMA},
             },
         )
         usage, choice = completion.usage, completion.choices[0]
@@ -110,14 +134,16 @@ Model = AnthropicModel | OpenAIModel
 
 
 def models_of(tiebreaker: Tiebreaker) -> list[Model]:
-    """In the order in which they are asked. A task goes to no vendor that the route left out."""
+    """Return the models in the order of asking, and none of a vendor that the route left out."""
     root = tiebreaker.base_url and tiebreaker.base_url.rstrip("/").removesuffix("/v1")
-    first = AnthropicModel(tiebreaker.model, root)
+    first = AnthropicModel(tiebreaker.model, root, tiebreaker.provider)
     # One private server may speak both APIs, and its users' tasks are not meant to leave it.
-    shared = f"{root}/v1" if root and urlsplit(root).hostname != "api.anthropic.com" else None
+    is_private = first.provider == "anthropic" and urlsplit(root or "").hostname != _ANTHROPIC
+    shared = f"{root}/v1" if root and is_private else None
     base_url = tiebreaker.fallback_base_url or os.environ.get("OPENAI_BASE_URL") or shared
     if tiebreaker.fallback_model:
         return [first, OpenAIModel(tiebreaker.fallback_model, base_url)]
-    if first.has_key() or "claude" in first.name.casefold():
+    has_key = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")
+    if has_key or first.provider != "anthropic" or "claude" in first.name.casefold():
         return [first]
     return [first, OpenAIModel(first.name, tiebreaker.fallback_base_url or shared or base_url)]

@@ -1,13 +1,15 @@
-"""Asks an LLM to settle a near tie. Whatever happens, the outcome is a Verdict."""
+"""Asks an LLM about a near tie or an unsure task. Whatever happens, the outcome is a Verdict."""
 
 import asyncio
-from collections.abc import Mapping
+import time
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from routebook.client.llm.apis import Model, Reply, models_of
-from routebook.client.llm.prompt import NONE, Prompt, clip, prompt_for
+from routebook.client.llm.apis import Model, NoCredentials, Reply, models_of
+from routebook.client.llm.prompt import NONE, Prompt, Turn, clip, prompt_for
 from routebook.routing.decide import NeedsVerdict
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Tokens, Verdict
@@ -16,6 +18,7 @@ from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
 
 CALLS_IN_FLIGHT = 32
+_RECONNECT_S = 5
 
 _QUEUE_SHARE = 0.5  # of the timeout; a call begun later would be paid for and then abandoned
 _FIRST_SHARE = 0.6  # of the time that is left, where a fallback waits behind the first model
@@ -24,7 +27,7 @@ _FAULTS = {
     "cut_off": "ran out of tokens",
     "not_json": "did not answer with the JSON asked for",
 }
-_MENDS = {
+_FIXES = {
     401: "check the key",
     403: "check the key",
     404: "check the model's name and base_url",
@@ -38,7 +41,7 @@ class _Answer(msgspec.Struct):
 
 
 class _Failure(Exception):
-    """Its words are ours: a server's own may quote the key."""
+    """A failed call. The message is our own, because a server's may quote the key."""
 
     def __init__(self, code: str, model: Model, words: str) -> None:
         super().__init__(f"{model.name} {words}.")
@@ -50,33 +53,43 @@ class LlmTiebreaker:
         self._slots = asyncio.Semaphore(calls_in_flight)
         self._connecting = asyncio.Lock()
         self._clients: dict[Model, Any] = {}
+        self._connect_failures: dict[Model, tuple[_Failure, float]] = {}
+        self._calls = defaultdict[str, deque[float]](deque)  # by route: when each was made
 
     async def ask(
-        self, want: NeedsVerdict, task: Task, route: Route, registry: Registry, waited_s: float = 0
+        self,
+        needs: NeedsVerdict,
+        task: Task,
+        route: Route,
+        registry: Registry,
+        waited_s: float = 0,
+        turns: Sequence[Turn] = (),
     ) -> tuple[Verdict, str]:
         """The verdict, and the LLM's reasoning or the cause of its failure."""
         failures: list[_Failure] = []
         models = []
-        for model in models_of(want.tiebreaker):
+        for model in models_of(needs.tiebreaker):
             try:
                 await self._connect(model)
                 models.append(model)
             except _Failure as failure:
                 failures.append(failure)
         if not models:
-            return _failed(want, failures)
+            return _failed(needs, failures)
 
-        now, timeout_s = asyncio.get_running_loop().time, want.tiebreaker.timeout_ms / 1000
+        now, timeout_s = asyncio.get_running_loop().time, needs.tiebreaker.timeout_ms / 1000
         deadline = now() + timeout_s - min(waited_s, timeout_s * _QUEUE_SHARE)
         try:
             async with asyncio.timeout(timeout_s * _QUEUE_SHARE - waited_s):
                 await self._slots.acquire()
         except TimeoutError:
-            return _failed(want, [_Failure("busy", models[0], "has too many ties waiting for it")])
+            return _failed(needs, [_Failure("busy", models[0], "has too many tasks waiting")])
         try:
-            prompt = prompt_for(want, task, route, registry)
-            picks: dict[str | None, str | None] = {registry.uri_of(n): n for n in want.among}
-            if want.may_refuse:
+            if not self._is_within_rate(route.name, needs.tiebreaker.max_calls_per_minute):
+                return Verdict(needs.among, failure="rate_limited"), ""
+            prompt = prompt_for(needs, task, route, registry, turns)
+            picks: dict[str | None, str | None] = {registry.uri_of(n): n for n in needs.among}
+            if needs.may_refuse:
                 picks |= {NONE: None, None: None}
             tokens = None
             for model in models:
@@ -85,10 +98,10 @@ class LlmTiebreaker:
                     reply = await self._call(model, prompt, (deadline - now()) * share)
                     tokens = _added(tokens, reply.tokens)
                     pick, reasoning = _read(reply, model, picks)
-                    return Verdict(want.among, pick, model=model.name, tokens=tokens), reasoning
+                    return Verdict(needs.among, pick, model=model.name, tokens=tokens), reasoning
                 except _Failure as failure:
                     failures.append(failure)
-            return _failed(want, failures, models[-1].name, tokens)
+            return _failed(needs, failures, models[-1].name, tokens)
         finally:
             self._slots.release()
 
@@ -97,20 +110,31 @@ class LlmTiebreaker:
             await self._clients.popitem()[1].close()
 
     async def _connect(self, model: Model) -> None:
-        """Precedes the deadline, so that the SDK's import does not fail the first tie."""
-        if not model.has_key():
-            raise _Failure("no_key", model, f"needs a key; set {model.key_variable}")
+        """Runs before the timeout starts, so that the SDK's slow import fails no task."""
         if model in self._clients:
             return
         async with self._connecting:
-            try:
-                if model not in self._clients:
+            if model in self._clients:
+                return
+            failure, failed_at = self._connect_failures.get(model, (None, 0.0))
+            if failure is None or time.monotonic() - failed_at > _RECONNECT_S:
+                try:
                     self._clients[model] = await asyncio.to_thread(model.connect)
-            except ImportError:
-                mend = f"needs its SDK; run pip install {model.install}"
-                raise _Failure("not_installed", model, mend) from None
-            except Exception as error:
-                raise _explained(error, model) from None
+                    return
+                except Exception as error:
+                    failure = _explained(error, model)
+                    self._connect_failures[model] = failure, time.monotonic()
+            raise failure.with_traceback(None)
+
+    def _is_within_rate(self, route: str, calls_per_minute: int) -> bool:
+        """Count a call for the route, unless the last minute already holds that many."""
+        calls, now = self._calls[route], time.monotonic()
+        while calls and calls[0] < now - 60:
+            calls.popleft()
+        if len(calls) >= calls_per_minute:
+            return False
+        calls.append(now)
+        return True
 
     async def _call(self, model: Model, prompt: Prompt, timeout_s: float) -> Reply:
         try:
@@ -124,9 +148,13 @@ class LlmTiebreaker:
 
 def _explained(error: Exception, model: Model) -> _Failure:
     kind = type(error).__name__
+    if isinstance(error, NoCredentials):
+        return _Failure("no_key", model, str(error))
+    if isinstance(error, ImportError):
+        return _Failure("not_installed", model, f"needs its SDK; run pip install {model.install}")
     if status := getattr(error, "status_code", None):
-        mend = f"; {_MENDS[status]}" if status in _MENDS else ""
-        return _Failure(f"http_{status}", model, f"answered with HTTP {status}{mend}")
+        fix = f"; {_FIXES[status]}" if status in _FIXES else ""
+        return _Failure(f"http_{status}", model, f"answered with HTTP {status}{fix}")
     if kind in ("APIConnectionError", "APITimeoutError"):
         return _Failure("unreachable", model, "could not be reached")
     return _Failure("error", model, f"could not be asked, or its reply not read ({kind})")
@@ -143,7 +171,7 @@ def _read(
         answer = msgspec.json.decode(text, type=_Answer)
     except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, AttributeError):
         raise _Failure("not_json", model, _FAULTS["not_json"]) from None
-    # Anthropic's structured outputs do not keep the letter case of an enum's values.
+    # Models do not always keep the letter case of a URI.
     said = answer.selected_uri
     alike = [uri for uri in picks if uri and said and uri.casefold() == said.casefold()]
     if said not in picks and len(alike) != 1:
@@ -158,10 +186,10 @@ def _added(spent: Tokens | None, more: Tokens | None) -> Tokens | None:
 
 
 def _failed(
-    want: NeedsVerdict,
+    needs: NeedsVerdict,
     failures: list[_Failure],
     model: str | None = None,
     tokens: Tokens | None = None,
 ) -> tuple[Verdict, str]:
-    verdict = Verdict(want.among, failure=failures[-1].code, model=model, tokens=tokens)
+    verdict = Verdict(needs.among, failure=failures[-1].code, model=model, tokens=tokens)
     return verdict, " ".join(map(str, failures))

@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import os
 import sys
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from routebook.client.llm.apis import AnthropicModel, OpenAIModel, models_of
 from routebook.client.llm.prompt import prompt_for
@@ -28,16 +31,16 @@ CLAUDE = "claude-sonnet-4-6"
 
 @pytest.fixture
 async def ask(llm):
-    judge = LlmTiebreaker(calls_in_flight=2)
+    tiebreaking = LlmTiebreaker(calls_in_flight=2)
 
     async def ask(task=TASK, may_refuse=False, **settings):
         tiebreaker = Tiebreaker(**{"base_url": llm.url, "timeout_ms": 60_000} | settings)
-        return await judge.ask(
+        return await tiebreaking.ask(
             NeedsVerdict(tiebreaker, ("a", "b"), may_refuse), task, ROUTE, REGISTRY
         )
 
     yield ask
-    await judge.close()
+    await tiebreaking.close()
 
 
 async def test_anthropic_is_asked_first_under_a_schema(llm, ask):
@@ -48,7 +51,8 @@ async def test_anthropic_is_asked_first_under_a_schema(llm, ask):
     )
     (request,) = llm.anthropic.requests
     schema = request["output_config"]["format"]["schema"]
-    assert schema["properties"]["selected_uri"]["enum"] == ["routebook://a", "routebook://b"]
+    assert schema["required"] == ["selected_uri", "reasoning"]
+    assert "routebook://" not in json.dumps(schema)  # so that the provider compiles it once
     document = json.loads(request["messages"][0]["content"])
     assert (document["route"], document["context"]) == ("Research requests", {"tier": 1})
     assert not llm.openai.requests
@@ -129,6 +133,64 @@ async def test_an_openai_key_alone_is_enough(llm, ask, monkeypatch, settings):
     llm.openai.text = pick("routebook://a")
     verdict, _ = await ask(**settings)
     assert (verdict.pick, verdict.model) == ("a", "gpt")
+
+
+async def test_a_profile_of_the_anthropic_sdk_is_a_key(llm, ask, monkeypatch, tmp_path):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(tmp_path))
+    files = {
+        "configs": {"authentication": {"type": "user_oauth"}},
+        "credentials": {"type": "oauth_token", "access_token": KEY},
+    }
+    for folder, content in files.items():
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "default.json").touch(0o600)
+        (tmp_path / folder / "default.json").write_text(json.dumps(content))
+    llm.anthropic.text = pick("routebook://b")
+    assert (await ask())[0].pick == "b"
+
+
+async def test_bedrock_is_called_with_a_signature(llm, ask, monkeypatch):
+    for name in ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_PROFILE", "AWS_BEARER_TOKEN_BEDROCK"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+    verdict, words = await ask(provider="bedrock", model="unset")
+    assert verdict.failure == "no_key" and "AWS_REGION" in words
+
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    llm.anthropic.text, llm.anthropic.authorization = pick("routebook://b"), "AWS4-HMAC-SHA256 "
+    assert (await ask(provider="bedrock"))[0].pick == "b"
+    assert llm.anthropic.paths == [f"/model/{CLAUDE}/invoke"]
+
+
+async def test_vertex_is_called_with_googles_default_credentials(llm, ask, monkeypatch, tmp_path):
+    key = rsa.generate_private_key(65537, 2048)
+    pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    account = {
+        "type": "service_account",
+        "project_id": "desk",
+        "client_email": "router@desk.test",
+        "token_uri": f"{llm.url}/token",
+        "private_key": pem,
+    }
+    (tmp_path / "account.json").write_text(json.dumps(account))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    monkeypatch.setenv("ANTHROPIC_VERTEX_PROJECT_ID", "desk")
+    monkeypatch.setenv("CLOUD_ML_REGION", "europe-west1")
+    llm.anthropic.text = pick("routebook://b")
+    assert (await ask(provider="vertex"))[0].pick == "b"
+    assert llm.anthropic.paths[0].startswith("/projects/desk/locations/europe-west1/")
+
+
+async def test_past_the_rate_the_llm_is_not_asked(llm, ask):
+    llm.anthropic.text = pick("routebook://b")
+    verdicts = [(await ask(max_calls_per_minute=2))[0] for _ in range(3)]
+    assert [verdict.failure for verdict in verdicts] == [None, None, "rate_limited"]
+    assert len(llm.anthropic.requests) == 2
 
 
 async def test_a_missing_sdk_says_how_to_install_it(ask, monkeypatch):
