@@ -113,7 +113,9 @@ class Agent(Strict, frozen=True, kw_only=True):
     card_file: Annotated[File | None, Key("card")] = None  # read in place of the agent's own card
     card_url: Url | None = None
     card_key: File | None = None  # the public key that must have signed the card
+    description: str | None = None  # replaces the card's
     skills: tuple[Label, ...] = ()
+    ignore_skills: tuple[Label, ...] = ()  # ids or names of skills on the card
     examples: tuple[str, ...] = ()  # since format 2, the log has only their digest
     examples_digest: Annotated[str | None, NOT_IN_FILE] = None
     cost_class: Grade = "medium"
@@ -134,9 +136,20 @@ class Agent(Strict, frozen=True, kw_only=True):
         return None
 
     @property
+    def effective_card(self) -> Card:
+        """The card as routing reads it: with the configured description and no ignored skill."""
+        card = self.card or Card()
+        if self.description is not None:
+            card = replace(card, description=self.description)
+        if ignored := {name.casefold() for name in self.ignore_skills}:
+            kept = (s for s in card.skills if not ignored & {s.id.casefold(), s.name.casefold()})
+            card = replace(card, skills=tuple(kept))
+        return card
+
+    @property
     def all_skills(self) -> tuple[Skill, ...]:
         """The card's skills, then those that only the configuration names."""
-        listed = self.card.skills if self.card else ()
+        listed = self.effective_card.skills
         ids = {skill.id.casefold() for skill in listed}
         return listed + tuple(Skill(name) for name in self.skills if name.casefold() not in ids)
 
@@ -156,7 +169,7 @@ class Agent(Strict, frozen=True, kw_only=True):
     @property
     def profile(self) -> tuple[object, ...]:
         """What the agent says that it does. Agents with equal profiles are copies of one card."""
-        card = self.card or Card()
+        card = self.effective_card
         return card.name or self.name, card.description, self.all_skills, self.examples_id
 
     @property

@@ -11,7 +11,6 @@ from routebook.client.llm.prompt import clip
 from routebook.routing.decide import NeedsAdvice
 from routebook.routing.decisions import score_of
 from routebook.routing.registry import Registry
-from routebook.schemas.agents import Card
 from routebook.schemas.choices import UNKNOWN_NAME, Advice, Scores, Tokens
 from routebook.schemas.errors import Refused, RoutebookError
 from routebook.schemas.limits import MESSAGE_BYTES, STRATEGY_CANDIDATES, WORDS_CHARS
@@ -86,7 +85,7 @@ async def _put(bus: Bus, subject: str, question: Question, timeout_s: float) -> 
 def _question(needs: NeedsAdvice, task: Task, route: Route, registry: Registry) -> Question:
     def candidate(scores: Scores, relevant: bool) -> Candidate:
         agent = registry.agents[scores.agent]
-        card = agent.card or Card()
+        card = agent.effective_card
         skills = [
             {"id": s.id, "name": s.name, "description": s.description, "tags": s.tags}
             for s in card.skills

@@ -8,7 +8,7 @@ import msgspec
 
 from routebook.routing.decide import NeedsVerdict
 from routebook.routing.registry import Registry
-from routebook.schemas.agents import Agent, Card
+from routebook.schemas.agents import Agent
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
 from routebook.schemas.tasks import text_of
@@ -92,7 +92,7 @@ def clip(text: str, chars: int) -> str:
 
 
 def _summary(agent: Agent, skills_chars: int) -> dict[str, object]:
-    card = agent.card or Card()
+    card = agent.effective_card
     return _without_blanks(
         {
             "uri": agent.uri,
