@@ -68,7 +68,7 @@ def _serve_data_folder(data: Path, nats: Nats, stack: ExitStack) -> NatsSettings
         raise InvalidInput(
             f"there is no data folder {data}; name it with --data, or a server with --nats"
         )
-    accounts = partial(local_accounts, Names(nats.namespace))
+    accounts = partial(local_accounts, Names(nats.namespace), access=None)
     server = stack.enter_context(local_server(data, accounts=accounts))
     return NatsSettings(server.url, nats.namespace, user=SERVICE_USER, password=server.password)
 

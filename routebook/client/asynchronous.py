@@ -9,7 +9,7 @@ from typing import Unpack
 import msgspec
 from nats.aio.msg import Msg
 
-from routebook.broker.bus import Bus
+from routebook.broker.bus import Bus, Stored
 from routebook.broker.connection import NatsSettings, open_bus
 from routebook.client.controls import Controls
 from routebook.client.feeds import Feeds, Since
@@ -128,8 +128,11 @@ class Client(Controls):
         asks for the next, so the last one before a crash or a `break` comes again.
         """
 
-        async def decode(data: bytes) -> Decision:
-            return _decode_decision(data)
+        async def decode(message: Stored) -> Decision:
+            decision = _decode_decision(message.data)
+            if not (decision.task_id and message.subject == names.decisions(decision.route)):
+                raise ValueError
+            return decision
 
         names = self._bus.names
         subject = names.decisions(check_route(route)) if route else None
@@ -140,8 +143,10 @@ class Client(Controls):
     ) -> AsyncGenerator[Result, None]:
         """Like `decisions`, for Results. Erased ones are left out."""
 
-        async def decode(data: bytes) -> Result | None:
-            result = await self._whole(data)
+        async def decode(message: Stored) -> Result | None:
+            result = await self._whole(message.data)
+            if not message.subject.endswith(key_of(result.task_id)):
+                raise ValueError
             return None if result.status == "erased" else result
 
         return self._feeds.read(self._bus.names.result_stream, None, decode, durable, since, count)

@@ -60,12 +60,15 @@ class Feeds:
         self,
         stream: str,
         subject: str | None,
-        decode: Callable[[bytes], Awaitable[T | None]],
+        decode: Callable[[Stored], Awaitable[T | None]],
         durable: str | None,
         since: Since,
         count: int | None,
     ) -> AsyncGenerator[T, None]:
-        """Yields what `decode` makes of each message, unless that is None."""
+        """Yields what `decode` makes of each message, unless that is None.
+
+        `decode` raises ValueError for a foreign message, which is then reported and skipped.
+        """
         if durable is not None and not is_subject_name(durable):
             raise InvalidInput(f"durable is {durable!r}; use ASCII letters, digits, - and _")
         after = await sequence_before(self._bus, stream, None if durable else since)
@@ -87,7 +90,7 @@ class Feeds:
             while count is None or yielded < count:
                 message = await anext(messages)
                 try:
-                    item = await decode(message.data)
+                    item = await decode(message)
                 except (ValueError, RecursionError):
                     logger.warning(
                         "skipped message %d of %s: Routebook did not write it",

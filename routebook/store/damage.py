@@ -206,7 +206,8 @@ def result_in(names: Names, message: Stored) -> Result | None:
 
 def decision_in(message: Stored) -> Decision | None:
     with suppress(ValueError, RecursionError):
-        return _decode_decision(message.data)
+        if (decision := _decode_decision(message.data)).task_id:
+            return decision
     return None
 
 
