@@ -1,1 +1,1 @@
-"""The HTTP server: the A2A gateway, the console, health and metrics."""
+"""The HTTP server: the HTTP API, the A2A gateway, the console, health and metrics."""

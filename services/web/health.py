@@ -16,7 +16,7 @@ class Health:
         self.routes: list[BaseRoute] = [Route("/healthz", self._answer)]
 
     async def run(self) -> None:
-        """Nothing is kept: each answer is found when it is asked for."""
+        """There is no background job: each request checks afresh."""
 
     async def _answer(self, _: Request) -> Response:
         nats = self._bus.connection.is_connected and await self._streams_answer()

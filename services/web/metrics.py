@@ -33,13 +33,13 @@ class _Scrape(Collector):
 
 
 class Metrics:
-    def __init__(self, bus: Bus, mirror: StateProjection) -> None:
-        self._bus, self._mirror, self._tally = bus, mirror, MetricsProjection()
-        mirror.listeners.append(self._tally.count)
+    def __init__(self, bus: Bus, projection: StateProjection) -> None:
+        self._bus, self._projection, self._counts = bus, projection, MetricsProjection()
+        projection.listeners.append(self._counts.count)
         self.routes = [Route("/metrics", self._answer)]
 
     async def run(self) -> None:
-        """The mirror does the counting."""
+        """There is no background job: the projection calls `count` for each event."""
 
     async def _answer(self, _: Request) -> Response:
         backlog, status = await asyncio.gather(self._backlog(), self._status())
@@ -48,7 +48,7 @@ class Metrics:
             _gauge("leader_up", "1 if a coordinator leads and answers.", bool(status)),
             *backlog,
             *(_from_status(status) if status else ()),
-            *self._tally.metrics(self._mirror.state),
+            *self._counts.metrics(self._projection.state),
         ]
         # In a thread: with thousands of agents it would hold up a coordinator in this process.
         text = await asyncio.to_thread(generate_latest, _Scrape(metrics))
@@ -61,11 +61,11 @@ class Metrics:
         return None
 
     async def _backlog(self) -> list[Metric]:
-        """From the streams, since the backlog matters most when no leader is there to tell it."""
+        """Read the backlog from the streams, since it matters most when no leader answers."""
         bus, stream = self._bus, self._bus.names.task_stream
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                state = await self._mirror.current()
+                state = await self._projection.current()
                 read, open_tasks = state.tasks_read, len(state.tasks)
                 oldest = next((task.received_at for task in state.tasks.values()), None)
                 unread = max(0, await bus.last_sequence(stream) - read)
@@ -89,7 +89,7 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
 def _from_status(status: SystemStatus) -> Iterator[Metric]:
     yield _gauge("dispatchers", "Dispatchers that hold a lease.", status.dispatchers)
     yield _gauge("stored_bytes", "The size of the namespace's streams.", status.stored_bytes)
-    yield _gauge("accepting", "0 while there is no room for new tasks.", status.accepting)
+    yield _gauge("accepting", "0 while there is no free space for new tasks.", status.accepting)
     families = [
         GaugeMetricFamily(f"routebook_agent_{name}", meaning, labels=["agent"])
         for name, meaning in (

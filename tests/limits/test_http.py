@@ -11,7 +11,7 @@ PAGES = ["/task?id={}&replay", "/?id={0}&before={0}", "/traffic?since={}", "/?un
 
 
 async def test_no_request_meets_an_internal_error(running):
-    async with http_service(running.settings.url, running.names.namespace) as door:
+    async with http_service(running.settings.url, running.names.namespace) as web:
         for word in WORDS:
             for method, params in [
                 ("SendMessage", {"message": message(REFUND, messageId=word)}),
@@ -26,11 +26,11 @@ async def test_no_request_meets_an_internal_error(running):
                 body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
                 headers = {"Content-Type": "application/json"}
                 headers |= {} if "/" in method else {"A2A-Version": "1.0"}
-                reply = await door.post("/", content=body, headers=headers)
+                reply = await web.post("/", content=body, headers=headers)
                 assert reply.status_code < 500, (method, params)
                 assert reply.json().get("error", {}).get("code") != -32603, (method, params)
             escaped = quote(word, safe="", errors="surrogatepass")
             for path in PAGES:
-                reply = await door.get(path.format(escaped))
+                reply = await web.get(path.format(escaped))
                 assert reply.status_code < 500, path.format(escaped)
     await running.still_works()

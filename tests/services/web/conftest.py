@@ -20,6 +20,6 @@ async def book(agent, start_system):
 
 
 @pytest.fixture
-async def door(book, nats_url, namespace):
+async def web(book, nats_url, namespace):
     async with http_service(nats_url, namespace) as caller:
         yield caller

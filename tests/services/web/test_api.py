@@ -18,8 +18,8 @@ ASYNC = {"Prefer": "respond-async"}
 
 
 @pytest.fixture
-async def api(door):
-    document = (await door.get("/api/openapi.json")).json()
+async def api(web):
+    document = (await web.get("/api/openapi.json")).json()
 
     async def check(response):
         path = response.request.url.path
@@ -31,8 +31,8 @@ async def api(door):
         body = response.json() if "json" in media_type else response.text
         jsonschema.validate(body, schema | {"components": document["components"]})
 
-    door.event_hooks["response"].append(check)
-    return door
+    web.event_hooks["response"].append(check)
+    return web
 
 
 def post(api, task, query="", headers=None, path="/api/tasks"):

@@ -15,17 +15,17 @@ from tests.services.web.gateway.calling import REFUND, http_service
 from tests.support.waiting import eventually
 
 
-async def having(door, name, value):
+async def having(web, name, value):
     async def there():
-        return (metrics := await door.metrics()).get(name) == value and metrics
+        return (metrics := await web.metrics()).get(name) == value and metrics
 
     return await eventually(there)
 
 
 async def test_counts_and_backlog(book, nats_url, namespace):
     await book.ask(REFUND, id="before")
-    async with http_service(nats_url, namespace) as door:
-        before = await having(door, "open_tasks", 0)
+    async with http_service(nats_url, namespace) as web:
+        before = await having(web, "open_tasks", 0)
         assert before["tasks_total default"] == 0
         await book.ask(REFUND, id="before")
         for text in (REFUND, REFUND, "zebra xylophone"):
@@ -34,8 +34,8 @@ async def test_counts_and_backlog(book, nats_url, namespace):
             await book.ask(REFUND, route=f"made-up-{number}")
         await book.pause("billing")
         await book.publish(REFUND)
-        await having(door, "decisions_total structured", 3)
-        metrics = await having(door, "open_tasks", 1)
+        await having(web, "decisions_total structured", 3)
+        metrics = await having(web, "open_tasks", 1)
     expected = {
         "tasks_total default": 4,
         "tasks_total ": 5,
@@ -62,15 +62,15 @@ async def test_the_backlog_shows_without_a_leader_and_a_failover_counts(
     nats_url, namespace, tmp_path
 ):
     settings = NatsSettings(nats_url, namespace)
-    async with http_service(nats_url, namespace) as door, open_client(settings) as book:
+    async with http_service(nats_url, namespace) as web, open_client(settings) as book:
         async with open_system(settings, tmp_path) as system:
             await system.ready()
         await book.publish(REFUND)
-        metrics = await door.metrics()
+        metrics = await web.metrics()
         assert (metrics["leader_up"], metrics["unread_tasks"]) == (0, 1)
         assert 0 <= metrics["oldest_task_seconds"] < 120 and metrics["failovers_total"] == 0
         async with open_system(settings, tmp_path):
-            assert (await having(door, "unread_tasks", 0))["failovers_total"] == 1
+            assert (await having(web, "unread_tasks", 0))["failovers_total"] == 1
 
 
 def test_tokens_and_latencies():
@@ -99,7 +99,7 @@ def test_tokens_and_latencies():
     assert (seen["wait_seconds_sum",], seen["task_seconds_sum",]) == (0.3, 2)
 
 
-async def test_the_manual_names_exactly_the_metrics_that_exist(door):
+async def test_the_manual_names_exactly_the_metrics_that_exist(web):
     manual = (Path(__file__).parents[3] / "docs/operations.md").read_text()
-    served = re.findall(r"^# TYPE (\w+)", (await door.get("/metrics")).text, re.MULTILINE)
+    served = re.findall(r"^# TYPE (\w+)", (await web.get("/metrics")).text, re.MULTILINE)
     assert set(served) == set(re.findall(r"routebook_\w+", manual))

@@ -4,8 +4,8 @@ import asyncio
 import json
 import logging
 
+import aiohttp.web
 import pytest
-from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from routebook.cli.logs import Formatter
@@ -20,10 +20,10 @@ PRIVATE = "hunter2-private"
 
 
 @pytest.mark.parametrize("text", [REFUND, REFUND + " " * 20_000])
-async def test_trace_context_reaches_the_agent_unchanged(door, book, agent, text):
+async def test_trace_context_reaches_the_agent_unchanged(web, book, agent, text):
     await book.ask(text, trace=TRACE)
-    await door.rpc("SendMessage", TRACE | {"Authorization": "Bearer x"}, message=message(text))
-    await door.ask(message(text))
+    await web.rpc("SendMessage", TRACE | {"Authorization": "Bearer x"}, message=message(text))
+    await web.ask(message(text))
     first, second, untraced = (call.request.headers for call in agent.sends)
     for headers in (first, second):
         assert {name: headers[name] for name in TRACE} == TRACE
@@ -36,12 +36,12 @@ async def collector():
 
     async def take(request):
         exports.append(await request.read())
-        return web.Response()
+        return aiohttp.web.Response()
 
-    app = web.Application()
+    app = aiohttp.web.Application()
     app.router.add_post("/v1/traces", take)
-    await (runner := web.AppRunner(app)).setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    await (runner := aiohttp.web.AppRunner(app)).setup()
+    await aiohttp.web.TCPSite(runner, "127.0.0.1", 0).start()
     yield f"http://127.0.0.1:{runner.addresses[0][1]}", exports
     await runner.cleanup()
 
@@ -61,20 +61,20 @@ async def test_up_exports_spans_and_keeps_text_and_secrets_out(
     endpoint, exports = collector
     toml = agents_toml({"billing": agent.url}) + 'token_env = "AGENT_TOKEN"'
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint}
-    env |= {"ROUTEBOOK_HTTP_TOKEN": f"{PRIVATE}-door", "AGENT_TOKEN": f"{PRIVATE}-agent"}
+    env |= {"ROUTEBOOK_HTTP_TOKEN": f"{PRIVATE}-web", "AGENT_TOKEN": f"{PRIVATE}-agent"}
     config = write_config(tmp_path / "routebook.toml", toml)
     where = "--nats", nats_url, "--namespace", namespace
     up = start_up(*where, "-c", config, "--http", "0", env=env)
     agent.script = in_turn(replying(lambda call: error(-32603, call.text)), keep_working)
     text = f"{REFUND} {PRIVATE}"
-    async with Caller(await started(up), auth=("me", f"{PRIVATE}-door")) as door:
-        failed = await door.rpc("SendMessage", TRACE, message=message(text, contextId=PRIVATE))
+    async with Caller(await started(up), auth=("me", f"{PRIVATE}-web")) as web:
+        failed = await web.rpc("SendMessage", TRACE, message=message(text, contextId=PRIVATE))
         for method in ("SendMessage", "message/send", "message/stream", PRIVATE):
-            await door.rpc(method, message={"parts": PRIVATE, "role": PRIVATE})
-        await door.rpc("SendStreamingMessage", message=message(taskId=PRIVATE))
-        await door.post("/", json={"id": PRIVATE, PRIVATE: 1})
-        await door.get(f"/{PRIVATE}?q={PRIVATE}")
-        waiting = asyncio.create_task(door.ask(message(text)))
+            await web.rpc(method, message={"parts": PRIVATE, "role": PRIVATE})
+        await web.rpc("SendStreamingMessage", message=message(taskId=PRIVATE))
+        await web.post("/", json={"id": PRIVATE, PRIVATE: 1})
+        await web.get(f"/{PRIVATE}?q={PRIVATE}")
+        waiting = asyncio.create_task(web.ask(message(text)))
         await eventually(lambda: agent.tasks)
         assert await stopped(up) == 0
         await asyncio.gather(waiting, return_exceptions=True)
@@ -110,13 +110,13 @@ async def test_a_task_outlives_a_killed_gateway(book, agent, start_up, nats_url,
     words = "--nats", nats_url, "--namespace", namespace, "--only", "http", "--http", "0"
     first, second = start_up(*words), start_up(*words)
     agent.script = keep_working
-    async with Caller(await started(first)) as door:
-        task = await door.ask(wait=False)
+    async with Caller(await started(first)) as web:
+        task = await web.ask(wait=False)
     first.kill()
     (remote_id,) = await eventually(lambda: list(agent.tasks))
     agent.finish(remote_id, "Refunded")
-    async with Caller(await started(second)) as door:
-        assert answer_of(await door.reaches(task["id"], "completed")) == "Refunded"
+    async with Caller(await started(second)) as web:
+        assert answer_of(await web.reaches(task["id"], "completed")) == "Refunded"
     assert await stopped(second) == 0
 
 

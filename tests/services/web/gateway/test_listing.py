@@ -10,36 +10,36 @@ from tests.support.scripted_agent import echo, in_turn, keep_working, replying
 ask_which = replying(lambda call: call.task("input_required", said="Which invoice?"))
 
 
-async def listed(door, **params):
-    page = (await door.rpc("ListTasks", **params))["result"]
+async def listed(web, **params):
+    page = (await web.rpc("ListTasks", **params))["result"]
     return [task["id"] for task in page["tasks"]]
 
 
-async def test_pages_hold_each_task_once_and_the_latest_first(door, book):
+async def test_pages_hold_each_task_once_and_the_latest_first(web, book):
     await book.ask(REFUND)  # not sent through the gateway
-    ids = [(await door.ask(message(contextId=name)))["id"] for name in "ababa"][::-1]
+    ids = [(await web.ask(message(contextId=name)))["id"] for name in "ababa"][::-1]
     pages, token = [], ""
     while not pages or token:
-        pages.append((await door.rpc("ListTasks", pageSize=2, pageToken=token))["result"])
+        pages.append((await web.rpc("ListTasks", pageSize=2, pageToken=token))["result"])
         token = pages[-1]["nextPageToken"]
     tasks = [task for page in pages for task in page["tasks"]]
     assert [task["id"] for task in tasks] == ids and {page["totalSize"] for page in pages} == {5}
     assert not any("artifacts" in task for task in tasks)
-    assert await listed(door, contextId="b") == ids[1::2]
-    assert await listed(door, statusTimestampAfter="2999-01-01T00:00:00Z") == []
-    whole = await door.get("/tasks?includeArtifacts=true", headers={"A2A-Version": "1.0"})
+    assert await listed(web, contextId="b") == ids[1::2]
+    assert await listed(web, statusTimestampAfter="2999-01-01T00:00:00Z") == []
+    whole = await web.get("/tasks?includeArtifacts=true", headers={"A2A-Version": "1.0"})
     assert [answer_of(task) for task in whole.json()["tasks"]] == [REFUND] * 5
     await book.erase(ids[0])
-    assert await listed(door) == ids[1:]
+    assert await listed(web) == ids[1:]
 
 
-async def test_a_task_is_listed_by_the_state_of_its_last_turn(door, agent):
+async def test_a_task_is_listed_by_the_state_of_its_last_turn(web, agent):
     agent.script = in_turn(ask_which, ask_which, ask_which, echo, keep_working)
-    answered, abandoned, asking = [(await door.ask())["id"] for _ in range(3)]
-    await door.ask(message("12", taskId=answered))
-    await door.rpc("CancelTask", id=abandoned)
-    working = (await door.reaches((await door.ask(wait=False))["id"], "working"))["id"]
-    rejected = (await door.ask(message("zebra xylophone")))["id"]
+    answered, abandoned, asking = [(await web.ask())["id"] for _ in range(3)]
+    await web.ask(message("12", taskId=answered))
+    await web.rpc("CancelTask", id=abandoned)
+    working = (await web.reaches((await web.ask(wait=False))["id"], "working"))["id"]
+    rejected = (await web.ask(message("zebra xylophone")))["id"]
     for state, task_id in {
         "COMPLETED": answered,
         "CANCELED": abandoned,
@@ -47,8 +47,8 @@ async def test_a_task_is_listed_by_the_state_of_its_last_turn(door, agent):
         "WORKING": working,
         "REJECTED": rejected,
     }.items():
-        assert await listed(door, status=f"TASK_STATE_{state}") == [task_id]
-    assert len(await listed(door)) == 5
+        assert await listed(web, status=f"TASK_STATE_{state}") == [task_id]
+    assert len(await listed(web)) == 5
 
 
 @pytest.mark.parametrize("condition", [listing.OF_OWNER, listing.OF_CONTEXT])

@@ -26,14 +26,14 @@ async def by_last_word(call):
 
 
 @pytest.mark.parametrize("sdk", CLIENTS)
-async def test_ask_answer_stream_get_and_cancel(door, agent, sdk):
+async def test_ask_answer_stream_get_and_cancel(web, agent, sdk):
     program, script = CLIENTS[sdk]
     if not shutil.which(program) or (sdk == "js-1" and not JS.exists()):
         pytest.skip(f"{sdk} is not installed; run scripts/install-a2a-servers")
     agent.script = by_last_word
     output = await asyncio.to_thread(
         subprocess.check_output,
-        [program, Path(__file__).parent / "sdk_clients" / script, door.url],
+        [program, Path(__file__).parent / "sdk_clients" / script, web.url],
         env=os.environ | {"NODE_PATH": str(JS / "node_modules")},
         timeout=100,
     )

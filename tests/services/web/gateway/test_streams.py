@@ -46,10 +46,10 @@ def in_two_halves(go_on):
     return script
 
 
-async def test_chunks_arrive_live_and_once(door, agent):
+async def test_chunks_arrive_live_and_once(web, agent):
     agent.script = in_two_halves(go_on := asyncio.Event())
     events = []
-    async for event in door.events("SendStreamingMessage", message=message()):
+    async for event in web.events("SendStreamingMessage", message=message()):
         events.append(event)
         if "artifactUpdate" in event:
             go_on.set()
@@ -57,51 +57,51 @@ async def test_chunks_arrive_live_and_once(door, agent):
     assert "Looking it up" in [remark_of(u) for u in updates if "message" in u["status"]]
     assert state_of(events[-1]["statusUpdate"]) == "completed"
     assert sum("artifactUpdate" in event for event in events) == 2
-    task = await door.task(events[0]["task"]["id"])
+    task = await web.task(events[0]["task"]["id"])
     assert assembled(events) == task["artifacts"] and answer_of(task) == "Refunded"
 
 
 async def test_a_stream_is_taken_up_at_a_restarted_gateway(book, agent, nats_url, namespace):
     agent.script = in_two_halves(go_on := asyncio.Event())
-    async with http_service(nats_url, namespace) as door:
-        async for event in door.events("SendStreamingMessage", message=message()):
+    async with http_service(nats_url, namespace) as web:
+        async for event in web.events("SendStreamingMessage", message=message()):
             if "artifactUpdate" in event:
                 task_id = event["artifactUpdate"]["taskId"]
                 break
-    async with http_service(nats_url, namespace) as door:
+    async with http_service(nats_url, namespace) as web:
         events = []
-        async for event in door.events("SubscribeToTask", id=task_id):
+        async for event in web.events("SubscribeToTask", id=task_id):
             events.append(event)
             go_on.set()
         assert state_of(events[0]["task"]) == "working"
-        assert assembled(events) == (await door.task(task_id))["artifacts"]
-        assert (await door.rpc("SubscribeToTask", id=task_id))["error"]["code"] == -32004
+        assert assembled(events) == (await web.task(task_id))["artifacts"]
+        assert (await web.rpc("SubscribeToTask", id=task_id))["error"]["code"] == -32004
     assert len(agent.sends) == 1
 
 
-async def test_cancel_at_another_gateway_ends_a_stream(door, agent, nats_url, namespace):
+async def test_cancel_at_another_gateway_ends_a_stream(web, agent, nats_url, namespace):
     agent.script = keep_working
-    events = door.events("SendStreamingMessage", message=message())
+    events = web.events("SendStreamingMessage", message=message())
     task_id = (await anext(events))["task"]["id"]
     async with http_service(nats_url, namespace) as other:
         await other.rpc("CancelTask", id=task_id)
     assert state_of([event async for event in events][-1]["statusUpdate"]) == "canceled"
 
 
-async def test_a_question_ends_a_stream_of_version_0_3(door, agent):
+async def test_a_question_ends_a_stream_of_version_0_3(web, agent):
     agent.script = replying(lambda call: call.task("input_required", said="Which invoice?"))
     sent = message(role="user", parts=[{"kind": "text", "text": REFUND}])
-    *_, last = [event async for event in door.events("message/stream", message=sent)]
+    *_, last = [event async for event in web.events("message/stream", message=sent)]
     assert (last["status"]["state"], last["final"]) == ("input-required", True)
 
 
-async def test_work_goes_on_when_the_caller_hangs_up(door, agent):
+async def test_work_goes_on_when_the_caller_hangs_up(web, agent):
     agent.script, sent = keep_working, message()
-    waiting = asyncio.create_task(door.ask(sent))
+    waiting = asyncio.create_task(web.ask(sent))
     (remote_id,) = await eventually(lambda: list(agent.tasks))
     waiting.cancel()
     agent.finish(remote_id, "Refunded")
-    assert answer_of(await door.ask(sent)) == "Refunded" and len(agent.sends) == 1
+    assert answer_of(await web.ask(sent)) == "Refunded" and len(agent.sends) == 1
 
 
 async def test_tasks_are_taken_and_found_while_no_coordinator_runs(
@@ -109,25 +109,25 @@ async def test_tasks_are_taken_and_found_while_no_coordinator_runs(
 ):
     async with open_system(NatsSettings(nats_url, namespace), tmp_path / "keys") as system:
         await system.ready()
-    async with http_service(nats_url, namespace) as door:
-        tasks = [await door.ask(wait=False) for _ in range(20)]
-    async with http_service(nats_url, namespace) as door:
-        assert [await door.task(task["id"]) for task in tasks] == tasks
+    async with http_service(nats_url, namespace) as web:
+        tasks = [await web.ask(wait=False) for _ in range(20)]
+    async with http_service(nats_url, namespace) as web:
+        assert [await web.task(task["id"]) for task in tasks] == tasks
         assert {state_of(task) for task in tasks} == {"submitted"}
         await start_system(f'[agents.billing]\nurl = "{agent.url}"')
         for task in tasks:
-            assert answer_of(await door.reaches(task["id"], "completed")) == REFUND
+            assert answer_of(await web.reaches(task["id"], "completed")) == REFUND
 
 
-async def test_a_subscription_waits_with_a_question(door, agent):
+async def test_a_subscription_waits_with_a_question(web, agent):
     ask = replying(lambda call: call.task("input_required", said="Which invoice?"))
     agent.script = in_turn(ask, ask, replying(lambda call: "Refunded"))
-    answered, canceled = (await door.ask())["id"], (await door.ask())["id"]
-    streams = [door.events("SubscribeToTask", id=task_id) for task_id in (answered, canceled)]
+    answered, canceled = (await web.ask())["id"], (await web.ask())["id"]
+    streams = [web.events("SubscribeToTask", id=task_id) for task_id in (answered, canceled)]
     for events in streams:
         assert state_of((await anext(events))["task"]) == "input_required"
-    done = await door.ask(message("12", taskId=answered))
-    await door.rpc("CancelTask", id=canceled)
+    done = await web.ask(message("12", taskId=answered))
+    await web.rpc("CancelTask", id=canceled)
     first, second = [[event async for event in events] for events in streams]
     assert assembled(first) == done["artifacts"]
     assert [state_of(rest[-1]["statusUpdate"]) for rest in (first, second)] == [
