@@ -1,8 +1,9 @@
-"""Takes snapshots, so that a start and an `explain` fold only a short stretch of the log."""
+"""Takes snapshots, so that a start and an `explain` fold only a short part of the log."""
 
 import asyncio
 
 from routebook.broker.bus import retry_forever
+from routebook.broker.streams import create_stream, object_stream, stream_configs, stream_info
 from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
 from routebook.schemas.clock import now_ms
 from routebook.schemas.events import SnapshotTaken
@@ -45,4 +46,12 @@ class Snapshots:
         log.submit(SnapshotTaken(now, SNAPSHOT_FORMAT, hash_of(data)))
         await log.committed()
         snapshot = Snapshot(self._sequence, now, *counts)
-        await retry_forever(lambda: store_snapshot(log.bus, snapshot, data))
+        await retry_forever(lambda: self._store(snapshot, data))
+
+    async def _store(self, snapshot: Snapshot, data: bytes) -> None:
+        """The bucket is a cache, so it is made again if it was deleted."""
+        bus, replicas = self._log.bus, self._log.state.registry.settings.storage.replicas
+        if not await stream_info(bus, stream := object_stream(bus.names.snapshot_bucket)):
+            config = stream_configs(bus.names)[stream] | {"num_replicas": replicas}
+            await create_stream(bus, stream, config)
+        await store_snapshot(bus, snapshot, data)

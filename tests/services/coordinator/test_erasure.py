@@ -182,3 +182,54 @@ async def test_content_ages_out_across_a_restart_but_never_while_its_task_is_ope
     rig.agent.finish(rig.agent.sends[0].task_id, "done")
     await eventually(lambda: not files_holding(data, "still-open"))
     await assert_still_sound(rig, decisions=2)
+
+
+async def test_an_erased_task_that_is_sent_again_is_wiped_again(rig, data):
+    leader = await rig.coordinator()
+    await rig.book.ask(MARKER, id="gone")
+    await rig.book.erase("gone")
+    for restarts in (False, True):
+        if restarts:
+            await leader.crash()
+        for _ in range(3):
+            await rig.bus.publish(
+                rig.names.tasks(), json.dumps({"id": "gone", "text": MARKER}).encode()
+            )
+        if restarts:
+            await rig.coordinator()
+        await eventually(lambda: not files_holding(data))
+    assert (await rig.book.result("gone")).status == "erased"
+    await assert_still_sound(rig, decisions=1)
+
+
+async def test_retries_and_reruns_are_erased_with_their_original_and_no_others(rig, data):
+    await rig.coordinator(f'[agents.old]\nurl = "{rig.agent.url}"')
+    await rig.dispatcher()
+    original = "x" * 190  # so long that its copies' ids begin like those of `neighbour`
+    await rig.book.ask(f"{REFUND} {MARKER}", id=original)
+    neighbour = (await rig.book.ask(f"{REFUND} kept", id=f"{original}y")).task_id
+
+    async def ended(task_id):
+        return (await rig.book.result(task_id)).task_id
+
+    retry = await ended(await rig.book.retry(original))
+    rerun = await ended((await rig.book.feedback(retry, "old", rerun=True)).rerun_id)
+    retry_of_rerun = await ended(await rig.book.retry(rerun))
+    others = [neighbour, await ended(await rig.book.retry(neighbour))]
+    others.append((await rig.book.ask(REFUND, id=retry[:-10] + "0123456789")).task_id)
+    await rig.book.remove_agent("old")
+
+    assert (await rig.book.erase(original)).task_ids == [original, retry, rerun, retry_of_rerun]
+    assert files_holding(data) == []
+    assert {(await rig.book.result(each)).status for each in others} == {"completed"}
+
+
+async def test_a_task_is_not_erased_while_its_retry_is_open(rig):
+    await rig.coordinator()
+    await rig.dispatcher()
+    await rig.book.ask(REFUND, id="first")
+    rig.agent.script = keep_working
+    retry = await rig.book.retry("first")
+    with pytest.raises(routebook.Refused, match=f"'{retry}' is still open"):
+        await rig.book.erase("first")
+    assert (await rig.book.result("first")).status == "completed"
