@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from routebook.agents.own_secrets import protecting
+from routebook.broker.app import App, open_app
 from routebook.broker.connection import NatsSettings
 from routebook.broker.owner import password_folder
 from routebook.schemas.control import Apply
 from routebook.schemas.subjects import Names
 from routebook.services.access.proxy import JetStreamProxy
-from routebook.services.app import App, open_app
 from routebook.services.coordinator.service import Coordinator
 from routebook.services.dispatcher import Dispatcher
 from routebook.services.tracing import exporting

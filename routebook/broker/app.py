@@ -22,7 +22,8 @@ from nats.aio.msg import Msg
 
 from routebook.broker.bus import Bus
 from routebook.broker.connection import Link, NatsSettings, hang_up
-from routebook.broker.requests import Parts, RecentReplies, request_id_of, respond
+from routebook.broker.parts import Assembler
+from routebook.broker.requests import RecentReplies, request_id_of, respond
 from routebook.schemas.errors import InvalidInput, Refused, RoutebookError, Unreachable
 
 Handler = Callable[[Any], Awaitable[object]]
@@ -57,7 +58,7 @@ class App:
             apply_types=False,  # msgspec has already validated the request
             middlewares=[partial(_Requests, self)],
         )
-        self._parts, self._replies = Parts(), RecentReplies()
+        self._parts, self._replies = Assembler(), RecentReplies()
         self._answering: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager

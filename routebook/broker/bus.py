@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import datetime
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from routebook.broker.parts import PART, Assembler, Part
 from routebook.schemas.errors import Refused, RoutebookError, Unreachable
 from routebook.schemas.subjects import Names
 
@@ -120,7 +121,7 @@ def _checked(data: bytes) -> _Reply:
 
 
 class Bus:
-    """Speaks JetStream's API itself: nats-py cannot pipeline publishes and report their errors."""
+    """Calls JetStream's API directly: nats-py cannot both pipeline publishes and report errors."""
 
     def __init__(self, connection: Client, names: Names, js_domain: str | None = None) -> None:
         self.connection = connection
@@ -131,6 +132,7 @@ class Bus:
         self._inbox = connection.new_inbox()
         self._numbers = itertools.count()
         self._waiting: dict[str, tuple[asyncio.Future[Msg], str, asyncio.TimerHandle]] = {}
+        self._assembling: dict[str, Assembler] = {}  # by reply subject
         self._guarded: dict[asyncio.Future[Any], str] = {}
 
     async def open(self) -> None:
@@ -150,13 +152,37 @@ class Bus:
     async def send(
         self, subject: str, data: bytes, headers: Headers = None, timeout_s: float = TIMEOUT_S
     ) -> asyncio.Future[Msg]:
-        """Starts a request. Requests leave in the order of the calls."""
-        loop = asyncio.get_running_loop()
+        """Start a request, and return a future for its reply. Requests leave in order."""
         reply = f"{self._inbox}.{next(self._numbers)}"
         await self.tell(subject, data, headers, reply)
+        return self._expect(reply, subject, timeout_s)
+
+    async def send_parts(
+        self, subject: str, parts: list[Part], timeout_s: float
+    ) -> asyncio.Future[Msg]:
+        """Like `send`, for a request that may need several messages."""
+        reply = f"{self._inbox}.{next(self._numbers)}"
+        future = self._expect(reply, subject, timeout_s)
+        try:
+            for data, headers in parts:
+                await self.tell(subject, data, headers or None, reply)
+        except BaseException:
+            future.cancel()
+            raise
+        finally:
+            future.add_done_callback(lambda _: self._forget(reply))
+        return future
+
+    def _expect(self, reply: str, subject: str, timeout_s: float) -> asyncio.Future[Msg]:
+        loop = asyncio.get_running_loop()
         future: asyncio.Future[Msg] = loop.create_future()
         self._waiting[reply] = future, subject, loop.call_later(timeout_s, self._time_out, reply)
         return future
+
+    def _forget(self, reply: str) -> None:
+        self._assembling.pop(reply, None)
+        if waiting := self._waiting.pop(reply, None):
+            waiting[2].cancel()
 
     async def request(
         self, subject: str, data: bytes, headers: Headers = None, timeout_s: float = TIMEOUT_S
@@ -245,8 +271,14 @@ class Bus:
             self._settle(
                 message.subject, NoRespondersError("nothing answers; is `routebook up` running?")
             )
-        else:
+        elif not (message.headers and PART in message.headers):
             self._settle(message.subject, message)
+        elif (reply := message.subject) in self._waiting:
+            body = self._assembling.setdefault(reply, Assembler()).add(reply, message)
+            if body is not None:
+                del self._assembling[reply]
+                message.data = body
+                self._settle(reply, message)
 
     def _time_out(self, reply: str) -> None:
         self._settle(reply, Unreachable("NATS did not answer in time"))
@@ -261,6 +293,13 @@ class Bus:
                 future.set_exception(outcome)
             else:
                 future.set_result(outcome)
+
+
+def abandon(replies: Iterable[asyncio.Future[Msg]]) -> None:
+    """Stop waiting for these replies, without asyncio logging the errors that nobody read."""
+    for reply in replies:
+        if not reply.cancel() and not reply.cancelled():
+            reply.exception()
 
 
 def backoff() -> Iterator[float]:

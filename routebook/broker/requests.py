@@ -1,6 +1,5 @@
-"""Request and reply, with errors and with bodies larger than one NATS message.
+"""JSON requests and replies between clients and services, with errors as replies.
 
-A large body travels as parts, each with the header `Routebook-Part: <number>/<count>`.
 A control request is repeated until it is answered, so that one which a dying leader took reaches
 the next. Its copies share the header `Routebook-Request`. A leader acts on the first, and answers
 later ones with the same reply.
@@ -17,19 +16,18 @@ from typing import TypeVar
 import msgspec
 from nats.aio.msg import Msg
 
-from routebook.broker.bus import Bus, NoRespondersError
+from routebook.broker.bus import Bus, NoRespondersError, abandon
+from routebook.broker.parts import split
 from routebook.schemas import errors
-from routebook.schemas.limits import MESSAGE_BYTES, REQUEST_BYTES
+from routebook.schemas.limits import REQUEST_BYTES
 from routebook.schemas.messages import Problem
 
 T = TypeVar("T")
 
-_PART = "Routebook-Part"
 _REQUEST = "Routebook-Request"
 _REPEAT_S = 1.0
 _REMEMBERED = 10_000
 _REMEMBERED_BYTES = REQUEST_BYTES
-_ASSEMBLING = 8
 _REPLY_SUBJECT_BYTES = 2048  # a server hangs up on a line of over 4 KiB
 _TAKEOVER_S = 3.0
 _ELECTION_S = 15.0
@@ -44,28 +42,6 @@ _ERRORS: dict[str, type[errors.RoutebookError]] = {
 
 class _Envelope(msgspec.Struct):
     error: Problem | None = None
-
-
-class Parts:
-    """Puts bodies together again. Each is known by a key, such as its reply subject."""
-
-    def __init__(self) -> None:
-        self._bodies: dict[str, list[bytes]] = {}
-
-    def add(self, key: str, message: Msg) -> bytes | None:
-        """The whole body, once this is its last part. A body with a gap never completes."""
-        if not message.headers or _PART not in message.headers:
-            return message.data
-        number, _, count = message.headers[_PART].partition("/")
-        parts = [*self._bodies.pop(key, []), message.data]
-        if number != str(len(parts)) or sum(map(len, parts)) > REQUEST_BYTES:
-            return None
-        if number == count:
-            return b"".join(parts)
-        self._bodies[key] = parts
-        if len(self._bodies) > _ASSEMBLING:
-            del self._bodies[next(iter(self._bodies))]
-        return None
 
 
 def request_id_of(message: Msg) -> str:
@@ -108,30 +84,18 @@ def _on_the_wire(reply: object) -> object:
     return _Envelope(Problem(code, str(reply)))
 
 
-def _split(body: object) -> list[tuple[bytes, dict[str, str] | None]]:
-    data = msgspec.json.encode(body)
-    if len(data) <= MESSAGE_BYTES:
-        return [(data, None)]
-    if len(data) > REQUEST_BYTES:
-        raise errors.InvalidInput(f"{len(data):,} bytes is over the limit of {REQUEST_BYTES:,}")
-    starts = range(0, len(data), MESSAGE_BYTES)
-    return [
-        (data[start : start + MESSAGE_BYTES], {_PART: f"{number}/{len(starts)}"})
-        for number, start in enumerate(starts, 1)
-    ]
-
-
 async def respond(bus: Bus, reply: str, answer: object) -> None:
     """Sends `answer`, which may be one of our errors, to the subject that a request named."""
     if answer is None or not 0 < len(reply.encode()) <= _REPLY_SUBJECT_BYTES:
         return
     try:
-        parts = _split(_on_the_wire(answer))
+        parts = split(msgspec.json.encode(_on_the_wire(answer)))
     except errors.InvalidInput as error:
-        parts = _split(_Envelope(Problem("refused", f"it is done, but its answer of {error}")))
+        too_large = Problem("refused", f"it is done, but its answer of {error}")
+        parts = split(msgspec.json.encode(_Envelope(too_large)))
     with suppress(errors.Unreachable):
         for data, headers in parts:
-            await bus.tell(reply, data, headers)
+            await bus.tell(reply, data, headers or None)
 
 
 async def call(
@@ -141,31 +105,24 @@ async def call(
 
     With a `request_id`, the request is repeated while it has no answer.
     """
-    inbox, parts = bus.connection.new_inbox(), Parts()
-    whole: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-
-    async def on_reply(message: Msg) -> None:
-        if whole.done():
-            return
-        if message.headers and message.headers.get("Status") == "503":
-            whole.set_exception(NoRespondersError(f"nothing answers on {subject}"))
-        elif (data := parts.add(inbox, message)) is not None:
-            whole.set_result(data)
-
-    async with bus.listening(inbox, on_reply):
-        with bus.failing_if_denied(subject, whole):
-            pieces, named = _split(body), {_REQUEST: request_id} if request_id else {}
-            try:
-                async with asyncio.timeout(timeout_s):
-                    while not whole.done():
-                        for data, headers in pieces:
-                            await bus.tell(subject, data, (headers or {}) | named or None, inbox)
-                        await asyncio.wait(
-                            [whole], timeout=_REPEAT_S * len(pieces) if named else None
-                        )
-                reply = whole.result()
-            except TimeoutError:
-                raise errors.TimedOut(f"no answer on {subject} within {timeout_s:g} s") from None
+    named = {_REQUEST: request_id} if request_id else {}
+    parts = [(data, headers | named) for data, headers in split(msgspec.json.encode(body))]
+    copies: list[asyncio.Future[Msg]] = []
+    answered: set[asyncio.Future[Msg]] = set()
+    try:
+        async with asyncio.timeout(timeout_s):
+            while not answered:
+                copies.append(await bus.send_parts(subject, parts, timeout_s + _REPEAT_S))
+                answered, _ = await asyncio.wait(
+                    copies,
+                    timeout=_REPEAT_S * len(parts) if named else None,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+        reply = next(copy for copy in copies if copy in answered).result().data
+    except TimeoutError:
+        raise errors.TimedOut(f"no answer on {subject} within {timeout_s:g} s") from None
+    finally:
+        abandon(copies)
     if problem := msgspec.json.decode(reply, type=_Envelope).error:
         raise _ERRORS.get(problem.code, errors.Refused)(problem.message)
     return msgspec.json.decode(reply, type=answer)

@@ -15,7 +15,6 @@ from routebook.schemas.errors import Unreachable
 from routebook.schemas.events import Event
 from routebook.schemas.headers import carried
 from routebook.schemas.limits import KIB
-from routebook.services.app import answer_in
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.log_writer import Effect, LogWriter
 
@@ -62,7 +61,11 @@ class AssignmentSender:
         except (ValueError, RecursionError):
             return
         self._log.submit(heartbeat)
-        answer_in(self._group, self._answer(heartbeat, message.reply))
+        answering = self._answer(heartbeat, message.reply)
+        try:
+            self._group.create_task(answering)
+        except RuntimeError:  # the term is ending, and the dispatcher will ask again
+            answering.close()
 
     async def _answer(self, heartbeat: Heartbeat, reply: str) -> None:
         if self._channels.answer_awaits_commit(heartbeat):

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import pytest
 
+from routebook.broker.app import open_app
 from routebook.broker.connection import NatsSettings, open_bus
 from routebook.broker.consumer import scan
 from routebook.client.asynchronous import open_client
 from routebook.client.configs import read_config
-from routebook.services.app import open_app
 from routebook.services.coordinator.service import Coordinator
 from routebook.services.dispatcher import Dispatcher
 from routebook.store.batches import Chain

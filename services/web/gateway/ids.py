@@ -39,12 +39,14 @@ class TaskIds:
 
     async def _load_secret(self) -> bytes:
         names = self._bus.names
-        subject = names.notes("=gateway", "secret")  # no task has this key
-        if not (stored := await self._bus.get(names.note_stream, subject)):
+        subject = names.notes(
+            "=gateway", "secret"
+        )  # no task has this key; the first message counts
+        if not (stored := await self._bus.get(names.note_stream, 1, next_on=subject)):
             with suppress(Conflict):  # another gateway came first
                 create_once = {"Nats-Expected-Last-Subject-Sequence": "0"}
                 await self._bus.publish(subject, secrets.token_hex(32).encode(), create_once)
-            stored = await self._bus.get(names.note_stream, subject)
+            stored = await self._bus.get(names.note_stream, 1, next_on=subject)
         if not stored:
             raise Unreachable("NATS has not stored the gateway's secret yet; try again")
         return stored.data
