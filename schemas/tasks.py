@@ -258,7 +258,7 @@ def _wrong(where: str, value: object, wanted: str) -> InvalidTask:
 
 def _unknown(owner: str, name: str, known: Collection[str]) -> InvalidTask:
     if name == "route":
-        mend = "the subject picks the route, so publish to <namespace>.tasks.<route>"
+        mend = "the subject picks the route: use <namespace>.tasks.<route>, or over HTTP ?route="
     elif nearest := get_close_matches(name[:60].lower(), known, n=1):
         mend = f'did you mean "{nearest[0]}"?'
     else:

@@ -17,7 +17,10 @@ from routebook.schemas.subjects import Names
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
+    from routebook.client.llm.tiebreaker import LlmCall
+
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_PROVIDERS = {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai"}  # as the conventions name them
 
 logger = logging.getLogger("routebook")
 
@@ -57,6 +60,10 @@ def exporting(names: Names) -> Iterator[None]:
         _exporter = None
         if provider:
             provider.shutdown()
+
+
+def is_exporting() -> bool:
+    return _exporter is not None
 
 
 class Span:
@@ -140,3 +147,20 @@ def start_attempt_span(assignment: Assignment, headers: dict[str, str]) -> Span 
         )
     routing.end(max(assignment.started_at, assignment.received_at))
     return calling
+
+
+def record_llm_call(task_id: str, headers: dict[str, str], call: "LlmCall") -> None:
+    """Record the span of a request to an LLM that has just ended."""
+    if not _exporter:
+        return
+    attributes: dict[str, str | int] = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": _PROVIDERS.get(call.provider, call.provider),
+        "gen_ai.request.model": call.model,
+    }
+    if call.tokens:
+        attributes["gen_ai.usage.input_tokens"] = call.tokens.input
+        attributes["gen_ai.usage.output_tokens"] = call.tokens.output
+    span = Span(f"chat {call.model}", "CLIENT", dict(headers), attributes, call.started_at)
+    span.note(task_id=task_id, error=call.failure)
+    span.end()

@@ -5,20 +5,26 @@ import logging
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from routebook.client.llm.tiebreaker import LlmTiebreaker
+from routebook.broker.streams import read_task
+from routebook.client.llm.tiebreaker import LlmCall, LlmTiebreaker
 from routebook.routing.inputs import Observation
 from routebook.routing.needs import NeedsAdvice, NeedsVerdict
 from routebook.schemas.choices import Advice, Note, Verdict
+from routebook.schemas.errors import Unreachable
+from routebook.schemas.headers import carried
 from routebook.schemas.limits import AWAITING_ADVICE
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
 from routebook.services.coordinator.log_writer import LogWriter
 from routebook.services.coordinator.past_turns import read_turns
 from routebook.services.coordinator.strategies import QUESTIONS_IN_FLIGHT, Strategies
+from routebook.services.tracing import is_exporting, record_llm_call
 from routebook.store.keys import Keys
 from routebook.store.results import store_note
 
@@ -98,9 +104,19 @@ class Consultations:
         waited_s = time.monotonic() - question.queued_at
         if isinstance(needs, NeedsVerdict):
             turns = await read_turns(self._log.bus, state, task_id)
-            return await self._tiebreaker.ask(needs, task, route, state.registry, waited_s, turns)
+            on_call = await self._llm_tracer(task_id) if is_exporting() else None
+            return await self._tiebreaker.ask(
+                needs, task, route, state.registry, waited_s, turns, on_call
+            )
         needs = replace(needs, strategy=route.strategy or needs.strategy)
         return await self._strategies.consult(needs, task_id, task, route, state.registry, waited_s)
+
+    async def _llm_tracer(self, task_id: str) -> Callable[[LlmCall], None]:
+        """Return a function that records an LLM call in the trace that the task came with."""
+        task, message = self._state.tasks.get(task_id), None
+        with suppress(Unreachable):  # the span then starts a trace of its own
+            message = await read_task(self._log.bus, task.sequence) if task else None
+        return partial(record_llm_call, task_id, carried(message.headers if message else None))
 
     async def _ask_again_later(self, question: _Question, route: Route, failure: str) -> bool:
         """Keep a task waiting for a strategy that failed. Return False if it may not wait."""

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ from routebook.client.llm.prompt import NONE, Prompt, Turn, clip, prompt_for
 from routebook.routing.decide import NeedsVerdict
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Tokens, Verdict
+from routebook.schemas.clock import now_ms
 from routebook.schemas.limits import WORDS_CHARS
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
@@ -33,6 +34,16 @@ _FIXES = {
     404: "check the model's name and base_url",
     429: "the rate limit was reached",
 }
+
+
+class LlmCall(msgspec.Struct):
+    """One request to a model, for tracing."""
+
+    provider: str
+    model: str
+    started_at: int
+    tokens: Tokens | None = None
+    failure: str | None = None  # a code
 
 
 class _Answer(msgspec.Struct):
@@ -64,8 +75,12 @@ class LlmTiebreaker:
         registry: Registry,
         waited_s: float = 0,
         turns: Sequence[Turn] = (),
+        on_call: Callable[[LlmCall], None] | None = None,
     ) -> tuple[Verdict, str]:
-        """The verdict, and the LLM's reasoning or the cause of its failure."""
+        """The verdict, and the LLM's reasoning or the cause of its failure.
+
+        `on_call` is told of each request to a model, once it has ended.
+        """
         failures: list[_Failure] = []
         models = []
         for model in models_of(needs.tiebreaker):
@@ -94,13 +109,19 @@ class LlmTiebreaker:
             tokens = None
             for model in models:
                 share = 1 if model is models[-1] else _FIRST_SHARE
+                call = LlmCall(model.provider, model.name, now_ms())
                 try:
                     reply = await self._call(model, prompt, (deadline - now()) * share)
+                    call.tokens = reply.tokens
                     tokens = _added(tokens, reply.tokens)
                     pick, reasoning = _read(reply, model, picks)
                     return Verdict(needs.among, pick, model=model.name, tokens=tokens), reasoning
                 except _Failure as failure:
+                    call.failure = failure.code
                     failures.append(failure)
+                finally:
+                    if on_call:
+                        on_call(call)
             return _failed(needs, failures, models[-1].name, tokens)
         finally:
             self._slots.release()

@@ -10,6 +10,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from routebook.cli.logs import Formatter
 from tests.services.web.gateway.calling import REFUND, Caller, answer_of, message
+from tests.support.llm import pick
 from tests.support.scripted_agent import ScriptedAgent, error, in_turn, keep_working, replying
 from tests.support.system import agents_toml, write_config
 from tests.support.waiting import eventually
@@ -44,6 +45,33 @@ async def collector():
     await aiohttp.web.TCPSite(runner, "127.0.0.1", 0).start()
     yield f"http://127.0.0.1:{runner.addresses[0][1]}", exports
     await runner.cleanup()
+
+
+def spans_in(exports):
+    return {
+        span.name: span
+        for export in exports
+        for resource in ExportTraceServiceRequest.FromString(export).resource_spans
+        for scope in resource.scope_spans
+        for span in scope.spans
+        if span.trace_id.hex() == TRACE_ID
+    }
+
+
+async def test_an_llm_call_has_a_span(agent, collector, llm, start_system, monkeypatch):
+    endpoint, exports = collector
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")
+    llm.anthropic.text = pick("routebook://b", PRIVATE)
+    route = f'[routes.default]\ntiebreaker = {{ model = "claude-x", base_url = "{llm.url}" }}\n'
+    agents = agents_toml({"a": agent.url}) + 'skills = ["other"]\n' + agents_toml({"b": agent.url})
+    book = await start_system(agents + route)
+    await book.ask(f"{REFUND} {PRIVATE}", trace=TRACE)
+    span = await eventually(lambda: spans_in(exports).get("chat claude-x"))
+    noted = {each.key: each.value.string_value or each.value.int_value for each in span.attributes}
+    assert span.parent_span_id.hex() == PARENT_ID and "error.type" not in noted
+    assert (noted["gen_ai.provider.name"], noted["gen_ai.usage.input_tokens"]) == ("anthropic", 150)
+    assert not any(PRIVATE.encode() in export for export in exports)
 
 
 async def started(process):
@@ -83,14 +111,7 @@ async def test_up_exports_spans_and_keeps_text_and_secrets_out(
     entries = [json.loads(line) for line in up.output.splitlines() if line.startswith("{")]
     assert entries and all(entry["level"] != "error" for entry in entries), entries
     assert not any(PRIVATE.encode() in export for export in exports)
-    spans = {
-        span.name: span
-        for export in exports
-        for resource in ExportTraceServiceRequest.FromString(export).resource_spans
-        for scope in resource.scope_spans
-        for span in scope.spans
-        if span.trace_id.hex() == TRACE_ID
-    }
+    spans = spans_in(exports)
     names = "POST /", f"process {namespace}.tasks", "invoke_agent billing"
     request, route, deliver = (spans[name] for name in names)
     assert request.parent_span_id.hex() == PARENT_ID
