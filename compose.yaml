@@ -25,9 +25,11 @@ x-nats-environment: &nats-environment
   PEER_3: '"nats://peer:${PEER_PASSWORD}@nats-3:6222"'
 
 x-nats: &nats
-  image: nats:2.10-alpine
+  image: nats:2.15.1-alpine
   command: [nats-server, --config, "/etc/routebook/${COMPOSE_PROFILES:-single}.conf"]
   restart: unless-stopped
+  depends_on:
+    access: {condition: service_completed_successfully}
   healthcheck:
     <<: *health
     test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
@@ -60,23 +62,29 @@ x-coordinator: &coordinator
   volumes: [./deploy:/etc/routebook:ro, keys:/keys, models:/models]
 
 services:
+  # Turns the users and roles into NATS's configuration, and exits.
+  access:
+    build: .
+    command: [sh, -c, 'routebook access "/etc/routebook/access.toml" > "/etc/access/access.conf"']
+    volumes: [./deploy:/etc/routebook:ro, access:/etc/access]
+
   nats:
     <<: *nats
     environment: {<<: *nats-environment, SERVER_NAME: nats-1-sync-always}
-    volumes: [./deploy:/etc/routebook:ro, nats-1:/data]
+    volumes: [./deploy:/etc/routebook:ro, access:/etc/access:ro, nats-1:/data]
     ports: ["127.0.0.1:4222:4222"]
 
   nats-2:
     <<: *nats
     profiles: [cluster]
     environment: {<<: *nats-environment, SERVER_NAME: nats-2-sync-always}
-    volumes: [./deploy:/etc/routebook:ro, nats-2:/data]
+    volumes: [./deploy:/etc/routebook:ro, access:/etc/access:ro, nats-2:/data]
 
   nats-3:
     <<: *nats
     profiles: [cluster]
     environment: {<<: *nats-environment, SERVER_NAME: nats-3-sync-always}
-    volumes: [./deploy:/etc/routebook:ro, nats-3:/data]
+    volumes: [./deploy:/etc/routebook:ro, access:/etc/access:ro, nats-3:/data]
 
   # These two are alike: whichever comes first leads.
   coordinator: *coordinator
@@ -89,11 +97,17 @@ services:
 
   console:
     <<: *service
-    command: [routebook, up, --only, http, --http, "0.0.0.0:8080"]
+    command: [routebook, up, --only, http, --http, "0.0.0.0:8080",
+              --access, /etc/routebook/access.toml]
     environment:
       <<: *service-environment
       ROUTEBOOK_HTTP_TOKEN: ${ROUTEBOOK_HTTP_TOKEN:?run deploy/make-secrets}
-    volumes: [models:/models]
+      OPERATOR_PASSWORD: ${OPERATOR_PASSWORD}
+      PRODUCER_PASSWORD: ${PRODUCER_PASSWORD}
+      PRODUCER_URGENT_PASSWORD: ${PRODUCER_URGENT_PASSWORD}
+      READER_PASSWORD: ${READER_PASSWORD}
+      AUDITOR_PASSWORD: ${AUDITOR_PASSWORD}
+    volumes: [./deploy:/etc/routebook:ro, models:/models]
     ports: ["127.0.0.1:8080:8080"]
     healthcheck:
       <<: *health
@@ -116,6 +130,7 @@ services:
       test: [CMD, python, -c, "import httpx; httpx.get('http://127.0.0.1:9002/.well-known/agent-card.json').raise_for_status()"]
 
 volumes:
+  access:
   nats-1:
   nats-2:
   nats-3:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from routebook.replay.attempts import Attempt, describe
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.differences import NONSENSE, differences
+from routebook.replay.full_ids import find_full_id
 from routebook.replay.runner_up import runner_up
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.timeline import TaskEvent, in_words
@@ -18,6 +19,7 @@ from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.requests import unknown_names
 from routebook.routing.state import State
 from routebook.schemas import events, messages
+from routebook.schemas.errors import NotFound
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.audit_file import Content
 from routebook.store.batches import Chain
@@ -36,6 +38,7 @@ class Step(Struct, frozen=True):
 
 class Explanation(Struct, kw_only=True):
     task_id: str
+    producer: str | None = None  # the authenticated user who sent it
     ok: bool = True  # each decision follows from the rules, and the log showed no problem
     summary: str = ""
     status: str = "open"
@@ -52,6 +55,13 @@ class Explanation(Struct, kw_only=True):
 
 
 async def explain(source: Source, task_id: str, progress: Progress | None = None) -> Explanation:
+    try:
+        return await _explain(source, task_id, progress)
+    except NotFound:
+        return await _explain(source, await find_full_id(source, task_id), progress)
+
+
+async def _explain(source: Source, task_id: str, progress: Progress | None) -> Explanation:
     walk = await Walk.begin(source, task_id)
     story = await _Story(walk, task_id).read(progress)
     if walk.began_after and not (story.timeline and story.timeline[0].event == "Received"):
@@ -133,6 +143,8 @@ class _Story:
             return
         told, has_content = self._told, self._walk.source.has_content
         self._add_step(event, in_words(self._state, event))
+        if isinstance(event, events.Received):
+            told.producer = event.producer
         match event:
             case events.Received() if has_content:
                 self._content.want_task(event)

@@ -9,13 +9,14 @@ from msgspec import Struct
 
 from routebook.replay.content_check import ContentCheck, ContentCounts
 from routebook.replay.differences import NONSENSE, Difference, differences
+from routebook.replay.full_ids import find_full_id
 from routebook.replay.rematch import Rematched, Rematcher
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.walk import LISTED, Problem, Progress, Walk, Watcher
 from routebook.replay.wording import count, moment
 from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
 from routebook.schemas.clock import to_ms
-from routebook.schemas.errors import InvalidInput
+from routebook.schemas.errors import InvalidInput, NotFound
 from routebook.schemas.events import Adopted, Decided, Dispatched, Erased, Received, SnapshotTaken
 from routebook.store.batches import hash_of
 
@@ -95,9 +96,18 @@ async def replay(
     check_content: bool = True,
     progress: Progress | None = None,
 ) -> ReplayReport:
-    window = Window(task_id, since, until)
-    walk = await Walk.begin(source, task_id, window.since_ms)
-    return await _Replay(walk, window, rematch, check_content).run(progress)
+
+    async def run(task_id: str | None) -> ReplayReport:
+        window = Window(task_id, since, until)
+        walk = await Walk.begin(source, task_id, window.since_ms)
+        return await _Replay(walk, window, rematch, check_content).run(progress)
+
+    try:
+        return await run(task_id)
+    except NotFound:
+        if task_id is None:
+            raise
+        return await run(await find_full_id(source, task_id))
 
 
 class _Replay:

@@ -21,6 +21,7 @@ TaskEvent = (
     | events.Corrected
     | events.Erased
     | events.Wiped
+    | events.Requested
 )
 
 _WITHDRAWN = {
@@ -43,11 +44,15 @@ def in_words(state: State, event: TaskEvent) -> str:
     agent = (task and task.agent) or NO_AGENT
     match event:
         case events.Received(request=request):
-            return f"Received on route {request.route}" if request else "Received, but not a task"
+            received = f"Received from {event.producer}" if event.producer else "Received"
+            return received + (f" on route {request.route}" if request else ", but not a task")
         case events.RequestUpdated():
             return "Read again, because a name in it had become known"
         case events.Duplicated():
-            return "Sent again under the same id, and not run again"
+            sent = f"Sent again by {event.producer}" if event.producer else "Sent again"
+            return f"{sent} under the same id, and not run again"
+        case events.Requested():
+            return f"The {event.verb} request came from {event.caller}"
         case events.Decided(choice=choice):
             return f"Attempt {event.attempt} decided: {choice.agent or NO_AGENT} ({choice.method})"
         case events.Withdrawn():

@@ -12,7 +12,7 @@ import msgspec
 import nats.errors
 from nats.aio.msg import Msg
 
-from routebook.broker.bus import Bus, Denied, NoStream, Stored, retry_forever
+from routebook.broker.bus import Bus, Denied, NoRespondersError, NoStream, Stored, retry_forever
 from routebook.schemas.errors import InvalidInput, Refused, Unreachable
 from routebook.schemas.limits import MIB
 
@@ -279,11 +279,15 @@ async def _open(
     bus: Bus, stream: str, after: int, subject: str | None
 ) -> _OrderedConsumer | _Poller:
     consumer = _OrderedConsumer(bus, stream)
-    try:
-        await consumer.open(after, subject)
-    except Denied:
-        return _Poller(bus, stream, after, subject)
-    return consumer
+    with suppress(Denied):
+        with suppress(NoRespondersError):
+            await consumer.open(after, subject)
+            return consumer
+        await bus.info(stream)  # raises if it is JetStream that does not answer
+        with suppress(NoRespondersError):  # a user's consumers are made by a running `up`
+            await consumer.open(after, subject)
+            return consumer
+    return _Poller(bus, stream, after, subject)
 
 
 async def follow(

@@ -23,7 +23,7 @@ def result_line(result: Result) -> str:
     words = result.error.message if result.error else result.text
     return "  ".join(
         [
-            one_line(result.task_id),
+            one_line(result.full_id),
             f"{result.status:<14}",
             one_line(result.agent or "-"),
             one_line(words[:2000], 200),

@@ -30,7 +30,7 @@ async def explain(
     Parameters
     ----------
     task_id
-        The task's id.
+        The task's id. If several producers have used it, write it as @PRODUCER::ID.
     """
     check_id(task_id)
     async with open_source(file, nats) as source, reading(source, "Reading") as progress:
@@ -41,6 +41,8 @@ async def explain(
 
 def print_explanation(told: Explanation) -> None:
     say(one_line(told.summary))
+    if told.producer:
+        say(one_line(f"Sent by {told.producer}."))
     if told.erased:
         say("Its content has been erased.")
     elif told.text:

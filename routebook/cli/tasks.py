@@ -95,7 +95,7 @@ async def _retry_all(
 
     async def load(result: Result) -> Outgoing | None:
         nonlocal skipped
-        new_id = reruns.next_id(result.task_id)
+        new_id = reruns.next_id(result.full_id)
         if await find_result(bus, new_id, whole=False):
             return None
         try:
@@ -112,7 +112,7 @@ async def _retry_all(
                 wanted = [result for result in _results_in(page) if result.status in statuses]
                 # Loaded together, and published in order, as the turns of a conversation need.
                 loaded = zip(wanted, await asyncio.gather(*map(load, wanted)), strict=True)
-                copies = {result.task_id: copy for result, copy in loaded if copy}
+                copies = {result.full_id: copy for result, copy in loaded if copy}
                 await asyncio.gather(*(publisher.publish(copy, None) for copy in copies.values()))
                 for old_id, copy in copies.items():
                     report(old_id, copy.task_id)

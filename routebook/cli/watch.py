@@ -58,7 +58,7 @@ def _line(message: Decision | Result) -> str:
         return f"{_clock(message.finished_at)}  {result_line(message)}"
     agent = one_line(message.selected_agent or "no agent")
     how = f"{message.method}, confidence {message.confidence:.2f}, route {message.route}"
-    return f"{_clock(message.time)}  {one_line(message.task_id)}  → {agent}  ({one_line(how)})"
+    return f"{_clock(message.time)}  {one_line(message.full_id)}  → {agent}  ({one_line(how)})"
 
 
 def _clock(time: datetime | None) -> str:

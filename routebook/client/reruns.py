@@ -42,13 +42,13 @@ async def ended(bus: Bus, task_id: str) -> Result:
 
 async def copy_of(bus: Bus, result: Result, new_id: str, pin: str | None = None) -> Outgoing:
     if result.status == "invalid":
-        raise InvalidInput(f"{result.task_id!r} was not a valid task; mend it and send it anew")
+        raise InvalidInput(f"{result.full_id!r} was not a valid task; mend it and send it anew")
     stored = result.task_sequence and await bus.get(bus.names.task_stream, result.task_sequence)
     if not stored:
-        raise NotFound(f"the content of the task {result.task_id!r} has been erased")
+        raise NotFound(f"the content of the task {result.full_id!r} has been erased")
     task, route = parse_task(stored.data), bus.names.route_of(stored.subject)
     if result.task_sha256 not in (None, task_sha256(task, route)):
-        raise NotFound(f"the task stream no longer holds the task {result.task_id!r}")
+        raise NotFound(f"the task stream no longer holds the task {result.full_id!r}")
     passed = task.deadline and to_ms(task.deadline) <= now_ms()
     task = replace(task, agent=pin or task.agent, deadline=None if passed else task.deadline)
     return prepare(task, route, {"id": new_id})

@@ -91,14 +91,15 @@ class JetStreamProxy:
         stream, results = path.removeprefix("STREAM.MSG.GET."), names.results("")
         if stream not in (names.result_stream, object_stream(names.body_bucket)):
             raise Refused(f"the user {producer} may read only its own Results")
-        for field in ("last_by_subj", "next_by_subj"):
-            if isinstance(subject := body.get(field), str):
-                body[field] = subject.replace(results, results + prefix, 1)
+        if stream == names.result_stream:
+            field = "last_by_subj" if "last_by_subj" in body else "next_by_subj"
+            subject = str(body.get(field, ""))
+            if not subject.startswith(results) or subject.endswith(("*", ">")):
+                raise Refused(f"the user {producer} may read only its own Results, each by its id")
+            body[field] = results + prefix + subject.removeprefix(results)
         reply = await self._forward(path, body)
-        if message := reply.get("message"):
-            if not self._key_in(message["subject"]).startswith(prefix):
-                return _NOT_FOUND
-            message["subject"] = message["subject"].replace(results + prefix, results, 1)
+        if "message" in reply and not self._key_in(reply["message"]["subject"]).startswith(prefix):
+            return _NOT_FOUND
         return reply
 
     def _key_in(self, subject: str) -> str:

@@ -36,7 +36,7 @@ from routebook.store.results import find_result
 
 _REMARK_CHARS = 2_000
 _CATCH_UP_S = 5.0
-_ONLY_READ = ("status", "preview", "examples", "review")  # so their callers are not logged
+_ONLY_READ = ("status", "preview", "keys", "examples", "review")  # their callers are not logged
 
 
 class Control:

@@ -65,14 +65,20 @@ class Observers:
                     await asyncio.wait_for(self._has_room.wait(), _LOOK_AHEAD_S)
 
     async def _look_ahead(self) -> None:
-        """Finds an unread task of a route that has no part in the backlog."""
-        bus, state = self._log.bus, self._state
-        for route in state.registry.routes:
-            if len(self._unmatched) > _MATCH_BACKLOG and not self._unmatched.has_route(route):
-                subject = bus.names.tasks(route)
-                if found := await bus.get(bus.names.task_stream, state.tasks_read + 1, subject):
-                    self._hurry_to = found.sequence
-                    return
+        """Finds an unread task of a route, or a producer, that has no part in the backlog."""
+        bus, names, state = self._log.bus, self._log.bus.names, self._state
+        query = {"subjects_filter": names.tasks("*.*.*")}  # those that name their sender
+        named = (await bus.api(f"STREAM.INFO.{names.task_stream}", query))["state"].get("subjects")
+        for subject in (*map(names.tasks, state.registry.routes), *(named or ())):
+            route, (_, sender) = names.route_of(subject), names.split_sender(subject)
+            producer = sender.name if sender and sender.is_producer else None
+            if len(self._unmatched) <= _MATCH_BACKLOG:
+                return
+            if route not in state.registry.routes or self._unmatched.has_route(route, producer):
+                continue
+            if found := await bus.get(names.task_stream, state.tasks_read + 1, subject):
+                self._hurry_to = found.sequence
+                return
 
     async def run(self) -> None:
         while True:

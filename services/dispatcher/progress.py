@@ -12,7 +12,7 @@ from routebook.schemas import limits
 from routebook.schemas.dispatch import Assignment
 from routebook.schemas.errors import RoutebookError
 from routebook.schemas.messages import Progress
-from routebook.schemas.subjects import key_of
+from routebook.schemas.subjects import key_of, split_id
 
 _PIECE_CHARS = limits.MESSAGE_BYTES // 8  # JSON spells a character in up to six bytes
 
@@ -20,11 +20,15 @@ _encode = msgspec.json.Encoder().encode
 
 
 async def relay(bus: Bus, assignment: Assignment, news: list[News]) -> None:
-    subject = bus.names.progress(key_of(assignment.task_id))
+    names, (producer, own_id) = bus.names, split_id(assignment.task_id)
+    subjects = [names.progress(key_of(assignment.task_id))]
+    if producer:
+        subjects.append(names.for_producer(producer, names.progress(key_of(own_id))))
     with suppress(RoutebookError):
         for item in news:
             for message in _messages(assignment, item):
-                await bus.tell(subject, message)
+                for subject in subjects:
+                    await bus.tell(subject, message)
 
 
 def _messages(assignment: Assignment, news: News) -> Iterator[bytes]:

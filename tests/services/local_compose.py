@@ -16,6 +16,8 @@ from tests.support.system import Process
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
+NEWEST_NATS = ROOT / ".tools/nats-newest/usr/sbin/nats-server"
+NATS = NEWEST_NATS if NEWEST_NATS.exists() else find_program()
 
 
 def interpolate(text, variables):
@@ -43,7 +45,7 @@ class LocalCompose:
 
     def up(self):
         """Like `docker compose up --wait`."""
-        for name in sorted(self.services, key=lambda name: "depends_on" in self.services[name]):
+        for name in self.services:  # the file lists each service after those that it needs
             for needed in self.services[name].get("depends_on", {}):
                 self._await_health(needed)
             self._start(name)
@@ -63,6 +65,9 @@ class LocalCompose:
             self.processes[name] = self._stack.enter_context(process)
 
     def _await_health(self, name):
+        if "healthcheck" not in self.services[name]:
+            assert self.processes[name].wait() == 0, self.processes[name].output
+            return
         _, *command = self._words(name, self.services[name]["healthcheck"]["test"])
 
         def healthy():
@@ -90,7 +95,7 @@ class LocalCompose:
         given = self.services[name].get("environment", {})
         return {key: self._local(name, value) for key, value in given.items() if value} | {
             "PATH": os.pathsep.join(
-                [*(str(Path(p).parent) for p in (sys.executable, find_program())), os.defpath]
+                [*(str(Path(p).parent) for p in (sys.executable, NATS)), os.defpath]
             ),
             "HF_HOME": str(self._folder / "models"),
             "HF_HUB_OFFLINE": "1",

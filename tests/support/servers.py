@@ -39,7 +39,7 @@ def docker_answers():
 def nats_in_docker():
     from testcontainers.community.nats import NatsContainer
 
-    container = NatsContainer("nats:2.10-alpine", jetstream=True)
+    container = NatsContainer("nats:2.15.1-alpine", jetstream=True)
     container.ports = {"4222": ("127.0.0.1", None)}  # it has no password, so loopback only
     with container:
         yield container.nats_uri()

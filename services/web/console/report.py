@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, closing, suppress
 from typing import get_args
@@ -15,13 +16,13 @@ from routebook.replay.history import SELF_DECLARED, Revision
 from routebook.replay.recompute import ReplayReport, replay
 from routebook.replay.sources import Source
 from routebook.replay.verify import Verification, verify
-from routebook.replay.walk import Progress, Walk
+from routebook.replay.walk import Progress, Walk, Watcher
 from routebook.replay.what_if import WhatIfReport, what_if
 from routebook.routing.registry import Registry
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Checkpoint
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.events import Decided, Event, Finished, Received
+from routebook.schemas.events import Decided, Event, Finished, Received, Requested
 from routebook.schemas.messages import Method
 from routebook.services.web.console.revisions import Revisions
 from routebook.services.web.console.search import Query
@@ -45,6 +46,7 @@ class Audit(Struct, kw_only=True):
     traffic: Traffic | None
     revisions: list[Revision]  # the latest
     revision_count: int
+    callers: dict[tuple[str, str], int]  # by user and by control verb, or "send a task"
     explanations: list[Explanation]
     what_if: WhatIfReport | None
     grew: bool  # later passes read more of a live log than the first
@@ -67,7 +69,7 @@ async def audit(
     length = await source.length()
     async with stage("Charting") as progress:
         with closing(TaskIndex()) as index:
-            examples = await _fill(index, source, progress)
+            examples, callers = await _fill(index, source, progress)
             revisions, traffic = Revisions(index), None
             if times := extent(index):
                 until_ms = max(times[1] + 1, times[0] + _LEAST_SPAN_MS)
@@ -94,28 +96,40 @@ async def audit(
         traffic=traffic,
         revisions=described,
         revision_count=len(revisions.numbers()),
+        callers=callers,
         explanations=explanations,
         what_if=supposed,
         grew=await source.length() != length,
     )
 
 
-async def _fill(index: TaskIndex, source: Source, progress: Progress | None) -> list[str]:
-    """Index the log, past any damage, and return the latest task that each method decided."""
+async def _fill(
+    index: TaskIndex, source: Source, progress: Progress | None
+) -> tuple[list[str], Counter[tuple[str, str]]]:
+    """Index the log, past any damage.
+
+    Returns the latest task that each method decided, and how often each user made each request.
+    """
     walk = await Walk.begin(source)
     latest: dict[str, str] = {}
+    callers: Counter[tuple[str, str]] = Counter()
+
+    def on_request(event: Requested) -> None:
+        callers[event.caller, event.verb] += 1
 
     def on_event(event: Event) -> None:
         if isinstance(event, Decided):
             latest[event.choice.method] = event.task
+        elif isinstance(event, Received) and event.producer:
+            callers[event.producer, "send a task"] += 1
         if _fits_in_index(event):
             index.chain.position = walk.position
             index.add([event])
 
-    await walk.run(
-        dict.fromkeys((Received, Decided, Finished, *CONFIGURATION), on_event), progress=progress
-    )
-    return [latest[method] for method in get_args(Method) if method in latest]
+    watchers: dict[type, Watcher] = {Requested: on_request}
+    watchers |= dict.fromkeys((Received, Decided, Finished, *CONFIGURATION), on_event)
+    await walk.run(watchers, progress=progress)
+    return [latest[method] for method in get_args(Method) if method in latest], callers
 
 
 def _fits_in_index(event: Event) -> bool:

@@ -39,7 +39,7 @@ async def check_cannot_write(user, service):
         for subject in PROTECTED:
             with pytest.raises(Denied):
                 await user.request(subject, b"{}")
-        for target in [*PROTECTED, "routebook.control.erase"]:
+        for target in [*PROTECTED, "routebook.control.erase.by.another"]:
             await user.tell(GET_RESULT, b'{"seq": 1}', reply=target)
             for field in ("deliver_subject", "Deliver_Subject"):
                 push = {"name": "push", field: target, "ack_policy": "none", "headers_only": True}

@@ -49,9 +49,8 @@ async def test_the_faststream_app_needs_no_credentials(office, nats_url):
         decisions = await connection.subscribe("routebook.decisions.default")
         await broker.start()
         try:
-            await broker.connection.flush()
             ticket = json.dumps({"number": 7, "body": REFUND}).encode()
-            await connection.request("tickets.opened", ticket, timeout=30)
+            await broker.connection.request("tickets.opened", ticket, timeout=30)
             assert json.loads((await answers.next_msg(timeout=30)).data)["agent"] == "billing"
             assert json.loads((await decisions.next_msg(timeout=30)).data)["task_id"] == "ticket-7"
         finally:

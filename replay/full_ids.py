@@ -1,0 +1,31 @@
+"""Finds the full id, such as `@support::ticket-7`, of a task named without its producer."""
+
+from routebook.replay.sources import LiveLog, Source, no_such_task
+from routebook.replay.walk import Walk
+from routebook.schemas.events import Received
+from routebook.schemas.subjects import full_id
+from routebook.schemas.tasks import resolve_id
+from routebook.store.results import find_result
+from routebook.store.states import load_state
+
+
+async def find_full_id(source: Source, task_id: str) -> str:
+    """For an id that the log does not have. Raises unless exactly one producer has used it."""
+    used: set[str] = set()
+    if isinstance(source, LiveLog):
+        state = await load_state(source.bus)
+        for each in (full_id(producer, task_id) for producer in state.producers):
+            if each in state.tasks or await find_result(source.bus, each, whole=False):
+                used.add(each)
+    else:
+
+        def received(event: Received) -> None:
+            if event.producer and event.task == full_id(event.producer, task_id):
+                used.add(event.task)
+
+        walk = await Walk.begin(source)
+        await walk.run({Received: received})
+        state = walk.state
+    if not used:
+        raise no_such_task(task_id)
+    return resolve_id(task_id, state.producers, used.__contains__)
