@@ -1,4 +1,4 @@
-"""One decision of a task, set out for a reader: what was asked, weighed and rejected."""
+"""Describes one decision for `explain`: what the task asked for, and how each agent fared."""
 
 from msgspec import Struct
 
@@ -23,14 +23,14 @@ class Rejection(Struct, frozen=True):
 class Attempt(Struct, kw_only=True):
     decision: messages.Decision
     differences: list[Difference]  # from its recomputation; none if it follows from the rules
-    asked: list[str] = []  # the limits and wishes of the task and its route
+    asked: list[str] = []  # the requirements and preferences of the task and its route
     weights: dict[str, float] = {}
     text_fits: dict[str, float] = {}  # of the agents that are listed
     relevant_from: float | None = None  # the lowest text fit that counted
     rejections: list[Rejection] = []
     unlisted_rejections: int = 0
     consulted: list[str] = []  # what a strategy or an LLM was asked, and answered
-    words: str | None = None  # theirs, where the content is there
+    words: str | None = None  # the LLM's or the strategy's reasoning, unless it is erased
     runner_up: RunnerUp | None = None
 
 
@@ -59,7 +59,7 @@ def describe(attempt: Attempt, state: State, event: events.Decided) -> None:
 
 
 def _asked(route: Route, request: Request) -> list[str]:
-    wishes = {
+    requirements = {
         "required skills": route.required_skills + request.required_skills,
         "preferred skills": route.preferred_skills + request.preferred_skills,
         "trust domain": (route.trust_domain, request.trust_domain),
@@ -69,7 +69,7 @@ def _asked(route: Route, request: Request) -> list[str]:
     }
     return [
         f"{label}: {', '.join(shown)}"
-        for label, names in wishes.items()
+        for label, names in requirements.items()
         if (shown := [shown_name(name) for name in dict.fromkeys(names) if name])
     ]
 

@@ -32,7 +32,7 @@ class ContentCounts(Struct):
     erased: int = 0
     missing: int = 0  # gone, and the log knows of no erasure
     lost: int = 0  # gone, and a repair has recorded that
-    unchecked: int = 0  # there, but its key is not to be had
+    unchecked: int = 0  # stored, but no coordinator gave the key of its digest
 
 
 class ContentCheck:
@@ -53,7 +53,7 @@ class ContentCheck:
 
     @property
     def watchers(self) -> Watchers:
-        """For a check of every message."""
+        """The watchers that check every message of the log."""
         if not self._walk.source.has_content:
             return {}
         return {
@@ -72,8 +72,8 @@ class ContentCheck:
         self.want(Digest("result", event.sequence, event.task, event.digest, self._walk.position))
 
     def want_notes(self, event: Decided) -> None:
-        for said in (event.observed.advice, event.observed.verdict):
-            if said and (note := said.note):
+        for answer in (event.observed.advice, event.observed.verdict):
+            if answer and (note := answer.note):
                 position = self._walk.position
                 self.want(Digest("note", note.sequence, event.task, note.digest, position))
 
@@ -121,7 +121,7 @@ class ContentCheck:
         until: Callable[[], bool] = lambda: False,
         wants_endings: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Walks the log, and counts what is gone without an erasure to account for it."""
+        """Read the log, and count the messages that are gone although no erasure is logged."""
         walk = self._walk
         live = walk.source if isinstance(walk.source, LiveLog) else None
         last_result = await live.last_result() if live else 0
@@ -146,7 +146,7 @@ class ContentCheck:
         self.counts.missing = sum(map(len, self._gone.values()))
 
     def complain_of_missing(self) -> None:
-        """For those who promise completeness. A decision replays without its content."""
+        """Report each missing message as a problem. `replay` does not: it needs no content."""
         while self._gone:
             for each in self._gone.popitem()[1]:
                 message = f"{_name(each)} is gone, and no erasure is logged"
@@ -168,7 +168,7 @@ class ContentCheck:
         return caveats
 
     async def _read_on(self, watchers: Watchers) -> None:
-        """An erasure is logged before it is done, so a pass that begins after a loss meets it."""
+        """Read the newest batches, which hold the erasure of any message that went meanwhile."""
         known: set[str] = set()
         for _ in range(_FURTHER_PASSES):
             if self._gone.keys() <= known:
@@ -177,7 +177,7 @@ class ContentCheck:
             await self._walk.run(watchers)
 
     async def _ask_results(self, source: LiveLog) -> None:
-        """An erasure that the walk did not reach has left its marker."""
+        """Count a task as erased if its Result says so: the walk stopped before that event."""
         for task_id in list(self._gone):
             with suppress(ValueError, NoStream):
                 result = await find_result(source.bus, task_id, whole=False)

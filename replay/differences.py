@@ -13,7 +13,7 @@ from routebook.schemas.events import Decided
 
 _OBSERVATIONS = {NeedsMatch: "match", NeedsVerdict: "verdict", NeedsAdvice: "advice"}
 
-# What a pure function can raise when it is fed values that no coordinator would have logged.
+# What `decide` and the fold can raise on an altered event, which no coordinator would have logged.
 NONSENSE = (ArithmeticError, LookupError, ValueError, TypeError, StopIteration)
 
 
@@ -28,7 +28,7 @@ class Difference(Struct, frozen=True):
 
 
 def differences(state: State, event: Decided) -> list[Difference]:
-    """`state` is the fold of every event before this one."""
+    """Decide again, and return the fields that differ. `state` is the one before the event."""
     task = state.tasks.get(event.task)
     if task is None:
         return [Difference("task_id", event.task, "no open task has this id")]
@@ -67,14 +67,17 @@ def _in_choice(logged: Choice, recomputed: Choice) -> Iterator[Difference]:
     for field, name in named.items():
         if (old := getattr(logged, field)) != (new := getattr(recomputed, field)):
             yield Difference(name, old, new)
-    names = [marks.agent for marks in logged.scores], [marks.agent for marks in recomputed.scores]
+    names = (
+        [scores.agent for scores in logged.scores],
+        [scores.agent for scores in recomputed.scores],
+    )
     if names[0] != names[1]:
         yield Difference("scores", *names)
-    by_agent = {marks.agent: marks for marks in recomputed.scores}
-    for marks in logged.scores:
-        for field in Scores.__struct_fields__[1:] if marks.agent in by_agent else ():
-            if (old := getattr(marks, field)) != (new := getattr(by_agent[marks.agent], field)):
-                yield Difference(f"scores.{marks.agent}.{field}", fraction(old), fraction(new))
+    by_agent = {scores.agent: scores for scores in recomputed.scores}
+    for scores in logged.scores:
+        for field in Scores.__struct_fields__[1:] if scores.agent in by_agent else ():
+            if (old := getattr(scores, field)) != (new := getattr(by_agent[scores.agent], field)):
+                yield Difference(f"scores.{scores.agent}.{field}", fraction(old), fraction(new))
     if logged.confidence != recomputed.confidence:
         yield Difference("confidence", fraction(logged.confidence), fraction(recomputed.confidence))
     for field in ("rejected", "rejected_counts"):

@@ -15,7 +15,7 @@ def check_folder(path: Path) -> None:
 
 @contextmanager
 def draft_of(path: Path, mode: int) -> Iterator[Path]:
-    """An empty file, which takes the place of `path` unless the block raises."""
+    """Yield an empty file, which replaces `path` unless the block raises."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".routebook-") as folder:
         draft = Path(folder, "draft")
         draft.touch(mode)

@@ -38,12 +38,12 @@ class Exported(Struct, frozen=True):
 async def export(
     log: LiveLog, path: Path, *, with_content: bool = False, progress: Progress | None = None
 ) -> Exported:
-    """The file appears whole or not at all, and only its owner can read it."""
+    """Write the audit file. It appears whole or not at all, and only its owner can read it."""
     check_folder(path)
     if path.exists() and not _may_replace(path):
         raise InvalidInput(f"{path} exists and is not an audit file; choose another name")
     checkpoint = None
-    with suppress(RoutebookError):  # the file is then as good, but for an unsigned tail
+    with suppress(RoutebookError):  # without a coordinator, the last events stay unsigned
         subject = log.bus.names.control("checkpoint")
         checkpoint = await call(log.bus, subject, TakeCheckpoint(), Checkpoint, _SIGNING_TIMEOUT_S)
     with draft_of(path, 0o600) as draft, draft.open("wb") as file:

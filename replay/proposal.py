@@ -1,4 +1,4 @@
-"""From a configuration file to the registry that a what-if tries."""
+"""Turns a configuration file into the registry that a what-if tries."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,9 +19,9 @@ class Proposal(Struct, frozen=True):
 
     @property
     def registry(self) -> Registry:
-        """The file's agents and routes are all there are, unless it names no agent.
+        """The file's agents and routes replace all others, unless the file names no agent.
 
-        A section of settings that it leaves out stays as it is.
+        A section of settings that the file leaves out stays as it is.
         """
         config, settings = self.config, self.latest.settings
         whole = replace(
@@ -35,7 +35,7 @@ class Proposal(Struct, frozen=True):
 
 
 async def propose(source: Source, config: Apply) -> Proposal:
-    """Gives each agent that lacks a card the last that the log has from its address."""
+    """Return the proposal. An agent without a card gets the last one logged for its address."""
     cards: dict[tuple[str, str], Card] = {}
 
     def remember(agent: Agent) -> None:

@@ -1,4 +1,4 @@
-"""Follows the log's keys and signatures, and holds it against what the auditor brought along."""
+"""Checks the log's keys and signatures, also against the auditor's key and checkpoints."""
 
 from collections.abc import Sequence
 
@@ -85,7 +85,7 @@ class SignatureCheck:
             self.trusted_through = max(self.trusted_through, position)
 
     def _mismatch(self, position: int, witness: str) -> None:
-        """Where the chain itself shows a break, that names the place better."""
+        """Report a wrong signed hash, unless a break in the chain has already named the place."""
         walk = self._walk
         if not walk.has_problems:
             first = self.signed_through + 1 if self.signed_through < position else 1

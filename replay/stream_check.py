@@ -210,7 +210,7 @@ class StreamCheck:
     async def _in_gaps(
         self, stream: str, gaps: list[tuple[range, int]]
     ) -> list[tuple[Stored, int]]:
-        """What is stored at the start of each gap. Empties `gaps`."""
+        """Return the messages that are stored in the gaps, with positions, and empty `gaps`."""
         positions = {number: position for gap, position in gaps for number in gap[:_GAP_MESSAGES]}
         gaps.clear()
         async with aclosing(self._log.stored(stream, positions)) as pages:

@@ -1,4 +1,4 @@
-"""Was anything altered or left out? Checks the chain, signatures, content and completeness."""
+"""`verify`: checks the chain, the signatures and the content, and that nothing is left out."""
 
 from collections.abc import Sequence
 
@@ -81,13 +81,13 @@ async def verify(
     checkpoints: Sequence[Checkpoint] = (),
     progress: Progress | None = None,
 ) -> Verification:
-    """`key` is a public key that the caller trusts; without one, those of the checkpoints are."""
+    """Check the whole log. `key` is a trusted public key; by default, the checkpoints' keys."""
     walk = await Walk.begin(source)
-    signatures, ledger = SignatureCheck(walk, key, checkpoints), _TaskCheck(walk)
+    signatures, task_check = SignatureCheck(walk, key, checkpoints), _TaskCheck(walk)
     repairs: list[Repaired] = []
     walk.after_batch = signatures.after_batch
     content = ContentCheck(walk)
-    watchers = together(signatures.watchers, ledger.watchers, content.watchers)
+    watchers = together(signatures.watchers, task_check.watchers, content.watchers)
     watchers[Repaired] = repairs.append
     streams = StreamCheck(walk, source, content) if isinstance(source, LiveLog) else None
     if streams:
@@ -99,7 +99,7 @@ async def verify(
     await content.run(watchers, progress, wants_endings=lambda: True)
     signatures.finish()
     content.complain_of_missing()
-    tasks = ledger.close()
+    tasks = task_check.close()
     if streams:
         await streams.finish()
         tasks.unread = streams.unread_tasks

@@ -1,4 +1,4 @@
-"""One pass over a log, which reports damage and reads on, so that one fault hides no other."""
+"""One pass over a log or an audit file. It reads past damage, so that no fault hides another."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
@@ -53,7 +53,7 @@ class Walk:
         self.after_page: list[Callable[[], Awaitable[None]]] = []
         self._problems: list[Problem] = []
         self._unreadable = False
-        self._fell_back_at = 0  # what goes wrong in a repeated batch is not the original's fault
+        self._fell_back_at = 0  # where an earlier batch was repeated; its problems belong here
 
     @classmethod
     async def begin(
@@ -71,7 +71,7 @@ class Walk:
 
     @property
     def problems(self) -> list[Problem]:
-        """The earliest few."""
+        """The first `LISTED` problems, by position."""
         ordered = sorted(self._problems, key=lambda p: (p.position is None, p.position))
         return ordered[:LISTED]
 
@@ -80,7 +80,7 @@ class Walk:
         return bool(self._problems)
 
     def complain(self, message: str, position: int | None = None) -> None:
-        """About the current batch, unless another is named."""
+        """Record a problem at `position`, which is by default that of the current batch."""
         self.note(Problem(position or max(self.position, self._fell_back_at), message))
 
     def note(self, problem: Problem) -> None:
@@ -95,7 +95,7 @@ class Walk:
         until: Callable[[], bool] = lambda: False,
         progress: Progress | None = None,
     ) -> None:
-        """Shows each event to its watcher, and then folds it. A second call goes on from there."""
+        """Give each event to its watcher, and then fold it. A second call reads what is new."""
         state, watcher_of = self.state, watchers.get
         if progress and self.position == self.began_after:
             progress(self.position)
@@ -168,7 +168,7 @@ class Walk:
 
 
 def _salvage(data: bytes) -> Batch | None:
-    """The batch without those of its events that cannot be read."""
+    """Return the batch without its unreadable events, or None if it is no batch at all."""
     try:
         loose = msgspec.json.decode(data, type=_LooseBatch)
     except (ValueError, RecursionError):
@@ -183,7 +183,7 @@ def _salvage(data: bytes) -> Batch | None:
 
 
 def together(*all_watchers: Watchers) -> dict[type, Watcher]:
-    """Where two watch one event, only the later may return something to await."""
+    """Merge sets of watchers. Of two for one event, only the later may return an awaitable."""
 
     def both(first: Watcher, second: Watcher) -> Watcher:
         def watch(event: Event) -> Awaitable[None] | None:

@@ -1,4 +1,4 @@
-"""Which past tasks another configuration would have sent elsewhere."""
+"""Finds the past tasks that another configuration would have sent elsewhere."""
 
 from collections import Counter
 from collections.abc import Awaitable
@@ -9,9 +9,9 @@ from msgspec import Struct
 from routebook.replay.differences import NONSENSE
 from routebook.replay.recompute import Window
 from routebook.replay.sources import LiveLog, Source, no_such_task
-from routebook.replay.supposing import Unknown, WhatIf
 from routebook.replay.texts import Texts
 from routebook.replay.walk import Problem, Progress, Walk
+from routebook.replay.what_if_decision import Unknown, WhatIf
 from routebook.replay.wording import count
 from routebook.routing.decisions import REASONS, reasoning_of
 from routebook.routing.registry import Registry
@@ -41,7 +41,7 @@ class Move(Struct, rename={"origin": "from", "destination": "to"}):
 
 
 class WhatIfReport(Struct, kw_only=True):
-    """Of each task's first decision. Each that is checked is in one of the five counts after."""
+    """Counts each task's first decision. `checked` is the sum of the five counts after it."""
 
     ok: bool = True  # the log showed no problem
     checked: int = 0
@@ -63,7 +63,7 @@ class WhatIfReport(Struct, kw_only=True):
 
     @property
     def unknowns(self) -> list[str]:
-        """What it cannot know, in sentences."""
+        """A sentence for each kind of task whose outcome cannot be known."""
         causes = {
             "would have been a new question for the LLM": self.would_tie,
             "cannot be judged without matching the text again, and it, a card or the model is "
@@ -88,7 +88,7 @@ async def what_if(
 
 
 async def what_if_lately(log: LiveLog, other: Registry) -> WhatIfReport:
-    """For the last `RECENT_TASKS` tasks."""
+    """Try the registry on the last `RECENT_TASKS` tasks."""
     before = await log.bus.last_sequence(log.bus.names.task_stream) - RECENT_TASKS
     walk = Walk(log, *await nearest_state(log.bus, lambda taken: taken.tasks_read <= before))
     return await _Trial(walk, other, Window(None, None, None), before).run(None)
@@ -98,7 +98,7 @@ class _Trial:
     def __init__(self, walk: Walk, other: Registry, window: Window, after: int = 0) -> None:
         self._walk, self._other, self._window, self._after = walk, other, window, after
         self._texts = Texts(walk.source)
-        self._supposer = WhatIf(walk.state, other, self._texts)
+        self._what_if = WhatIf(walk.state, other, self._texts)
         self._report = WhatIfReport()
         self._moves: dict[tuple[str | None, str | None], Move] = {}
         self._seen = window.task_id is None
@@ -133,7 +133,7 @@ class _Trial:
 
     async def _try(self, event: Decided, task: OpenTask) -> None:
         try:
-            self._count(event, await self._supposer.suppose(event, task))
+            self._count(event, await self._what_if.decide_again(event, task))
         except NONSENSE as error:
             self._walk.complain(f"task {event.task!r} cannot be decided again ({error!r})")
 

@@ -1,4 +1,4 @@
-"""Numbers and times as the audit's sentences and JSON give them."""
+"""Formats numbers, times and lists for the audit's sentences and JSON."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -12,7 +12,7 @@ _LATEST_MS = 253_402_300_799_999  # the end of the year 9999
 
 
 def moment(time_ms: int) -> datetime:
-    """An altered log may hold any number."""
+    """Return the time, clamped to the years 1970 to 9999: an altered log may hold any number."""
     return to_datetime(min(max(time_ms, 0), _LATEST_MS))
 
 

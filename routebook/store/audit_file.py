@@ -1,6 +1,6 @@
-"""The audit file: a header, the log's batches byte for byte, and an end that seals them.
+"""Writes and reads the audit file: a header, the log's batches byte for byte, and an end line.
 
-With content, each run of batches follows the messages that it holds the digests of.
+In a file with content, each group of batches comes after the messages whose digests it holds.
 """
 
 import codecs
@@ -47,7 +47,7 @@ class Content(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     content: Kind
     sequence: int
     task: str
-    key: str  # hex; empty where it could not be had
+    key: str  # hex; empty if no coordinator gave it
     text: str = ""
     base64: bytes = b""  # in place of `text`, for a message that is not UTF-8
     body: str | None = None  # the object that a large Result names
@@ -89,9 +89,9 @@ class AuditReader:
         if not file.seekable():
             raise InvalidInput(f"{name} is a pipe, and is read more than once; save it as a file")
         self.damage: list[tuple[int | None, str]] = []  # with the position, where one is to blame
-        self.resaved: set[str] = set()  # changes that an editor makes unasked; they are read past
-        self.sums_every_byte = False  # the chain and the head cover the batches without this
-        self.unclaimed = 0  # content lines that nobody asked for
+        self.resaved: set[str] = set()  # changes that a text editor made; reading ignores them
+        self.sums_every_byte = False  # check the end line's SHA-256, which takes longer
+        self.unclaimed = 0  # content lines that no event refers to
         self.header = self._read_header()
         self.length = self._read_length()
         self._run: dict[Place, tuple[int, int]] = {}  # the latest run of content: offset and size
@@ -99,7 +99,7 @@ class AuditReader:
         self._index: dict[Place, tuple[int, int]] | None = None
 
     def pages(self) -> Iterator[list[bytes]]:
-        """The batches. `content` answers for a page until the next is asked for."""
+        """Yield the batches in pages. `content` serves the page that was yielded last."""
         self.damage, self.unclaimed, self._run = [], 0, {}
         page: list[bytes] = []
         total, size_bytes = hashlib.sha256(), 0
@@ -139,7 +139,7 @@ class AuditReader:
             self.damage.append((None, "the file's header is damaged, or from a newer Routebook"))
 
     def content(self, place: Place) -> Content | None:
-        """From the run before the current page."""
+        """Return a message from the content lines just before the current page."""
         self._claimed.add(place)
         return self._read_content(self._run.get(place))
 
@@ -211,13 +211,13 @@ class AuditReader:
             end = msgspec.json.decode(line, type=End)
         except (ValueError, RecursionError):
             return self.damage.append((None, "the file's end line is damaged"))
-        is_as_sealed = self.sums_every_byte and end.sha256 == expected.sha256
-        if end.head != expected.head and not is_as_sealed:
+        sum_matches = self.sums_every_byte and end.sha256 == expected.sha256
+        if end.head != expected.head and not sum_matches:
             if end.end > expected.end:
                 problem = f"the file has {expected.end:,} batches, and its end counts {end.end:,}"
                 return self.damage.append((expected.end + 1, problem))
             return self.damage.append((expected.end, "the last batch is not the one exported"))
-        if self.sums_every_byte and not is_as_sealed:
+        if self.sums_every_byte and not sum_matches:
             return self.damage.append((None, "the file does not match the SHA-256 in its end line"))
         if line != _encode(End(expected.end, expected.head, end.sha256)):
             self.damage.append((None, "the file's end line does not match its batches"))

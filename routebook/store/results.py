@@ -1,4 +1,4 @@
-"""Writes and reads Results, and the notes that hold words which may not enter the log."""
+"""Writes and reads Results and notes. A note holds text that must stay out of the log."""
 
 import hashlib
 from contextlib import suppress
@@ -27,7 +27,7 @@ class _ErrorCode(msgspec.Struct, gc=False):
 
 
 class Ending(msgspec.Struct, gc=False):
-    """The little of a Result that the coordinator needs."""
+    """The fields of a Result that the coordinator needs."""
 
     task_id: Annotated[str, msgspec.Meta(max_length=ID_CHARS)]
     status: Status
@@ -44,7 +44,7 @@ decode_result = msgspec.json.Decoder(Result, float_hook=float_or_decimal).decode
 
 
 def stamp(result: Result, task: Task | None, route: str, sequence: int, received_at: int) -> Result:
-    """Fills in, in place, what every Result says of its task and of the time."""
+    """Set the fields that every Result has about its task and its times, and return it."""
     finished_at = now_ms()
     result.route, result.task_sequence = route, sequence
     result.received_at, result.finished_at = to_datetime(received_at), to_datetime(finished_at)
@@ -81,7 +81,7 @@ async def store_result(bus: Bus, result: Result) -> bool:
             await _tell_producer(bus, result, data)
             return True
         except Conflict:
-            if not await retry_forever(lambda: _wipe_impostor(bus, subject)):
+            if not await retry_forever(lambda: _wipe_foreign(bus, subject)):
                 await retry_forever(lambda: _wipe_unused_body(bus, decode_result(data)))
                 return False
 
@@ -103,8 +103,8 @@ def ending_in(names: Names, message: Stored) -> Ending | None:
     return ending if message.subject == names.results(key_of(ending.task_id)) else None
 
 
-async def _wipe_impostor(bus: Bus, subject: str) -> bool:
-    """Anything else on a Result's subject would keep its task open for ever."""
+async def _wipe_foreign(bus: Bus, subject: str) -> bool:
+    """Delete a foreign message on a Result's subject, which would keep its task open for ever."""
     stored = await bus.get(bus.names.result_stream, subject)
     if stored is None or ending_in(bus.names, stored):
         return False
@@ -113,7 +113,7 @@ async def _wipe_impostor(bus: Bus, subject: str) -> bool:
 
 
 async def _wipe_unused_body(bus: Bus, ours: Result) -> None:
-    """It could otherwise outlive an erasure. The winner may be our own earlier try."""
+    """Delete our Result's body if another Result was stored, so that it outlives no erasure."""
     if ours.body_ref:
         stored = await find_result(bus, ours.full_id, whole=False)
         if stored and stored.body_ref != ours.body_ref:
@@ -132,7 +132,7 @@ async def whole_result(bus: Bus, data: bytes) -> Result:
 
 
 async def find_result_message(bus: Bus, key: str) -> Stored | None:
-    """Passes over junk. A Result is stored only on an empty subject, so it is the first there."""
+    """Return the Result's message, ignoring foreign messages that came after it."""
     stream, subject = bus.names.result_stream, bus.names.results(key)
     last = await bus.get(stream, subject)
     if not last or ending_in(bus.names, last):

@@ -1,4 +1,4 @@
-"""What is signed and digested, and how to check it. Keys and signatures are hex."""
+"""The statements that are signed, the digests of content, and their checks. Keys are hex."""
 
 import hashlib
 
@@ -28,5 +28,5 @@ def keyed_hash(key: bytes, data: bytes) -> bytes:
 
 
 def content_digest(task_key: bytes, content: bytes) -> str:
-    """Without the task's key, this confirms no guess at the content."""
+    """Return a keyed digest, with which only the key's holder can test a guess at the content."""
     return keyed_hash(task_key, content).hex()

@@ -19,7 +19,7 @@ class _Marked(msgspec.Struct):
 
 
 async def wipe_task(bus: Bus, erased: Erased) -> None:
-    """Safe to repeat from any point."""
+    """Overwrite all stored content of the task. Safe to repeat from any point."""
     names, key = bus.names, key_of(erased.task)
     await _replace_result(bus, erased)
     await wipe_objects(bus, names.body_bucket, f"{key}.*")
@@ -31,7 +31,7 @@ async def wipe_task(bus: Bus, erased: Erased) -> None:
 
 
 async def wipe_objects(bus: Bus, bucket: str, name: str) -> None:
-    """`name` may end in a wildcard."""
+    """Overwrite the objects with this name, which may end in a wildcard."""
     stream = object_stream(bucket)
     chunks = await _find(bus, stream, chunk_subject(bucket, name))
     for subject in set(chunks.values()):
@@ -42,7 +42,10 @@ async def wipe_objects(bus: Bus, bucket: str, name: str) -> None:
 
 
 async def _replace_result(bus: Bus, erased: Erased) -> None:
-    """The marker comes first: an empty subject would let a late writer bring the Result back."""
+    """Store an `erased` Result, and then delete the real one.
+
+    In the other order, a late writer could store the real Result again on the empty subject.
+    """
     stream, subject = bus.names.result_stream, bus.names.results(key_of(erased.task))
     last = await bus.get(stream, subject)
     known = _Marked("")
@@ -61,7 +64,10 @@ async def _replace_result(bus: Bus, erased: Erased) -> None:
 
 
 async def _find(bus: Bus, stream: str, subject: str) -> dict[int, str]:
-    """From the front: once a subject's last message is deleted, a server may find no last one."""
+    """Return the subject of each matching message, by its sequence.
+
+    It searches forwards: after a deletion, a server may fail to find a subject's last message.
+    """
     found: dict[int, str] = {}
     while message := await bus.get(stream, max(found, default=0) + 1, subject):
         found[message.sequence] = message.subject
