@@ -20,7 +20,7 @@ from routebook.services.web.address import HttpSettings
 from routebook.services.web.host import Host
 from tests.services.access.attempts import check_cannot_write
 from tests.services.web.gateway.calling import Caller, message, state_of
-from tests.support.scripted_agent import ScriptedAgent, hang
+from tests.support.scripted_agent import ScriptedAgent, hang, replying
 from tests.support.system import agents_toml
 from tests.support.waiting import eventually
 
@@ -250,3 +250,17 @@ async def test_a_flood_does_not_starve_another_producer(company):
     await sales.result(task_id)
     assert company.agent.texts.index("just one") < 3
     await company.owner.pause("worker")
+
+
+async def test_a_producer_lists_only_its_own_gateway_tasks(company):
+    support, sales = company.http["support"], company.http["sales"]
+    company.agent.script = replying(lambda call: call.task("input_required", said="Which?"))
+    sent, pinned = message(messageId="1", contextId="c"), {"routebook": {"agent": "worker"}}
+    tasks = {caller: await caller.ask(sent, metadata=pinned) for caller in (support, sales)}
+    assert state_of((await sales.rpc("CancelTask", id=tasks[sales]["id"]))["result"]) == "canceled"
+    for caller, state in ((support, "input_required"), (sales, "canceled")):
+        for params in ({}, {"contextId": "c"}, {"status": f"TASK_STATE_{state.upper()}"}):
+            (task,) = (await caller.rpc("ListTasks", **params))["result"]["tasks"]
+            assert (task["id"], state_of(task)) == (tasks[caller]["id"], state)
+    barred = {"json": {"message": message()}, "headers": {"A2A-Version": "1.0"}}
+    assert (await support.post("/routes/urgent/message:send", **barred)).status_code == 403
