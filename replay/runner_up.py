@@ -122,6 +122,10 @@ class _Trials:
                 yield f"it had not been {outage}"
         if self._task.request.conversation and self._wins(self._decide(conversations={})):
             yield "the task had not been a turn of a conversation"
+        if self._event.choice.shared_by == "load":
+            load = state.load | {self._winner or "": state.load.get(self._winner or "", 0) + 10**7}
+            if self._wins(self._decide(load=load)):
+                yield f"it had been less busy than {self._winner}"
         if self._event.choice.method == "explore":
             settings = state.registry.settings
             settings = replace(settings, rules=replace(settings.rules, explore_one_in=0))

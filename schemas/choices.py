@@ -151,3 +151,4 @@ class Choice(Strict, frozen=True, omit_defaults=True, gc=False):
     rejected_counts: tuple[tuple[Reason, int], ...] = ()
     cause: str | None = None  # why the tiebreaker or the strategy failed
     unsure: bool = False  # the confidence is below the route's `min_confidence`
+    shared_by: Literal["load", "share"] | None = None  # the rule that picked among equal agents

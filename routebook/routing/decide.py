@@ -87,9 +87,10 @@ def _choose(ranking: CandidateRanking, verdict: Verdict | None) -> Choice | Need
         return ranking.choose(best, ranking.bound_by)
     if route.tiebreaker and (outcome := tiebreak.ask_if_due(ranking, best, verdict)):
         return outcome
-    if recovering := ranking.explored(best):
+    choice = ranking.choose_among_equals(best, "structured")
+    if choice.shared_by != "share" and (recovering := ranking.explored(best)):
         return ranking.choose(recovering, "explore")
-    return ranking.choose(best, "structured")
+    return choice
 
 
 def _with_strategy(ranking: CandidateRanking, observed: Observations) -> Choice | Needs:

@@ -87,7 +87,8 @@ def reasoning_of(choice: Choice) -> str:
         case "explore":
             return f"{agent} fits as well as the leader, and gets a turn to prove itself."
         case "llm_tiebreaker":
-            return f"The scores did not settle it, and the LLM picked {agent}."
+            picked = f"{agent} or an equal agent" if choice.shared_by else agent
+            return f"The scores did not settle it, and the LLM picked {picked}."
         case "strategy":
             return f"The route's strategy picked {agent}."
         case "fallback" if "unsure" in dict(choice.rejected_counts):
@@ -122,6 +123,10 @@ def _by_the_scores(choice: Choice) -> str:
             return f"{choice.agent} is the built-in choice."
         others = f" Left out: {_counted(choice)}." if choice.rejected_counts else ""
         return f"{choice.agent} is the only candidate.{others}"
+    if choice.shared_by == "share":
+        return f"{choice.agent} is one of several equal agents, and their shares pick it."
+    if choice.shared_by == "load":
+        return f"{choice.agent} is one of several equal agents, and no reliable one is less busy."
     first, second = choice.scores[:2]
     if first.agent != choice.agent:
         return f"{choice.agent} is the built-in choice."

@@ -11,11 +11,14 @@ from routebook.routing.compiled import CompiledRequest
 from routebook.routing.discover import Rejection, share_fits, share_probabilities
 from routebook.routing.rejections import list_rejections
 from routebook.routing.score import Order, rank
+from routebook.routing.sharing import are_equal, most_reliable, pick_among_equals
 from routebook.routing.state import State
 from routebook.schemas.agents import Card
 from routebook.schemas.choices import Advice, Choice, Match, Reason, Request, Scores
 from routebook.schemas.messages import Method
 from routebook.schemas.rules import ONE
+
+_WEIGHED_FOR_LOAD = 16  # in a large pool: this many of the best, and as many by lot
 
 
 def lot_of(task_id: str, purpose: bytes = b"") -> int:
@@ -229,6 +232,17 @@ class CandidateRanking:
             and (one.cost_fit, one.latency_fit) == (winner.cost_fit, winner.latency_fit)
             and one.capability_fit + self.rules.margin >= winner.capability_fit
         ]
+        if self.registry.behavior.equal_agents_share_load:  # those that share need no help
+            sharing = most_reliable(self._state, [best, *equals]) + self.registry.with_share
+            equals = [
+                name
+                for name in equals
+                if name not in sharing
+                or (
+                    name not in self.registry.with_share
+                    and not are_equal(self.scores[name], winner)
+                )
+            ]
         return equals[lot // one_in % len(equals)] if equals else None
 
     def _is_tied(self) -> bool:
@@ -298,6 +312,39 @@ class CandidateRanking:
             rejected, counts = self._compiled.rejections(self.scores, fits, why)
         listed, unsure = tuple(self._listed(agent)), confidence < self.route.min_confidence
         return Choice(agent, method, confidence, listed, rejected, counts, cause, unsure)
+
+    def choose_among_equals(self, best: str, method: Method, cause: str | None = None) -> Choice:
+        """Choose `best` or an agent that is equal to it, so that they share their tasks."""
+        equals = self._equals_of(best, same_card=method == "llm_tiebreaker")
+        if len(equals) < 2:
+            return self.choose(best, method, cause=cause)
+        agent, rule = pick_among_equals(self._state, self.task_id, equals)
+        return replace(self.choose(agent, method, self.confidence(best), cause), shared_by=rule)
+
+    def _equals_of(self, best: str, same_card: bool) -> list[str]:
+        order, scores, registry = self._order, self.scores, self.registry
+        if len(order) < 2 or self.bound_by or self.has_followed_strategy:
+            return []
+        if not registry.behavior.equal_agents_share_load:
+            return []
+        if len(order) > 2 * _WEIGHED_FOR_LOAD:  # so that the cost does not grow with the pool
+            first, step = lot_of(self.task_id, b"equals"), len(order) // _WEIGHED_FOR_LOAD
+            drawn = (order[(first + n * step) % len(order)] for n in range(_WEIGHED_FOR_LOAD))
+            order = [*order[:_WEIGHED_FOR_LOAD], *drawn]
+        names, own = {best, *registry.with_share, *(name for _, name in order)}, scores[best]
+        return [
+            name
+            for name in names
+            if name in scores
+            and are_equal(scores[name], own)
+            and (
+                not same_card
+                or name in registry.with_share
+                or registry.copies[name] is registry.copies[best]
+            )
+            and self.is_candidate(name)
+            and self._state.outage(name) == self._state.outage(best)
+        ]
 
     def choose_fallback(self, llm_failure: str | None = None) -> Choice:
         """Choose the route's fallback if the limits allow it, and otherwise nobody."""

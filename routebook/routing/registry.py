@@ -110,6 +110,10 @@ class Registry(Struct, frozen=True, dict=True):
         return copies
 
     @cached_property
+    def with_share(self) -> list[str]:
+        return [name for name, agent in self.agents.items() if agent.share is not None]
+
+    @cached_property
     def has_unread_card(self) -> bool:
         return any(agent.card is None for agent in self.agents.values())
 

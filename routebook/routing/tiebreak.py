@@ -48,10 +48,10 @@ def ask_openly(
         return NeedsVerdict(tiebreaker, _nearest(ranking), not ranking.requires_skills)
     pick = verdict.pick
     if pick in verdict.among and pick in ranking.pool.members and ranking.llm_may_pick(pick):
-        return ranking.choose(ranking.narrow_to(pick), "llm_tiebreaker")
+        return ranking.choose_among_equals(ranking.narrow_to(pick), "llm_tiebreaker")
     cause = verdict.failure or (pick and "outside_tie")
     if best and cause:
-        return ranking.choose(best, "tiebreaker_failed", cause=cause)
+        return ranking.choose_among_equals(best, "tiebreaker_failed", cause=cause)
     if best and ranking.bound_by:  # a turn such as "thanks" asks for nothing, and stays
         return ranking.choose(best, ranking.bound_by)
     ranking.reject_all("tiebreak")
@@ -98,9 +98,11 @@ def _settle_tie(
 ) -> Choice:
     # Success rates may have moved while the LLM thought, so the tie is the one that it was shown.
     if verdict.pick not in verdict.among:
-        return ranking.choose(best, "tiebreaker_failed", cause=verdict.failure or "outside_tie")
+        return ranking.choose_among_equals(
+            best, "tiebreaker_failed", cause=verdict.failure or "outside_tie"
+        )
     if not ranking.is_candidate(verdict.pick) and verdict.pick not in near_misses:
-        return ranking.choose(best, "tiebreaker_failed", cause="overtaken")
+        return ranking.choose_among_equals(best, "tiebreaker_failed", cause="overtaken")
     ranking.add(name for name in near_misses if name in verdict.among)
     ranking.reject([name for name in verdict.among if name != verdict.pick], "tiebreak")
-    return ranking.choose(verdict.pick, "llm_tiebreaker")
+    return ranking.choose_among_equals(verdict.pick, "llm_tiebreaker")

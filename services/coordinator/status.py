@@ -5,9 +5,26 @@ from typing import Literal
 from routebook.broker.streams import stored_bytes
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import AgentStatus, SystemStatus
+from routebook.schemas.events import Fault
 from routebook.schemas.rules import ONE
 from routebook.services.coordinator.health import Health
 from routebook.services.coordinator.log_writer import LogWriter
+
+_FAULTS: dict[Fault, str] = {
+    "bad_answer": "its replies are not A2A",
+    "connection_lost": "the connection breaks",
+    "credentials": "its secret cannot be read",
+    "forbidden": "it answers HTTP 403",
+    "gateway_error": "it, or a proxy, answers HTTP 502, 503 or 504",
+    "http_error": "it answers with an HTTP error, such as 500",
+    "no_endpoint": "nothing at its path takes A2A calls",
+    "redirected": "it redirects to another origin",
+    "throttled": "it asks to be called later",
+    "timeout": "it does not answer within its timeout",
+    "tls": "the TLS handshake fails",
+    "unauthorized": "it answers HTTP 401",
+    "wrong_protocol": "it takes the call in no known version of A2A",
+}
 
 
 async def system_status(
@@ -39,6 +56,9 @@ def agent_status(log: LogWriter, health: Health, name: str) -> AgentStatus:
     carded: Literal["up", "no_card"] = "up" if agent.card else "no_card"
     now = now_ms()
     oldest = min((state.tasks[task_id].received_at for task_id in queue.heads()), default=now)
+    problem = str(health.problems[name]) if name in health.problems else None
+    if fault := state.faults.get(name):
+        problem = f"its calls keep failing: {_FAULTS[fault]} ({fault})"
     return AgentStatus(
         name=name,
         url=agent.url,
@@ -48,5 +68,5 @@ def agent_status(log: LogWriter, health: Health, name: str) -> AgentStatus:
         concurrency=agent.concurrency,
         oldest_queued_ms=max(0, now - oldest),
         history=state.history.rate(name) / ONE,
-        problem=str(health.problems[name]) if name in health.problems else None,
+        problem=problem,
     )

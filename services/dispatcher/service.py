@@ -117,7 +117,7 @@ class Dispatcher:
                 if not announced:
                     announced = True
                     logger.warning(
-                        "waiting for %d calls whose agents have returned no task id; "
+                        "waiting for %d call(s) whose agent has returned no task id; "
                         "a second signal stops now, and they may then end unknown",
                         calls,
                     )

@@ -118,6 +118,7 @@ def test_one_task_in_twenty_explores_an_equal_that_only_history_holds_back():
     agents = agent("old", "x"), agent("new", "x"), agent("dear", "x", cost_class="high")
     state = world(*agents, agent("other"), rules=Rules())
     record(state, "old", *[True] * 50)
+    record(state, "new", *[False] * 5)
     counts = winners(state)
     assert counts.keys() == {("old", "structured"), ("new", "explore")}
     assert 70 < counts["new", "explore"] < 130

@@ -154,8 +154,7 @@ class Dispatcher:
         self._cancel_and_recall(message)
 
     def answer_successor(self, ticket):
-        if "a holder that is asked sends nothing more" not in self.world.without:
-            self.is_closed = self.has_lapsed = True
+        self.is_closed = self.has_lapsed = True
         held = self.held.get(ticket)
         return holder_answer(held and held.attempt, ticket > self.seen or ticket in self.unsent)
 

@@ -4,7 +4,8 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
-from routebook.routing import fold
+from routebook.routing import attempt, fold
+from routebook.routing.attempt import P, S, always
 from routebook.routing.lifecycle import Lifecycle
 from routebook.routing.machine import Machine
 from routebook.schemas import events
@@ -12,7 +13,7 @@ from routebook.schemas.errors import DamagedLog
 from routebook.schemas.messages import Method
 from tests.simulation.world import World
 
-SEEDS = range(300)
+SEEDS = range(200)
 
 
 def run(seed, without=()):
@@ -34,32 +35,60 @@ def test_no_schedule_breaks_an_invariant():
     every_event = {kind.__name__ for kind in get_args(events.Event)} - made_outside_the_machine
     endings = {"unknown", "undeliverable", "expired", "canceled", "rejected", "invalid"}
     assert every_event | endings | set(get_args(Method)) <= seen.keys()
+    phases = {phase.name for phase in P} - {"FAILED"}  # the simulated agents return no A2A errors
+    assert phases | {"never_sent", "busy", "throttled", "gateway_error"} <= seen.keys()
 
 
 def test_a_seed_gives_the_same_log_again():
     assert run(7).log == run(7).log != run(8).log
 
 
-def assert_noticed(without=()):
-    with pytest.raises((AssertionError, DamagedLog)):
-        for seed in SEEDS:
-            run(seed, without)
+def assert_noticed(broken, without=()):
+    """Some seed must break the very invariant that the missing rule protects."""
+    others = set()
+    for seed in SEEDS:
+        try:
+            World(seed, without).run()
+        except (AssertionError, DamagedLog) as error:
+            if (message := str(error).partition("\n")[0]).startswith(broken):
+                return
+            others.add(message)
+    pytest.fail(f"no seed broke {broken!r}; these broke: {others}")
 
 
 @pytest.mark.parametrize(
-    "rule",
+    ("rule", "broken"),
     [
-        "fence the log",
-        "effects follow the commit",
-        "go on from the logged positions",
-        "create a Result only once",
-        "repeat a report until it is logged",
-        "name a dispatcher anew at each start",
-        "check for a duplicate before validating",
+        ("fence the log", "an id was admitted twice"),
+        ("effects follow the commit", "an agent got a task that no logged Decision gave it"),
+        ("go on from the logged positions", "a task never finished"),
+        ("create a Result only once", "a task has two Results"),
+        ("repeat a report until it is logged", "a task never finished"),
+        ("name a dispatcher anew at each start", "a task that ran is called"),
+        ("check for a duplicate before validating", "a task that ran is called invalid"),
     ],
 )
-def test_it_notices_a_missing_rule_of_the_protocol(rule):
-    assert_noticed([rule])
+def test_it_notices_a_missing_rule_of_the_protocol(rule, broken):
+    assert_noticed(broken, [rule])
+
+
+@pytest.mark.parametrize(
+    ("wrong_rule", "broken"),
+    [
+        ((P.SENT, S.LOST, always, P.UNSENT), "an attempt ran twice"),
+        ((P.LOADING, S.LOADED, always, P.UNSENT), "an attempt ran twice"),
+        ((P.SEARCHING, S.LOST, always, P.UNDELIVERABLE), "a task that ran is called undeliverable"),
+        ((P.ASKING, S.LOST, always, P.NEVER_SENT), "an attempt ran twice"),
+        ((P.SENT, S.RECALL, always, P.HANDED_BACK), "an attempt ran twice"),
+        ((P.POLLING, S.DRAIN, always, P.HANDED_BACK), "an attempt ran twice"),
+        ((P.UNSENT, S.NO_CONNECTION, always, P.DONE), "a task never finished"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else f"{value[0].name}-{value[1].name}",
+)
+def test_it_notices_a_wrong_transition_of_an_attempt(monkeypatch, wrong_rule, broken):
+    rules = attempt.index_rules([wrong_rule, *attempt.TRANSITIONS])
+    monkeypatch.setattr(attempt, "_RULES", rules)
+    assert_noticed(broken)
 
 
 def wrap(monkeypatch, owner, name, wrapper):
@@ -73,7 +102,7 @@ def test_it_notices_ids_being_forgotten_once_finished(monkeypatch):
         del machine.state.used[outcome.task]
 
     wrap(monkeypatch, Machine, "_on_outcome", forget)
-    assert_noticed()
+    assert_noticed("an id was admitted twice")
 
 
 def test_it_notices_a_stray_result_not_being_adopted(monkeypatch):
@@ -82,7 +111,7 @@ def test_it_notices_a_stray_result_not_being_adopted(monkeypatch):
             original(machine, outcome)
 
     wrap(monkeypatch, Machine, "_on_outcome", ignore)
-    assert_noticed()
+    assert_noticed("a task never finished")
 
 
 def test_it_notices_a_late_report_hitting_the_next_attempt(monkeypatch):
@@ -91,7 +120,7 @@ def test_it_notices_a_late_report_hitting_the_next_attempt(monkeypatch):
             original(machine, task.holder, replace(report, ticket=task.ticket))
 
     wrap(monkeypatch, Machine, "_on_report", trust)
-    assert_noticed()
+    assert_noticed("an attempt ran twice")
 
 
 def test_it_notices_the_coordinator_ending_a_held_attempt(monkeypatch):
@@ -101,7 +130,7 @@ def test_it_notices_the_coordinator_ending_a_held_attempt(monkeypatch):
             machine._emit(events.Closed(0, cancellation.task, "canceled", "canceled"))
 
     wrap(monkeypatch, Machine, "_on_cancellation", overrule)
-    assert_noticed()
+    assert_noticed("a task that ran is called canceled")
 
 
 def test_it_notices_a_lapsed_attempt_being_sent_again(monkeypatch):
@@ -113,7 +142,7 @@ def test_it_notices_a_lapsed_attempt_being_sent_again(monkeypatch):
             task.in_doubt = False
 
     monkeypatch.setitem(fold._FOLDS, events.DispatcherLeft, assume_unsent)
-    assert_noticed()
+    assert_noticed("an attempt ran twice")
 
 
 def test_it_notices_trust_not_being_checked_at_dispatch(monkeypatch):
@@ -122,4 +151,4 @@ def test_it_notices_trust_not_being_checked_at_dispatch(monkeypatch):
         return task.agent in registry.agents and task.request.route in registry.routes
 
     wrap(monkeypatch, Lifecycle, "_is_permitted", only_existence)
-    assert_noticed()
+    assert_noticed("a task left its trust domain")

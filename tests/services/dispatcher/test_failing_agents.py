@@ -1,0 +1,108 @@
+"""A failing agent costs at most its concurrency, through the real services."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+from aiohttp import web
+
+from tests.support.scripted_agent import hang, replying
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("impatient")
+
+CONCURRENCY = 4
+
+
+def toml_for(**agents):
+    return "".join(
+        f'[agents.{name}]\nurl = "{agent.url}"\nconcurrency = {CONCURRENCY}\n'
+        for name, agent in agents.items()
+    )
+
+
+def answering(status, **headers):
+    """A guard that fails every call, and leaves the card alone."""
+    return lambda request: (
+        web.Response(status=status, headers=headers) if request.method == "POST" else None
+    )
+
+
+async def publish(book, count):
+    return await asyncio.gather(
+        *(book.publish("work", required_skills=["work"]) for _ in range(count))
+    )
+
+
+async def statuses(book, task_ids):
+    return Counter(result.status for result in await asyncio.gather(*map(book.result, task_ids)))
+
+
+async def status_of(book, name):
+    return next(agent for agent in (await book.status()).agents if agent.name == name)
+
+
+@pytest.mark.parametrize(
+    ("guard", "cause", "lost"),
+    [
+        (answering(500), "http_error", CONCURRENCY),
+        (answering(401), "unauthorized", CONCURRENCY),
+        (answering(503), "gateway_error", CONCURRENCY),
+        (answering(503, **{"Retry-After": "30"}), "throttled", 0),
+    ],
+)
+async def test_a_twin_does_the_work_of_a_failing_agent(
+    start_system, start_agent, guard, cause, lost
+):
+    good, bad = await start_agent(skills=["work"]), await start_agent(skills=["work"])
+    bad.guard = guard
+    book = await start_system(toml_for(good=good, bad=bad))
+    assert (await statuses(book, await publish(book, 60)))["completed"] >= 60 - lost
+    status = await status_of(book, "bad")
+    assert status.state == "down"
+    assert cause in status.problem
+
+
+async def test_a_twin_does_the_work_that_waits_for_a_hanging_agent(start_system, start_agent):
+    good, bad = await start_agent(skills=["work"]), await start_agent(hang, skills=["work"])
+    book = await start_system(toml_for(good=good, bad=bad))
+    task_ids = await publish(book, 60)
+    await eventually(lambda: len(good.sends) == 60 - CONCURRENCY)
+    await bad.stop()
+    assert await statuses(book, task_ids) == {"completed": 60 - CONCURRENCY, "unknown": CONCURRENCY}
+
+
+async def test_a_backlog_outlasts_a_failing_proxy(start_system, start_agent):
+    agent = await start_agent(skills=["work"])
+    agent.guard = answering(502)
+    book = await start_system(toml_for(only=agent))
+    task_ids = await publish(book, 60)
+
+    async def is_down():
+        return (await status_of(book, "only")).state == "down"
+
+    await eventually(is_down)
+    agent.guard = None
+    assert await statuses(book, task_ids) == {"completed": 60 - CONCURRENCY, "unknown": CONCURRENCY}
+
+
+async def test_a_task_that_crashes_its_agents_handler_stops_no_other(start_system, start_agent):
+    script = replying(lambda call: web.Response(status=500) if call.text == "poison" else "done")
+    book = await start_system(toml_for(only=await start_agent(script, skills=["work"])))
+    assert (await book.result(await book.publish("poison", agent="only"))).status == "unknown"
+    assert await statuses(book, await publish(book, 10)) == {"completed": 10}
+    assert (await status_of(book, "only")).state == "up"
+
+
+async def test_a_required_skill_that_a_late_card_brings_is_routed(start_system, start_agent):
+    agent = await start_agent(skills=["work"])
+    await agent.stop()
+    book = await start_system(toml_for(late=agent))
+    task_ids = await publish(book, 1)
+
+    async def is_waiting():
+        return (await book.status()).open_tasks
+
+    await eventually(is_waiting)
+    await agent.start()
+    assert await statuses(book, task_ids) == {"completed": 1}

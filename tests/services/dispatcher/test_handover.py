@@ -1,0 +1,105 @@
+"""What becomes of an attempt whose dispatcher loses its lease, stops, or is too old."""
+
+import asyncio
+
+import msgspec
+import pytest
+from aiohttp import web
+
+from routebook.schemas.errors import Refused
+from routebook.schemas.messages import Result
+from routebook.services.dispatcher import holders
+from routebook.store.late_answers import find_late_answer
+from routebook.store.results import find_result, store_result
+from tests.services.dispatcher.test_leases import held_until
+from tests.support.scripted_agent import hang, replying
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("impatient")
+
+
+@pytest.fixture(autouse=True)
+def ask_often(monkeypatch):
+    monkeypatch.setattr(holders, "_ASK_EVERY_S", 0.01)
+
+
+async def take_over(desk, agent, first):
+    """Let the lease lapse, and assign the attempt again under the dispatcher's next name."""
+    desk.lapsed.add(old := desk.name)
+    await eventually(lambda: desk.name != old)
+    same = {name: getattr(first, name) for name in ("task_id", "message_id", "context_id")}
+    return await desk.order(agent, in_doubt=True, earlier_holders=((old, first.ticket),), **same)
+
+
+async def test_an_attempt_is_not_ended_while_its_first_holder_waits(desk, start_agent):
+    go_on, questions = asyncio.Event(), []
+    agent = await start_agent(held_until(go_on))
+    first = await desk.order(agent)
+    await eventually(lambda: agent.sends)
+
+    async def overhear(message):
+        questions.append(message)
+
+    async with desk.bus.listening(desk.bus.names.holder(desk.name), overhear):
+        await take_over(desk, agent, first)
+        await eventually(lambda: len(questions) > 2)
+    go_on.set()
+    assert ((await desk.result(first)).status, len(agent.sends)) == ("completed", 1)
+
+
+async def test_an_attempt_that_its_first_holder_never_sent_is_given_back(desk, start_agent):
+    agent = await start_agent(replying(lambda call: web.Response(status=429)))
+    first = await desk.order(agent)
+    await eventually(lambda: agent.sends)
+    await desk.report(await take_over(desk, agent, first), "never_sent")
+    assert await find_result(desk.bus, first.task_id) is None
+
+
+async def test_an_attempt_whose_first_holder_is_dead_ends_unknown(desk, start_agent):
+    agent = await start_agent()
+    result = await desk.ask(agent, in_doubt=True, earlier_holders=(("dead", 1),))
+    assert (result.status, result.error.code, agent.sends) == ("unknown", "dispatcher_lost", [])
+
+
+@pytest.mark.parametrize(("status", "text"), [("unknown", "ping"), ("erased", None)])
+async def test_an_answer_that_comes_after_the_result(desk, start_agent, status, text):
+    go_on = asyncio.Event()
+    agent = await start_agent(held_until(go_on))
+    assignment = await desk.order(agent)
+    await eventually(lambda: agent.sends)
+    await store_result(desk.bus, Result(task_id=assignment.task_id, status=status))
+    go_on.set()
+    await desk.dispatcher.drain()
+    late = await find_late_answer(desk.bus, assignment.task_id)
+    assert (late and late.text) == text
+
+
+async def test_a_stop_says_that_it_waits_and_can_be_cut_short(desk, start_agent, caplog):
+    agent = await start_agent(hang)
+    await desk.order(agent)
+    await eventually(lambda: agent.sends)
+    stopping = asyncio.create_task(desk.dispatcher.drain())
+    await eventually(lambda: "waiting for 1 call" in caplog.text)
+    assert not stopping.done()
+    desk.dispatcher.stop_waiting()
+    await stopping
+    assert desk.heartbeats[-1].phase == "gone"
+
+
+async def test_an_assignment_with_an_unknown_field_stops_the_dispatcher(desk, start_agent):
+    agent, subject = await start_agent(), desk.bus.names.orders(desk.name)
+    await desk.bus.tell(subject, b"not ours")
+    assert (await desk.ask(agent)).status == "completed"
+    newer = {"ticket": 2, "task_id": "t", "only_on": "Tuesdays"}
+    await desk.bus.tell(subject, msgspec.json.encode({"after": 1, "orders": [newer]}))
+    with pytest.raises(Refused, match="upgrade Routebook"):
+        await desk.running
+    assert (desk.heartbeats[-1].phase, desk.heartbeats[-1].seen) == ("gone", 1)
+
+
+async def test_a_task_that_went_on_after_a_sign_in_gets_no_message(desk, start_agent):
+    agent = await start_agent(replying(lambda call: call.task("auth_required", said="Sign in")))
+    remote = (await desk.ask(agent)).remote
+    agent.finish(remote.task_id, "paid")
+    result = await desk.ask(agent, "done", continues=remote.task_id, after_sign_in=True)
+    assert (result.status, result.text, len(agent.sends)) == ("completed", "paid", 1)
