@@ -32,6 +32,7 @@ class System:
     dispatcher: Dispatcher | None = None
     http: "Host | None" = None
     jobs: list[asyncio.Task[None]] = field(default_factory=list)
+    stop_timeout_s: float | None = 20  # how long a stop waits for running calls; None: in full
 
     async def until(self, condition: Awaitable[object], *watched: asyncio.Task[Any]) -> None:
         """Wait for `condition`, or raise the error of a service or a `watched` task."""
@@ -54,7 +55,7 @@ class System:
         try:
             # The dispatcher goes first: it hands its attempts back to the coordinator.
             if self.dispatcher:
-                await self.dispatcher.drain()
+                await self.dispatcher.drain(self.stop_timeout_s)
             for service in (self.http, self.coordinator):
                 if service:
                     service.stop()

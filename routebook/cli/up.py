@@ -6,7 +6,8 @@ import logging
 import os
 import signal
 import sys
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -19,7 +20,7 @@ from routebook.agents.own_secrets import protecting
 from routebook.broker.connection import DEFAULT_PORT, NatsSettings
 from routebook.broker.durability import durability_of
 from routebook.cli.logs import start_logging
-from routebook.cli.options import NATS, Nats
+from routebook.cli.options import NATS, Nats, Seconds
 from routebook.cli.printing import one_line, say, warn
 from routebook.schemas.access import AccessFile, load_access
 from routebook.schemas.control import Applied, Apply
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _LEASE_WAIT_S = 3.0
 _SERVER_CHECK_S = 0.25
 _SIGNAL_WAIT_S = 1.0
+_HURRIED_STOP_S = 3.0
 
 logger = logging.getLogger("routebook")
 
@@ -50,6 +52,7 @@ def up(
     host: str = LOOPBACK,
     only: Literal["coordinator", "dispatcher", "http"] | None = None,
     http: str | None = None,
+    stop_timeout: Seconds = None,
     by: str | None = None,
     message: Annotated[str, Parameter(alias="-m", show_default=False)] = "",
     nats: Nats = NATS,
@@ -62,12 +65,13 @@ def up(
 
     Given a URL, it starts no server. A second coordinator stands by.
     It prints a line that starts with "ready" once it is.
-    Ctrl-C finishes or hands on running calls; a second one stops at once.
+    Ctrl-C hands on running calls, or waits for them; a second Ctrl-C stops at once.
 
     Parameters
     ----------
     config
-        A routebook.toml to apply, unless it has been applied before.
+        A routebook.toml to apply, if it has changed. Agents and routes that you have taken out
+        of it are removed.
     data
         The folder for the server's streams, and for the task index.
     keys
@@ -85,6 +89,9 @@ def up(
     http
         Also serve the console, HTTP API, A2A gateway, /healthz and /metrics, at HOST:PORT.
         Beyond loopback it needs --access, or a token in ROUTEBOOK_HTTP_TOKEN.
+    stop_timeout
+        How long a stop waits for calls that it cannot hand on, such as 30s.
+        Default: until they end.
     by
         Who applies the file. Default: your user name.
     message
@@ -102,26 +109,42 @@ def up(
         if http is not None or only == "http":
             web = stack.enter_context(closing(_http_host(http, users)))
         server, settings = None, nats.settings
-        if nats.url:
-            if (host, port) != (LOOPBACK, DEFAULT_PORT):
-                warn(f"using the server at {settings.address}; --host and --port do not apply")
-        else:
-            sign_in = _sign_in(nats, has_users=bool(users))
-            if not (sign_in or users):
-                check_loopback(host)
-            accounts = None if sign_in else partial(local_accounts, names, access=users)
-            server = stack.enter_context(
-                local_server(data, host=host, port=port, authorization=sign_in, accounts=accounts)
-            )
-            settings = dataclasses.replace(settings, url=server.url)
-            if server.password:
-                settings = dataclasses.replace(
-                    settings, user=SERVICE_USER, password=server.password
-                )
+        if not nats.url:
+            starting = _local_server(data, host, port, nats, users)
+            server, settings = stack.enter_context(starting)
+        elif (host, port) != (LOOPBACK, DEFAULT_PORT):
+            warn(f"using the server at {settings.address}; --host and --port do not apply")
+        from routebook.services.system import open_system
+
+        services = open_system(
+            settings,
+            keys or data / "keys",
+            first,
+            only=only,
+            http=web,
+            disk=server.log_file.parent if server else None,
+            index_folder=data / "index",
+        )
         with suppress(asyncio.CancelledError):  # a second signal
-            uvloop.run(
-                _serve(settings, keys or data / "keys", data / "index", first, only, server, web)
-            )
+            uvloop.run(_serve(services, settings, server, stop_timeout))
+
+
+@contextmanager
+def _local_server(
+    data: Path, host: str, port: int, nats: Nats, users: AccessFile | None
+) -> Iterator[tuple[LocalServer, NatsSettings]]:
+    """Start the server, and also return the settings with which the services sign in to it."""
+    sign_in = _sign_in(nats, has_users=bool(users))
+    if not (sign_in or users):
+        check_loopback(host)
+    accounts = None if sign_in else partial(local_accounts, Names(nats.namespace), access=users)
+    with local_server(
+        data, host=host, port=port, authorization=sign_in, accounts=accounts
+    ) as server:
+        settings = dataclasses.replace(nats.settings, url=server.url)
+        if server.password:
+            settings = dataclasses.replace(settings, user=SERVICE_USER, password=server.password)
+        yield server, settings
 
 
 def _users(file: Path, names: Names) -> AccessFile:
@@ -170,42 +193,48 @@ def _sign_in(nats: Nats, *, has_users: bool) -> dict[str, str]:
 
 
 async def _serve(
+    services: AbstractAsyncContextManager["System"],
     settings: NatsSettings,
-    keys: Path,
-    index_folder: Path,
-    first: Apply | None,
-    only: str | None,
     server: LocalServer | None,
-    http: "Host | None",
+    stop_timeout_s: float | None,
 ) -> None:
-    from routebook.services.system import open_system
-
-    stop = _stop_on_signals()
-    disk = server.log_file.parent if server else None
+    signals = _Signals()
+    stop = signals.stop
     supervising = asyncio.create_task(_supervise(server, stop) if server else stop.wait())
     try:
-        async with open_system(
-            settings, keys, first, only=only, http=http, disk=disk, index_folder=index_folder
-        ) as system:
+        async with services as system:
+            signals.system = system
             announcing = asyncio.create_task(_announce(system, settings))
             try:
                 await system.until(stop.wait(), supervising)
             finally:
                 announcing.cancel()
+            system.stop_timeout_s = stop_timeout_s  # after a failure, the short default applies
             _say_while_stopping("stopping")
     finally:
         supervising.cancel()
 
 
-def _stop_on_signals() -> asyncio.Event:
-    stop, main, loop = asyncio.Event(), asyncio.current_task(), asyncio.get_running_loop()
-    assert main
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, lambda: main.cancel() if stop.is_set() else stop.set())
-    # A closing terminal may send SIGHUP twice, so it never counts as a second signal.
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        loop.add_signal_handler(signal.SIGHUP, stop.set)
-    return stop
+class _Signals:
+    """The first signal sets `stop`. A second one ends the wait for running calls."""
+
+    def __init__(self) -> None:
+        self.stop = asyncio.Event()
+        self.system: System | None = None
+        self._main, loop = asyncio.current_task(), asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, self._on_signal)
+        # A closing terminal may send SIGHUP twice, so it never counts as a second signal.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            loop.add_signal_handler(signal.SIGHUP, self.stop.set)
+
+    def _on_signal(self) -> None:
+        if self.stop.is_set() and self._main:
+            if dispatcher := self.system and self.system.dispatcher:
+                dispatcher.stop_waiting()
+            delay_s = _HURRIED_STOP_S if dispatcher else 0
+            asyncio.get_running_loop().call_later(delay_s, self._main.cancel)
+        self.stop.set()
 
 
 def _say_while_stopping(text: str) -> None:

@@ -11,6 +11,7 @@ import nats
 import pytest
 
 import routebook
+from routebook.services.local_server import local_server
 from tests.support.scripted_agent import ScriptedAgent, hang
 from tests.support.system import agents_toml, run_routebook, write_config
 from tests.support.waiting import eventually
@@ -118,9 +119,48 @@ async def test_a_second_signal_does_not_wait_for_a_silent_agent(start_up, tmp_pa
         await asyncio.to_thread(up.wait_for, "^stopping")
         up.terminate()
         assert await asyncio.to_thread(up.wait) == 0
-    assert "calls unanswered" not in up.output  # what it says once it has waited in full
     assert "Traceback" not in up.output
     assert "Server Exiting" in server_log(tmp_path)
+
+
+@pytest.mark.parametrize("how", ["terminal closed", "with its server"])
+async def test_a_stop_loses_no_call_in_flight(start_up, tmp_path, how):
+    may_answer = asyncio.Event()
+
+    async def slowly(call):
+        await may_answer.wait()
+        return "kept"
+
+    async with ScriptedAgent("slow", script=slowly) as agent:
+        config = write_config(tmp_path / "routebook.toml", agents_toml({"slow": agent.url}))
+        up = start_up("-c", config, "--port", 0)
+        async with routebook.connect(await asyncio.to_thread(up.ready)) as book:
+            task_id = await book.publish("anything", agent="slow")
+        await eventually(lambda: agent.texts)
+        if how == "terminal closed":
+            up.send_signal(signal.SIGHUP)
+        else:
+            os.kill(int(re.findall(r"^\[(\d+)", server_log(tmp_path), re.M)[-1]), signal.SIGTERM)
+            up.terminate()
+        await asyncio.to_thread(up.wait_for, "^stopping")
+        up.send_signal(signal.SIGHUP)
+        may_answer.set()
+        assert await asyncio.to_thread(up.wait) == 0
+    with local_server(tmp_path / "routebook-data") as server:
+        async with routebook.connect(server.url) as book:
+            assert (await book.result(task_id, timeout=5)).text == "kept"
+
+
+async def test_the_stop_timeout_ends_the_wait(start_up, tmp_path):
+    async with ScriptedAgent("silent", script=hang) as agent:
+        config = write_config(tmp_path / "routebook.toml", agents_toml({"silent": agent.url}))
+        up = start_up("-c", config, "--port", 0, "--stop-timeout", "100ms")
+        async with routebook.connect(await asyncio.to_thread(up.ready)) as book:
+            await book.publish("anything", agent="silent")
+        await eventually(lambda: agent.texts)
+        up.terminate()
+        assert await asyncio.to_thread(up.wait) == 0
+    assert "calls unanswered" in up.output
 
 
 def test_a_token_guards_the_local_server(start_up, config):
@@ -138,6 +178,7 @@ def test_a_token_guards_the_local_server(start_up, config):
     [
         (["-c", "missing.toml"], "missing.toml: cannot read it"),
         (["--host", "0.0.0.0"], "set NATS_TOKEN"),
+        (["--access", "missing.toml"], "missing.toml: cannot read it"),
         (["--user", "ada"], "both a user and a password"),
     ],
 )
