@@ -25,6 +25,7 @@ class Request(Strict, frozen=True, omit_defaults=True, gc=False):
     conversation: str | None = None  # a keyed digest of its name
     deadline: int | None = None  # milliseconds since 1970
     media_types: tuple[str, ...] = ()  # of its parts, each as some card lists it
+    makes_request: bool = False  # a turn that is worded as a question, an order or a wish
 
 
 class Fit(Strict, frozen=True, array_like=True, gc=False):

@@ -1,11 +1,16 @@
 """Whether a turn stays with the agent of its conversation."""
 
+from math import isqrt
 from typing import NamedTuple
 
 from routebook.routing.ranking import CandidateRanking
 from routebook.routing.state import Conversation, PastTurn, State
 from routebook.schemas.choices import Request
 from routebook.schemas.rules import ONE
+
+_DOUBTFUL_LEAD = 1_400  # within about this of the margin, staying and leaving are both plausible
+_DETOUR_TURNS = 2
+_AFTER_DETOUR = 7_000  # the turn may also follow up the detour
 
 
 class Stay(NamedTuple):
@@ -26,9 +31,53 @@ def recent_turns(state: State, request: Request) -> list[PastTurn]:
     return [turn for turn in recent if turn.route == request.route]
 
 
-def staying(conversation: Conversation, ranking: CandidateRanking) -> Stay | None:
+def staying(conversation: Conversation, request: Request, ranking: CandidateRanking) -> Stay | None:
     """Return the agent that keeps the turn, or None if the turn is routed like a new task."""
-    fits, rules, agent = ranking.fits or {}, ranking.rules, conversation.agent or ""
-    lead = max(fits.values(), default=0) - max(fits.get(agent, 0), rules.floor)
-    margin = rules.stay_margin if conversation.question is None else rules.question_margin
-    return Stay(agent, ONE) if lead <= margin else None
+    rules, agent, confidence = ranking.rules, conversation.agent or "", conversation.confidence
+    is_waiting = conversation.question is not None
+    margin = rules.question_margin if is_waiting else rules.stay_margin
+    if not ranking.is_calibrated:
+        return Stay(agent, ONE) if _lead_over(agent, ranking) <= margin else None
+    if ranking.match is None:  # there is no text, or all agents are copies of one card
+        return Stay(agent, confidence)
+
+    if not (request.makes_request or is_waiting):
+        margin += rules.question_margin
+        if asker := _asker_before_detour(conversation, ranking):
+            agent, confidence, is_waiting = asker, _AFTER_DETOUR, True
+    is_answer = is_waiting and not request.makes_request
+    # The less sure the conversation was of its agent, the less lead it takes to leave.
+    lead, margin = _lead_over(agent, ranking), margin * confidence // ONE
+    if is_answer:
+        margin = max(lead, margin + rules.stay_margin)
+    leaving = _chance_of_leaving(lead, margin)
+    if lead > margin:
+        ranking.highest_confidence = leaving
+        return None
+    doubt = (ONE - confidence) * (ONE - ranking.probability(agent)) // ONE
+    return Stay(agent, (ONE - doubt) * (ONE - leaving) // ONE)
+
+
+def _lead_over(agent: str, ranking: CandidateRanking) -> int:
+    """How much better the best agent fits, counted from the floor if `agent` is below it."""
+    fits = ranking.fits or {}
+    return max(fits.values(), default=0) - max(fits.get(agent, 0), ranking.rules.floor)
+
+
+def _chance_of_leaving(lead: int, margin: int) -> int:
+    """An S-shaped curve that is one half where the lead equals the margin."""
+    if lead <= 0:
+        return 0
+    past = lead - margin
+    return ONE // 2 + ONE * past // (2 * isqrt(past * past + _DOUBTFUL_LEAD**2))
+
+
+def _asker_before_detour(conversation: Conversation, ranking: CandidateRanking) -> str | None:
+    """Return an agent whose question the user left open a turn or two ago, and may now answer."""
+    fits = ranking.fits or {}
+    for turn in reversed(conversation.recent[-1 - _DETOUR_TURNS : -1]):
+        is_open = turn.agent in ranking.pool.members and conversation.remote_of(turn.agent).task_id
+        least = max(fits.get(turn.agent, 0), ranking.rules.floor)
+        if is_open and fits.get(conversation.agent or "", 0) <= least:
+            return turn.agent
+    return None

@@ -49,7 +49,7 @@ def decide(
             if observed.match is None:
                 return NeedsMatch(pool.allowed)
             ranking.read_match(observed.match, request)
-        if stay := conversation and conversations.staying(conversation, ranking):
+        if stay := conversation and conversations.staying(conversation, request, ranking):
             ranking.bind(stay.agent, "conversation", stay.confidence)
         elif names := relevant(ranking.fits or {}, ranking.rules):
             ranking.enter(names)

@@ -41,6 +41,7 @@ class CandidateRanking:
     bound_by: Method | None = None  # a pin or a conversation names the only candidate
     has_followed_strategy = False
     is_refused = False  # the strategy left no candidate
+    highest_confidence = ONE  # lower where a turn may belong to the agent that it leaves
     _is_overruled = False  # the strategy put another agent first
     _confidence: int | None = None  # where it does not come from the match
     _skills_named = False
@@ -272,7 +273,7 @@ class CandidateRanking:
         if self._confidence is not None and (not self.bound_by or agent == self._bound_agent()):
             return self._confidence
         if self.match is not None and self.is_calibrated:
-            return self.probability(agent)
+            return min(self.probability(agent), self.highest_confidence)
         return self._uncalibrated_confidence(agent)
 
     def probability(self, agent: str) -> int:

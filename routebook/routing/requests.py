@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from routebook.routing.registry import Registry
+from routebook.routing.wording import makes_request
 from routebook.schemas.choices import UNKNOWN_NAME, Request
 from routebook.schemas.clock import to_ms
 from routebook.schemas.messages import Task
@@ -39,6 +40,7 @@ def request_of(
         conversation,
         to_ms(task.deadline) if task.deadline else None,
         _media_types(task.parts, registry) if task.parts else (),
+        makes_request=bool(conversation) and makes_request(text),
     )
 
 

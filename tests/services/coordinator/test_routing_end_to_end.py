@@ -1,6 +1,7 @@
 """Routing as a user meets it: the client, a coordinator, a dispatcher and A2A agents."""
 
 import asyncio
+import json
 from contextlib import AsyncExitStack, aclosing
 from typing import get_args
 
@@ -10,6 +11,7 @@ from routebook import AgentCandidate, CoordinatorStrategy, Decision, StrategySer
 from routebook.schemas.messages import Method
 from tests.support.llm import pick
 from tests.support.scripted_agent import ScriptedAgent, in_turn, replying
+from tests.support.waiting import eventually
 
 REFUNDS = {
     "id": "refunds",
@@ -172,6 +174,109 @@ async def test_a_strategys_task_moves_to_an_equal_when_its_agent_is_down(
         assert (await book.ask(REFUND, timeout=60)).agent == "dear"
 
 
+class NoLargeTransfers(CoordinatorStrategy):
+    async def decide(self, task, top_candidates, threshold, tiebreaker_model, context):
+        if context.get("amount", 0) > 1000:
+            return Decision(selected_uri=None, reasoning="The amount is too large.")
+        return await super().decide(task, top_candidates, threshold, tiebreaker_model, context)
+
+
+async def test_a_strategy_can_refuse_pinned_tasks_and_later_turns(book, hire, server):
+    billing = await hire("billing", REFUNDS)
+    await hire("technical", CRASHES)
+    await book.add_route("default", strategy="s", strategy_timeout="1m")
+    server.register("s", NoLargeTransfers())
+    async with server:
+        await book.ask(REFUND, conversation="c")
+        for fields in ({}, {"agent": "billing"}, {"conversation": "c"}):
+            refused = await book.ask(REFUND, context={"amount": 5000}, **fields)
+            assert (refused.status, refused.agent) == ("unroutable", None)
+        assert len(billing.sends) == 1
+        assert (await decision_for(book, "yes", agent="billing")).method == "pinned"
+        assert (await decision_for(book, "yes", conversation="c")).method == "conversation"
+    assert (await book.replay()).ok
+
+
+async def test_tasks_wait_for_a_strategy_that_is_down(book, hire, server, caplog):
+    billing = await hire("billing", REFUNDS)
+    await book.add_route("default", strategy="s", strategy_timeout="1m")
+    small = asyncio.create_task(book.ask(REFUND, agent="billing", timeout=60))
+    large = asyncio.create_task(book.ask(REFUND, context={"amount": 5000}, timeout=60))
+    await eventually(lambda: "the strategy s failed (absent)" in caplog.text)
+    assert billing.sends == []
+    server.register("s", NoLargeTransfers())
+    async with server:
+        assert ((await small).status, (await large).status) == ("completed", "unroutable")
+    assert len(billing.sends) == 1
+
+
+class FailsOnPoison(CoordinatorStrategy):
+    async def decide(self, task, *_):
+        assert "poison" not in task
+
+
+async def test_a_task_that_the_strategy_fails_on_ends_at_max_wait_alone(book, hire, server):
+    billing = await hire("billing", REFUNDS)
+    await book.add_route("default", strategy="s", strategy_timeout="1m", max_wait="300ms")
+    server.register("s", FailsOnPoison())
+    async with server:
+        failed, fine = await asyncio.gather(book.ask(f"{REFUND}, poison"), book.ask(REFUND))
+    assert (failed.status, failed.error.code) == ("undeliverable", "strategy_failed")
+    assert (fine.status, billing.texts) == ("completed", [REFUND])
+
+
+async def test_a_strategy_reads_the_built_in_confidence(book, hire, server):
+    seen = []
+
+    class Reader(CoordinatorStrategy):
+        async def decide(self, *arguments):
+            seen.append((await super().decide(*arguments)).confidence)
+
+    await hire("billing", REFUNDS)
+    await hire("technical", CRASHES)
+    await book.add_route("advised", strategy="s", strategy_timeout="1m")
+    server.register("s", Reader())
+    async with server:
+        await book.ask(REFUND, route="advised")
+    assert seen == [(await decision_for(book, REFUND)).confidence] != [0.0]
+
+
+async def test_the_llm_sees_an_unsure_turn_with_its_own_conversation_alone(llm, book, hire):
+    billing = await hire("billing", REFUNDS)
+    await hire("technical", CRASHES)
+    billing.script = replying(lambda call: "Refunded")
+    await book.ask("Another customer's invoice", agent="billing", conversation="other")
+    await book.add_route("private")
+    await book.ask("A private refund", route="private", agent="billing", conversation="c")
+    erased = await book.ask("An erased refund", agent="billing", conversation="c")
+    await book.ask(REFUND, conversation="c")
+    await book.erase(erased.task_id)
+    tiebreaker = {"base_url": llm.url, "timeout": "1m"}
+    await book.add_route("default", tiebreaker=tiebreaker, min_confidence=1.0, learn=False)
+    llm.anthropic.text = pick("routebook://technical")
+
+    decision = await decision_for(book, CRASH, conversation="c")
+    assert (decision.selected_agent, decision.method) == ("technical", "llm_tiebreaker")
+    assert decision.unsure
+    (request,) = llm.anthropic.requests
+    shown = json.loads(request["messages"][0]["content"])
+    earlier = {"user": REFUND, "agent": "routebook://billing", "reply": "Refunded"}
+    assert (shown["conversation"], shown["task"]) == ([earlier], CRASH)
+    assert len(shown["candidates"]) == 2 and '"none"' in request["system"]
+
+
+async def test_a_question_survives_a_detour(book, hire):
+    billing = await hire("billing", REFUNDS)
+    await hire("technical", CRASHES)
+    asking = replying(lambda call: call.task("input_required", said="Which invoice?"))
+    billing.script = in_turn(asking, replying(lambda call: "Done"))
+    texts = REFUND, "Why does the app crash on start?", "It is number 1234"
+    agents = [(await book.ask(text, conversation="c")).agent for text in texts]
+    assert agents == ["billing", "technical", "billing"]
+    question, answer = billing.sends
+    assert answer.message["taskId"] == question.task_id
+
+
 async def test_history_comes_from_real_results(book, hire):
     flaky = await hire("flaky", REFUNDS)
     await hire("sound", REFUNDS)
@@ -247,6 +352,7 @@ async def test_every_method_replays_with_the_llm_and_the_strategy_off(llm, book,
     server.register("s", First())
     async with server:
         await book.ask(REFUND, route="advised")
+    await book.add_route("advised", strategy="s", on_strategy_failure="builtin")
     await book.ask(REFUND, route="advised")
     await book.ask(WINE, route="backed")
     await book.ask(WINE)
