@@ -38,7 +38,7 @@ class Divergence(Struct, frozen=True):
 
 
 class Recorded(Struct):
-    """How many decisions rest on each kind of answer from outside."""
+    """How many decisions used each kind of recorded answer."""
 
     matcher_fits: int = 0
     llm_verdicts: int = 0
@@ -138,7 +138,7 @@ class _Replay:
         return self._finished()
 
     def _has_ended(self) -> bool:
-        """A file is read to its end, where its seal is."""
+        """Whether the one wanted task has ended. A file is always read up to its end line."""
         live = isinstance(self._walk.source, LiveLog)
         return live and self._seen and self._window.task_id not in self._state.tasks
 

@@ -26,7 +26,7 @@ Outcome = Choice | Needs
 class RunnerUp(Struct, frozen=True):
     agent: str
     barred: str | None  # what kept it from being scored at all
-    would_have_won: list[str]  # each alone, with all else as it was
+    would_have_won: list[str]  # changes, each of which would have been enough
 
     @property
     def heading(self) -> str:
@@ -40,11 +40,11 @@ class RunnerUp(Struct, frozen=True):
 
 
 def runner_up(state: State, event: Decided) -> RunnerUp | None:
-    """`state` is the fold of every event before this one."""
+    """Return the next best agent and what it lacked. `state` is the one before the event."""
     task, choice = state.tasks[event.task], event.choice
-    others = [marks.agent for marks in choice.scores if marks.agent != choice.agent]
+    others = [scores.agent for scores in choice.scores if scores.agent != choice.agent]
     reasons = dict(choice.rejected)
-    # One that was passed over for an outage may have led them all.
+    # An agent that was down or paused may have had the best score of all.
     absent = [name for name, why in choice.rejected if why in ("down", "paused")]
     name = next(iter([*others, *absent, *reasons]), None)
     if name is None or task.request.pin is not None:
@@ -84,7 +84,7 @@ def _steps_above(score: int, stop: int) -> range:
 
 
 class _Trials:
-    """Changes one thing at a time."""
+    """Decides again with one thing changed at a time, to find what makes `rival` win."""
 
     def __init__(self, state: State, event: Decided, rival: str) -> None:
         self._state, self._event, self._rival = state, event, rival
@@ -96,11 +96,11 @@ class _Trials:
     def claims(self) -> Iterator[str]:
         yield from self._circumstances()
         if self._event.observed.advice and not self._event.observed.advice.failure:
-            return  # the strategy might have answered otherwise to any of the rest
+            return  # after any other change, the strategy might have answered differently
         yield from self._fit()
         for name in filter(None, (self._rival, self._winner)):
             yield from self._classes(name)
-        if any(marks.agent == self._rival for marks in self._event.choice.scores):
+        if any(scores.agent == self._rival for scores in self._event.choice.scores):
             yield from self._record()
             yield from self._weights()
 
@@ -175,9 +175,9 @@ class _Trials:
     def _weights(self) -> Iterator[str]:
         registry = self._state.registry
         route = registry.routes[self._task.request.route]
-        marks = {marks.agent: marks for marks in self._event.choice.scores}
+        scores = {scores.agent: scores for scores in self._event.choice.scores}
         for field in Weights.__struct_fields__:
-            if getattr(marks[self._rival], field) <= getattr(marks[self._winner or ""], field):
+            if getattr(scores[self._rival], field) <= getattr(scores[self._winner or ""], field):
                 continue
 
             def trial(weight: int, field: str = field) -> Outcome:
@@ -204,7 +204,7 @@ class _Trials:
         )
 
     def _wins(self, outcome: Outcome) -> bool:
-        """Outright: a tie that an LLM would have had to settle is no win, and nor is a lot."""
+        """Whether the rival is chosen. A tie for the LLM or an exploring pick does not count."""
         return (
             isinstance(outcome, Choice)
             and outcome.agent == self._rival

@@ -43,13 +43,13 @@ class Source(Protocol):
 
     @property
     def damage(self) -> list[tuple[int | None, str]]:
-        """What is wrong with the container, once every page has been read."""
+        """What is wrong with the file itself, once every page has been read."""
 
     async def length(self) -> int | None:
         """How many batches there are, if that is known."""
 
     async def start(self, task_id: str | None, since_ms: int | None) -> tuple[State, Chain]:
-        """A point before the task was received, or before the time. With neither, the beginning."""
+        """Return a point before the task arrived, or before the time, or else the beginning."""
 
     def pages(self, after: Chain) -> AsyncGenerator[list[Stored], None]:
         """Yield the undecoded batches after the point that `start` gave."""
@@ -58,7 +58,7 @@ class Source(Protocol):
         """The messages that the current page refers to; None for each that is gone."""
 
     async def message(self, kind: Kind, sequence: int) -> bytes | None:
-        """Any one message, unchecked."""
+        """Return a message from anywhere in its stream, without checking its digest."""
 
 
 class AuditFile:
@@ -98,7 +98,7 @@ def open_file(path: str | Path) -> Iterator[AuditFile]:
 
 
 class LiveLog:
-    """Needs NATS alone. Without a coordinator, content comes without its keys."""
+    """The log in NATS. Only a running coordinator can give the keys of the content digests."""
 
     has_content = True
 
@@ -192,7 +192,7 @@ class LiveLog:
     async def stored(
         self, stream: str, sequences: Iterable[int]
     ) -> AsyncGenerator[list[Stored], None]:
-        """Those of the messages that the stream still has. They should lie close together."""
+        """Yield the messages that the stream still has. Distant sequences make this slow."""
         wanted = {sequence for sequence in sequences if 0 < sequence < 2**63}
         if len(wanted) <= _FEW:
             yield [found for each in sorted(wanted) if (found := await self._get(stream, each))]
@@ -236,7 +236,7 @@ class LiveLog:
         return keys
 
     async def _body(self, ref: BodyRef) -> str | None:
-        """Empty if the Result names an object that is gone."""
+        """Return the body of a large Result; an empty string if its object is gone."""
         with suppress(ValueError, DamagedLog, NoStream):
             if ref.bucket == self.bus.names.body_bucket:
                 body = await get_object(self.bus, ref.bucket, ref.name)
@@ -245,7 +245,7 @@ class LiveLog:
 
 
 def body_ref_in(result: bytes) -> BodyRef | None:
-    """Few Results have one, so the others are not decoded."""
+    """Return the Result's `body_ref`. Few Results have one, so the others are not decoded."""
     if b'"body_ref":{' not in result:
         return None
     try:

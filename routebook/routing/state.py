@@ -119,7 +119,10 @@ class State(Struct, dict=True):
 
     @cached_property
     def used(self) -> dict[str, None]:
-        """Every id that has been used, in order. Too large for a snapshot, so not a field."""
+        """The used ids that the fold has met. Not a field, since it would grow with history.
+
+        A service moves them to its task index, so ask `LogWriter.is_used` there.
+        """
         return {}
 
     def is_corrected_by(self, event: Corrected) -> bool:

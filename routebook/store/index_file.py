@@ -104,14 +104,19 @@ class IndexFile:
         now, then = self._file_stats(), self._as_written
         if self.path and now[0][:1] == then[0][:1]:
             _delete(self.path)
-        self._db.close()
+        self._release()
 
     def close(self) -> None:
         try:
             self.check()
         except IndexLost:
             self.discard()
+        self._release()
+
+    def _release(self) -> None:
+        """Forget the path too, so that closing again cannot touch the next file there."""
         self._db.close()
+        self.path, self._as_written = None, []
 
     def _lost(self, cause: str) -> IndexLost:
         self._loss = self._loss or cause

@@ -110,7 +110,7 @@ class Control:
         """A producer means its own task. Others may leave out a producer that is beyond doubt."""
         if caller and caller.is_producer:
             return caller.full_id(task_id)
-        return resolve_id(task_id, self._state.producers, self._state.used.__contains__)
+        return resolve_id(task_id, self._state.producers, self._log.is_used)
 
     def _is_unknown(self, subject: str) -> bool:
         verb, *caller = subject.split(".")[2:]
@@ -204,8 +204,8 @@ class Control:
         return await self._signer.checkpoint()
 
     async def _content_keys(self, request: control.AskKeys) -> control.ContentKeys:
-        used, erased = self._state.used, self._state.erased_on_request
-        known = (name for name in request.task_ids if name in used and name not in erased)
+        is_used, erased = self._log.is_used, self._state.erased_on_request
+        known = (name for name in request.task_ids if is_used(name) and name not in erased)
         return control.ContentKeys({name: self._keys.task_key(name).hex() for name in known})
 
     def _known_agent(self, name: str) -> str:
@@ -218,8 +218,8 @@ class Control:
         return name
 
     async def _await_known(self, task_id: str) -> None:
-        await self._await_read(lambda: task_id in self._state.used)
-        if task_id not in self._state.used:
+        await self._await_read(lambda: self._log.is_used(task_id))
+        if not self._log.is_used(task_id):
             raise NotFound(f"no task has the id {task_id[: limits.ID_CHARS]!r}")
 
     async def _await_read(self, enough: Callable[[], bool]) -> None:

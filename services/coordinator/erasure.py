@@ -42,7 +42,7 @@ class Eraser:
 
     def wipe(self, erased: Erased) -> Effect:
         """Return the effect of an Erased event, which overwrites the content."""
-        self._wiping[erased.task] = asyncio.Event()
+        self._wiping.setdefault(erased.task, asyncio.Event())
 
         def start(_: int) -> None:
             self._group.create_task(self._wipe(erased))
@@ -183,4 +183,5 @@ class Eraser:
         async with self._slots:
             await retry_forever(lambda: wipe_task(self._bus, erased))
         self._log.submit(Wiped(now_ms(), erased.task))
-        self._wiping.pop(erased.task).set()
+        if wiped := self._wiping.pop(erased.task, None):
+            wiped.set()

@@ -117,7 +117,7 @@ class Intake:
             task_id = _id_of(message, error.task_id, sender)
         else:
             task_id, route = _id_of(message, task.id, sender), names.route_of(message.subject)
-            if route in registry.routes and task_id not in self._state.used:
+            if route in registry.routes and not self._log.is_used(task_id):
                 conversation = task.conversation and self._keys.conversation(
                     full_id(split_id(task_id)[0], task.conversation)
                 )

@@ -8,7 +8,7 @@ import msgspec
 
 from routebook.broker.bus import Bus
 from routebook.routing.decide import Needs
-from routebook.routing.inputs import Input
+from routebook.routing.inputs import Arrival, Input, Outcome
 from routebook.routing.machine import Machine
 from routebook.routing.state import State
 from routebook.schemas.clock import monotonic_ms, now_ms
@@ -27,29 +27,19 @@ _LINGER_S = 0.01
 _encode = msgspec.json.Encoder().encode
 
 
-class _UsedIds(dict[str, None]):
-    """The ids that are not committed yet, in front of the index, which has all others."""
-
-    def __init__(self, index: TaskIndex) -> None:
-        self._index = index
-
-    def __contains__(self, task_id: object) -> bool:
-        return super().__contains__(task_id) or str(task_id) in self._index
-
-
 class LogWriter:
     """`state` runs ahead of the log, so nothing may leave the process except as an Effect."""
 
     def __init__(self, bus: Bus, state: State, chain: Chain, index: TaskIndex, writer: str) -> None:
         self.index = index  # of what is committed; `state.used` holds only the ids that are not
         self.bus, self.state, self.chain, self.writer = bus, state, chain, writer
-        state.used = _UsedIds(index)
         self.appender = Appender(bus, chain, writer)
         self.machine = Machine(state, now_ms(), monotonic_ms())
         self.effect_of: Callable[[Event], Effect | None] = lambda event: None
         self.on_want: Callable[[str, Needs], None] = lambda task_id, want: None
         self.emitted = 0
         self.last_news = 0  # the last position that holds more than a signature
+        self._last_unused = ""  # the id that the index last said is free
         self._committed = 0
         self._pending: deque[tuple[Event, bytes, Effect | None]] = deque()
         self._pending_bytes = 0
@@ -58,7 +48,7 @@ class LogWriter:
         self._linger: asyncio.TimerHandle | None = None
 
     def submit(self, given: Input) -> list[Event]:
-        events = self.machine.step(given, now_ms(), monotonic_ms())
+        events = self._step(given)
         for event in events:
             data, effect = _encode(event), self.effect_of(event)
             self._pending.append((event, data, effect))
@@ -75,7 +65,26 @@ class LogWriter:
 
     def is_used(self, task_id: str) -> bool:
         """Whether a task or a Result has ever had this id."""
-        return task_id in self.state.used
+        if task_id in self.state.used or task_id in self.state.tasks:
+            return True
+        # A task's arrival asks twice. Only a step can use an id, and each step clears this.
+        if task_id != self._last_unused and task_id in self.index:
+            return True
+        self._last_unused = task_id
+        return False
+
+    def _step(self, given: Input) -> list[Event]:
+        """The machine does no I/O, so it is told in `state.used` of an id that the index knows."""
+        used = self.state.used
+        task_id = given.task if isinstance(given, Arrival | Outcome) else ""
+        is_lent = bool(task_id) and task_id not in used and self.is_used(task_id)
+        self._last_unused = ""
+        if is_lent:
+            used[task_id] = None
+        events = self.machine.step(given, now_ms(), monotonic_ms())
+        if is_lent:
+            del used[task_id]
+        return events
 
     async def committed(self) -> None:
         """Waits until all that has been emitted so far is in the log."""
