@@ -1,10 +1,12 @@
 import json
 import socket
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from routebook.cli import main
+from routebook.client.evaluation import calibration_error
 from tests.matching.registries import DESK, agent, skill
 
 ROWS = [
@@ -138,3 +140,33 @@ def test_an_agent_that_is_down_stops_the_run_unless_its_configuration_describes_
         rows = [("review this contract", "legal")]
         _, output, _ = run(rows, "--json", extra=table + 'examples = ["review my contract"]')
         assert json.loads(output)["accuracy"] == 1
+
+
+def test_learning_first_and_a_row_for_each_case(run, tmp_path):
+    (tmp_path / "past.csv").write_text("text,agent\nmy package is very late,shipping\n")
+    rows = [ROWS[4], ("refund me and track my parcel", ["billing", "shipping"]), ROWS[5]]
+    report = json.loads(run(rows, "--json", "--learn", "past.csv", "--rows", "out.jsonl")[1])
+    assert (report["accuracy"], report["out_of_scope_recall"]) == (1, 1)
+    written = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [row["selected_agent"] for row in written[::2]] == ["shipping", None]
+    assert all({"confidence", "unsure", "also"} <= row.keys() for row in written)
+    assert "would replace" in run(rows, "--rows", "cases.jsonl")[2]
+
+
+def test_a_turn_follows_its_own_conversation(run):
+    turns = [("a", "I need a refund", "billing"), ("b", "track my parcel", "shipping")]
+    turns += [("a", "the one from May", "billing"), ("b", "the one from May", "technical")]
+    rows = "".join(
+        json.dumps({"conversation": name, "text": text, "agent": agent, "asks": True}) + "\n"
+        for name, text, agent in turns
+    )
+    report = json.loads(run(rows, "--json")[1])
+    assert (report["accuracy"], report["conversations_right"]) == (0.75, 0.5)
+
+
+def test_calibration_error_weighs_each_bins_gap_by_its_size():
+    def row(confidence, right):
+        return SimpleNamespace(confidence=confidence, right=right)
+
+    rows = [row(1.0, True), row(0.9, True), row(0.95, False), row(0.5, True)]
+    assert calibration_error(rows) == pytest.approx((0.85 + 0.5) / 4)

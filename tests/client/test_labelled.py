@@ -1,0 +1,89 @@
+"""One reader serves `learn` and `eval`, and takes a ticket export as people save it."""
+
+import openpyxl
+import pytest
+
+from routebook.client.labelled import Case, LabelledReader
+from routebook.schemas.errors import InvalidInput
+
+AGENTS = {"billing", "it_helpdesk", "7"}
+ROWS = [("Refund, please", "billing"), ('My "PC"\nis dead', "it_helpdesk"), ("Grüße", None)]
+CSV = 'text,agent\n"Refund, please",billing\n"My ""PC""\nis dead",it_helpdesk\nGrüße,none\n'
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="tickets.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CSV,
+        "\ufeff" + CSV.replace("\n", "\r\n") + "\r\n,\r\n",
+        "Tickets of May\n\n" + CSV.replace("text,agent", " Text ,AGENT"),
+        'sep=;\nid;agent;text\n1;Billing;Refund, please\n2;IT Helpdesk;"My ""PC""\nis dead"\n'
+        "id;agent;text\n3;None;Grüße",
+        'text\tagent\nRefund, please\tbilling\n"My ""PC""\nis dead"\tit_helpdesk\nGrüße\tnone',
+        '{"Text": "Refund, please", "agent": "billing", "id": 1}\n\n'
+        '{"text": "My \\"PC\\"\\nis dead", "agent": "it_helpdesk"}\n{"text": "Grüße", "agent": null}',
+    ],
+)
+def test_every_spelling_gives_the_same_rows(saved, content):
+    assert LabelledReader(AGENTS).examples(saved(content)) == ROWS
+
+
+def test_a_workbook_gives_the_rows_of_each_sheet_that_has_the_columns(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    for title, rows in (("May", ROWS[:2]), ("June", [(404, 7)])):
+        sheet = book.create_sheet(title)
+        for row in (["Export"], [], [None, "Subject", "Team"], *([None, *row] for row in rows)):
+            sheet.append(row)
+    book.save(tmp_path / "tickets.xlsx")
+    reader = LabelledReader(AGENTS, "subject", "team")
+    assert reader.examples(tmp_path / "tickets.xlsx") == [*ROWS[:2], ("404", "7")]
+
+
+def test_each_bad_row_is_named_and_can_be_skipped(saved):
+    path = saved(CSV + "Help,\nHi, you,billing\n,billing\nPay,biling\n")
+    with pytest.raises(InvalidInput) as refusal:
+        LabelledReader(AGENTS).examples(path)
+    problems = str(refusal.value).splitlines()
+    assert [problem.removeprefix(f"{path}, ") for problem in problems] == [
+        'line 6: its agent is empty; write "none" if no agent should take it',
+        "line 7: it has more cells than the header",
+        "line 8: its text is empty",
+        'line 9: no agent is named "biling"; the nearest is "billing"',
+    ]
+    skipped = []
+    assert LabelledReader(AGENTS, on_bad_row=skipped.append).examples(path) == ROWS
+    assert skipped == problems
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "has no rows"),
+        ("Subject,Team\na,b", 'it has "Subject", "Team". Name the columns with --text-column'),
+        ("text,agent,Agent\na,b,c", 'two columns named "agent"'),
+        ('text,agent\n"open,billing\nnext,billing', "line 2: its quotes do not pair up"),
+        (CSV.encode("cp1252"), "line 5: it is not UTF-8"),
+        (b"PK\x03\x04 cut short", "cannot be read as xlsx"),
+    ],
+)
+def test_a_file_that_cannot_be_read_says_why(saved, content, message):
+    with pytest.raises(InvalidInput, match=message):
+        LabelledReader(AGENTS).examples(saved(content))
+
+
+def test_cases_have_lists_and_turns(saved):
+    path = saved('text,agent,conversation,reply,asks\na,"billing, 7",,,\nb,,c1,Which?,TRUE\n')
+    assert LabelledReader(AGENTS).cases(path) == [
+        Case("a", ("billing", "7")),
+        Case("b", (), "c1", "Which?", asks=True),
+    ]
