@@ -8,7 +8,8 @@ from cyclopts import Parameter
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, print_table, progress_bar, say, warn
 from routebook.client.asynchronous import Client
-from routebook.schemas.control import ExampleStatus
+from routebook.client.labelled import LabelledReader
+from routebook.schemas.control import ExampleStatus, Forgotten
 from routebook.schemas.errors import InvalidInput
 
 
@@ -46,8 +47,8 @@ async def learn(
     list_
         Show how many examples came from each source.
     forget
-        Overwrite and unlearn the examples from FILE, a source as --list names it. If it is a file
-        here, so is any other example with the text of one of its rows.
+        Overwrite and unlearn the examples from FILE, a source that --list shows. For any other
+        file, the examples that have the text of one of its rows.
     """
     if (file is None) != list_ or (list_ and forget):
         raise InvalidInput("name a file to learn from or to --forget, or give --list alone")
@@ -56,8 +57,7 @@ async def learn(
             status = await book.examples()
             return print_json(status) if json else _print_sources(status)
         if forget:
-            source = Path(file) if Path(file).is_file() else file
-            forgotten = await book.forget(source, text_column=text_column)
+            forgotten = await _forget(book, file, text_column)
             return print_json(forgotten) if json else say(f"Forgot {_count(forgotten.removed)}.")
         with progress_bar("Reading the file", None):
             learned = await book.learn(
@@ -74,6 +74,15 @@ async def learn(
     known = f"; {learned.known:,} more were known already" if learned.known else ""
     verb = "Stored" if no_wait else "Learned"
     return say(one_line(f"{verb} {_count(learned.added)} from {learned.source}{known}."))
+
+
+async def _forget(book: Client, file: str, text_column: str) -> Forgotten:
+    sources = {each.source for each in (await book.examples()).sources}
+    if source := next((name for name in (file, Path(file).name) if name in sources), None):
+        return await book.forget(source)
+    if file == "-" or Path(file).is_file():
+        return await book.forget(texts=LabelledReader((), text_column).texts(file))
+    return await book.forget(file)
 
 
 async def _show_learning(book: Client, total: int) -> None:

@@ -61,23 +61,13 @@ class ExampleControls:
         return await command(self._bus, "examples", {}, control.ExampleStatus)
 
     async def forget(
-        self,
-        source: str | Path | None = None,
-        *,
-        texts: Iterable[str] = (),
-        text_column: str = "text",
+        self, source: str | None = None, *, texts: Iterable[str] = ()
     ) -> control.Forgotten:
-        """Overwrite and unlearn the examples from `source`, and any that has one of the `texts`.
-
-        A Path stands for both: the source of its name, and the texts of its rows.
-        """
+        """Overwrite and unlearn the examples from `source`, and any that has one of the `texts`."""
         listed = [texts] if isinstance(texts, str) else list(texts)
-        if isinstance(source, Path):
-            listed += await asyncio.to_thread(LabelledReader((), text_column).texts, source)
         if source is None and not listed:
             raise InvalidInput("name a source or the texts to forget")
-        name = _source_of(source) if isinstance(source, Path) else source
-        request = control.Forget(name, listed, os.environ.get("USER", ""))
+        request = control.Forget(source, listed, os.environ.get("USER", ""))
         return await command(self._bus, "forget", request, control.Forgotten, _TIMEOUT_S)
 
 

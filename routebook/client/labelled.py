@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from os import PathLike
@@ -143,7 +144,7 @@ class LabelledReader:
 
 
 def _spelling(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).casefold()
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def _string(cell: object) -> str:

@@ -16,7 +16,9 @@ async def test_learning_listing_and_forgetting_a_file(office, tmp_path):
     assert (await run("route", "my zebra escaped")).out.startswith("network (confidence ")
     assert (await run("learn", "--list")).out.split() == ["source", "examples", "tickets.csv", "2"]
 
-    assert (await run("learn", "--forget", "tickets.csv")).out == "Forgot 2 examples.\n"
+    (one := tmp_path / "one.csv").write_text("text\nthe llama spits\n")
+    for forgotten in (one, file):
+        assert (await run("learn", "--forget", forgotten)).out == "Forgot 1 example.\n"
     assert (await run("route", "my zebra escaped")).status == 1
     assert (await office.book.status()).decisions == 0
 
