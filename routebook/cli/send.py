@@ -15,7 +15,7 @@ from routebook.cli.options import NATS, Deadline, Json, Nats, Seconds
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.task_files import checked_tasks, send_all
 from routebook.client.asynchronous import Client
-from routebook.client.publishing import prepare
+from routebook.client.outgoing import prepare
 from routebook.schemas.errors import InvalidInput, Refused, Unreachable
 from routebook.schemas.free_json import decode_exactly
 from routebook.schemas.limits import MESSAGE_BYTES

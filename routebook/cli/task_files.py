@@ -14,7 +14,7 @@ import msgspec
 from routebook.cli.answers import result_line, succeeded
 from routebook.cli.printing import json_line, one_line, progress_bar, warn
 from routebook.client.asynchronous import Client
-from routebook.client.publishing import prepare
+from routebook.client.outgoing import prepare
 from routebook.client.tables import read_lines
 from routebook.schemas.errors import IdConflict, InvalidInput, TimedOut
 from routebook.schemas.messages import Task

@@ -16,7 +16,8 @@ from routebook.cli.options import NATS, Json, Nats, Since
 from routebook.cli.printing import one_line, print_json, progress_bar, say, warn
 from routebook.client import reruns
 from routebook.client.feeds import sequence_before
-from routebook.client.publishing import Outgoing, Publisher
+from routebook.client.outgoing import Outgoing
+from routebook.client.publishing import Publisher
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.messages import Result, Status
 from routebook.store.results import decode_result, find_result

@@ -13,14 +13,8 @@ from routebook.broker.bus import Bus, Stored
 from routebook.broker.connection import NatsSettings, open_bus
 from routebook.client.controls import Controls
 from routebook.client.feeds import Feeds, Since
-from routebook.client.publishing import (
-    Outgoing,
-    TaskFields,
-    TaskLike,
-    Trace,
-    check_route,
-    prepare,
-)
+from routebook.client.outgoing import Outgoing, TaskFields, TaskLike, check_route, prepare
+from routebook.client.publishing import Trace
 from routebook.client.waiting import Waiters
 from routebook.schemas.errors import DamagedLog, IdConflict, TimedOut
 from routebook.schemas.messages import Decision, Progress, Result

@@ -11,7 +11,8 @@ from routebook.broker.bus import Bus
 from routebook.broker.requests import command
 from routebook.client import reruns
 from routebook.client.examples import ExampleControls
-from routebook.client.publishing import Publisher, TaskFields, TaskLike, prepare
+from routebook.client.outgoing import TaskFields, TaskLike, prepare
+from routebook.client.publishing import Publisher
 from routebook.schemas import control
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id

@@ -9,7 +9,7 @@ import re
 from msgspec.structs import replace
 
 from routebook.broker.bus import Bus
-from routebook.client.publishing import Outgoing, prepare
+from routebook.client.outgoing import Outgoing, prepare
 from routebook.schemas.clock import now_ms, to_ms
 from routebook.schemas.errors import InvalidInput, NotFound
 from routebook.schemas.messages import Result

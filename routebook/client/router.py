@@ -12,7 +12,7 @@ from routebook.client.labelled import Examples, LabelledReader
 from routebook.client.local_registry import Agents, by_name, config_of, registry_of
 from routebook.client.local_routing import LocalRouting
 from routebook.client.loop_thread import LoopThread
-from routebook.client.publishing import TaskFields, TaskLike, prepare
+from routebook.client.outgoing import TaskFields, TaskLike, prepare
 from routebook.routing.decide import NeedsVerdict
 from routebook.routing.decisions import decision_of
 from routebook.schemas.choices import Verdict

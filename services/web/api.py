@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from routebook.broker.requests import call
-from routebook.client.publishing import check_route
+from routebook.client.outgoing import check_route
 from routebook.schemas.control import Preview, Previewed
 from routebook.schemas.errors import IdConflict, InvalidInput, NotFound, RoutebookError, TimedOut
 from routebook.schemas.free_json import encode_exactly

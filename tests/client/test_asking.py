@@ -11,7 +11,7 @@ from opentelemetry import trace
 import routebook
 from routebook.broker.connection import NatsSettings, open_bus
 from routebook.broker.streams import declare
-from routebook.client.publishing import TaskFields
+from routebook.client.outgoing import TaskFields
 from routebook.schemas.tasks import parse_task
 from routebook.services.local_server import local_server
 from tests.client.conftest import Desk

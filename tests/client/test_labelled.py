@@ -30,7 +30,8 @@ def saved(tmp_path):
         "id;agent;text\n3;None;Grüße",
         'text\tagent\nRefund, please\tbilling\n"My ""PC""\nis dead"\tit_helpdesk\nGrüße\tnone',
         '{"Text": "Refund, please", "agent": "billing", "id": 1}\n\n'
-        '{"text": "My \\"PC\\"\\nis dead", "agent": "it_helpdesk"}\n{"text": "Grüße", "agent": null}',
+        '{"text": "My \\"PC\\"\\nis dead", "agent": "it_helpdesk"}\n'
+        '{"text": "Grüße", "agent": null}',
     ],
 )
 def test_every_spelling_gives_the_same_rows(saved, content):

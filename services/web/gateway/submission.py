@@ -7,7 +7,7 @@ import msgspec
 from a2a.utils.errors import InvalidParamsError, TaskNotFoundError, UnsupportedOperationError
 
 from routebook.agents.shapes import Json
-from routebook.client.publishing import Outgoing, prepare
+from routebook.client.outgoing import Outgoing, prepare
 from routebook.schemas.hints import did_you_mean
 from routebook.schemas.messages import Task
 from routebook.schemas.subjects import DEFAULT_ROUTE
