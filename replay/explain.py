@@ -23,6 +23,7 @@ from routebook.schemas.errors import NotFound
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.audit_file import Content
 from routebook.store.batches import Chain
+from routebook.store.late_answers import find_late_answer
 from routebook.store.results import decode_result
 
 # How far past a task's end the live log is searched for feedback, duplicates and erasure.
@@ -47,6 +48,7 @@ class Explanation(Struct, kw_only=True):
     text: str | None = None  # these three where the content is there
     unknown_names: list[str] = []  # in the task, which the configuration did not know
     error: messages.Problem | None = None  # the Result's
+    late_answer: messages.Result | None = None  # from the agent, after the Result; live only
     erased: bool = False
     attempts: list[Attempt] = []
     timeline: list[Step] = []
@@ -69,6 +71,8 @@ async def _explain(source: Source, task_id: str, progress: Progress | None) -> E
         story = await _Story(Walk(source, State(), Chain()), task_id).read(progress)
     if not story.timeline and not story.problems:
         raise no_such_task(task_id)
+    if isinstance(source, LiveLog) and story.error:
+        story.late_answer = await find_late_answer(source.bus, task_id)
     return story
 
 

@@ -1,4 +1,4 @@
-"""Kills and freezes every part under load, and checks the guarantees from the outside.
+"""Strikes every part with faults under load, and checks the guarantees from the outside.
 
 uv run python -m bench.faults [--nodes 1 3] [--faults 100] [--tasks 50000]
 """
@@ -15,7 +15,7 @@ import uvloop
 
 from bench.faults.load import Load
 from bench.faults.site import Site
-from bench.faults.storm import Storm
+from bench.faults.storm import FAULTS, Storm
 from routebook.client.asynchronous import open_client
 
 
@@ -42,9 +42,14 @@ def report(nodes, storm, found):
 
 
 async def run(site, storm, options):
+    if "partition" in options.kinds:
+        await site.add_proxies()
+    if "step" in options.kinds:
+        site.add_fake_clocks(options.libfaketime)
     await site.start()
+    rounds = storm.plan(options.faults, options.kinds)
     async with open_client(site.settings) as book:
-        return await storm.run(Load(book, options.seed), storm.plan(options.faults), options.tasks)
+        return await storm.run(Load(book, options.seed), rounds, options.tasks)
 
 
 def main():
@@ -55,7 +60,12 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the schedule and the tasks")
     parser.add_argument("--server", help="the nats-server to run; default: the one on PATH")
     parser.add_argument("--keep", type=Path, help="a folder for the logs and the streams")
+    parser.add_argument("--kinds", nargs="+", choices=FAULTS, default=list(FAULTS))
+    installed = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
+    parser.add_argument("--libfaketime", type=Path, default=installed, help="libfaketimeMT.so.1")
     options = parser.parse_args()
+    if "step" in options.kinds and not (options.libfaketime and options.libfaketime.is_file()):
+        parser.error("the fault `step` needs libfaketime: install it, or leave that out of --kinds")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the children die too
     broken = False
     with tempfile.TemporaryDirectory() as scratch:

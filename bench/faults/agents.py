@@ -1,6 +1,8 @@
 """The agents of one trust domain, as a process. Each notes a run on disk before it acts.
 
 python -m bench.faults.agents DOMAIN JOURNAL PORT...
+
+While the file `AGENT.illness` beside the journal names one of `ILLNESSES`, that agent has it.
 """
 
 import asyncio
@@ -8,8 +10,10 @@ import os
 import sys
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 import uvloop
+from aiohttp import web
 
 from tests.support.scripted_agent import ScriptedAgent
 
@@ -20,6 +24,13 @@ TOPICS = {
     "travel": "Book a flight to Lisbon",
 }
 DECLINE = "(not you)"
+ERRORS = {
+    "401": {"status": 401},
+    "500": {"status": 500},
+    "502": {"status": 502},
+    "503": {"status": 503, "headers": {"Retry-After": "2"}},
+}
+ILLNESSES = (*ERRORS, "hangs", "acts, then 500")
 
 
 @dataclass(frozen=True)
@@ -44,14 +55,22 @@ def names_in(domain):
     return [name for name, role in ROLES.items() if role.domain == domain]
 
 
-def scripted(name, port, note):
+def scripted(name, port, note, illnesses):
     role = ROLES[name]
+
+    def guard(request):
+        error = ERRORS.get(illnesses.get(name)) if request.method == "POST" else None
+        return web.Response(**error) if error else None
 
     async def script(call):
         agent.requests.clear()
         agent.calls.clear()
         declines = role.manner == "picky" and DECLINE in call.text
         note(name, call.message["messageId"], call.text, "declined" if declines else "ran")
+        while illnesses.get(name) == "hangs":
+            await asyncio.sleep(0.1)
+        if illnesses.get(name) == "acts, then 500":
+            return web.Response(status=500)
         if declines:
             return call.task("rejected")
         if role.manner == "polled":
@@ -61,11 +80,11 @@ def scripted(name, port, note):
 
     skill = {"id": role.topic, "name": role.topic, "examples": [TOPICS[role.topic]]}
     agent = ScriptedAgent(name, script, skills=[skill])
-    agent.port = port
+    agent.port, agent.guard = port, guard
     return agent
 
 
-def from_sdk(name, port, note):
+def from_sdk(name, port, note, _):
     from routebook import AgentServer
 
     async def echo(text, message_id):
@@ -83,12 +102,16 @@ async def main(domain, journal, *ports):
     def note(agent, message_id, text, deed):
         os.write(file, f"{agent} {message_id} {text.rpartition('#')[2]} {deed}\n".encode())
 
+    illnesses = {}
     async with AsyncExitStack() as stack:
         for name, port in zip(names_in(domain), map(int, ports), strict=True):
             make = from_sdk if ROLES[name].manner == "sdk" else scripted
-            await stack.enter_async_context(make(name, port, note))
+            await stack.enter_async_context(make(name, port, note, illnesses))
         print("ready", flush=True)
-        await asyncio.Event().wait()
+        while True:
+            for path in Path(journal).parent.glob("*.illness"):
+                illnesses[path.stem] = path.read_text()
+            await asyncio.sleep(0.1)
 
 
 if __name__ == "__main__":

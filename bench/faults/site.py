@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import re
 import signal
@@ -39,6 +40,8 @@ class Child:
     def __init__(self, kind, log, words, sign="^ready"):
         self.kind, self.log, self.words, self._sign = kind, log, list(map(str, words)), sign
         self.process = None
+        self.env = {}
+        self.proxy = None  # the child through which it reaches NATS
         self._start = 0
 
     @property
@@ -60,6 +63,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
+                env=os.environ | self.env,
                 cwd=Path(__file__).parents[2],
             )
 
@@ -94,6 +98,15 @@ class Child:
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
 
+    def set_clock(self, offset_s):
+        """Set its wall clock off by this much. libfaketime reads the file once a second."""
+        (draft := self.log.with_suffix(".draft")).write_text(f"{offset_s:+d}\n")
+        draft.replace(self.log.with_suffix(".clock"))
+
+    def led_from(self):
+        """The log position at which a coordinator last began to lead; -1 if it never has."""
+        return int((re.findall(r"leading from position (\d+)", self.output) or [-1])[-1])
+
     def took_office_at(self):
         """When a coordinator last began to lead, in seconds since 1970; 0 if it never has."""
         lines = re.findall(r"^\{.*leading from position.*$", self.output, re.MULTILINE)
@@ -125,6 +138,34 @@ class Site:
         for children in (self.servers + self.agents, self.coordinators + self.dispatchers):
             await asyncio.gather(*(child.start() for child in children))
 
+    async def add_proxies(self):
+        """Make each service reach NATS through a proxy of its own. Call this before `start`."""
+        ports = re.findall(r":(\d+)", self.settings.url)
+        for child in self.coordinators + self.dispatchers:
+            words = [sys.executable, "-m", "bench.faults.proxy", *ports]
+            child.proxy = Child("proxy", self.folder / f"proxy-{child.log.name}", words)
+            self.children.append(child.proxy)
+            child.proxy.launch()
+        for child in self.coordinators + self.dispatchers:
+            own_ports = (await child.proxy.says(r"^ready (.*)\n"))[1].split()
+            urls = ",".join(f"nats://127.0.0.1:{port}" for port in own_ports)
+            child.words[child.words.index("--nats") + 1] = urls
+
+    def add_fake_clocks(self, libfaketime):
+        """Let `Child.set_clock` work on the services. Call this before `start`."""
+        for child in self.coordinators + self.dispatchers:
+            child.set_clock(0)
+            child.env = {
+                "LD_PRELOAD": str(libfaketime),
+                "FAKETIME_TIMESTAMP_FILE": str(child.log.with_suffix(".clock")),
+                "FAKETIME_CACHE_DURATION": "1",
+                "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+                "FAKETIME_FORCE_MONOTONIC_FIX": "0",
+            }
+
+    def set_illness(self, agent, illness):
+        (self.folder / f"{agent}.illness").write_text(illness)
+
     def add_whole_up(self, data):
         """For a site with no nodes and no copies: one `up` that runs a server of its own."""
         port = lasting_port()
@@ -136,7 +177,7 @@ class Site:
 
     @property
     def leader(self):
-        return max(self.coordinators, key=Child.took_office_at)
+        return max(self.coordinators, key=Child.led_from)
 
     def configure(self, replicas):
         # Partners are cheaper, so only the trust domain keeps a task from them.
@@ -160,6 +201,7 @@ class Site:
             config = {"server_name": name, "listen": f"127.0.0.1:{port}", "jetstream": jetstream}
             if nodes > 1:
                 config["cluster"] = {"name": "c", "listen": f"127.0.0.1:{route}", "routes": routes}
+                config["cluster"]["no_advertise"] = True  # or clients would go around a proxy
             (file := self.folder / f"{name}.conf").write_text(json.dumps(config, indent=1))
             words = [program, "--config", file]
             servers.append(Child("nats", self.folder / f"{name}.log", words, "Server is ready"))

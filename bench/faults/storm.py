@@ -1,4 +1,4 @@
-"""Rounds of load. In each, one or two processes are killed or frozen, and then brought back."""
+"""Rounds of load. In each, one or two faults strike, and are then undone."""
 
 import asyncio
 import random
@@ -6,10 +6,19 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 
+from bench.faults.agents import ILLNESSES, ROLES
 from bench.faults.invariants import check
 from tests.support.waiting import eventually
 
 TARGETS = ("leader", "leader", "standby", "dispatcher", "nats", "nats", "agents")
+FAULTS = {
+    "kill": TARGETS,
+    "freeze": TARGETS,
+    "sicken": ("agents",) * 3,
+    "partition": ("leader", "standby", "dispatcher", "dispatcher"),
+    "step": ("leader", "dispatcher"),  # the wall clock
+}
+CLOCK_STEPS_S = (15, 7200, -3600)
 FREEZES_S = (1, 4, 4, 12)  # short of every limit, past a leader's silence, past a lease
 _TOGETHER = 0.3  # the share of rounds with two faults
 _SENDING_S = 2.0
@@ -24,11 +33,11 @@ class Storm:
         self.stalls_s = defaultdict(list)  # until a task that was sent at the fault has its Result
         self.deaths = []  # of processes that nobody struck
 
-    def plan(self, faults):
+    def plan(self, faults, hows=tuple(FAULTS)):
         """Every kind of fault comes up once before any does again."""
         kinds, rounds = [], []
         while len(kinds) < faults:
-            deck = [(how, target) for how in ("kill", "freeze") for target in TARGETS]
+            deck = [(how, target) for how in hows for target in FAULTS[how]]
             kinds += self._random.sample(deck, len(deck))
         for kind in kinds[:faults]:
             alone = rounds and len(rounds[-1]) == 1
@@ -71,18 +80,32 @@ class Storm:
         )
 
     async def _strike(self, how, victim, label):
+        if how == "sicken":
+            return await self._sicken()
+        if how == "step":
+            return await self._step_clock(victim)
         deposes = label and victim is self._site.leader
-        pause_s = self._random.choice(self._freezes_s if how == "freeze" else (0, 0.5, 2))
+        pause_s = self._random.choice((0, 0.5, 2) if how == "kill" else self._freezes_s)
         struck_at = time.time()
-        getattr(victim, how)()
+        struck = victim.proxy if how == "partition" else victim
+        struck.kill() if how == "kill" else struck.freeze()
         if deposes:
             heir = await eventually(lambda: (now := self._site.leader) is not victim and now, 60)
             self.takeovers_s[how].append(heir.took_office_at() - struck_at)
         await asyncio.sleep(struck_at + pause_s - time.time())
-        if how == "freeze":
-            victim.thaw()
-        else:
-            await victim.start()
+        return await victim.start() if how == "kill" else struck.thaw()
+
+    async def _sicken(self):
+        agent = self._random.choice([name for name, role in ROLES.items() if role.manner != "sdk"])
+        self._site.set_illness(agent, self._random.choice(ILLNESSES))
+        await asyncio.sleep(self._random.choice(self._freezes_s))
+        self._site.set_illness(agent, "")
+
+    async def _step_clock(self, victim):
+        """Step the wall clock, and step it back. Each step is seen within a second."""
+        for offset_s in (self._random.choice(CLOCK_STEPS_S), 0):
+            victim.set_clock(offset_s)
+            await asyncio.sleep(2)
 
     async def _probe(self, load, label):
         began = time.monotonic()

@@ -52,6 +52,8 @@ def print_explanation(told: Explanation) -> None:
         say(f"Names in it that were not configured: {names}")
     if told.error and told.status != "unroutable":  # which the attempt below explains
         say(f"Error: {one_line(f'{told.error.message} ({told.error.code})', 1000)}")
+    if late := told.late_answer:
+        say(f"The agent answered after that ({late.status}): {one_line(late.text, 300)}")
     for attempt in told.attempts:
         _print_attempt(attempt)
     if told.timeline:
