@@ -92,7 +92,7 @@ services:
 
   dispatcher:
     <<: *service
-    command: [routebook, up, --only, dispatcher]
+    command: [routebook, up, --only, dispatcher, --stop-timeout, 50s]
     deploy: {replicas: 2}
 
   console:

@@ -39,7 +39,7 @@ _STOP_WITH_PARENT = 'exec 3<&0; (read -r _ <&3; kill $$) >/dev/null 2>&1 & exec 
 
 
 class LocalServer:
-    """Made by `local_server`."""
+    """A running server. `local_server` makes one."""
 
     process: "subprocess.Popen[bytes]"
     password: str | None = None  # the service user's, on a server that has accounts
@@ -57,14 +57,14 @@ class LocalServer:
         return f"nats://{dial_address(self._host, self.port)}"
 
     def needs_restart(self) -> bool:
-        """True once a disk that was full has room. A server whose write failed may stay broken."""
+        """Whether the disk was full and has room again. A failed write can break the server."""
         with self.log_file.open("rb") as log:
             log.seek(self._log_read)
-            news = log.read()
-        self._log_read += news.rfind(b"\n") + 1
+            new_lines = log.read()
+        self._log_read += new_lines.rfind(b"\n") + 1
         free_bytes = shutil.disk_usage(self.log_file).free
         # The log is on the same disk, so its silence proves nothing.
-        self._was_full |= b"no space left" in news or free_bytes < _FULL_BYTES
+        self._was_full |= b"no space left" in new_lines or free_bytes < _FULL_BYTES
         return self._was_full and free_bytes >= _ROOM_BYTES
 
     def restart(self) -> None:
@@ -129,7 +129,7 @@ def local_server(
                 data.chmod(0o700)  # one that holds other things, such as /tmp, is not ours to close
             store.mkdir(exist_ok=True)
             store.chmod(0o700)
-            log = _claim(store, stack)
+            log = _lock_folder(store, stack)
             password = _service_password(store) if accounts else None
             _move_streams(store, LOCAL_ACCOUNT if accounts else _GLOBAL_ACCOUNT)
         except OSError as error:
@@ -218,15 +218,15 @@ def find_program() -> str:
 
 
 def version_of(program: str) -> tuple[int, ...]:
-    said = subprocess.run([program, "--version"], capture_output=True, text=True).stdout.strip()
-    version = tuple(map(int, re.findall(r"\d+", said)[:3]))
+    output = subprocess.run([program, "--version"], capture_output=True, text=True).stdout.strip()
+    version = tuple(map(int, re.findall(r"\d+", output)[:3]))
     if version < OLDEST_VERSION:
-        raise Unreachable(f"{program} is {said!r}; install nats-server 2.10 or later")
+        raise Unreachable(f"{program} is {output!r}; install nats-server 2.10 or later")
     return version
 
 
-def _claim(store: Path, stack: ExitStack) -> IO[bytes]:
-    """Takes the folder for this process, and returns the server's log.
+def _lock_folder(store: Path, stack: ExitStack) -> IO[bytes]:
+    """Lock the folder for this process, and return the server's log file.
 
     The server inherits the log with its lock, so the lock shows when an earlier one has gone.
     """
@@ -272,21 +272,21 @@ def _config(
 
 def _await_port(process: "subprocess.Popen[bytes]", log: Path, start: int, address: str) -> int:
     deadline = time.monotonic() + START_TIMEOUT_S
-    said = ""
+    output = ""
     with log.open(encoding="utf-8", errors="replace") as lines:
         lines.seek(start)
         while time.monotonic() < deadline:
             ended = process.poll() is not None
-            said += lines.read()
-            if listening := re.search(r"Listening for client connections on \S+:(\d+)\n", said):
+            output += lines.read()
+            if listening := re.search(r"Listening for client connections on \S+:(\d+)\n", output):
                 return int(listening[1])
             if ended:
                 break
             time.sleep(POLL_S)
-    if "address already in use" in said:
+    if "address already in use" in output:
         raise InvalidInput(
             f"{address} is in use; choose another port with --port, "
             f"or, if that is a NATS server, use it with --nats nats://{address}"
         )
-    last_words = said.strip().rpartition("\n")[2]
-    raise Unreachable(f"nats-server did not start: {last_words} (its log is {log})")
+    last_line = output.strip().rpartition("\n")[2]
+    raise Unreachable(f"nats-server did not start: {last_line} (its log is {log})")

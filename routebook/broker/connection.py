@@ -24,7 +24,7 @@ from routebook.schemas.subjects import DEFAULT_NAMESPACE, SERVICE_USER, Names
 DEFAULT_PORT = 4222
 DEFAULT_URL = f"nats://127.0.0.1:{DEFAULT_PORT}"
 
-_MENDS = {
+_FIXES = {
     "uthoriz": "check the NATS credentials",
     "CERTIFICATE_VERIFY": "check the host's name, and name a private CA with --tls-ca",
     "secure connection": "TLS was asked for, and the server does not offer it",
@@ -80,7 +80,7 @@ def _address_without_sign_in(settings: NatsSettings) -> tuple[str, int] | None:
 
 
 def _check_url(url: str) -> None:
-    """The URL is not quoted: in one that cannot be read, any part may be a password."""
+    """Refuse a malformed URL without repeating it, since any part of it may be a password."""
     with suppress(ValueError):
         parts = urlsplit(url if "://" in url else f"nats://{url}")
         known = parts.scheme in ("nats", "tls", "ws", "wss")
@@ -94,7 +94,7 @@ def _check_url(url: str) -> None:
 
 
 def _check_credentials(file: Path) -> None:
-    """nats-py crashes or spins on a file of another shape."""
+    """Refuse a file that is not a credentials file, on which nats-py would crash or loop."""
     try:
         text = file.read_bytes()
     except OSError as error:
@@ -131,7 +131,7 @@ class Link:
             self._owned = None
 
     def options(self) -> dict[str, Any]:
-        """What nats-py and FastStream both take."""
+        """Return the connection options that nats-py and FastStream both take."""
         return {
             "servers": self.settings.servers,
             "name": "routebook",
@@ -161,11 +161,11 @@ class Link:
 
     def failure(self, error: Exception) -> Unreachable:
         cause = str(self._last_error or error).removeprefix("nats: ").strip("'") or "no answer"
-        mend = "is `routebook up` running?"
+        fix = "is `routebook up` running?"
         if self.settings.tls() and not self.settings.tls_cert:  # such a server just hangs up
-            mend = "is it running, and does it want a TLS client certificate (--tls-cert)?"
-        mend = next((better for sign, better in _MENDS.items() if sign in cause), mend)
-        return Unreachable(f"cannot reach NATS at {self.settings.address} ({cause}); {mend}")
+            fix = "is it running, and does it want a TLS client certificate (--tls-cert)?"
+        fix = next((better for sign, better in _FIXES.items() if sign in cause), fix)
+        return Unreachable(f"cannot reach NATS at {self.settings.address} ({cause}); {fix}")
 
     async def _on_error(self, error: Exception) -> None:
         if "uthoriz" not in str(self._last_error):  # the next try may be reset without a word

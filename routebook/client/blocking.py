@@ -80,6 +80,7 @@ class BlockingClient:
     config = _call(Client.config)
     apply = _call(Client.apply)
     add_agent = _call(Client.add_agent)
+    remove_agent = _call(Client.remove_agent)
     add_route = _call(Client.add_route)
 
     def close(self) -> None:

@@ -55,6 +55,7 @@ def connect(
     """Use as `async with routebook.connect(url) as book`, or with a plain `with` to block.
 
     Without a URL, what is not given is read from the same variables as the command line reads.
+    With no credentials, it signs in to your own running `routebook up` as its owner.
     """
     # The environment's credentials are meant for the environment's server, and go to no other.
     variable = ({} if url else os.environ).get
