@@ -62,7 +62,6 @@ class ContentCheck:
             Decided: self.want_notes,
             Finished: self.want_result,
             Erased: self.on_erased,
-            ContentLost: self._lost.append,
         }
 
     def want_task(self, event: Received | Duplicated) -> None:
@@ -122,7 +121,7 @@ class ContentCheck:
         wants_endings: Callable[[], bool] = lambda: False,
     ) -> None:
         """Read the log, and count the messages that are gone although no erasure is logged."""
-        walk = self._walk
+        walk, watchers = self._walk, {ContentLost: self._lost.append, **watchers}
         live = walk.source if isinstance(walk.source, LiveLog) else None
         last_result = await live.last_result() if live else 0
         await walk.run(watchers, until=until, progress=progress)

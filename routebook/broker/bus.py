@@ -295,7 +295,7 @@ class Bus:
                 future.set_result(outcome)
 
 
-def abandon(replies: Iterable[asyncio.Future[Msg]]) -> None:
+def abandon(replies: Iterable[asyncio.Future[Any]]) -> None:
     """Stop waiting for these replies, without asyncio logging the errors that nobody read."""
     for reply in replies:
         if not reply.cancel() and not reply.cancelled():

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 
-from routebook.broker.bus import Bus
+from routebook.broker.bus import Bus, abandon
 from routebook.schemas.errors import Refused
 
 Message = tuple[str, bytes]  # its subject and its data
@@ -43,6 +43,4 @@ async def _one_by_one(bus: Bus, run: Sequence[Message], after: int) -> None:
         for reply in replies:
             bus.acknowledged(await reply)
     finally:
-        for reply in replies:
-            if not reply.cancel() and not reply.cancelled():
-                reply.exception()  # the first error speaks for all
+        abandon(replies)

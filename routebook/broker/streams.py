@@ -136,9 +136,10 @@ async def read_task(bus: Bus, sequence: int) -> Stored | None:
 
 
 async def set_accepting(bus: Bus, accepting: bool) -> None:
-    """Shuts the task stream by lending its subjects to a stream that refuses every message.
+    """Open or close the task stream. While it is closed, a stream that refuses every message
+    has its subjects.
 
-    Lowering a limit would not do: each copy of a stream meets the change at another moment, and
+    Lowering a limit would not do: each replica applies the change at a different moment, and
     then drops tasks that the others keep. Safe to repeat from any point.
     """
     names = bus.names

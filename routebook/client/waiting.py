@@ -14,7 +14,7 @@ from itertools import islice
 import msgspec
 from nats.aio.msg import Msg
 
-from routebook.broker.bus import Bus, Denied, NoStream
+from routebook.broker.bus import Bus, Denied, NoStream, abandon
 from routebook.client.publishing import never_run
 from routebook.schemas.errors import DamagedLog, Refused, RoutebookError, Unreachable
 from routebook.schemas.messages import Status
@@ -43,22 +43,21 @@ class Waiters:
         self._prefix_length = len(bus.names.stored(""))
         self._futures: dict[str, list[asyncio.Future[bytes]]] = {}  # by key
         self._subscriptions: dict[str, AsyncExitStack] = {}  # by key, or "*"
-        self._deaf = False  # this NATS user may not subscribe
+        self._must_poll = False  # this NATS user may not subscribe
         self._accepted: set[str] = set()  # keys of tasks that this client has published
         self._loss_check = asyncio.create_task(self._check_for_losses())
-        self._backstop = asyncio.create_task(self._sweep_for_ever())
+        self._sweeper = asyncio.create_task(self._sweep_for_ever())
 
     async def add(self, key: str) -> asyncio.Future[bytes]:
-        """A future for the Result's message. Always `remove` it."""
+        """Return a future for the Result's message. The caller must `remove` it."""
         future: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        if not (self._deaf or "*" in self._subscriptions or key in self._subscriptions):
+        if not (self._must_poll or "*" in self._subscriptions or key in self._subscriptions):
             await self._subscribe(key if len(self._subscriptions) < _OWN_SUBSCRIPTIONS else "*")
         self._futures.setdefault(key, []).append(future)
         return future
 
     async def remove(self, key: str, future: asyncio.Future[bytes]) -> None:
-        if not future.cancel() and not future.cancelled():
-            future.exception()  # or asyncio would log an error that nobody came to read
+        abandon([future])
         self._futures[key].remove(future)
         if not self._futures[key]:
             del self._futures[key]
@@ -79,7 +78,7 @@ class Waiters:
             raise _lost(cause)
 
     async def look_up(self, key: str) -> None:
-        """For a Result that may have come before anyone listened."""
+        """Look in the stream for a Result that may have come before the subscription."""
         try:
             await self._fetch(key)
         except NoStream:
@@ -88,11 +87,11 @@ class Waiters:
             pass  # a later sweep asks again
 
     async def close(self) -> None:
-        self._backstop.cancel()
+        self._sweeper.cancel()
         self._loss_check.cancel()
         for key in self._futures:
             self._settle(key, Unreachable("the client was closed; the task goes on"))
-        await asyncio.wait([self._backstop, self._loss_check])
+        await asyncio.wait([self._sweeper, self._loss_check])
 
     async def _fetch(self, key: str) -> None:
         if stored := await find_result_message(self._bus, key):
@@ -110,7 +109,7 @@ class Waiters:
             self._subscriptions[key] = stack
 
     def _on_denial(self, denial: asyncio.Future[None]) -> None:
-        self._deaf = bool(denial.exception())
+        self._must_poll = bool(denial.exception())
 
     async def _on_stored(self, message: Msg) -> None:
         key = message.subject[self._prefix_length :]
@@ -131,12 +130,12 @@ class Waiters:
         while True:
             await asyncio.sleep(_TICK_S)
             with suppress(Unreachable):
-                if (seen := self._bus.reconnects) != reconnects or self._deaf:
+                if (seen := self._bus.reconnects) != reconnects or self._must_poll:
                     await self._sweep(list(self._futures))
                     reconnects = seen
                 elif time.monotonic() - swept_at > _SWEEP_S:
                     swept_at = time.monotonic()
-                    await self._sweep(self._take_turn())
+                    await self._sweep(self._next_keys())
 
     async def _check_for_losses(self) -> None:
         pause_s = _SWEEP_S
@@ -159,8 +158,8 @@ class Waiters:
         except RoutebookError:  # as for a user who may not read the log
             return {}
 
-    def _take_turn(self) -> list[str]:
-        """The keys that have gone longest without a look. They move to the back of the line."""
+    def _next_keys(self) -> list[str]:
+        """Return the keys that were looked up longest ago, and move them to the back."""
         keys = list(islice(self._futures, _LOOKUPS))
         self._futures.update({key: self._futures.pop(key) for key in keys})
         return keys
@@ -176,7 +175,7 @@ class Waiters:
         except NoStream:
             pass  # a cluster may say so while it elects a leader
         except Refused as error:
-            if self._deaf and isinstance(error, Denied):
+            if self._must_poll and isinstance(error, Denied):
                 self._settle(key, Denied(f"{error}, and so cannot read Results; the task goes on"))
 
 

@@ -130,6 +130,7 @@ def _describe(losses: Losses, events_lost: bool) -> Iterator[str]:
     unread = "lost or erased, and not in the log" if events_lost else "deleted before being read"
     counts = {
         f"accepted tasks that were {unread}": losses.unread_tasks,
+        "tasks that are erased, although the log does not say so": len(losses.unlogged_erasures),
         "tasks whose message is gone": len(losses.tasks) - losses.unread_tasks,
         "finished tasks whose Result is gone or replaced": len(losses.results),
         "notes of an LLM or a strategy that are gone": len(losses.notes),
@@ -157,6 +158,8 @@ def _actions(position: int, losses: Losses, events_lost: bool, evidence: str) ->
                 "end as `unknown`, at the next start, the tasks that have no Result and may have "
                 f"been started: {losses.tasks_in_doubt:,}; check at the agent before a `retry`"
             )
+    if losses.unlogged_erasures:
+        yield "log those erasures again, so that a resent copy is erased too"
     if losses.first_reused_task or losses.reused_results:
         yield "move new tasks and Results past the sequences that the log has already used"
     if losses.without_result:
@@ -277,7 +280,7 @@ async def _mark_lost_results(bus: Bus, log: LogContents, task_ids: list[str]) ->
             producer=producer,
             status="erased",
             error=None if task_id in log.erased else Problem("result_lost", lost),
-            task_sequence=log.task_sequences[task_id],
+            task_sequence=log.task_sequences.get(task_id, [0])[0],
             finished_at=to_datetime(now_ms()),
         )
         await bus.publish(bus.names.results(key_of(task_id)), msgspec.json.encode(marker))
@@ -325,6 +328,7 @@ def _events(
         ranges = as_ranges(sequences)
         for start in range(0, len(ranges), _RANGES_PER_EVENT):
             yield events.ContentLost(now, kind, tuple(ranges[start : start + _RANGES_PER_EVENT]))
+    yield from _erasures(log, losses, now)
     # A dispatcher's Result may be among what is lost, so its attempts are now in doubt.
     for dispatcher in state.dispatchers:
         yield events.DispatcherLeft(now, dispatcher, lapsed=True)
@@ -339,3 +343,16 @@ def _events(
             repaired, in_doubt_through=losses.last_task, decisions=losses.last_decision
         )
     yield repaired
+
+
+def _erasures(log: LogContents, losses: Losses, now: int) -> Iterator[events.Erased]:
+    """The next leader carries these out, which also finishes one that the damage cut short."""
+    decisions: dict[str, list[int]] = {task_id: [] for task_id in losses.unlogged_erasures}
+    for number, task_id in (log.decisions | losses.later_decisions).items():
+        decisions.get(task_id, []).append(number)
+    # With a retention, most are by age, and the state must not grow by an entry for each.
+    by_age = log.state.registry.settings.storage.content_retention_ms is not None
+    reason: Literal["request", "retention"] = "retention" if by_age else "request"
+    for task_id, numbers in sorted(decisions.items()):
+        sequences = tuple(log.task_sequences.get(task_id, ()))
+        yield events.Erased(now, task_id, sequences, tuple(numbers), reason)

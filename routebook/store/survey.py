@@ -35,7 +35,7 @@ class LogContents:
     chain: Chain = field(default_factory=Chain)
     is_broken: bool = False  # its stream has gaps, or messages that do not continue the chain
     task_times: dict[int, int] = field(default_factory=dict)  # by sequence
-    task_sequences: dict[str, int] = field(default_factory=dict)  # by id
+    task_sequences: dict[str, list[int]] = field(default_factory=dict)  # by id, with duplicates
     results: dict[str, LoggedResult] = field(default_factory=dict)  # by id
     notes: dict[int, str] = field(default_factory=dict)  # sequence: id
     decisions: dict[int, str] = field(default_factory=dict)  # number: id
@@ -49,7 +49,7 @@ class LogContents:
         match event:
             case events.Received() | events.Duplicated():
                 self.task_times[event.sequence] = event.at
-                self.task_sequences.setdefault(event.task, event.sequence)
+                self.task_sequences.setdefault(event.task, []).append(event.sequence)
             case events.Finished():
                 self.results[event.task] = LoggedResult(event.sequence, event.digest, event.status)
             case events.Decided(observed=observed):
@@ -78,6 +78,7 @@ class Losses:
     notes: set[int] = field(default_factory=set)
     decisions: set[int] = field(default_factory=set)
     unread_tasks: int = 0  # how many of `tasks` the log never read
+    unlogged_erasures: set[str] = field(default_factory=set)  # their Result says `erased`
     without_result: list[str] = field(default_factory=list)  # finished tasks
     # A stream that was shortened or made again hands out sequences that the log has used.
     first_reused_task: int = 0
@@ -131,6 +132,8 @@ async def _compare_results(
             answered.add(result.task_sequence)
             if result.status == "erased":
                 readable.add(task_id)
+                if not result.error and task_id not in log.erased:
+                    losses.unlogged_erasures.add(task_id)
             elif logged and keys and keys.digest(task_id, message.data) == logged.digest:
                 with suppress(DamagedLog, NoStream):
                     if result.body_ref:
@@ -141,7 +144,7 @@ async def _compare_results(
             elif task_id in log.state.tasks and message.sequence <= log.state.results_read:
                 losses.reused_results.append(message.sequence)
     losses.without_result = [task_id for task_id in log.results if task_id not in readable]
-    lost = log.results.keys() - intact - log.erased
+    lost = log.results.keys() - intact - log.erased - losses.unlogged_erasures
     losses.results = {log.results[task_id].sequence for task_id in lost} - log.explained["result"]
     losses.last_task = max(answered, default=0)
     return answered
@@ -162,6 +165,8 @@ async def _compare_tasks(bus: Bus, log: LogContents, losses: Losses) -> set[int]
             elif not losses.first_reused_task:
                 losses.first_reused_task = message.sequence
     losses.tasks = set(range(1, max(read, end) + 1)) - intact - unread - log.explained["task"]
+    for task_id in losses.unlogged_erasures:
+        losses.tasks.difference_update(log.task_sequences.get(task_id, ()))
     losses.unread_tasks = len(losses.tasks - log.task_times.keys())
     # A Result is believed about a later sequence only within reason, since it may be forged.
     is_plausible = losses.last_task <= max(read, end) + await _end_of(bus, names.result_stream)
@@ -170,7 +175,8 @@ async def _compare_tasks(bus: Bus, log: LogContents, losses: Losses) -> set[int]
 
 
 async def _compare_notes(bus: Bus, log: LogContents, losses: Losses) -> None:
-    wanted = {sequence: task for sequence, task in log.notes.items() if task not in log.erased}
+    erased = log.erased | losses.unlogged_erasures
+    wanted = {sequence: task for sequence, task in log.notes.items() if task not in erased}
     async with aclosing(each_message(bus, bus.names.note_stream)) as messages:
         async for message in messages:
             task_id = wanted.get(message.sequence)
@@ -182,7 +188,8 @@ async def _compare_notes(bus: Bus, log: LogContents, losses: Losses) -> None:
 async def _compare_decisions(bus: Bus, log: LogContents, losses: Losses) -> None:
     """Decisions past the stream's end are not lost: the coordinator publishes them again."""
     end = losses.last_decision = await _end_of(bus, bus.names.decision_stream)
-    wanted = {n for n, task_id in log.decisions.items() if n <= end and task_id not in log.erased}
+    erased = log.erased | losses.unlogged_erasures
+    wanted = {n for n, task_id in log.decisions.items() if n <= end and task_id not in erased}
     async with aclosing(each_message(bus, bus.names.decision_stream)) as messages:
         async for message in messages:
             wanted.discard(message.sequence)

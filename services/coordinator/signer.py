@@ -25,7 +25,7 @@ class Signer:
                 self._sign()
 
     async def checkpoint(self) -> Checkpoint:
-        """Signs all that has been emitted so far."""
+        """Sign the log after every event that has been emitted so far, and return the signature."""
         await self._log.committed()
         checkpoint = self._sign()
         await self._log.committed()

@@ -1,5 +1,8 @@
 import asyncio
+import re
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -227,4 +230,53 @@ async def test_the_command_repairs_a_data_folder_whose_block_file_was_halved(ope
     assert (done.returncode, "is complete" in done.stdout) == (0, True), done.stderr
     with local_server(data, sync=False) as server:
         await assert_sound(rig := await open_rig(server.url))
+        await rig.stack.aclose()
+
+
+async def test_an_erasure_that_the_log_lost_is_logged_again(rig):
+    await finish_tasks(rig)
+    kept = len(await rig.messages(rig.names.log_stream))
+    leader = await rig.coordinator()
+    await rig.book.erase("t2")
+    await rig.book.ask("a recipe for pasta")
+    await stop(leader)
+    await rewrite(rig, rig.names.log_stream, lambda messages: messages[:kept])
+    await repair(rig)
+    await rig.coordinator()
+    await rig.book.publish("my medical bill", id="t2")
+
+    async def is_wiped():
+        return not any(b"medical" in m.data for m in await rig.messages(rig.names.task_stream))
+
+    await eventually(is_wiped)
+    report = await verify(LiveLog(rig.bus))
+    assert (report.problems, report.content.lost) == ([], 0)
+
+
+async def test_the_manual_restores_a_backup_and_never_mixes_two(open_rig, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "guarantees.md").read_text()
+    commands = re.findall(r"^(mkdir .*?)(?: && routebook up)?$", page, re.MULTILINE)
+    back_up, restore = (command.replace("/backups/", "") for command in commands)
+
+    def succeeds(command):
+        return (
+            subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True).returncode == 0
+        )
+
+    data = tmp_path / "routebook-data"
+    for copy in (back_up, None):
+        with local_server(data, sync=False) as server:
+            rig = await open_rig(server.url)
+            leader = await rig.coordinator(keys="routebook-data/keys")
+            last = await rig.book.ask("a recipe for pasta")
+            await stop(leader)
+            await rig.stack.aclose()
+        assert succeeds(back_up) == bool(copy)
+    assert not succeeds(restore)
+    shutil.rmtree(data)
+    assert succeeds(restore)
+    with local_server(data, sync=False) as server:
+        rig = await open_rig(server.url)
+        await rig.coordinator(keys="routebook-data/keys")
+        assert (await rig.book.status()).finished == {last.status: 1}
         await rig.stack.aclose()
