@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
+from msgspec.structs import asdict
 
 from routebook.cli.answers import AnswerPrinter
 from routebook.cli.options import NATS, Deadline, Json, Nats, Seconds
@@ -19,6 +20,7 @@ from routebook.client.outgoing import prepare
 from routebook.schemas.errors import InvalidInput, Refused, Unreachable
 from routebook.schemas.free_json import decode_exactly
 from routebook.schemas.limits import MESSAGE_BYTES
+from routebook.store.late_answers import lacks_answer
 
 FIELD = Parameter(group=Group("Task fields", sort_key=1))
 PATIENCE_S = 2
@@ -154,7 +156,17 @@ async def result(
     """
     async with nats.connect() as book:
         found = await book.result(task_id, timeout=timeout or (None if wait else 0))
-    return AnswerPrinter(json=json).finish(found)
+        late = None
+        with suppress(Refused):  # a producer may not read notes
+            late = await book.late_answer(task_id) if lacks_answer(found) else None
+    if late and json:
+        print_json(asdict(found) | {"late_answer": late})
+        return 1
+    status = AnswerPrinter(json=json).finish(found)
+    if late:
+        warn("The agent answered after that:")
+        AnswerPrinter(json=False).finish(late)
+    return status
 
 
 @asynccontextmanager

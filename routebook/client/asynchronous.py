@@ -20,6 +20,7 @@ from routebook.schemas.errors import DamagedLog, IdConflict, TimedOut
 from routebook.schemas.messages import Decision, Progress, Result
 from routebook.schemas.subjects import key_of
 from routebook.schemas.tasks import check_id, task_sha256
+from routebook.store.late_answers import find_late_answer
 from routebook.store.results import decode_result, find_result, whole_result
 
 logger = logging.getLogger("routebook")
@@ -94,6 +95,10 @@ class Client(Controls):
             return result
         await self._waiters.raise_if_lost(key_of(task_id))
         raise _timed_out(task_id, timeout, stored=None)
+
+    async def late_answer(self, task_id: str) -> Result | None:
+        """The agent's answer, if it came after the task had ended without one, as `unknown`."""
+        return await find_late_answer(self._bus, check_id(task_id))
 
     async def progress(self, task_id: str) -> AsyncGenerator[Progress, None]:
         """What the agent streams from now on. It ends when the task does."""

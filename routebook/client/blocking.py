@@ -58,6 +58,7 @@ class BlockingClient:
     ask = _call(Client.ask)
     publish = _call(Client.publish)
     result = _call(Client.result)
+    late_answer = _call(Client.late_answer)
     progress = _iterate(Client.progress)
     decisions = _iterate(Client.decisions)
     results = _iterate(Client.results)

@@ -7,11 +7,13 @@ import pytest
 from aiohttp import web
 
 from routebook.schemas.errors import Refused
-from routebook.schemas.messages import Result
+from routebook.schemas.messages import Problem, Result
 from routebook.services.dispatcher import holders
 from routebook.store.late_answers import find_late_answer
 from routebook.store.results import find_result, store_result
+from tests.cli.running import run
 from tests.services.dispatcher.test_leases import held_until
+from tests.support.office import DNS
 from tests.support.scripted_agent import hang, replying
 from tests.support.waiting import eventually
 
@@ -103,3 +105,21 @@ async def test_a_task_that_went_on_after_a_sign_in_gets_no_message(desk, start_a
     agent.finish(remote.task_id, "paid")
     result = await desk.ask(agent, "done", continues=remote.task_id, after_sign_in=True)
     assert (result.status, result.text, len(agent.sends)) == ("completed", "paid", 1)
+
+
+async def test_a_late_answer_is_shown_and_is_erased_with_its_task(office, bus):
+    go_on = asyncio.Event()
+    office.network.script = held_until(go_on)
+    await office.book.publish(DNS, id="t")
+    await eventually(lambda: office.network.sends)
+    lost = Problem("dispatcher_lost", "a dispatcher stopped during the call")
+    await store_result(bus, Result(task_id="t", status="unknown", error=lost))
+    go_on.set()
+    assert (await eventually(lambda: office.book.late_answer("t"))).text == DNS
+    shown = await run("result", "t")
+    assert (shown.status, shown.out) == (1, f"{DNS}\n")
+    [row] = (await run("result", "t", "--json")).rows
+    assert (row["status"], row["late_answer"]["text"]) == ("unknown", DNS)
+    assert f"answered after that (completed): {DNS}" in (await run("explain", "t")).out
+    await office.book.erase("t")
+    assert await office.book.late_answer("t") is None
