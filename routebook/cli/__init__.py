@@ -130,6 +130,7 @@ def _run(words: list[str]) -> int:
     from cyclopts import CycloptsError
 
     app = build_app()
+    words = [words[0].replace("_", "-"), *words[1:]]  # as the Python client spells it
     _import_nats_lightly(words)
     try:
         return int(app(words))

@@ -48,7 +48,7 @@ class Controls(ExampleControls):
         While an earlier retry of it is still open, this returns that one's id.
         """
         result = await reruns.ended(self._bus, check_id(task_id))
-        new_id = reruns.next_id(task_id)
+        new_id = reruns.next_id(result.full_id)
         while await find_result(self._bus, new_id, whole=False):
             new_id = reruns.next_id(new_id)
         await self._publisher.publish(await reruns.copy_of(self._bus, result, new_id), None)
@@ -64,7 +64,8 @@ class Controls(ExampleControls):
         request, copy = control.Feedback(check_id(task_id), agent, teach), None
         if rerun:
             result = await reruns.ended(self._bus, task_id)
-            copy = await reruns.copy_of(self._bus, result, reruns.next_id(task_id, agent), agent)
+            rerun_id = reruns.next_id(result.full_id, agent)
+            copy = await reruns.copy_of(self._bus, result, rerun_id, agent)
         noted = await command(self._bus, "feedback", request, control.Noted)
         if copy is None:
             return noted

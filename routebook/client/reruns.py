@@ -5,21 +5,24 @@ The new id follows from the old one. So asking twice publishes one id twice, whi
 
 import hashlib
 import re
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from routebook.broker.bus import Bus
 from routebook.client.outgoing import Outgoing, prepare
 from routebook.schemas.clock import now_ms, to_ms
-from routebook.schemas.errors import InvalidInput, NotFound
+from routebook.schemas.errors import InvalidInput, NotFound, Refused
 from routebook.schemas.messages import Result
+from routebook.schemas.subjects import full_id, split_id
 from routebook.schemas.tasks import parse_task, task_sha256
 from routebook.store.results import find_result
 
 
 def retry_prefix(task_id: str) -> str:
     """Return how the ids of the task's retries and reruns begin."""
-    return re.sub(r"-retry-[0-9a-f]{10}\Z", "", task_id)[:180] + "-retry-"
+    producer, own_id = split_id(task_id)
+    return full_id(producer, re.sub(r"-retry-[0-9a-f]{10}\Z", "", own_id)[:180] + "-retry-")
 
 
 def next_id(task_id: str, pin: str | None = None) -> str:
@@ -34,6 +37,12 @@ def next_id(task_id: str, pin: str | None = None) -> str:
 async def ended(bus: Bus, task_id: str) -> Result:
     if result := await find_result(bus, task_id, whole=False):
         return result
+    from routebook.replay.full_ids import find_full_id
+    from routebook.replay.sources import LiveLog
+
+    with suppress(NotFound, Refused):
+        if result := await find_result(bus, await find_full_id(LiveLog(bus), task_id), whole=False):
+            return result
     raise NotFound(
         f"the task {task_id!r} has no Result; check the id, and if it is still open, "
         "wait for it or cancel it first"

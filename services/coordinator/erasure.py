@@ -10,7 +10,6 @@ from routebook.client.reruns import next_id, retry_prefix
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.events import AgentRegistered, Duplicated, Erased, Wiped
-from routebook.schemas.subjects import full_id, split_id
 from routebook.schemas.tasks import salvage_conversation
 from routebook.services.coordinator.log_writer import Effect, LogWriter
 from routebook.services.coordinator.publisher import DecisionPublisher
@@ -99,13 +98,12 @@ class Eraser:
         task_ids, seen = list(originals), set(originals)
         pins: list[str | None] = []
         for task_id in task_ids:  # which grows
-            producer, own_id = split_id(task_id)
-            prefix = full_id(producer, retry_prefix(own_id))
+            prefix = retry_prefix(task_id)
             alike = "instr(task_id, '-retry-') AND task_id > ? AND task_id < ? LIMIT 1"
             if not self._index.select(alike, prefix, f"{prefix}g"):  # hex digits follow the prefix
                 continue
             pins = pins or [None, *self._agents_ever_registered()]
-            for copy in (full_id(producer, next_id(own_id, pin)) for pin in pins):
+            for copy in (next_id(task_id, pin) for pin in pins):
                 if copy not in seen and copy in self._index:
                     task_ids.append(copy)
                     seen.add(copy)

@@ -162,3 +162,10 @@ async def test_erased_content_is_neither_shown_nor_retried(office):
     assert (await office.book.ask(DNS, id="one")).status == "erased"
     assert (await anext(office.book.results())).task_id == "kept"
     assert "erased" in (await run("retry", "one")).err
+
+
+@pytest.mark.parametrize("command", ["remove-agent", "remove_agent"])
+async def test_an_agent_is_removed(office, command):
+    assert "removed agent network" in (await run(command, "network", "-m", "Retired")).out
+    assert [agent.name for agent in await office.book.agents()] == ["billing"]
+    assert (await run(command, "network")).status == 2

@@ -236,6 +236,24 @@ async def test_the_log_names_who_asked_and_nobody_claims_another_name(company):
     ]
 
 
+async def test_an_operators_retry_stays_the_producers_and_is_erased_with_it(company):
+    support, operator = company.books["support"], company.books["olga"]
+    await support.ask(TASK, id="first")
+    retry = await operator.retry("first")
+    assert (await support.result(retry.removeprefix("@support::"))).status == "completed"
+    assert (await operator.explain(retry)).producer == "olga"
+    assert (await operator.erase("first")).task_ids == ["@support::first", retry]
+
+
+async def test_a_producer_may_use_any_id(company):
+    support = company.books["support"]
+    for task_id in ("é" * 200, "@sales::" + "x" * 192, "a.b >"):
+        assert (await support.ask(TASK, id=task_id)).task_id == task_id
+        assert (await support.result(task_id)).status == "completed"
+    await support._bus.publish("routebook.tasks", b'{"id": "bad"}')
+    assert (await support.result("bad")).status == "invalid"
+
+
 async def test_a_flood_does_not_starve_another_producer(company):
     support, sales = company.books["support"], company.books["sales"]
     await company.owner.pause("worker")
