@@ -9,6 +9,7 @@ a whole command in a process of its own, start-up included.
 import argparse
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -73,11 +74,13 @@ def run(folder, decisions):
         live, saved = ["--nats", server.url], ["--from", file]
         print(f"| {decisions:,} decisions | CPU s | Wall s | Decisions a CPU second | Peak MB |")
         print("|---|---|---|---|---|")
-        began = time.perf_counter()
-        coordinator = start_coordinator(server.url, keys)
-        ready_s = time.perf_counter() - began
-        coordinator.send_signal(signal.SIGTERM)
-        report("A coordinator's restart", coordinator, lambda: ready_s)
+        shutil.rmtree(folder / "routebook-data" / "index", ignore_errors=True)
+        for label in ("A start that builds the task index", "A coordinator's restart"):
+            began = time.perf_counter()
+            coordinator = start_coordinator(server.url, keys)
+            ready_s = time.perf_counter() - began
+            coordinator.send_signal(signal.SIGTERM)
+            report(label, coordinator, lambda ready_s=ready_s: ready_s)
         with start_coordinator(server.url, keys) as coordinator:
             try:
                 # The last task before a snapshot is the furthest from the one before it.

@@ -1,4 +1,4 @@
-"""Why a task went where it did, and what became of it."""
+"""`explain`: why a task went where it did, and what became of it."""
 
 from contextlib import suppress
 from datetime import datetime
@@ -27,7 +27,7 @@ from routebook.store.late_answers import find_late_answer
 from routebook.store.results import decode_result
 
 # How far past a task's end the live log is searched for feedback, duplicates and erasure.
-_AFTERMATH_EVENTS = 10_000
+_EVENTS_AFTER_END = 10_000
 
 
 class Step(Struct, frozen=True):
@@ -45,7 +45,7 @@ class Explanation(Struct, kw_only=True):
     status: str = "open"
     selected_agent: str | None = None  # these two are of the last attempt
     method: str | None = None
-    text: str | None = None  # these three where the content is there
+    text: str | None = None  # this and the next two are empty without the content
     unknown_names: list[str] = []  # in the task, which the configuration did not know
     error: messages.Problem | None = None  # the Result's
     late_answer: messages.Result | None = None  # from the agent, after the Result; live only
@@ -65,47 +65,47 @@ async def explain(source: Source, task_id: str, progress: Progress | None = None
 
 async def _explain(source: Source, task_id: str, progress: Progress | None) -> Explanation:
     walk = await Walk.begin(source, task_id)
-    story = await _Story(walk, task_id).read(progress)
-    if walk.began_after and not (story.timeline and story.timeline[0].event == "Received"):
-        # The Result pointed to the wrong place.
-        story = await _Story(Walk(source, State(), Chain()), task_id).read(progress)
-    if not story.timeline and not story.problems:
+    found = await _Explainer(walk, task_id).read(progress)
+    if walk.began_after and not (found.timeline and found.timeline[0].event == "Received"):
+        # The Result gave a wrong sequence for the task, so read the log from its beginning.
+        found = await _Explainer(Walk(source, State(), Chain()), task_id).read(progress)
+    if not found.timeline and not found.problems:
         raise no_such_task(task_id)
-    if isinstance(source, LiveLog) and story.error:
-        story.late_answer = await find_late_answer(source.bus, task_id)
-    return story
+    if isinstance(source, LiveLog) and found.error:
+        found.late_answer = await find_late_answer(source.bus, task_id)
+    return found
 
 
 async def explain_each(
     source: Source, task_ids: list[str], progress: Progress | None = None
 ) -> list[Explanation]:
-    """A file is read once for them all."""
+    """Explain several tasks. A file is read only once for all of them."""
     if isinstance(source, LiveLog) or not task_ids:
         return [await explain(source, task_id) for task_id in task_ids]
     walk = await Walk.begin(source)
-    stories = {task_id: _Story(walk, task_id) for task_id in task_ids}
+    explainers = {task_id: _Explainer(walk, task_id) for task_id in task_ids}
 
     def on_event(event: TaskEvent) -> None:
-        if story := stories.get(event.task):
-            story.on_event(event)
+        if explainer := explainers.get(event.task):
+            explainer.on_event(event)
 
     def on_dispatcher_left(event: events.DispatcherLeft) -> None:
-        for story in stories.values():
-            story.on_dispatcher_left(event)
+        for explainer in explainers.values():
+            explainer.on_dispatcher_left(event)
 
     watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), on_event)
     await walk.run(watchers | {events.DispatcherLeft: on_dispatcher_left}, progress=progress)
-    told = [story.conclude() for story in stories.values()]
-    for each in told:
+    explanations = [explainer.conclude() for explainer in explainers.values()]
+    for each in explanations:
         if not each.timeline and not each.problems:
             raise no_such_task(each.task_id)
-    return told
+    return explanations
 
 
-class _Story:
+class _Explainer:
     def __init__(self, walk: Walk, task_id: str) -> None:
         self._walk, self._state, self._task_id = walk, walk.state, task_id
-        self._told = Explanation(task_id=task_id)
+        self._explanation = Explanation(task_id=task_id)
         self._content = ContentCheck(walk, self._on_content)
         self._noted: dict[int, list[Attempt]] = {}
         self._ended_at_event: int | None = None
@@ -115,57 +115,62 @@ class _Story:
         watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), self.on_event)
         watchers[events.DispatcherLeft] = self.on_dispatcher_left
         await self._content.run(
-            watchers, progress, self._has_read_enough, lambda: self._told.status == "open"
+            watchers, progress, self._has_read_enough, lambda: self._explanation.status == "open"
         )
         return self.conclude()
 
     def conclude(self) -> Explanation:
-        walk, told = self._walk, self._told
-        told.erased |= self._content.counts.erased > 0
-        if told.erased:
-            told.text, told.unknown_names, told.error = None, [], None
-            for attempt in told.attempts:
+        walk, explanation = self._walk, self._explanation
+        explanation.erased |= self._content.counts.erased > 0
+        if explanation.erased:
+            explanation.text, explanation.unknown_names, explanation.error = None, [], None
+            for attempt in explanation.attempts:
                 attempt.words = None
-        told.problems, told.summary = walk.problems, _summary(told)
-        told.ok = not told.problems and not any(each.differences for each in told.attempts)
+        explanation.problems, explanation.summary = walk.problems, _summary(explanation)
+        explanation.ok = not explanation.problems and not any(
+            each.differences for each in explanation.attempts
+        )
         if not walk.at_end:
-            told.caveats.append(
+            explanation.caveats.append(
                 f"The log was read up to position {walk.position}; later feedback and duplicates "
                 "show with --from an exported file."
             )
         if walk.source.has_content:
-            told.caveats += self._content.caveats()
-        return told
+            explanation.caveats += self._content.caveats()
+        return explanation
 
     def _has_read_enough(self) -> bool:
         ended, walk = self._ended_at_event, self._walk
         live = isinstance(walk.source, LiveLog)
-        return live and ended is not None and walk.events > ended + _AFTERMATH_EVENTS
+        return live and ended is not None and walk.events > ended + _EVENTS_AFTER_END
 
     def on_event(self, event: TaskEvent) -> None:
         if event.task != self._task_id:
             return
-        told, has_content = self._told, self._walk.source.has_content
+        explanation, has_content = self._explanation, self._walk.source.has_content
         self._add_step(event, in_words(self._state, event))
         if isinstance(event, events.Received):
-            told.producer = event.producer
+            explanation.producer = event.producer
         match event:
             case events.Received() if has_content:
                 self._content.want_task(event)
                 self._registry = self._state.registry
             case events.Decided():
-                told.selected_agent, told.method = event.choice.agent, event.choice.method
+                explanation.selected_agent, explanation.method = (
+                    event.choice.agent,
+                    event.choice.method,
+                )
                 self._add_attempt(event)
                 if has_content:
                     self._content.want_notes(event)
             case events.Finished():
-                told.status, self._ended_at_event = event.status, self._walk.events
+                explanation.status, self._ended_at_event = event.status, self._walk.events
                 if has_content and event.status != "completed":
                     self._content.want_result(event)
             case events.Adopted():
-                told.status = "adopted"
+                explanation.status = "adopted"
             case events.Erased():
-                told.erased = True
+                explanation.erased = True
                 self._content.on_erased(event)
 
     def on_dispatcher_left(self, event: events.DispatcherLeft) -> None:
@@ -175,7 +180,7 @@ class _Story:
 
     def _add_step(self, event: events.Event, what: str) -> None:
         step = Step(moment(event.at), self._walk.position, type(event).__name__, what)
-        self._told.timeline.append(step)
+        self._explanation.timeline.append(step)
 
     def _add_attempt(self, event: events.Decided) -> None:
         state = self._state
@@ -185,7 +190,7 @@ class _Story:
             self._walk.complain(f"the decision of task {event.task!r} makes no sense")
             return
         attempt = Attempt(decision=decision, differences=differences(state, event))
-        self._told.attempts.append(attempt)
+        self._explanation.attempts.append(attempt)
         if note := note_of(event.observed):
             self._noted.setdefault(note.sequence, []).append(attempt)
         with suppress(*NONSENSE):  # an altered decision, which `differences` has reported
@@ -199,20 +204,21 @@ class _Story:
                 attempt.words = content.text
         elif content.content == "result":
             with suppress(ValueError, RecursionError):
-                self._told.error = decode_result(content.data).error
+                self._explanation.error = decode_result(content.data).error
         else:
             with suppress(InvalidTask):
                 task = parse_task(content.data)
-                self._told.text = text_of(task)
-                self._told.unknown_names = unknown_names(task, self._registry)
+                self._explanation.text = text_of(task)
+                self._explanation.unknown_names = unknown_names(task, self._registry)
 
 
-def _summary(told: Explanation) -> str:
-    ending = "is still open" if told.status == "open" else f"ended as {told.status}"
-    if told.status == "adopted":
-        return f"No task has the id {told.task_id}, but a Result does."
-    if not told.timeline:
-        return f"Task {told.task_id} is not in what can be read of the log."
-    if not told.attempts:
-        return f"Task {told.task_id} has no decision, and {ending}."
-    return f"Task {told.task_id} went to {told.selected_agent or 'no agent'}, and {ending}."
+def _summary(explanation: Explanation) -> str:
+    ending = "is still open" if explanation.status == "open" else f"ended as {explanation.status}"
+    if explanation.status == "adopted":
+        return f"No task has the id {explanation.task_id}, but a Result does."
+    if not explanation.timeline:
+        return f"Task {explanation.task_id} is not in what can be read of the log."
+    if not explanation.attempts:
+        return f"Task {explanation.task_id} has no decision, and {ending}."
+    agent = explanation.selected_agent or "no agent"
+    return f"Task {explanation.task_id} went to {agent}, and {ending}."

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -136,13 +137,13 @@ def _connect(path: Path | str) -> sqlite3.Connection:
     return db
 
 
-def _files(path: Path) -> tuple[Path, Path]:
-    return path, Path(f"{path}-wal")
+def _files(path: Path) -> tuple[str, str]:
+    return str(path), f"{path}-wal"
 
 
-def _stats(path: Path) -> tuple[int, ...]:
+def _stats(file: str) -> tuple[int, ...]:
     try:
-        stats = path.stat()
+        stats = os.stat(file)  # noqa: PTH116, this runs before each append, and Path is slower
     except OSError:
         return ()
     return stats.st_ino, stats.st_size, stats.st_mtime_ns
@@ -151,4 +152,4 @@ def _stats(path: Path) -> tuple[int, ...]:
 def _delete(path: Path) -> None:
     for each in _files(path):
         with suppress(OSError):
-            each.unlink()
+            Path(each).unlink()
