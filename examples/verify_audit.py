@@ -54,6 +54,8 @@ def digests_in(event):
     kinds = {"Received": "task", "Duplicated": "task", "Finished": "result"}
     if event["type"] in kinds:
         yield kinds[event["type"]], event["sequence"], event["task"], event["digest"]
+    if event["type"] in ("ExamplesImported", "AgentRegistered"):
+        yield "examples", 0, None, event.get("digest") or event["agent"].get("examples_digest")
     for answer in event.get("observed", {}).values():
         if note := answer.get("note"):
             yield "note", note["sequence"], event["task"], note["digest"]
@@ -116,6 +118,8 @@ def verify(path, checkpoint_path=None):
             total.update(line)
             if line.startswith(b'{"content"'):
                 contents.add(digest_of(json.loads(line), len(log.heads)))
+            elif line.startswith(b'{"examples"'):
+                contents.add(("examples", 0, None, sha256(json.loads(line)["text"].encode())))
             else:
                 log.add(line.removesuffix(b"\n"))
         last = len(log.heads) - 1
@@ -124,7 +128,7 @@ def verify(path, checkpoint_path=None):
     require(header["namespace"] == log.namespace, 1, "the header names another namespace")
     require(contents <= log.digests, last, "content was altered or added")
     if header["with_content"]:
-        gone = {task for _, _, task, _ in log.digests - contents}
+        gone = {task for kind, _, task, _ in log.digests - contents if kind != "examples"}
         require(gone <= log.erased, last, "content was left out")
     signer = "signer not checked"
     if checkpoint_path:

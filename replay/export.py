@@ -13,11 +13,14 @@ from routebook.replay.content_check import ContentCheck
 from routebook.replay.drafts import check_folder, draft_of
 from routebook.replay.sources import LiveLog
 from routebook.replay.walk import Problem, Progress, Walk
+from routebook.routing.examples import keys_in_use
 from routebook.routing.state import State
 from routebook.schemas.control import Checkpoint, TakeCheckpoint
-from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable
+from routebook.schemas.errors import DamagedLog, InvalidInput, RoutebookError, Unreachable
+from routebook.schemas.examples import ExampleSet
 from routebook.store.audit_file import AuditWriter, Content, End
 from routebook.store.batches import Chain
+from routebook.store.states import load_state
 
 _SIGNING_TIMEOUT_S = 3
 
@@ -58,6 +61,16 @@ async def export(
     )
 
 
+async def _sets_in_use(log: LiveLog) -> list[ExampleSet]:
+    """Return the imports and configured examples. A task's example is the task's own text."""
+    try:
+        state = await load_state(log.bus)
+    except DamagedLog:  # the walk through the log reports it
+        return []
+    keys = [key for key in keys_in_use(state.registry, state.examples) if key.kind == "set"]
+    return [examples for examples, _ in (await log.example_sets(keys)).values()]
+
+
 def _may_replace(path: Path) -> bool:
     if not path.is_file():
         return False
@@ -85,6 +98,8 @@ async def _write(
             )
         writer.add_content(content)
 
+    for examples in await _sets_in_use(log):
+        writer.add_examples(examples)
     walk = Walk(log, State(), Chain())
     check = ContentCheck(walk, add, writer.add_batches)
     await check.run(check.watchers, progress, wants_endings=lambda: True)

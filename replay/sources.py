@@ -1,6 +1,6 @@
 """The two places that a log is read from: the live system, and an audit file."""
 
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Protocol
@@ -12,12 +12,14 @@ from routebook.broker.consumer import scan
 from routebook.broker.objects import get_object
 from routebook.broker.requests import call
 from routebook.replay.wording import count
+from routebook.routing.examples import SetKey
 from routebook.routing.state import State
 from routebook.schemas.control import AskKeys, ContentKeys
 from routebook.schemas.errors import DamagedLog, NotFound, RoutebookError
 from routebook.schemas.messages import BodyRef
 from routebook.store.audit_file import PAGE_BYTES, AuditReader, Content, Kind
 from routebook.store.batches import Chain
+from routebook.store.examples import StoredSets, read_sets
 from routebook.store.reader import read_past_damage
 from routebook.store.results import decode_result, ending_in, find_result
 from routebook.store.states import load_state, nearest_state
@@ -60,6 +62,9 @@ class Source(Protocol):
     async def message(self, kind: Kind, sequence: int) -> bytes | None:
         """Return a message from anywhere in its stream, without checking its digest."""
 
+    async def example_sets(self, keys: Collection[SetKey]) -> StoredSets:
+        """Return those of the sets of examples that it has."""
+
 
 class AuditFile:
     def __init__(self, reader: AuditReader) -> None:
@@ -89,6 +94,10 @@ class AuditFile:
     async def message(self, kind: Kind, sequence: int) -> bytes | None:
         content = self.reader.content_anywhere((kind, sequence)) if self.has_content else None
         return content.data if content else None
+
+    async def example_sets(self, keys: Collection[SetKey]) -> StoredSets:
+        sets = self.reader.example_sets() if any(key.kind == "set" for key in keys) else ()
+        return {SetKey("set", each.digest()): (each, {}) for each in sets}
 
 
 @contextmanager
@@ -174,6 +183,9 @@ class LiveLog:
     async def message(self, kind: Kind, sequence: int) -> bytes | None:
         stored = await self._get(self._streams[kind], sequence)
         return stored.data if stored else None
+
+    async def example_sets(self, keys: Collection[SetKey]) -> StoredSets:
+        return await read_sets(self.bus, keys)
 
     async def last_result(self) -> int:
         with suppress(NoStream):

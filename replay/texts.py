@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from routebook.replay.sources import LiveLog, Source
+from routebook.replay.sources import Source
 from routebook.routing.examples import SetKey, keys_in_use, matcher_inputs
 from routebook.routing.state import State
 from routebook.schemas.choices import Match
@@ -12,7 +12,7 @@ from routebook.schemas.limits import EXAMPLE_CHARS
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Matching
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
-from routebook.store.examples import Vectors, read_sets
+from routebook.store.examples import Vectors
 
 if TYPE_CHECKING:
     from routebook.matching.matcher import Matcher
@@ -99,11 +99,10 @@ class Texts:
                 self._sets[SetKey("set", agent.examples_digest)] = ExampleSet(agent.examples)
         in_use = keys_in_use(state.registry, state.examples)
         missing = in_use.keys() - self._sets.keys()
-        if isinstance(self._source, LiveLog):
-            for key, (examples, vectors) in (await read_sets(self._source.bus, missing)).items():
-                self._sets[key] = examples
-                texts = enumerate(examples.texts)
-                self._vectors |= {text: vectors[at] for at, text in texts if at in vectors}
+        for key, (examples, vectors) in (await self._source.example_sets(missing)).items():
+            self._sets[key] = examples
+            texts = enumerate(examples.texts)
+            self._vectors |= {text: vectors[at] for at, text in texts if at in vectors}
         for key in missing - self._sets.keys():
             task = await self.task(in_use[key]) if key.kind == "task" else None
             self._sets[key] = ExampleSet((text_of(task)[:EXAMPLE_CHARS],)) if task else None

@@ -8,12 +8,14 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from itertools import islice, takewhile
 from typing import BinaryIO, Literal
 
 import msgspec
 from msgspec import Struct
 
 from routebook.schemas.errors import InvalidInput
+from routebook.schemas.examples import ExampleSet
 from routebook.schemas.limits import KIB, MIB, RESULT_BYTES
 from routebook.store.batches import hash_of
 
@@ -26,6 +28,7 @@ Place = tuple[str, int]  # a kind, and a sequence in its stream
 _LINE_BYTES = 3 * RESULT_BYTES  # quoting can double a Result
 _HEADER_START = b'{"routebook_audit":'
 _content_start = re.compile(rb'\{"content": ?"(task|result|note)", ?"sequence": ?(\d{1,19}),').match
+_examples_start = re.compile(rb'\{"examples": ?"([0-9a-f]{64})",').match
 _encode = msgspec.json.encode
 
 
@@ -57,11 +60,21 @@ class Content(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
         return self.base64 + self.text.encode()
 
 
+class ExamplesLine(Struct, frozen=True, forbid_unknown_fields=True):
+    """An import, or an agent's configured examples. These lines come before all batches."""
+
+    examples: str  # the SHA-256 of `text`, by which the log names them
+    text: str
+
+
 class AuditWriter:
     def __init__(self, file: BinaryIO, namespace: str, with_content: bool) -> None:
         self._file, self._sum = file, hashlib.sha256()
         self._batches, self._last = 0, b""
         self._write(_encode(Header(FILE_FORMAT, namespace, with_content)))
+
+    def add_examples(self, examples: ExampleSet) -> None:
+        self._write(_encode(ExamplesLine(examples.digest(), examples.encode().decode())))
 
     def add_content(self, content: Content) -> None:
         self._write(_encode(content))
@@ -104,6 +117,7 @@ class AuditReader:
         page: list[bytes] = []
         total, size_bytes = hashlib.sha256(), 0
         count, last, in_run = 0, b"", False
+        unnamed: set[bytes] = set()  # digests of examples that no batch has had yet
         lines = self._lines()
         for number, (offset, line) in enumerate(lines):
             if line.startswith(b'{"end"'):
@@ -115,6 +129,11 @@ class AuditReader:
                 total.update(line)
                 total.update(b"\n")
             if number == 0 and not line.startswith(b'{"position"'):
+                continue
+            if not count and (digest := _examples_start(line)):
+                unnamed.add(digest[1])
+                if _read_examples(line) is None:
+                    self.damage.append((None, "a set of examples does not match its digest"))
                 continue
             found = _content_start(line)
             if page and (found or size_bytes > PAGE_BYTES):
@@ -128,6 +147,8 @@ class AuditReader:
                 self._run[place] = offset, len(line)
             else:
                 page.append(line)
+                if unnamed and (b'"examples_digest":"' in line or b'"ExamplesImported"' in line):
+                    unnamed = {digest for digest in unnamed if digest not in line}
                 size_bytes, count, last = size_bytes + len(line), count + 1, line
             in_run = bool(found)
         else:
@@ -135,6 +156,7 @@ class AuditReader:
         if page:
             yield page
         self._end_run()
+        self.unclaimed += len(unnamed)
         if not self.header:
             self.damage.append((None, "the file's header is damaged, or from a newer Routebook"))
 
@@ -155,6 +177,13 @@ class AuditReader:
             }
             self._file.seek(resume)
         return self._read_content(self._index.get(place))
+
+    def example_sets(self) -> Iterator[ExampleSet]:
+        """Yield the sets of examples that match their digests."""
+        resume = self._file.tell()
+        lines = [*takewhile(_examples_start, (line for _, line in islice(self._lines(), 1, None)))]
+        self._file.seek(resume)
+        yield from filter(None, map(_read_examples, lines))
 
     def _read_content(self, span: tuple[int, int] | None) -> Content | None:
         try:
@@ -222,6 +251,16 @@ class AuditReader:
         if line != _encode(End(expected.end, expected.head, end.sha256)):
             self.damage.append((None, "the file's end line does not match its batches"))
         return None
+
+
+def _read_examples(line: bytes) -> ExampleSet | None:
+    try:
+        found = msgspec.json.decode(line, type=ExamplesLine)
+        if hashlib.sha256(found.text.encode()).hexdigest() == found.examples:
+            return msgspec.json.decode(found.text, type=ExampleSet)
+    except (ValueError, RecursionError):
+        pass
+    return None
 
 
 _decode_content = msgspec.json.Decoder(Content).decode

@@ -22,6 +22,7 @@ from routebook.schemas.subjects import key_of
 from routebook.store.wiping import wipe_subject
 
 Vectors = dict[str, bytes]  # of one text, by model
+StoredSets = dict[SetKey, tuple[ExampleSet, dict[int, Vectors]]]  # vectors by the text's index
 
 _PART_BYTES = 512 * KIB
 _VECTORS = "vectors"
@@ -64,9 +65,7 @@ async def stored_places(bus: Bus) -> set[str]:
     return {_split(subject)[0] for subject in info["state"].get("subjects", ())}
 
 
-async def read_sets(
-    bus: Bus, keys: Collection[SetKey]
-) -> dict[SetKey, tuple[ExampleSet, dict[int, Vectors]]]:
+async def read_sets(bus: Bus, keys: Collection[SetKey]) -> StoredSets:
     """Return those of the sets that are stored whole, each with the vectors that it has."""
     wanted, found = {place_of(key): key for key in keys}, defaultdict[SetKey, _Found](_Found)
     with suppress(NoStream):

@@ -76,7 +76,9 @@ async def test_a_file_cut_off_anywhere_is_caught(story, verifying):
     for size in [0, 5, *line_ends[:-1:5], line_ends[-2], line_ends[-2] + 9, len(data) - 1]:
         assert not (await verifying(data[:size])).ok
     report = await verifying(data[: line_ends[-7]])
-    assert (report.first_bad_position, "cut off" in report.problems[0].message) == (36, True)
+    first_missing = data[: line_ends[-7]].count(b'\n{"position"') + 1
+    assert report.first_bad_position == first_missing
+    assert "cut off" in report.problems[0].message
     assert not (await verifying(data + data)).ok
 
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +13,9 @@ import routebook
 from routebook.matching.matcher import Matcher
 from routebook.matching.models import Models
 from routebook.replay.export import export
-from routebook.replay.sources import LiveLog
+from routebook.replay.recompute import replay
+from routebook.replay.sources import LiveLog, open_file
+from routebook.replay.verify import verify
 from routebook.routing.state import encode_state
 from routebook.schemas import limits
 from routebook.schemas.agents import Agent
@@ -22,6 +27,7 @@ from tests.support.llm import pick
 from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
+ROOT = Path(__file__).parents[3]
 ZEBRA = "my zebra escaped from the paddock"
 LLAMA = "the llama spits at visitors"
 CONFIGURED = f'examples = ["{ZEBRA}"]\n'
@@ -79,6 +85,23 @@ async def test_no_example_is_in_the_log_or_the_state_and_each_can_be_removed(rig
     await rig.book.add_agent("billing", examples=[])
     assert (files_holding(data, "okapi"), files_holding(data, "zebra")) == ([], [])
     assert (await agent_for(rig, ZEBRA), await counts(rig)) == (None, {})
+
+
+async def test_an_export_with_content_has_the_examples_and_is_matched_again(rig, tmp_path):
+    await rig.coordinator(CONFIGURED)
+    await rig.dispatcher()
+    await rig.book.learn([(LLAMA, "billing")])
+    await rig.book.ask("a llama")
+    await export(LiveLog(rig.bus), path := tmp_path / "audit.jsonl", with_content=True)
+    with open_file(path) as file:
+        assert (await replay(file, rematch=True)).rematch.same == 1
+    with open_file(path) as file:
+        assert (await verify(file)).problems == []
+    subprocess.run([sys.executable, "examples/verify_audit.py", path], check=True, cwd=ROOT)
+
+    path.write_bytes(path.read_bytes().replace(b"spits", b"bites"))
+    with open_file(path) as file:
+        assert "examples does not match" in str((await verify(file)).problems)
 
 
 async def test_an_import_is_whole_or_refused_and_adds_nothing_the_second_time(rig, monkeypatch):
