@@ -99,7 +99,9 @@ class App:
     def take(self, message: StreamMessage[Msg], handle: Handler) -> None:
         """Starts to answer a request once it is whole, so that a slow one holds up no other."""
         request = message.raw_message
-        if (body := self._parts.add(request.reply, request)) is not None:
+        # From another account, each part arrives with a reply subject of its own.
+        sender = f"{request.subject} {request_id_of(request) or request.reply}"
+        if (body := self._parts.add(sender, request)) is not None:
             message.body = body
             task = asyncio.create_task(self._answer(request, partial(handle, message)))
             self._answering.add(task)

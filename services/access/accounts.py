@@ -87,10 +87,16 @@ def _accounts(
     passwords: Mapping[str, str],
 ) -> dict[str, Any]:
     """The account `home`, which holds the namespace, and an account for each user."""
-    everything = f"{names.namespace}.>"
+    # The server remembers a request that may get several replies for minutes, so few are such.
+    several_replies = (names.control(">"), "$JS.API.CONSUMER.MSG.NEXT.>", "$JS.API.DIRECT.GET.>")
+    one_reply = (
+        *(names.tasks(), names.tasks(">"), names.jetstream_proxy("*", "*", ">")),
+        *("$JS.API.INFO", "$JS.API.STREAM.>", "$JS.API.CONSUMER.DELETE.>", "$JS.ACK.>", "$JS.FC.>"),
+    )
     exports = [
-        *({"service": each, "response_type": "stream"} for each in (everything, "$JS.>")),
-        {"stream": everything},
+        *({"service": subject, "response_type": "stream"} for subject in several_replies),
+        *({"service": subject} for subject in one_reply),
+        {"stream": f"{names.namespace}.>"},
     ]
     accounts: dict[str, Any] = {home: {"jetstream": "enabled", "users": [service]}}
     for user in users:

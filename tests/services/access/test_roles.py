@@ -13,6 +13,8 @@ import routebook
 from routebook.replay.history import history
 from routebook.replay.sources import LiveLog
 from routebook.schemas.access import load_access
+from routebook.schemas.control import Apply
+from routebook.schemas.rules import Route
 from routebook.schemas.subjects import Names
 from routebook.services.access.accounts import local_accounts
 from routebook.services.local_server import local_server
@@ -252,6 +254,11 @@ async def test_a_producer_may_use_any_id(company):
         assert (await support.result(task_id)).status == "completed"
     await support._bus.publish("routebook.tasks", b'{"id": "bad"}')
     assert (await support.result("bad")).status == "invalid"
+
+
+async def test_an_operators_request_may_be_larger_than_one_message(company):
+    routes = tuple(Route(f"r{number}", description="x" * 400_000) for number in range(3))
+    assert len((await company.books["olga"].apply(Apply(routes=routes))).changes) == 3
 
 
 async def test_a_flood_does_not_starve_another_producer(company):
