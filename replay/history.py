@@ -8,7 +8,7 @@ from msgspec import Struct
 from routebook.replay.sources import Source
 from routebook.replay.walk import Problem, Progress, Walk
 from routebook.replay.wording import moment
-from routebook.routing.differences import Difference, differences
+from routebook.routing.differences import RevisionChange, differences
 from routebook.schemas.events import Requested, Revised
 
 SELF_DECLARED = "Unless marked authenticated, an author is self-declared: the name is not checked."
@@ -21,11 +21,13 @@ class Revision(Struct, frozen=True):
     by: str
     message: str
     decisions_before: int
-    changes: list[Difference]
+    changes: list[RevisionChange]
     authenticated: bool = False  # NATS vouches for `by`
 
     @classmethod
-    def of(cls, event: Revised, position: int, decisions: int, changes: list[Difference]) -> Self:
+    def of(
+        cls, event: Revised, position: int, decisions: int, changes: list[RevisionChange]
+    ) -> Self:
         when = event.revision, moment(event.at), position
         return cls(*when, event.by, event.message, decisions, changes, event.authenticated)
 

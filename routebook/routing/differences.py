@@ -20,16 +20,16 @@ class Edit(Struct, frozen=True):
     after: Any
 
 
-class Difference(Struct, frozen=True):
+class RevisionChange(Struct, frozen=True):
     action: Action
     kind: Kind
     name: str
     edits: list[Edit]  # for something added: its values that are not the defaults
 
 
-def differences(before: Registry, after: Registry) -> list[Difference]:
+def differences(before: Registry, after: Registry) -> list[RevisionChange]:
     return [
-        Difference(action, kind, name, _edits(old, new))
+        RevisionChange(action, kind, name, _edits(old, new))
         for action, kind, name, old, new in _compare(before, after)
     ]
 
