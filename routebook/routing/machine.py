@@ -1,6 +1,6 @@
 """The coordinator's state machine: it turns inputs into events, with no I/O and no clock."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from routebook.routing.breaker import fault_in, is_answer
@@ -37,8 +37,15 @@ _ENDINGS_PER_TICK = 2_000
 class Machine:
     """Any prefix of the events that it emits leaves a state from which a new Machine goes on."""
 
-    def __init__(self, state: State, now: int, monotonic: int | None = None) -> None:
-        self.state = state
+    def __init__(
+        self,
+        state: State,
+        now: int,
+        monotonic: int | None = None,
+        used_ids: Container[str] | None = None,
+    ) -> None:
+        """`used_ids` has every id that has been used. By default the state holds them all."""
+        self.state, self._used_ids = state, state.used if used_ids is None else used_ids
         self.lifecycle = Lifecycle(state, self._emit, now, now if monotonic is None else monotonic)
         self._rebalancer = Rebalancer(state, self.lifecycle)
         self._events: list[Event] = []
@@ -75,7 +82,7 @@ class Machine:
         emitted, self._events = self._events, []
         return emitted
 
-    def take_wants(self) -> list[tuple[str, Needs]]:
+    def take_needs(self) -> list[tuple[str, Needs]]:
         """The observations asked for since the last call. Each is owed an Observation."""
         wants, self.lifecycle.wants = self.lifecycle.wants, []
         return wants
@@ -102,7 +109,7 @@ class Machine:
         if sequence <= self.state.tasks_read:
             return
         # Before validity, so that a bad message cannot take the Result of the task with its id.
-        if task_id in self.state.used:
+        if task_id in self._used_ids:
             self._emit(events.Duplicated(at, task_id, sequence, digest, arrival.producer))
             return
         self._emit(
@@ -118,7 +125,7 @@ class Machine:
         state, task_id, now = self.state, outcome.task, self.lifecycle.now
         task = state.tasks.get(task_id)
         if task is None:
-            if task_id not in state.used:
+            if task_id not in self._used_ids:
                 self._emit(events.Adopted(now, task_id, outcome.sequence))
             return
         conversation = task.request.conversation

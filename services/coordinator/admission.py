@@ -10,7 +10,7 @@ from typing import NamedTuple
 from routebook.broker import streams
 from routebook.broker.bus import retry_forever
 from routebook.schemas.limits import KIB, MIB
-from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.leader import Leader
 
 _CHECK_S = 2.0
 _BYTES_PER_TASK = 4 * KIB  # its events, Decision and Result, if the answer is short
@@ -31,12 +31,12 @@ class _Headroom(NamedTuple):
 
 
 class AdmissionControl:
-    def __init__(self, log: LogWriter, disk: Path | None) -> None:
-        self._bus, self._state, self._disk = log.bus, log.state, disk
+    def __init__(self, leader: Leader, disk: Path | None) -> None:
+        self._bus, self._state, self._disk = leader.bus, leader.state, disk
         self.accepting: bool | None = None
         self._unchecked_bytes = 0  # how much may arrive before the next check
-        self._lifecycle = log.machine.lifecycle
-        self._lifecycle.last_ticket = self._check_at_ticket = log.state.tickets
+        self._lifecycle = leader.machine.lifecycle
+        self._lifecycle.last_ticket = self._check_at_ticket = leader.state.tickets
         self._paused = False
         self._due = asyncio.Event()
         self._checking = asyncio.Lock()

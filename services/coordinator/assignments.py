@@ -16,7 +16,8 @@ from routebook.schemas.events import Event
 from routebook.schemas.headers import carried
 from routebook.schemas.limits import KIB
 from routebook.services.coordinator.contents import Contents
-from routebook.services.coordinator.log_writer import Effect, LogWriter
+from routebook.services.coordinator.leader import Leader
+from routebook.services.coordinator.log_writer import Effect
 
 _INLINE_BYTES = 8 * KIB
 
@@ -24,9 +25,9 @@ _decode_heartbeat = msgspec.json.Decoder(Heartbeat).decode
 
 
 class AssignmentSender:
-    def __init__(self, log: LogWriter, contents: Contents, group: asyncio.TaskGroup) -> None:
-        self._log, self._contents, self._group = log, contents, group
-        self._channels = Channels(log.machine, self._inline)
+    def __init__(self, leader: Leader, contents: Contents, group: asyncio.TaskGroup) -> None:
+        self._leader, self._contents, self._group = leader, contents, group
+        self._channels = Channels(leader.machine, self._inline)
         self._due = asyncio.Event()
         self._undelivered: asyncio.Queue[tuple[str, Assignments]] = asyncio.Queue()
 
@@ -45,7 +46,7 @@ class AssignmentSender:
         return send
 
     async def run(self) -> None:
-        bus = self._log.bus
+        bus = self._leader.bus
         self._group.create_task(self._watch_undelivered())
         while True:
             await self._due.wait()
@@ -60,7 +61,7 @@ class AssignmentSender:
             heartbeat = _decode_heartbeat(message.data)
         except (ValueError, RecursionError):
             return
-        self._log.submit(heartbeat)
+        self._leader.submit(heartbeat)
         answering = self._answer(heartbeat, message.reply)
         try:
             self._group.create_task(answering)
@@ -69,12 +70,12 @@ class AssignmentSender:
 
     async def _answer(self, heartbeat: Heartbeat, reply: str) -> None:
         if self._channels.answer_awaits_commit(heartbeat):
-            await self._log.committed()
+            await self._leader.committed()
         lease, must_confirm = self._channels.answer(heartbeat)
         self._due.set()
         if must_confirm:
-            await retry_forever(self._log.confirm_leading)
-        await respond(self._log.bus, reply, lease)
+            await retry_forever(self._leader.log.confirm_leading)
+        await respond(self._leader.bus, reply, lease)
 
     def _on_reply(self, dispatcher: str, message: Assignments, reply: asyncio.Future[Msg]) -> None:
         """Only NATS ever replies, to say that the dispatcher is not there."""
@@ -88,8 +89,8 @@ class AssignmentSender:
     async def _take_back(self, dispatcher: str, message: Assignments) -> None:
         if found := self._channels.undelivered(dispatcher, message):
             no_responders, after_commit = found
-            self._log.submit(no_responders)
-            await self._log.committed()
+            self._leader.submit(no_responders)
+            await self._leader.committed()
             after_commit()
             self._due.set()
 

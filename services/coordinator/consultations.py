@@ -21,7 +21,7 @@ from routebook.schemas.headers import carried
 from routebook.schemas.limits import AWAITING_ADVICE
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
-from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.past_turns import read_turns
 from routebook.services.coordinator.strategies import QUESTIONS_IN_FLIGHT, Strategies
 from routebook.services.tracing import is_exporting, record_llm_call
@@ -49,19 +49,19 @@ class Consultations:
 
     def __init__(
         self,
-        log: LogWriter,
+        leader: Leader,
         keys: Keys,
         load: Callable[[str], Awaitable[Task | None]],
         tiebreaker: LlmTiebreaker,
         group: asyncio.TaskGroup,
     ) -> None:
-        self._log, self._state, self._keys, self._load = log, log.state, keys, load
-        self._tiebreaker, self._strategies, self._group = tiebreaker, Strategies(log.bus), group
+        self._leader, self._state, self._keys, self._load = leader, leader.state, keys, load
+        self._tiebreaker, self._strategies, self._group = tiebreaker, Strategies(leader.bus), group
         self._queues = defaultdict[_QueueName, deque[_Question]](deque)
         self._workers = Counter[_QueueName]()
         self._failing: dict[str, str] = {}  # by route: why its strategy last failed
 
-    def want(self, task_id: str, route: str, needs: NeedsVerdict | NeedsAdvice) -> None:
+    def ask(self, task_id: str, route: str, needs: NeedsVerdict | NeedsAdvice) -> None:
         if len(self._queues[route, type(needs)]) >= AWAITING_ADVICE:
             self._group.create_task(self._submit(task_id, _failed(needs, "busy")))
         else:
@@ -82,6 +82,7 @@ class Consultations:
         self._workers[name] -= 1
 
     async def _handle(self, question: _Question) -> None:
+        await self._leader.committed()  # no task leaves the process before it is in the log
         if (task := await self._load(question.task_id)) is None:
             return
         route = self._state.registry.routes.get(question.route) or Route(question.route)
@@ -103,7 +104,7 @@ class Consultations:
         state, task_id, needs = self._state, question.task_id, question.needs
         waited_s = time.monotonic() - question.queued_at
         if isinstance(needs, NeedsVerdict):
-            turns = await read_turns(self._log.bus, state, task_id)
+            turns = await read_turns(self._leader.bus, state, task_id)
             on_call = await self._llm_tracer(task_id) if is_exporting() else None
             return await self._tiebreaker.ask(
                 needs, task, route, state.registry, waited_s, turns, on_call
@@ -115,7 +116,7 @@ class Consultations:
         """Return a function that records an LLM call in the trace that the task came with."""
         task, message = self._state.tasks.get(task_id), None
         with suppress(Unreachable):  # the span then starts a trace of its own
-            message = await read_task(self._log.bus, task.sequence) if task else None
+            message = await read_task(self._leader.bus, task.sequence) if task else None
         return partial(record_llm_call, task_id, carried(message.headers if message else None))
 
     async def _ask_again_later(self, question: _Question, route: Route, failure: str) -> bool:
@@ -153,9 +154,9 @@ class Consultations:
         # Stored before the log names them, so that a later leader can still publish the Decision.
         if words and task_id in self._state.tasks:
             data = words.encode(errors="replace")
-            sequence = await store_note(self._log.bus, task_id, "words", data)
+            sequence = await store_note(self._leader.bus, task_id, "words", data)
             answer = replace(answer, note=Note(sequence, self._keys.digest(task_id, data)))
-        self._log.submit(Observation(task_id, answer, self._state.registry.revision))
+        self._leader.submit(Observation(task_id, answer, self._state.registry.revision))
 
 
 def _failed(needs: NeedsVerdict | NeedsAdvice, code: str) -> Verdict | Advice:

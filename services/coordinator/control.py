@@ -17,16 +17,16 @@ from routebook.routing.inputs import Cancellation
 from routebook.routing.revisions import plan, resolve
 from routebook.schemas import control, limits
 from routebook.schemas.clock import now_ms
-from routebook.schemas.errors import InvalidInput, NotFound, Refused
+from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError
 from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected, Requested
 from routebook.schemas.hints import did_you_mean
 from routebook.schemas.subjects import Sender, split_id
 from routebook.schemas.tasks import resolve_id
 from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.erasure import Eraser
-from routebook.services.coordinator.health import Health
+from routebook.services.coordinator.health import CardWatcher
+from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.learning import Learning
-from routebook.services.coordinator.log_writer import LogWriter
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.preview import preview
 from routebook.services.coordinator.signer import Signer
@@ -42,17 +42,17 @@ _ONLY_READ = ("status", "preview", "keys", "examples", "review")  # their caller
 class Control:
     def __init__(
         self,
-        log: LogWriter,
+        leader: Leader,
         keys: Keys,
-        health: Health,
+        cards: CardWatcher,
         signer: Signer,
         matchers: Matchers,
         eraser: Eraser,
         admission: AdmissionControl,
         group: asyncio.TaskGroup,
     ) -> None:
-        self._log, self._bus, self._state = log, log.bus, log.state
-        self._keys, self._health, self._signer = keys, health, signer
+        self._leader, self._bus, self._state = leader, leader.bus, leader.state
+        self._keys, self._cards, self._signer = keys, cards, signer
         self._matchers, self._eraser, self._admission, self._group = (
             matchers,
             eraser,
@@ -60,7 +60,7 @@ class Control:
             group,
         )
         self._applying = asyncio.Lock()
-        self.learning = Learning(log, matchers)
+        self.learning = Learning(leader, matchers)
         self._verbs: dict[str, tuple[type, Handler]] = {
             "apply": (control.Apply, self.apply),
             "cancel": (control.Cancel, self._cancel),
@@ -94,14 +94,18 @@ class Control:
         if getattr(request, "task_id", None):
             request = replace(request, task_id=self._full_id(request.task_id, caller))
         before = self.learning.version
-        reply: Any = await handler(request)
+        try:
+            reply: Any = await handler(request)
+        except RoutebookError:
+            await self._leader.committed()  # a refusal rests on the state too
+            raise
         if self.learning.version != before and verb not in (*_ONLY_READ, "learn"):
             await self.learning.settled()
         if caller and verb not in (*_ONLY_READ, "apply"):
             agent = getattr(request, "agent", None) or ""
             for task_id in getattr(reply, "task_ids", None) or [getattr(request, "task_id", "")]:
-                self._log.submit(Requested(now_ms(), verb, caller.name, task_id or "", agent))
-        await self._log.committed()
+                self._leader.submit(Requested(now_ms(), verb, caller.name, task_id or "", agent))
+        await self._leader.committed()
         if caller and caller.is_producer and hasattr(reply, "task_id"):
             return replace(reply, task_id=split_id(reply.task_id)[1])
         return reply
@@ -110,7 +114,7 @@ class Control:
         """A producer means its own task. Others may leave out a producer that is beyond doubt."""
         if caller and caller.is_producer:
             return caller.full_id(task_id)
-        return resolve_id(task_id, self._state.producers, self._log.is_used)
+        return resolve_id(task_id, self._state.producers, self._leader.used_ids.__contains__)
 
     def _is_unknown(self, subject: str) -> bool:
         verb, *caller = subject.split(".")[2:]
@@ -127,18 +131,18 @@ class Control:
                 return control.Applied(state.registry.revision, "applied_before")
             _, settings = plan(state.registry, apply)  # refuses it before any card is fetched
             await asyncio.to_thread(_check_secrets, apply)
-            apply = replace(apply, agents=await self._health.with_cards(apply.agents))
+            apply = replace(apply, agents=await self._cards.with_cards(apply.agents))
             _check_sizes(apply)
             if settings.storage.replicas != state.registry.settings.storage.replicas:
                 await self._admission.set_replicas(settings.storage.replicas)
             async with self.learning.storing(apply.agents):
                 before = state.registry
-                self._log.submit(apply)
+                self._leader.submit(apply)
             changes = describe(before, state.registry)
-            revision, problems = state.registry.revision, self._health.problems
+            revision, problems = state.registry.revision, self._cards.problems
         unread = {a.name: problems[a.name] for a in apply.agents if a.name in problems}
         for name in (name for name, problem in unread.items() if problem.down):
-            self._log.submit(AgentWentDown(now_ms(), name))
+            self._leader.submit(AgentWentDown(now_ms(), name))
         self._matchers.follow(state)
         if settings.storage != before.settings.storage:
             await retry_forever(self._admission.check)
@@ -152,7 +156,7 @@ class Control:
         task = self._state.tasks.get(cancel.task_id)
         if task is None or (task.closed and not task.cancel_requested):
             return control.Canceled(cancel.task_id, "already_finished")
-        self._log.submit(Cancellation(cancel.task_id))
+        self._leader.submit(Cancellation(cancel.task_id))
         is_over = task.closed is not None and task.closed[0] == "canceled"
         return control.Canceled(cancel.task_id, "canceled" if is_over else "requested")
 
@@ -173,7 +177,7 @@ class Control:
         wrong = result.agent if result.agent != right else None
         event = Corrected(now_ms(), task_id, result.task_sequence, right, wrong, feedback.teach)
         if not self._state.is_corrected_by(event):
-            self._log.submit(event)
+            self._leader.submit(event)
         return control.Noted(task_id, right, wrong, feedback.teach)
 
     async def _erase(self, erase: control.Erase) -> control.Erasure:
@@ -186,17 +190,17 @@ class Control:
         return control.Erasure(await self._eraser.erase_task(erase.task_id))
 
     async def _pause(self, switch: control.Switch) -> control.AgentStatus:
-        self._log.submit(AgentPaused(now_ms(), self._known_agent(switch.agent)))
-        return agent_status(self._log, self._health, switch.agent)
+        self._leader.submit(AgentPaused(now_ms(), self._known_agent(switch.agent)))
+        return agent_status(self._leader, self._cards, switch.agent)
 
     async def _resume(self, switch: control.Switch) -> control.AgentStatus:
-        self._log.submit(AgentResumed(now_ms(), self._known_agent(switch.agent)))
-        return agent_status(self._log, self._health, switch.agent)
+        self._leader.submit(AgentResumed(now_ms(), self._known_agent(switch.agent)))
+        return agent_status(self._leader, self._cards, switch.agent)
 
     async def _status(self, _: control.Command) -> control.SystemStatus:
         await self._admission.check()
         accepting = bool(self._admission.accepting)
-        return await system_status(self._log, self._health, self._matchers.name, accepting)
+        return await system_status(self._leader, self._cards, self._matchers.name, accepting)
 
     async def _checkpoint(self, request: control.TakeCheckpoint) -> control.Checkpoint:
         if request.rotate_key:
@@ -204,7 +208,7 @@ class Control:
         return await self._signer.checkpoint()
 
     async def _content_keys(self, request: control.AskKeys) -> control.ContentKeys:
-        is_used, erased = self._log.is_used, self._state.erased_on_request
+        is_used, erased = self._leader.used_ids.__contains__, self._state.erased_on_request
         known = (name for name in request.task_ids if is_used(name) and name not in erased)
         return control.ContentKeys({name: self._keys.task_key(name).hex() for name in known})
 
@@ -218,8 +222,8 @@ class Control:
         return name
 
     async def _await_known(self, task_id: str) -> None:
-        await self._await_read(lambda: self._log.is_used(task_id))
-        if not self._log.is_used(task_id):
+        await self._await_read(lambda: task_id in self._leader.used_ids)
+        if task_id not in self._leader.used_ids:
             raise NotFound(f"no task has the id {task_id[: limits.ID_CHARS]!r}")
 
     async def _await_read(self, enough: Callable[[], bool]) -> None:

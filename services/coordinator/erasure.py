@@ -11,7 +11,8 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.events import AgentRegistered, Duplicated, Erased, Wiped
 from routebook.schemas.tasks import salvage_conversation
-from routebook.services.coordinator.log_writer import Effect, LogWriter
+from routebook.services.coordinator.leader import Leader
+from routebook.services.coordinator.log_writer import Effect
 from routebook.services.coordinator.publisher import DecisionPublisher
 from routebook.store.keys import Keys
 from routebook.store.results import find_result
@@ -25,9 +26,14 @@ _POLL_S = 0.5
 
 class Eraser:
     def __init__(
-        self, log: LogWriter, keys: Keys, decisions: DecisionPublisher, group: asyncio.TaskGroup
+        self, leader: Leader, keys: Keys, decisions: DecisionPublisher, group: asyncio.TaskGroup
     ) -> None:
-        self._log, self._bus, self._state, self._index = log, log.bus, log.state, log.index
+        self._leader, self._bus, self._state, self._index = (
+            leader,
+            leader.bus,
+            leader.state,
+            leader.index,
+        )
         self._keys, self._decisions, self._group = keys, decisions, group
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._wiping: dict[str, asyncio.Event] = {}  # each is set when its task has been wiped
@@ -56,12 +62,12 @@ class Eraser:
 
     async def erase_task(self, task_id: str) -> list[str]:
         """Erase a task with its retries and reruns, and return their ids."""
-        await self._log.committed()
+        await self._leader.committed()
         return await self._erase_with_copies([task_id])
 
     async def erase_conversation(self, name: str) -> list[str]:
         """Erase every turn of a conversation, and return their ids."""
-        await self._log.committed()
+        await self._leader.committed()
         turns = self._index.select("conversation = ?", self._keys.conversation(name))
         # The log holds no field of an invalid task, but its message may name the conversation.
         for row in self._index.select("route = '' AND NOT erased"):
@@ -136,7 +142,7 @@ class Eraser:
     async def _erase_each(self, task_ids: list[str]) -> None:
         for start in range(0, len(task_ids), _PAGE_TASKS):
             page = task_ids[start : start + _PAGE_TASKS]
-            await self._log.committed()
+            await self._leader.committed()
             await self._erase({each: self._index.duplicates_of(each) for each in page}, "request")
             # A duplicate may have come after the look-up, and before the erasure was logged.
             self._note_resent(each for each in page if self._index.duplicates_of(each))
@@ -167,10 +173,10 @@ class Eraser:
             for start in range(0, len(sequences) or 1, _SEQUENCES_PER_EVENT):
                 await self._await_wiped(task_id)
                 some = sequences[start : start + _SEQUENCES_PER_EVENT]
-                self._log.submit(Erased(now_ms(), task_id, some, decisions, reason))
+                self._leader.submit(Erased(now_ms(), task_id, some, decisions, reason))
         for task_id in duplicates:
             await self._await_wiped(task_id)
-        await self._log.committed()
+        await self._leader.committed()
 
     async def _await_wiped(self, task_id: str) -> None:
         while wiped := self._wiping.get(task_id):
@@ -180,6 +186,6 @@ class Eraser:
         await self._decisions.published(max(erased.decisions, default=0))
         async with self._slots:
             await retry_forever(lambda: wipe_task(self._bus, erased))
-        self._log.submit(Wiped(now_ms(), erased.task))
+        self._leader.submit(Wiped(now_ms(), erased.task))
         if wiped := self._wiping.pop(erased.task, None):
             wiped.set()

@@ -12,7 +12,7 @@ from routebook.schemas.agents import Agent, Card
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Apply
 from routebook.schemas.events import AgentCameUp, AgentWentDown
-from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.leader import Leader
 
 _POLL_S = 0.2
 _RETRY_S = 2.0  # for an agent that is down, or has no card
@@ -54,9 +54,9 @@ class Schedule:
         return now - self.outage[1]
 
 
-class Health:
-    def __init__(self, log: LogWriter, fetcher: CardFetcher) -> None:
-        self._log, self._state, self._fetcher = log, log.state, fetcher
+class CardWatcher:
+    def __init__(self, leader: Leader, fetcher: CardFetcher) -> None:
+        self._leader, self._state, self._fetcher = leader, leader.state, fetcher
         self.problems: dict[str, CardProblem] = {}
         self._schedules: dict[str, Schedule] = {}
         self._checking: set[str] = set()
@@ -102,13 +102,14 @@ class Health:
 
     async def _check(self, agent: Agent) -> None:
         name = agent.name
+        await self._leader.committed()  # the agent's registration
         is_up = await (self._fetcher.answers(agent) if agent.card_file else self._refresh(agent))
         self._schedules[name].fetched_at = time.monotonic()
         self._checking.discard(name)
         if self._state.registry.agents.get(name) == agent:
             if is_up and name in self._state.down:
                 self._revise_cards()  # first, so that nothing is sent by a card that has changed
-            self._log.submit((AgentCameUp if is_up else AgentWentDown)(now_ms(), name))
+            self._leader.submit((AgentCameUp if is_up else AgentWentDown)(now_ms(), name))
 
     async def _refresh(self, agent: Agent) -> bool:
         """Fetch an agent's card, and queue it if it has changed. Return whether the agent is up."""
@@ -143,7 +144,7 @@ class Health:
         found, self._new_cards = self._new_cards.values(), {}
         known = self._state.registry.agents
         if agents := [replace(a, card=card) for a, card in found if known.get(a.name) == a]:
-            self._log.submit(Apply(tuple(agents), by="routebook", message="a card has changed"))
+            self._leader.submit(Apply(tuple(agents), by="routebook", message="a card has changed"))
 
 
 def _outline(card: Card) -> tuple[Card, set[str]]:

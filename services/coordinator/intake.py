@@ -17,7 +17,7 @@ from routebook.schemas.subjects import Sender, full_id, split_id
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.contents import Contents
-from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
 from routebook.store.results import ending_in
 
@@ -29,10 +29,15 @@ logger = logging.getLogger("routebook")
 
 class Intake:
     def __init__(
-        self, log: LogWriter, keys: Keys, contents: Contents, admission: AdmissionControl
+        self, leader: Leader, keys: Keys, contents: Contents, admission: AdmissionControl
     ) -> None:
-        self._log, self._keys, self._contents, self._admission = log, keys, contents, admission
-        self._bus, self._state = log.bus, log.state
+        self._leader, self._keys, self._contents, self._admission = (
+            leader,
+            keys,
+            contents,
+            admission,
+        )
+        self._bus, self._state = leader.bus, leader.state
 
     async def catch_up(self) -> None:
         """Read the stored Results before any new task, so that no task with a Result can run.
@@ -53,7 +58,7 @@ class Intake:
                 await self._take_results(page)
         for task_id, task in list(state.tasks.items()) if state.in_doubt_through else ():
             if task.closed == ("unknown", "log_lost"):
-                self._log.submit(Closed(now_ms(), task_id, *task.closed))
+                self._leader.submit(Closed(now_ms(), task_id, *task.closed))
 
     async def read_tasks(self, room: Callable[[], Awaitable[None]]) -> None:
         """Tasks wait in their stream while there is no `room` for them here."""
@@ -78,26 +83,26 @@ class Intake:
                     "messages %d to %d of the task stream are gone unread; see `routebook verify`",
                     *(state.tasks_read + 1, message.sequence - 1),
                 )
-            self._log.submit(self._arrival(message))
+            self._leader.submit(self._arrival(message))
             if time.monotonic() - since > _TURN_S:
                 await asyncio.sleep(0)
                 since = time.monotonic()
         self._admission.spend(_size_bytes(page), tasks=len(page))
-        await self._log.room()
+        await self._leader.log.room()
 
     async def _take_results(self, page: list[Stored]) -> None:
         for message in page:
             if outcome := self._outcome(message):
-                self._log.submit(outcome)
+                self._leader.submit(outcome)
         self._admission.spend(_size_bytes(page))
-        await self._log.room()
+        await self._leader.log.room()
 
     async def reread_requests(self) -> None:
         """Read again each undecided task that names something which was unknown when it came.
 
         Such a name is the sender's own text, so the log does not hold it.
         """
-        waiting = self._log.machine.lifecycle.to_reread
+        waiting = self._leader.machine.lifecycle.to_reread
         while True:
             await asyncio.sleep(0 if waiting else _REREAD_S)
             for task_id in list(islice(waiting, 100)):
@@ -106,7 +111,7 @@ class Intake:
                 request, content = task.request, await self._contents.task(task.sequence)
                 if content:
                     request = with_names_of(request, content, self._state.registry)
-                self._log.submit(Reread(task_id, request))
+                self._leader.submit(Reread(task_id, request))
 
     def _arrival(self, message: Stored) -> Arrival:
         names, registry, request = self._bus.names, self._state.registry, None
@@ -117,7 +122,7 @@ class Intake:
             task_id = _id_of(message, error.task_id, sender)
         else:
             task_id, route = _id_of(message, task.id, sender), names.route_of(message.subject)
-            if route in registry.routes and not self._log.is_used(task_id):
+            if route in registry.routes and task_id not in self._leader.used_ids:
                 conversation = task.conversation and self._keys.conversation(
                     full_id(split_id(task_id)[0], task.conversation)
                 )

@@ -16,7 +16,7 @@ from routebook.schemas.errors import InvalidInput, NotFound, Refused
 from routebook.schemas.events import ExamplesForgotten, ExamplesImported
 from routebook.schemas.examples import ExampleSet
 from routebook.schemas.hints import did_you_mean
-from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.matchers import Matchers
 from routebook.store.examples import place_of, put_set, put_vectors, stored_places, wipe_set
 
@@ -31,8 +31,8 @@ logger = logging.getLogger("routebook")
 
 
 class Learning:
-    def __init__(self, log: LogWriter, matchers: Matchers) -> None:
-        self._log, self._bus, self._state = log, log.bus, log.state
+    def __init__(self, leader: Leader, matchers: Matchers) -> None:
+        self._leader, self._bus, self._state = leader, leader.bus, leader.state
         self._matchers, self._cache = matchers, matchers.examples
         self._stored: set[str] | None = None  # the places in the stream, once they are listed
         self._writing = asyncio.Lock()  # so that a set is not wiped before the log names it
@@ -68,7 +68,7 @@ class Learning:
         if agents := tuple(a for a in self._state.registry.agents.values() if a.examples):
             async with self.storing(agents):
                 message = "moved the agents' examples out of the log"
-                self._log.submit(control.Apply(agents, by="routebook", message=message))
+                self._leader.submit(control.Apply(agents, by="routebook", message=message))
 
     @asynccontextmanager
     async def storing(self, agents: Iterable[Agent]) -> AsyncIterator[None]:
@@ -110,7 +110,7 @@ class Learning:
             ]
             for start in range(0, len(tasks), _TASKS_PER_EVENT):
                 some = tuple(tasks[start : start + _TASKS_PER_EVENT])
-                self._log.submit(ExamplesForgotten(now_ms(), tasks=some, by=request.by))
+                self._leader.submit(ExamplesForgotten(now_ms(), tasks=some, by=request.by))
         return control.Forgotten(removed + len(tasks))
 
     async def listing(self, _: control.Command) -> control.ExampleStatus:
@@ -176,7 +176,7 @@ class Learning:
             else:
                 whole.append(each.digest)
         if whole:
-            self._log.submit(ExamplesForgotten(now_ms(), imports=tuple(whole), by=by))
+            self._leader.submit(ExamplesForgotten(now_ms(), imports=tuple(whole), by=by))
         return before - sum(each.count for each in self._state.examples.imports)
 
     async def _import(
@@ -185,7 +185,7 @@ class Learning:
         """One event puts all the rows in use, so an import that is cut short leaves none."""
         async with self._writing:
             digest, count = await self._put(examples), len(examples.texts)
-            self._log.submit(ExamplesImported(now_ms(), source, digest, count, by, replaces))
+            self._leader.submit(ExamplesImported(now_ms(), source, digest, count, by, replaces))
 
     async def _put(self, examples: ExampleSet) -> str:
         key, stored = SetKey("set", examples.digest()), await self._places()
@@ -235,7 +235,9 @@ class Learning:
                 return
             in_use = keys_in_use(state.registry, state.examples)
             if unused := stored - set(map(place_of, in_use)):
-                await retry_forever(self._log.confirm_leading)  # and the removal is in the log
+                await retry_forever(
+                    self._leader.log.confirm_leading
+                )  # and the removal is in the log
             for place in unused:
                 await retry_forever(partial(wipe_set, self._bus, place))
                 stored.discard(place)

@@ -14,7 +14,7 @@ from routebook.schemas.messages import Task
 from routebook.schemas.tasks import text_of
 from routebook.services.coordinator.consultations import Consultations
 from routebook.services.coordinator.contents import Contents
-from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.matchers import Matchers, Unmatched
 from routebook.store.keys import Keys
 
@@ -26,16 +26,16 @@ _LOOK_AHEAD_S = 0.25
 class Observers:
     def __init__(
         self,
-        log: LogWriter,
+        leader: Leader,
         keys: Keys,
         contents: Contents,
         matchers: Matchers,
         tiebreaker: LlmTiebreaker,
         group: asyncio.TaskGroup,
     ) -> None:
-        self._log, self._state = log, log.state
+        self._leader, self._state = leader, leader.state
         self._contents, self._matchers = contents, matchers
-        self._consultations = Consultations(log, keys, self._task, tiebreaker, group)
+        self._consultations = Consultations(leader, keys, self._task, tiebreaker, group)
         self._unmatched = FairQueue()
         self._held: list[str] = []  # tasks that wait for a model or a card to be read
         self._group = group
@@ -44,13 +44,13 @@ class Observers:
         self._hurry_to = 0  # a sequence in the task stream
         self._looked_at = 0.0
 
-    def want(self, task_id: str, want: Needs) -> None:
+    def observe(self, task_id: str, needs: Needs) -> None:
         route = self._state.tasks[task_id].request.route
-        if isinstance(want, NeedsMatch):
+        if isinstance(needs, NeedsMatch):
             self._unmatched.add(route, task_id)
             self._has_work.set()
         else:
-            self._consultations.want(task_id, route, want)
+            self._consultations.ask(task_id, route, needs)
 
     async def room(self) -> None:
         """Holds the reader back while the matcher is behind, unless another route waits for it."""
@@ -66,7 +66,7 @@ class Observers:
 
     async def _look_ahead(self) -> None:
         """Finds an unread task of a route, or a producer, that has no part in the backlog."""
-        bus, names, state = self._log.bus, self._log.bus.names, self._state
+        bus, names, state = self._leader.bus, self._leader.bus.names, self._state
         query = {"subjects_filter": names.tasks("*.*.*")}  # those that name their sender
         named = (await bus.api(f"STREAM.INFO.{names.task_stream}", query))["state"].get("subjects")
         for subject in (*map(names.tasks, state.registry.routes), *(named or ())):
@@ -103,13 +103,13 @@ class Observers:
                 allowed.append(compiled.pool.allowed if compiled else None)
         for task_id, match in zip(found, await self._matchers.match(texts, allowed), strict=True):
             if match is Unmatched.FAILED:
-                self._log.submit(Unanswerable(task_id, "matcher_failed"))
+                self._leader.submit(Unanswerable(task_id, "matcher_failed"))
             elif match is Unmatched.LATER:
                 if not self._held:
                     self._group.create_task(self._release_held())
                 self._held.append(task_id)
             else:
-                self._log.submit(Observation(task_id, match, registry.revision))
+                self._leader.submit(Observation(task_id, match, registry.revision))
 
     async def _release_held(self) -> None:
         await self._matchers.changed()
@@ -125,5 +125,5 @@ class Observers:
             return None
         task = await self._contents.task(open_task.sequence)
         if task is None:
-            self._log.submit(Unanswerable(task_id, "content_lost"))
+            self._leader.submit(Unanswerable(task_id, "content_lost"))
         return task

@@ -23,7 +23,8 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import Unreachable
 from routebook.schemas.events import Decided, DecisionMoved
 from routebook.schemas.subjects import key_of
-from routebook.services.coordinator.log_writer import Effect, LogWriter
+from routebook.services.coordinator.leader import Leader
+from routebook.services.coordinator.log_writer import Effect
 from routebook.store.damage import decision_in
 from routebook.store.reader import read_log
 from routebook.store.states import nearest_state
@@ -50,11 +51,11 @@ class _Pending(NamedTuple):
 
 
 class DecisionPublisher:
-    def __init__(self, log: LogWriter) -> None:
-        self._log, self._bus, self._state = log, log.bus, log.state
+    def __init__(self, leader: Leader) -> None:
+        self._leader, self._bus, self._state = leader, leader.bus, leader.state
         self._pending: deque[_Pending] = deque(maxlen=_PENDING_IN_MEMORY)
         self._moving: dict[int, _Pending] = {}  # by the number that it had
-        self._logged = self._inherited = log.state.decisions
+        self._logged = self._inherited = leader.state.decisions
         self._published: int | None = None  # None: ask the stream
         self._checked: int | None = None  # no Decision up to this number lost its place
         self._takes_batches = False
@@ -138,9 +139,9 @@ class DecisionPublisher:
             )
             self._moving[pending.number] = pending
             number = max(self._state.decisions, end) + 1
-            self._log.submit(DecisionMoved(now_ms(), pending.event.task, number, pending.number))
+            self._leader.submit(DecisionMoved(now_ms(), pending.event.task, number, pending.number))
         if displaced:
-            await self._log.committed()
+            await self._leader.committed()
 
     async def _displaced(self, after: int, last: int) -> list[_Pending]:
         if after >= last:

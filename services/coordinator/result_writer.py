@@ -10,7 +10,8 @@ from routebook.schemas.messages import Problem, Result, Task
 from routebook.schemas.rules import Route
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.contents import Contents
-from routebook.services.coordinator.log_writer import Effect, LogWriter
+from routebook.services.coordinator.leader import Leader
+from routebook.services.coordinator.log_writer import Effect
 from routebook.store.results import find_refusal, stamp, store_result
 
 _WRITERS = 32
@@ -36,8 +37,8 @@ _MESSAGES = {
 
 
 class ResultWriter:
-    def __init__(self, log: LogWriter, contents: Contents) -> None:
-        self._bus, self._state, self._contents = log.bus, log.state, contents
+    def __init__(self, leader: Leader, contents: Contents) -> None:
+        self._bus, self._state, self._contents = leader.bus, leader.state, contents
         self._owed: asyncio.Queue[str] = asyncio.Queue()
         for task_id, task in self._state.tasks.items():
             if task.closed:

@@ -16,9 +16,10 @@ from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.state import State
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.errors import Unreachable
-from routebook.services.coordinator.leader import Dependencies, Leader
+from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.snapshots import EVERY_EVENTS
+from routebook.services.coordinator.term import Dependencies, Term
 from routebook.store import damage
 from routebook.store.batches import BrokenChain, Chain
 from routebook.store.index_file import IndexLost
@@ -106,8 +107,8 @@ class Coordinator:
                     self._check_keys(state)
                     check = partial(damage.check_before_leading, self._bus, state, chain)
                     await retry_forever(partial(damage.refuse_if_damaged, self._bus, check))
-                    leader = Leader(self._deps, state, chain, index, group)
-                    await leader.lead(self._first, self._on_leading, self._stopping)
+                    term = Term(self._deps, Leader(self._bus, state, chain, index), group)
+                    await term.lead(self._first, self._on_leading, self._stopping)
                     raise _TermOver
             except* (Deposed, _TermOver):
                 pass

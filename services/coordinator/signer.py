@@ -5,7 +5,7 @@ import asyncio
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Checkpoint
 from routebook.schemas.events import KeyRotated, Signed
-from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
 from routebook.store.signatures import head_statement, key_statement
 
@@ -13,22 +13,22 @@ _INTERVAL_S = 1.0
 
 
 class Signer:
-    def __init__(self, log: LogWriter, keys: Keys) -> None:
-        self._log, self._keys, self._state = log, keys, log.state
+    def __init__(self, leader: Leader, keys: Keys) -> None:
+        self._leader, self._keys, self._state = leader, keys, leader.state
         self._key = keys.signing_key(self._state.public_key)
         self._signed = 0
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_INTERVAL_S)
-            if self._log.last_news > self._signed:
+            if self._leader.log.last_news > self._signed:
                 self._sign()
 
     async def checkpoint(self) -> Checkpoint:
         """Sign the log after every event that has been emitted so far, and return the signature."""
-        await self._log.committed()
+        await self._leader.committed()
         checkpoint = self._sign()
-        await self._log.committed()
+        await self._leader.committed()
         return checkpoint
 
     def rotate_key(self, request_id: str) -> None:
@@ -38,11 +38,11 @@ class Signer:
         public_key = self._keys.new_signing_key()
         endorsement = self._key.sign(key_statement(self._state.namespace, public_key))
         self._key = self._keys.signing_key(public_key)
-        self._log.submit(KeyRotated(now_ms(), public_key, endorsement.hex(), request_id))
+        self._leader.submit(KeyRotated(now_ms(), public_key, endorsement.hex(), request_id))
 
     def _sign(self) -> Checkpoint:
-        namespace, chain = self._state.namespace, self._log.chain
+        namespace, chain = self._state.namespace, self._leader.log.chain
         signature = self._key.sign(head_statement(namespace, chain.position, chain.head)).hex()
-        self._log.submit(Signed(now_ms(), chain.position, chain.head, signature))
+        self._leader.submit(Signed(now_ms(), chain.position, chain.head, signature))
         self._signed = chain.position
         return Checkpoint(namespace, chain.position, chain.head, signature, self._state.public_key)

@@ -8,7 +8,7 @@ from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
 from routebook.schemas.clock import now_ms
 from routebook.schemas.events import SnapshotTaken
 from routebook.schemas.limits import MIB
-from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.leader import Leader
 from routebook.store.batches import hash_of
 from routebook.store.snapshots import Snapshot, list_snapshots, store_snapshot
 
@@ -18,16 +18,16 @@ _POLL_S = 0.5
 
 
 class Snapshots:
-    def __init__(self, log: LogWriter, every_events: int) -> None:
-        self._log, self._every_events = log, every_events
+    def __init__(self, leader: Leader, every_events: int) -> None:
+        self._leader, self._every_events = leader, every_events
         self._sequence = 0
         self._size_bytes = 0
 
     def taken_at(self, _position: int) -> None:
-        self._sequence = self._log.chain.sequence
+        self._sequence = self._leader.log.chain.sequence
 
     async def run(self) -> None:
-        bus, state = self._log.bus, self._log.state
+        bus, state = self._leader.bus, self._leader.state
         snapshots = await retry_forever(lambda: list_snapshots(bus))
         # Count from the last snapshot, so that several short terms as leader add up to one too.
         tasks_since = state.used_ids - max((each.used_ids for each in snapshots), default=0)
@@ -35,22 +35,22 @@ class Snapshots:
         while True:
             await asyncio.sleep(_POLL_S)
             due = self._every_events * max(1, self._size_bytes / MIB)
-            if self._log.emitted - taken >= due:
-                taken = self._log.emitted
+            if self._leader.log.emitted - taken >= due:
+                taken = self._leader.log.emitted
                 await self._take()
 
     async def _take(self) -> None:
-        log, state, now = self._log, self._log.state, now_ms()
+        leader, state, now = self._leader, self._leader.state, now_ms()
         data, counts = encode_state(state), (state.tasks_read, state.used_ids, state.decisions)
         self._size_bytes = len(data)
-        log.submit(SnapshotTaken(now, SNAPSHOT_FORMAT, hash_of(data)))
-        await log.committed()
+        leader.submit(SnapshotTaken(now, SNAPSHOT_FORMAT, hash_of(data)))
+        await leader.committed()
         snapshot = Snapshot(self._sequence, now, *counts)
         await retry_forever(lambda: self._store(snapshot, data))
 
     async def _store(self, snapshot: Snapshot, data: bytes) -> None:
         """The bucket is a cache, so it is made again if it was deleted."""
-        bus, replicas = self._log.bus, self._log.state.registry.settings.storage.replicas
+        bus, replicas = self._leader.bus, self._leader.state.registry.settings.storage.replicas
         if not await stream_info(bus, stream := object_stream(bus.names.snapshot_bucket)):
             config = stream_configs(bus.names)[stream] | {"num_replicas": replicas}
             await create_stream(bus, stream, config)

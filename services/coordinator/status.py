@@ -7,8 +7,8 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.control import AgentStatus, SystemStatus
 from routebook.schemas.events import Fault
 from routebook.schemas.rules import ONE
-from routebook.services.coordinator.health import Health
-from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.health import CardWatcher
+from routebook.services.coordinator.leader import Leader
 
 _FAULTS: dict[Fault, str] = {
     "bad_answer": "its replies are not A2A",
@@ -28,15 +28,15 @@ _FAULTS: dict[Fault, str] = {
 
 
 async def system_status(
-    log: LogWriter, health: Health, matcher: str, accepting: bool
+    leader: Leader, cards: CardWatcher, matcher: str, accepting: bool
 ) -> SystemStatus:
-    bus, state = log.bus, log.state
+    bus, state = leader.bus, leader.state
     size_bytes = await stored_bytes(bus)
     tasks_end = await bus.last_sequence(bus.names.task_stream)
     return SystemStatus(
         namespace=state.namespace,
         leader=state.leader,
-        position=log.chain.position,
+        position=leader.log.chain.position,
         revision=state.registry.revision,
         matcher=matcher,
         dispatchers=len(state.dispatchers),
@@ -44,19 +44,19 @@ async def system_status(
         open_tasks=len(state.tasks),
         decisions=state.decisions - state.decision_numbers_skipped,
         finished=dict(state.finished),
-        agents=[agent_status(log, health, name) for name in state.registry.sorted_names],
+        agents=[agent_status(leader, cards, name) for name in state.registry.sorted_names],
         stored_bytes=size_bytes,
         accepting=accepting,
     )
 
 
-def agent_status(log: LogWriter, health: Health, name: str) -> AgentStatus:
-    state, lifecycle = log.state, log.machine.lifecycle
+def agent_status(leader: Leader, cards: CardWatcher, name: str) -> AgentStatus:
+    state, lifecycle = leader.state, leader.machine.lifecycle
     agent, queue = state.registry.agents[name], lifecycle.queues[name]
     carded: Literal["up", "no_card"] = "up" if agent.card else "no_card"
     now = now_ms()
     oldest = min((state.tasks[task_id].received_at for task_id in queue.heads()), default=now)
-    problem = str(health.problems[name]) if name in health.problems else None
+    problem = str(cards.problems[name]) if name in cards.problems else None
     if fault := state.faults.get(name):
         problem = f"its calls keep failing: {_FAULTS[fault]} ({fault})"
     return AgentStatus(

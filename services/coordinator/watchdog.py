@@ -8,7 +8,7 @@ from contextlib import suppress
 from routebook.broker.bus import NoStream
 from routebook.routing.inputs import Tick
 from routebook.schemas.errors import Unreachable
-from routebook.services.coordinator.log_writer import LogWriter
+from routebook.services.coordinator.leader import Leader
 from routebook.store.damage import lost_messages, refuse_if_damaged
 
 _TICK_S = 0.1
@@ -19,8 +19,8 @@ _STALL_S = 3.0
 class Watchdog:
     """It also notices a stall of NATS or of this process, during which no lease may lapse."""
 
-    def __init__(self, log: LogWriter, on_reconnect: Callable[[], None]) -> None:
-        self._log, self._bus, self._state = log, log.bus, log.state
+    def __init__(self, leader: Leader, on_reconnect: Callable[[], None]) -> None:
+        self._leader, self._bus, self._state = leader, leader.bus, leader.state
         self._on_reconnect = on_reconnect
         self._checked_at = time.monotonic()
         self._stalled = False
@@ -30,9 +30,9 @@ class Watchdog:
         while True:
             stalled = self._stalled or time.monotonic() - self._checked_at > _STALL_S
             self._stalled = False
-            self._log.submit(Tick(stalled))
-            await self._log.room()
-            await asyncio.sleep(0 if self._log.machine.is_behind else _TICK_S)
+            self._leader.submit(Tick(stalled))
+            await self._leader.log.room()
+            await asyncio.sleep(0 if self._leader.machine.is_behind else _TICK_S)
 
     async def watch(self) -> None:
         while True:
@@ -51,9 +51,11 @@ class Watchdog:
         self._checked_at = now
 
     async def _find_damage(self) -> list[str]:
-        bus, log = self._bus, self._log
+        bus, leader = self._bus, self._leader
         with suppress(NoStream):
             log_end = await bus.last_sequence(bus.names.log_stream)
-            if log.is_idle:  # an idle leader makes no append that would tell it that it is deposed
-                await log.appender.check_last_writer(log_end)
-        return await lost_messages(bus, self._state, log.chain)
+            if (
+                leader.log.is_idle
+            ):  # an idle leader makes no append that would tell it that it is deposed
+                await leader.log.appender.check_last_writer(log_end)
+        return await lost_messages(bus, self._state, leader.log.chain)

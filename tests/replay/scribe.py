@@ -89,7 +89,7 @@ class Scribe:
         self.observe()
 
     def observe(self):
-        while wants := self.machine.take_wants():
+        while wants := self.machine.take_needs():
             for task_id, want in wants:
                 text, _, llm, strategy = self._tasks[task_id]
                 if isinstance(want, NeedsMatch):

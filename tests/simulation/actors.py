@@ -68,7 +68,7 @@ class Coordinator:
             if effect and "effects follow the commit" in self.world.without:
                 effect = effect()
             self.pending.append((event, effect))
-        self.wants += [(*want, self.state.registry.revision) for want in self.machine.take_wants()]
+        self.wants += [(*want, self.state.registry.revision) for want in self.machine.take_needs()]
 
     def after_commit(self, action):
         self.pending.append((None, action)) if self.pending else action()

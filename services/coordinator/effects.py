@@ -1,0 +1,86 @@
+"""What follows each committed event. Every effect is safe to repeat, so a new leader redoes any."""
+
+import asyncio
+import logging
+
+from routebook.schemas import events
+from routebook.services.coordinator.assignments import AssignmentSender
+from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.erasure import Eraser
+from routebook.services.coordinator.leader import Leader
+from routebook.services.coordinator.log_writer import Effect
+from routebook.services.coordinator.publisher import DecisionPublisher
+from routebook.services.coordinator.result_writer import ResultWriter
+from routebook.services.coordinator.snapshots import Snapshots
+from routebook.store.keys import Keys
+
+logger = logging.getLogger("routebook")
+
+
+class Effects:
+    """Make it before the leader's first input: its parts start from what the log still owes."""
+
+    def __init__(
+        self,
+        leader: Leader,
+        keys: Keys,
+        contents: Contents,
+        snapshot_every_events: int,
+        group: asyncio.TaskGroup,
+    ) -> None:
+        self._group = group
+        self.assignments = AssignmentSender(leader, contents, group)
+        self.decisions = DecisionPublisher(leader)
+        self.results = ResultWriter(leader, contents)
+        self.eraser = Eraser(leader, keys, self.decisions, group)
+        self.snapshots = Snapshots(leader, snapshot_every_events)
+        self.assignments.resume()
+
+    def of(self, event: events.Event) -> Effect | None:
+        """Return what must follow the event's commit."""
+        match event:
+            case events.Received(request=None) | events.Closed():
+                return self.results.write(event.task)
+            case events.Decided(choice=choice) if choice.agent is None:
+                return _both(self.decisions.publish(event), self.results.write(event.task))
+            case events.Decided():
+                return self.decisions.publish(event)
+            case events.DecisionMoved():
+                return self.decisions.publish_moved(event)
+            case events.Erased():
+                return self.eraser.wipe(event)
+            case events.Duplicated():
+                return self.eraser.wipe_if_erased(event)
+            case events.SnapshotTaken():
+                return self.snapshots.taken_at
+            case events.AgentWentDown(agent=agent, cause=str(cause)):
+                return _both(
+                    lambda _: logger.warning("agent %s is down: its calls fail (%s)", agent, cause),
+                    self.assignments.effect_of(event),
+                )
+            case events.AgentWentDown(agent=agent):
+                return lambda _: logger.warning("agent %s is down", agent)
+            case events.AgentCameUp(agent=agent):
+                return lambda _: logger.info("agent %s is back", agent)
+            case _:
+                return self.assignments.effect_of(event)
+
+    def start(self) -> None:
+        """Begin to carry out effects. Call it once this leader has committed an event."""
+        for part in (self.assignments, self.decisions, self.results):
+            self._group.create_task(part.run())
+        self.eraser.resume()
+
+    async def room(self) -> None:
+        """Wait while too many effects are owed."""
+        await self.decisions.room()
+        await self.results.room()
+
+
+def _both(first: Effect, second: Effect | None) -> Effect:
+    def run(position: int) -> None:
+        first(position)
+        if second:
+            second(position)
+
+    return run
