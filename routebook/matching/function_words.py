@@ -39,9 +39,10 @@ _VAGUE = """
 """
 VAGUE_WORDS = frozenset(_VAGUE.split())
 
-# What a skill's id is when its author had no need to name it.
+# What frameworks and templates put on a card: as a skill's id, a tag, an example or a description.
 _PLACEHOLDERS = """
-    ask assistant basic bot chat conversation core default example execute general generic invoke
-    llm main message model my primary process query reply respond run s sample skill task world
+    a2a adk agno ai ask assistant basic bot call chat conversation core default example execute
+    exposed general generic helpful interact interaction invoke llm lookup main message model my
+    primary process query reply respond run s sample search send skill task tool world
 """
 PLACEHOLDER_WORDS = frozenset(_PLACEHOLDERS.split())

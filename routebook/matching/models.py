@@ -1,15 +1,16 @@
 """Loads the sentence models that the `[matcher]` settings name."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from routebook.matching import model_files
-from routebook.matching.encoders import ApiEncoder, Encoder, ModelUnavailable, OnnxEncoder
+from routebook.matching.encoders import ApiEncoder, Encoder, Floats, ModelUnavailable, OnnxEncoder
+from routebook.matching.examples import Example
 from routebook.matching.model_files import ENGLISH_MODEL, MULTILINGUAL_MODEL, Progress
-from routebook.matching.passages import passages_of
+from routebook.matching.passages import passage_of
 from routebook.matching.text import gist_of
 from routebook.schemas.rules import EmbeddingsApi, Matching
 
@@ -29,7 +30,7 @@ class Models(NamedTuple):
         """Whether `with_multilingual` would let one of the texts be read."""
         if not (self.pending and self.main):
             return False
-        return not all(self.main.can_read(passages_of(text)[0]) for text in texts)
+        return not all(self.main.can_read(passage_of(text)) for text in texts)
 
     def with_multilingual(
         self, *, download: bool = True, progress: Progress | None = None
@@ -39,15 +40,28 @@ class Models(NamedTuple):
 
     def embed(self, text: str, known: Mapping[str, bytes] = {}) -> dict[str, bytes]:
         """Return an example's vector from each loaded model, computing those not in `known`."""
+        return dict(self.with_vectors([Example(text, None, vectors=known)])[0].vectors)
 
-        def vector(encoder: Encoder) -> bytes:
-            gist = gist_of(encoder.legible(passages_of(text)[0]))
-            return encoder.encode([gist]).astype(np.float16).tobytes()
-
-        return {one.name: known.get(one.name) or vector(one) for one in self.loaded}
+    def with_vectors(self, examples: Sequence[Example]) -> list[Example]:
+        """Return the examples, each with a vector from every loaded model and no other."""
+        vectors: list[dict[str, bytes]] = [{} for _ in examples]
+        for encoder in self.loaded:
+            name, missing = encoder.name, []
+            for at, example in enumerate(examples):
+                vectors[at][name] = example.vectors.get(name, b"")
+                if len(vectors[at][name]) != 2 * encoder.dimensions:
+                    missing.append(at)
+            gists = [gist_of(encoder.legible(passage_of(examples[at].text))) for at in missing]
+            for at, vector in zip(missing, encoder.encode(gists).astype(np.float16), strict=True):
+                vectors[at][name] = vector.tobytes()
+        return [one._replace(vectors=own) for one, own in zip(examples, vectors, strict=True)]
 
 
 NO_MODELS = Models()
+
+
+def stored_vector(example: Example, encoder: Encoder) -> Floats:
+    return np.frombuffer(example.vectors[encoder.name], np.float16).astype(np.float32)
 
 
 def load_models(

@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+from routebook.matching.emails import message_of
+
 PASSAGE_CHARS = 400
 END_CHARS = 3_000  # read at each end of a task
 END_SENTENCES = 6
@@ -29,6 +31,11 @@ def passages_of(text: str, *, with_logs: bool = False) -> list[str]:
         return [whole]
     ends = prose[:END_SENTENCES] + prose[END_SENTENCES:][-END_SENTENCES:]
     return list(dict.fromkeys([whole[: 3 * PASSAGE_CHARS], *ends]))
+
+
+def passage_of(text: str) -> str:
+    """Return the one passage that stands for an example."""
+    return passages_of(message_of(text))[0]
 
 
 def sentences_of(text: str) -> list[str]:

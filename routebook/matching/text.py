@@ -5,8 +5,7 @@ import unicodedata
 
 from routebook.matching.function_words import FUNCTION_WORDS, VAGUE_WORDS
 
-GIST_FROM_WORDS = 12
-GIST_MAX_WORDS = 20
+GIST_WORDS = 32
 
 _HANGUL = "\uac00-\ud7a3"
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc\u3400-\u9fff"
@@ -72,9 +71,9 @@ def gist_of(text: str) -> str:
     A model's cost grows with every word, and its accuracy hardly does.
     """
     words = trimmed(text).split()
-    if len(words) > GIST_FROM_WORDS:
+    if len(words) > GIST_WORDS:
         bare = dict.fromkeys(word.strip(_PUNCTUATION) for word in words)
-        words = [word for word in bare if _belongs_in_gist(word.lower())][:GIST_MAX_WORDS] or words
+        words = [word for word in bare if _belongs_in_gist(word.lower())][:GIST_WORDS] or words
     return " ".join(words)
 
 

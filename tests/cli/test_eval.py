@@ -57,7 +57,7 @@ def test_the_figures(run):
     assert report == {
         "all_agents_found": None,
         "conversations_right": None,
-        "matcher": "words/1",
+        "matcher": "words/2",
         "rows": 7,
         "out_of_scope_rows": 2,
         "accuracy": 0.6,
@@ -107,7 +107,7 @@ def test_a_file_as_people_save_it(run):
 
 def test_an_unavailable_model_is_named_and_words_go_on(run):
     status, output, errors = run(ROWS, "--json", model="./no-such-folder")
-    assert (status, json.loads(output)["matcher"]) == (0, "words/1")
+    assert (status, json.loads(output)["matcher"]) == (0, "words/2")
     assert "routing on words alone" in errors
 
 

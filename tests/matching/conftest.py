@@ -19,3 +19,20 @@ def model():
 @pytest.fixture(params=["words", "default"])
 def either_model(request):
     return request.getfixturevalue("model") if request.param == "default" else NO_MODELS
+
+
+@pytest.fixture
+def encoded(model, monkeypatch):
+    texts, encode = [], model.main.encode
+    monkeypatch.setattr(model.main, "encode", lambda some: texts.extend(some) or encode(some))
+    return texts
+
+
+@pytest.fixture(scope="session")
+def both_models(model):
+    try:
+        return model.with_multilingual()
+    except ModelUnavailable:
+        if os.environ.get("HF_HUB_OFFLINE"):
+            pytest.skip("offline, and the multilingual model is not cached")
+        raise

@@ -1,9 +1,38 @@
 """Small registries of the kind that people start with, and model-labelled tasks for them."""
 
+from typing import NamedTuple
+
 from routebook.schemas.agents import Agent, Card, Skill
+from routebook.schemas.rules import ONE, Route, Rules
+
+RULES = Rules()
 
 
-def agent(name, description="", *skills, title=None, **settings):
+class Best(NamedTuple):
+    agent: str | None
+    probability: float
+
+    @property
+    def is_sure(self):
+        return self.probability >= Route("").min_confidence / ONE
+
+
+def best_of(matcher, text):
+    (match,) = matcher.match_many([text], [None])
+    return Best(match.fits[0].agent, match.probabilities[0] / ONE) if match.fits else Best(None, 0)
+
+
+def fits_of(matcher, text, allowed=None):
+    return matcher.match_many([text], [allowed])[0].fits
+
+
+def relevant(matcher, text, allowed=None):
+    fits = fits_of(matcher, text, allowed)
+    return [f.agent for f in fits if f.value >= max(RULES.floor, fits[0].value - RULES.margin)]
+
+
+def agent(name, description="", *skills, title=None, configured=None, **settings):
+    settings["description"] = configured
     card = Card(title or name, description, skills)
     return Agent(name=name, uri=name, url="http://127.0.0.1:1", card=card, **settings)
 

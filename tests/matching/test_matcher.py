@@ -10,11 +10,10 @@ from msgspec.structs import replace
 from routebook.matching.examples import Example
 from routebook.matching.matcher import Matcher
 from routebook.matching.models import NO_MODELS
-from routebook.schemas.rules import ONE, Rules
+from routebook.schemas.rules import ONE
 from tests.matching import registries as cards
-from tests.matching.registries import DESK, agent, skill
+from tests.matching.registries import DESK, RULES, agent, fits_of, relevant, skill
 
-RULES = Rules()
 SMALL = [
     (cards.NETOPS, cards.NETOPS_TASKS),
     (cards.NETOPS_IN_ONE_LINE, cards.NETOPS_TASKS),
@@ -29,15 +28,6 @@ LOG = "".join(
 TRACEBACK = (
     'Traceback (most recent call last):\n  File "/srv/billing/invoices.py", line 7, in pay\n'
 )
-
-
-def fits_of(matcher, text, allowed=None):
-    return matcher.match_many([text], [allowed])[0].fits
-
-
-def relevant(matcher, text, allowed=None):
-    fits = fits_of(matcher, text, allowed)
-    return [f.agent for f in fits if f.value >= max(RULES.floor, fits[0].value - RULES.margin)]
 
 
 def with_examples():
@@ -241,7 +231,10 @@ SKILLS = st.builds(lambda a, b, c: skill(a, b, "", *c), TEXTS, TEXTS, st.lists(T
 def test_any_cards_and_text_give_a_sound_match(model, described, text, words_only):
     agents = [agent(f"a{n}", about, *skills) for n, (about, skills) in enumerate(described)]
     matcher = Matcher(agents, NO_MODELS if words_only else model, [Example(text, "a0")])
-    values = [fit.value for fit in fits_of(matcher, text)]
+    (match,) = matcher.match_many([text], [None])
+    assert len(match.probabilities) == len(match.fits)
+    assert sum(match.probabilities) <= ONE
+    values = [fit.value for fit in match.fits]
     assert values == sorted(values, reverse=True)
     assert all(0 < value <= ONE for value in values)
 
@@ -287,4 +280,6 @@ def test_unrelated_cards_do_not_share_a_placeholder_id(skill_id, heading, either
 def test_cards_with_one_subject_share_even_a_placeholder_id(either_model):
     main = skill("main", "Translates text")
     agents = [agent("fast", "A fast translator", main), agent("cheap", "Translates cheaply", main)]
-    assert fits_of(Matcher(agents, either_model), "translate it cheaply")[0].skill == "main"
+    matcher = Matcher(agents, either_model)
+    assert fits_of(matcher, "translate this letter")[0].skill == "main"
+    assert relevant(matcher, "translate it cheaply") == ["cheap"]

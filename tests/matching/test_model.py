@@ -26,13 +26,6 @@ def dead_hub():
         yield f"http://127.0.0.1:{deaf.getsockname()[1]}"
 
 
-@pytest.fixture
-def encoded(model, monkeypatch):
-    texts, encode = [], model.main.encode
-    monkeypatch.setattr(model.main, "encode", lambda some: texts.extend(some) or encode(some))
-    return texts
-
-
 def test_words_alone_import_no_model_library():
     code = """
 import sys
@@ -40,7 +33,7 @@ from routebook.matching.matcher import Matcher
 name = Matcher([]).name
 print(name, {"onnxruntime", "tokenizers", "huggingface_hub"} & set(sys.modules))
 """
-    assert python(code).stdout == "words/1 set()\n"
+    assert python(code).stdout == "words/2 set()\n"
 
 
 LOAD = """
@@ -69,7 +62,7 @@ def test_a_folder_is_named_by_its_weights(model, tmp_path):
             try_to_load_from_cache(ENGLISH_MODEL, name, revision=REVISIONS[ENGLISH_MODEL]), tmp_path
         )
     local = load_models(Matching(str(tmp_path)))
-    assert Matcher([], local).name.startswith("words/1+sha256:")
+    assert Matcher([], local).name.startswith("words/2+sha256:")
     assert (local.main.encode(["a parcel"]) == model.main.encode(["a parcel"])).all()
 
 
