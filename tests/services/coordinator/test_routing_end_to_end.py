@@ -344,8 +344,8 @@ async def test_every_method_replays_with_the_llm_and_the_strategy_off(llm, book,
     await book.add_route("advised", strategy="s", strategy_timeout="1m")
     await book.add_route("backed", fallback="general")
 
-    await book.ask(REFUND, agent="a", conversation="c")
-    await book.ask("yes", conversation="c")
+    await book.ask(REFUND, id="first", agent="a", conversation="c")
+    await book.ask("yes", id="second", conversation="c")
     await book.ask(REFUND, route="tied")
     llm.anthropic.text = pick("routebook://a")
     await book.ask(REFUND, route="tied")
@@ -356,6 +356,8 @@ async def test_every_method_replays_with_the_llm_and_the_strategy_off(llm, book,
     await book.ask(REFUND, route="advised")
     await book.ask(WINE, route="backed")
     await book.ask(WINE)
+    for task_id in ("first", "second"):  # so that only exploring gives `a` a task
+        await book.feedback(task_id, "b")
     for number in range(40):  # these ids include one that explores
         await book.ask(REFUND, id=f"t{number}")
 
