@@ -26,6 +26,7 @@ _CATCH_UP_S = 5.0
 _BUSY_TASKS_PER_S = 50
 _REST_WHEN_BUSY = 3  # rebuilding the index then takes a quarter of the event loop's time
 _UPKEEP_S = 1.0
+_PACK_EVERY_S = 0.03
 
 logger = logging.getLogger("routebook")
 
@@ -122,9 +123,14 @@ class StateProjection:
 
     async def _update_index(self) -> None:
         """Bring the index up to the follower, which feeds it from then on, and keep it written."""
-        index, pace = self.index, Pace()
+        index, pace, packed_at = self.index, Pace(), monotonic()
 
         async def pause() -> None:
+            nonlocal packed_at
+            # Write and pack in small steps, so that neither a page nor a coordinator waits long.
+            if monotonic() - packed_at > _PACK_EVERY_S:
+                index.pack_next_block()
+                packed_at = monotonic()
             await pace.breathe(_REST_WHEN_BUSY * self.is_busy)
 
         while True:
