@@ -98,6 +98,7 @@ class Learning:
         return control.Learned(request.source, added, len(rows) - added)
 
     async def forget(self, request: control.Forget) -> control.Forgotten:
+        _check_author(request.by)
         texts = {text.strip()[: limits.EXAMPLE_CHARS] for text in request.texts}
         async with self._editing:
             await self._cache.load(self._state)
@@ -136,6 +137,7 @@ class Learning:
         )
 
     def _checked(self, request: control.Learn) -> list[tuple[str, str | None]]:
+        _check_author(request.by)
         source, agents = request.source, self._state.registry.agents
         if source in _BUILT_IN_SOURCES or not 0 < len(source) <= limits.LABEL_CHARS:
             raise InvalidInput(f"{source[: limits.NAME_CHARS]!r} cannot name an import")
@@ -242,6 +244,11 @@ class Learning:
                 await retry_forever(partial(wipe_set, self._bus, place))
                 stored.discard(place)
             self._swept_at = now
+
+
+def _check_author(by: str) -> None:
+    if len(by) > limits.LABEL_CHARS:
+        raise InvalidInput(f"`by` may have {limits.LABEL_CHARS} characters")
 
 
 def _source_of(label: TaskLabel) -> str:

@@ -9,28 +9,24 @@ import asyncio
 import logging
 import math
 import os
-import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
-from typing import TypeVar
 
 from routebook.broker.bus import Bus
-from routebook.client.fitting import Notify, download_reporter, inputs_of, pause_after
+from routebook.client.fitting import Notify, inputs_of, pause_after
 from routebook.matching.matcher import Matcher
-from routebook.matching.models import NO_MODELS, Models, ModelUnavailable, load_models
+from routebook.matching.models import NO_MODELS, Models
 from routebook.routing.examples import ExampleIndex, SetKey, configured_keys
 from routebook.routing.registry import Registry
 from routebook.routing.state import State
 from routebook.schemas.choices import Match
-from routebook.schemas.rules import Matching
 from routebook.services.coordinator.example_cache import CachedSet, ExampleCache
-
-T = TypeVar("T")
+from routebook.services.coordinator.model_loader import ModelLoader, in_own_thread
 
 _THREADS = min(4, os.cpu_count() or 1)  # past this, the work between the model's calls is the limit
 _QUICK_CHARS = 8_000  # words alone read so much in a few milliseconds
@@ -70,15 +66,14 @@ class Matchers:
         self.examples = ExampleCache(bus)
         self.unread = 0  # examples that still need their vectors
         self.problem: str | None = None  # why the last fit failed
-        self._notify = notify
+        self._loader = ModelLoader(notify)
         self._threads = ThreadPoolExecutor(_THREADS, "matcher")
         self._jobs: list[asyncio.Task[None]] = []
         self._news = asyncio.Event()
         self._state, self._registry = State(), Registry()
         self._cards, self._cards_read = 0, (0, NO_MODELS)
         self._changed_at = 0.0
-        self._models, self._loaded_for = NO_MODELS, Matching(model="none")
-        self._is_downloading, self._model_failures, self._build_failures = False, 0, 0
+        self._build_failures = 0
         self._hold_until = 0.0
         self._fit = _Fit(Matcher([]), frozenset(), 0, NO_MODELS, (0, 0))
         self._fitted_at, self._fit_s = 0.0, 0.0
@@ -92,6 +87,10 @@ class Matchers:
         """Whether a person's change has yet to reach the matcher that serves."""
         return self._is_loading() or self._lacks_an_edit()
 
+    @property
+    def _models(self) -> Models:
+        return self._loader.models
+
     def follow(self, state: State) -> None:
         """Take note of the state's cards and examples. Quick when nothing has changed."""
         if state is self._state and state.registry is self._registry:
@@ -99,7 +98,7 @@ class Matchers:
         if state is not self._state or _studied(state.registry) != _studied(self._registry):
             self.start_over()
         if state.registry.settings.matcher != self._registry.settings.matcher:
-            self._model_failures, self._hold_until = 0, time.monotonic() + _HOLD_S
+            self._loader.has_failed, self._hold_until = False, time.monotonic() + _HOLD_S
         self._state, self._registry = state, state.registry
         if not self._jobs:
             self._hold_until = time.monotonic() + _HOLD_S
@@ -125,17 +124,16 @@ class Matchers:
     async def warm_up(self, state: State) -> None:
         """Wait for all that a start can have quickly: no download, and no long fit."""
         self.follow(state)
-        await self._until(lambda: self._is_downloading or not self._is_stopgap())
+        await self._until(lambda: self._loader.is_downloading or not self._is_stopgap())
         await self.caught_up(state, _START_S)
 
     async def caught_up(self, state: State, timeout_s: float) -> None:
         self.follow(state)
         self._announce()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await self._until(
-                    lambda: not self.is_learning or self._is_downloading or self._keeps_failing()
-                )
+        await self._until(
+            lambda: not self.is_learning or self._loader.is_downloading or self._keeps_failing(),
+            timeout_s,
+        )
 
     async def changed(self) -> None:
         """Wait until a text that had to wait is worth matching again."""
@@ -163,11 +161,10 @@ class Matchers:
                 return [Unmatched.FAILED]
             singly = [await self.match([t], [a]) for t, a in zip(texts, allowed, strict=True)]
             return [match for (match,) in singly]
-        if fit.matcher.needs_multilingual and self._models.pending and not self._model_failures:
-            if not self._is_downloading:  # else the wait has begun already
-                self._hold_until = time.monotonic() + _HOLD_S
+        lacks_languages = fit.matcher.needs_multilingual and not self._loader.has_failed
+        if lacks_languages and self._models.pending and not self._loader.is_downloading:
+            self._hold_until = time.monotonic() + _HOLD_S
             self._announce()
-        lacks_languages = fit.matcher.needs_multilingual and not self._model_failures
         if not (is_stopgap or lacks_languages) or time.monotonic() > self._hold_until:
             return matches
         return [
@@ -199,17 +196,17 @@ class Matchers:
     # What is still to be done
 
     def _lacks_a_model(self) -> bool:
-        lacks_main = self._loaded_for != self._registry.settings.matcher
+        lacks_main = self._loader.settings != self._registry.settings.matcher
         wants_more = bool(self._models.pending) and self._fit.matcher.needs_multilingual
         return bool(self._registry.agents) and (lacks_main or wants_more)
 
     def _is_loading(self) -> bool:
         """Whether the main model is on its way, at the first try."""
-        lacks_main = self._loaded_for != self._registry.settings.matcher
-        return lacks_main and bool(self._registry.agents) and not self._model_failures
+        lacks_main = self._loader.settings != self._registry.settings.matcher
+        return lacks_main and bool(self._registry.agents) and not self._loader.has_failed
 
     def _awaits_multilingual(self) -> bool:
-        return self._fit.matcher.needs_multilingual and not self._model_failures
+        return self._fit.matcher.needs_multilingual and not self._loader.has_failed
 
     def _lacks_a_card(self) -> bool:
         cards, models = self._cards_read
@@ -222,7 +219,7 @@ class Matchers:
         return not (is_current and fit.changes and fit.changes[0] == by_people)
 
     def _needs_a_fit(self) -> bool:
-        if self._lacks_a_card() or (self._is_loading() and not self._is_downloading):
+        if self._lacks_a_card() or (self._is_loading() and not self._loader.is_downloading):
             return False
         rested_s = time.monotonic() - self._fitted_at
         if self._lacks_an_edit():  # a steady flow of feedback takes at most half a core
@@ -238,6 +235,9 @@ class Matchers:
 
     def _is_whole(self, fit: _Fit) -> bool:
         return self._registry.names <= fit.agents and fit.models.main is self._models.main
+
+    def _has_other_cards_than(self, cards: int) -> bool:
+        return self._cards != cards
 
     def _knows_an_agent(self) -> bool:
         return not self._registry.agents or not self._fit.agents.isdisjoint(self._registry.agents)
@@ -264,37 +264,13 @@ class Matchers:
                 logger.error("%s; trying again", self.problem)
             self._announce()
             if not succeeded:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(pause_s):
-                        await self._until(lambda cards=cards: self._cards != cards)  # type: ignore[misc]
+                await self._until(partial(self._has_other_cards_than, cards), pause_s)
             pause_s = _FIRST_RETRY_S if succeeded else min(2 * pause_s, _LAST_RETRY_S)
 
     async def _load_models(self) -> bool:
-        settings = self._registry.settings.matcher
-        is_main = settings != self._loaded_for
-        load = partial(load_models, settings) if is_main else self._models.with_multilingual
-        if not self._model_failures:
+        if not self._loader.has_failed:
             self._hold_until = time.monotonic() + _HOLD_S
-        try:
-            try:
-                models = await _in_own_thread(partial(load, download=False))
-            except ModelUnavailable:
-                self._is_downloading = True
-                self._announce()
-                progress = download_reporter(self._notify)
-                models = await _in_own_thread(partial(load, progress=progress))
-        except ModelUnavailable as error:
-            if not self._model_failures:
-                meanwhile = "routing on words alone" if is_main else "other languages are unsure"
-                self._notify(f"{error}; {meanwhile} until a later try succeeds")
-            self._model_failures += 1
-            if is_main:
-                self._models = NO_MODELS
-            return False
-        finally:
-            self._is_downloading = False
-        self._models, self._loaded_for, self._model_failures = models, settings, 0
-        return True
+        return await self._loader.load_next(self._registry.settings.matcher)
 
     async def _read_cards(self) -> bool:
         cards, models, registry = self._cards, self._models, self._registry
@@ -305,7 +281,7 @@ class Matchers:
             agents, examples = inputs_of(registry, ExampleIndex(), self.examples.read, {})
             is_all = not (examples or self._state.examples.count)
             changes = _changes_of(self._state.examples) if is_all else None
-            matcher = await _in_own_thread(partial(Matcher, agents, models))
+            matcher = await in_own_thread(partial(Matcher, agents, models))
             self._serve(_Fit(matcher, registry.names, cards, models, changes))
         self._cards_read = cards, models
         return True
@@ -319,7 +295,7 @@ class Matchers:
         configured = set(configured_keys(registry))
         ready = {k: c.examples for k, c in cache.sets.items() if c.embedded_by or k in configured}
         agents, examples = inputs_of(registry, self._state.examples, ready.get, cache.vectors)
-        matcher = await _in_own_thread(partial(Matcher, agents, models, examples))
+        matcher = await in_own_thread(partial(Matcher, agents, models, examples))
         self._fitted_at = time.monotonic()
         self._fit_s = self._fitted_at - began
         read = None if self.unread else changes
@@ -347,7 +323,7 @@ class Matchers:
         texts = cached.examples.texts[start : start + _TEXTS_AT_ONCE]
         known = {text: cache.vectors.get(text, {}) for text in texts}
         if lacking := [text for text, vectors in known.items() if not names <= vectors.keys()]:
-            cache.vectors |= await _in_own_thread(
+            cache.vectors |= await in_own_thread(
                 lambda: {text: models.embed(text, known[text]) for text in lacking}
             )
             cached.unstored_vectors.update(i for i, t in enumerate(texts, start) if t in lacking)
@@ -361,10 +337,11 @@ class Matchers:
         self._news.set()
         self._news = asyncio.Event()
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
+    async def _until(self, condition: Callable[[], bool], timeout_s: float = math.inf) -> None:
+        give_up = time.monotonic() + timeout_s
+        while not condition() and (left_s := give_up - time.monotonic()) > 0:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_S):
+                async with asyncio.timeout(min(left_s, _POLL_S)):
                     await self._news.wait()
             self.follow(self._state)
 
@@ -377,18 +354,3 @@ def _studied(registry: Registry) -> object:
 
 def _changes_of(index: ExampleIndex) -> tuple[int, int]:
     return index.changes_by_people, index.changes
-
-
-async def _in_own_thread(work: Callable[[], T]) -> T:
-    """Unlike a pool's, this thread neither holds up matching nor delays the program's exit."""
-    outcome = Future[T]()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="matcher", daemon=True).start()
-    return await asyncio.wrap_future(outcome)

@@ -6,7 +6,7 @@ import threading
 from routebook.matching.matcher import Matcher
 from routebook.matching.models import ModelUnavailable, load_models
 from routebook.schemas.limits import MIB
-from routebook.services.coordinator import matchers
+from routebook.services.coordinator import model_loader
 from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
@@ -73,7 +73,7 @@ async def test_a_download_holds_up_only_the_tasks_that_need_it_and_is_tried_agai
     async def matcher():
         return (await rig.book.status()).matcher
 
-    monkeypatch.setattr(matchers, "load_models", load)
+    monkeypatch.setattr(model_loader, "load_models", load)
     try:
         toml = '[routes.default]\nfallback = "billing"\n[matcher]\nmodel = "default"'
         await rig.coordinator(toml, notify=lines.append)
