@@ -3,6 +3,7 @@
 import asyncio
 
 import msgspec
+import pytest
 from msgspec.structs import replace
 
 from routebook import CoordinatorStrategy, StrategyServer
@@ -25,7 +26,8 @@ async def publish_many(rig, count, route="default", **fields):
         rig.bus.acknowledged(await reply)
 
 
-async def test_a_quiet_route_overtakes_a_noisy_ones_backlog(rig, monkeypatch):
+@pytest.mark.parametrize("quiet", ["route", "producer"])
+async def test_a_quiet_route_overtakes_a_noisy_ones_backlog(rig, monkeypatch, quiet):
     match, batches = Matchers.match, asyncio.Semaphore(0)
 
     async def match_when_told(*arguments):
@@ -36,7 +38,11 @@ async def test_a_quiet_route_overtakes_a_noisy_ones_backlog(rig, monkeypatch):
     monkeypatch.setattr("routebook.services.coordinator.observers._MATCH_BACKLOG", 10)
     await start(rig, "[routes.quiet]")
     await publish_many(rig, 3000)
-    task_id = await rig.book.publish(REFUND, route="quiet")
+    if quiet == "route":
+        task_id = await rig.book.publish(REFUND, route="quiet")
+    else:  # on the subject that its account would give the task
+        task_id, task = "@quiet::t", msgspec.json.encode({"id": "t", "text": REFUND})
+        await rig.book._bus.publish(rig.names.tasks("default.from.quiet"), task)
 
     async def all_are_read():
         return (await rig.book.status()).unread_tasks == 0

@@ -1,13 +1,17 @@
 import pytest
+from msgspec.json import encode
 from msgspec.structs import replace
 
+from routebook.routing.fold import fold
 from routebook.routing.machine import Machine
 from routebook.routing.revisions import resolve
 from routebook.routing.state import State
 from routebook.schemas.config import load_config, parse_agent_change
 from routebook.schemas.control import Apply
 from routebook.schemas.errors import InvalidConfig, NotFound
-from routebook.schemas.rules import Route
+from routebook.schemas.events import AgentRegistered, Batch, Revised
+from routebook.schemas.rules import Route, Settings
+from routebook.schemas.upgrades import decode_batch
 
 
 class Deployment:
@@ -61,6 +65,14 @@ def test_a_file_that_is_edited_back_is_applied_and_an_old_copy_is_not(site):
     assert site.up(site.file("a")) == "a"
     site.apply(Apply(remove_agents=("a",)))
     assert site.up(site.file("a")) == ""  # unchanged, so the later revision stays
+
+
+def test_up_removes_what_the_first_release_added_from_its_file(site):
+    revised = Revised(1, 1, Settings(), message="routebook up -c routebook.toml", source="old")
+    added = [AgentRegistered(1, agent) for agent in site.file("ab").agents]
+    for event in decode_batch(encode(Batch(1, "", "old", [*added, revised], format=1))).events:
+        fold(site.machine.state, event)
+    assert site.up(site.file("a")) == "a"
 
 
 def test_add_agent_changes_only_the_keys_that_it_is_given(site):
