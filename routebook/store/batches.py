@@ -1,7 +1,7 @@
 """The hash chain: a batch's bytes, its hash, and the check that it follows the one before."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from routebook.schemas import upgrades
 from routebook.schemas.errors import DamagedLog
@@ -50,10 +50,11 @@ class Chain:
     position: int = 0  # of the last batch
     head: str = ""  # the hash of that batch
     sequence: int = 0  # its place in the log stream; foreign messages put this ahead of `position`
+    data: bytes = field(default=b"", compare=False, repr=False)  # its bytes, after `advance`
 
     def advance(self, data: bytes, sequence: int | None = None) -> None:
         self.position += 1
-        self.head = hash_of(data)
+        self.head, self.data = hash_of(data), data
         self.sequence = sequence or self.sequence + 1
 
     def read(self, data: bytes, sequence: int | None = None) -> Batch:

@@ -10,6 +10,14 @@ def head_statement(namespace: str, position: int, head: str) -> bytes:
     return f"routebook head {namespace} {position} {head}".encode()
 
 
+def root_statement(namespace: str, position: int, head: str, leaves: int, root: str) -> bytes:
+    return f"routebook root {namespace} {position} {head} {leaves} {root}".encode()
+
+
+def receipt_statement(namespace: str, receipt: bytes) -> bytes:
+    return f"routebook receipt {namespace} {hashlib.sha256(receipt).hexdigest()}".encode()
+
+
 def key_statement(namespace: str, public_key: str) -> bytes:
     return f"routebook key {namespace} {public_key}".encode()
 

@@ -21,6 +21,7 @@ from msgspec.structs import astuple
 from routebook.broker.bus import Bus, retry_forever
 from routebook.schemas import events
 from routebook.schemas.choices import Tokens
+from routebook.store import tree_index
 from routebook.store.batches import Chain, hash_of
 from routebook.store.index_file import IndexFile, IndexLost, Statements
 from routebook.store.reader import read_log
@@ -62,6 +63,7 @@ CREATE TABLE configuration (position INTEGER, event BLOB);
 -- The tasks again, in column form.
 CREATE TABLE blocks (number INTEGER PRIMARY KEY, summary BLOB, columns BLOB, ids BLOB);
 """
+_SCHEMA += tree_index.SCHEMA
 _SCHEMA_HASH = hash_of(_SCHEMA.encode())
 
 # The events from which the history of the configuration follows.
@@ -109,9 +111,13 @@ class TaskIndex:
     Changes collect in memory and are written in bulk. Every answer includes them.
     """
 
-    def __init__(self, path: Path | None = None) -> None:
-        """Open the file as it is, or a temporary one. `open_index` also checks it."""
+    def __init__(self, path: Path | None = None, *, with_tree: bool = True) -> None:
+        """Open the file as it is, or a temporary one. `open_index` also checks it.
+
+        Only a service that signs the log needs the Merkle tree.
+        """
         self._file = IndexFile(path)
+        self.tree, self._with_tree = tree_index.TreeIndex(self._query), with_tree
         self.chain = Chain()  # how far the log has been applied
         self._tasks = self._ids_checksum = 0
         self._open: dict[str, TaskRow] = {}  # rows that will change again
@@ -242,6 +248,8 @@ class TaskIndex:
         """Take the events of the batch at which `chain` stands, if it is the next one."""
         if chain.position == self.chain.position + 1:
             self.chain = replace(chain)
+            if self._with_tree and chain.data:
+                self.tree.add(chain.position, chain.data, batch)
             self.add(batch, flush_rows)
 
     def add(self, batch: list[events.Event], flush_rows: int = _FLUSH_ROWS_REBUILDING) -> None:
@@ -300,6 +308,8 @@ class TaskIndex:
         stale = {(row.sequence // BLOCK_TASKS,) for row in self._changed.values()}
         yield "DELETE FROM blocks WHERE number = ?", stale
         yield from self._statements
+        if self._with_tree:
+            yield from self.tree.changes()
         chain = self.chain
         progress = chain.position, chain.head, chain.sequence, self._tasks, self._ids_checksum
         columns = "rowid, schema, position, head, sequence, tasks, ids_checksum"
@@ -316,6 +326,8 @@ class TaskIndex:
                 return False
             _, position, head, sequence, self._tasks, self._ids_checksum = progress[0]
             self.chain, self._written = Chain(position, head, sequence), position
+            if self._with_tree and not self.tree.resume(position, self._file.read):
+                return False
             found = self._file.read(
                 "SELECT (SELECT count(*) FROM tasks), "
                 "(SELECT coalesce(sum((high + low + sequence) % ?), 0) FROM ids)",
@@ -381,13 +393,15 @@ class TaskIndex:
 _decode_event = msgspec.json.Decoder(events.Event).decode
 
 
-async def open_index(bus: Bus, path: Path | None, lost: TaskIndex | None = None) -> TaskIndex:
+async def open_index(
+    bus: Bus, path: Path | None, lost: TaskIndex | None = None, *, with_tree: bool = True
+) -> TaskIndex:
     """Return the index at `path` if it is intact and of this log, and otherwise an empty one.
 
     It may be behind the log. `lost` is the index that it replaces; if that one met a full disk,
     the new one is temporary.
     """
-    index = TaskIndex(None if lost and lost._file.is_disk_full else path)
+    index = TaskIndex(None if lost and lost._file.is_disk_full else path, with_tree=with_tree)
     try:
         if await asyncio.to_thread(index._resume):
             chain = index.chain
@@ -401,10 +415,10 @@ async def open_index(bus: Bus, path: Path | None, lost: TaskIndex | None = None)
         raise
     logger.warning("the task index %s does not match the log; rebuilding it", index._file.path)
     index._file.discard()
-    if (index := TaskIndex(path))._resume() and not index.chain.position:
+    if (index := TaskIndex(path, with_tree=with_tree))._resume() and not index.chain.position:
         return index
     index._file.close()
-    return TaskIndex()
+    return TaskIndex(with_tree=with_tree)
 
 
 def index_path(folder: Path | None, namespace: str, service: str) -> Path | None:

@@ -37,7 +37,7 @@ class StateProjection:
     routes: Sequence[BaseRoute] = ()
 
     def __init__(self, bus: Bus, index_folder: Path | None = None) -> None:
-        self.state, self.index = State(), TaskIndex()
+        self.state, self.index = State(), TaskIndex(with_tree=False)
         # Each hears every event logged since this process started, before the event is folded.
         self.listeners: list[Callable[[State, Event], None]] = []
         self.damage: str | None = None  # why the index cannot be brought up to date
@@ -110,7 +110,7 @@ class StateProjection:
 
     async def _keep_index(self) -> None:
         while True:
-            index = await open_index(self._bus, self._index_path, lost=self.index)
+            index = await open_index(self._bus, self._index_path, lost=self.index, with_tree=False)
             self.index.close()
             self.index = index
             try:
