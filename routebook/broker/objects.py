@@ -77,6 +77,14 @@ async def get_object(bus: Bus, bucket: str, name: str) -> bytes | None:
     return data
 
 
+async def latest_object_bytes(bus: Bus, bucket: str) -> int:
+    """Return the size of the object that was stored last, or 0."""
+    with suppress(ValueError, RecursionError):
+        if stored := await bus.get(object_stream(bucket), f"$O.{bucket}.M.>"):
+            return msgspec.json.decode(stored.data, type=ObjectInfo).size
+    return 0
+
+
 async def list_objects(bus: Bus, bucket: str) -> list[str]:
     async with aclosing(scan(bus, object_stream(bucket), subject=f"$O.{bucket}.M.>")) as pages:
         encoded = [info.subject.rpartition(".")[2] async for page in pages for info in page]

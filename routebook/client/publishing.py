@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from weakref import WeakValueDictionary
 
-from routebook.broker.bus import Bus, NoRespondersError, NoStream
+from routebook.broker.bus import Bus, NoRespondersError, NoStream, backoff
 from routebook.client.outgoing import Outgoing
 from routebook.schemas.errors import Refused, RoutebookError, Unreachable
 from routebook.schemas.headers import carried
@@ -59,8 +59,8 @@ class Publisher:
         return self._turns.setdefault(conversation, asyncio.Lock()) if conversation else _AT_ONCE
 
     async def _persist(self, subject: str, data: bytes, headers: dict[str, str] | None) -> None:
-        give_up, pause_s = time.monotonic() + _RETRY_S, 0.05
-        while True:
+        give_up = time.monotonic() + _RETRY_S
+        for pause_s in backoff():
             try:
                 await self._bus.publish(subject, data, headers)
                 return
@@ -74,7 +74,6 @@ class Publisher:
                         "so send it again only under the same id"
                     ) from None
             await asyncio.sleep(pause_s)
-            pause_s = min(1.0, 2 * pause_s)
 
     async def _fail_if_never_run(self) -> None:
         """A stream is also silent while its server starts, or its cluster elects a leader."""

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from routebook.broker import streams
-from routebook.broker.bus import retry_forever
-from routebook.schemas.limits import KIB, MIB
+from routebook.broker.bus import NoStream, retry_forever
+from routebook.broker.objects import latest_object_bytes
+from routebook.schemas.limits import KIB, MIB, RESULT_BYTES
 from routebook.services.coordinator.leader import Leader
 
 _CHECK_S = 2.0
 _BYTES_PER_TASK = 4 * KIB  # its events, Decision and Result, if the answer is short
 _DISK_RESERVE_BYTES = 128 * MIB
-_ANSWER_BYTES = 4 * MIB  # kept free for each call in flight
+_ANSWER_BYTES = 8 * MIB  # kept free for each call in flight, unless a larger answer was seen
+_FIRST_ANSWER_BYTES = 32 * MIB  # the same, until a task has completed
 _ERASURE_RESERVE_BYTES = 4 * MIB  # of the disk, so that the log can still be written
 _OVERSHOOT_BYTES = 16 * MIB  # how far open tasks may go past storage.max_bytes
 _UNLIMITED = 1 << 40
@@ -38,6 +40,7 @@ class AdmissionControl:
         self._lifecycle = leader.machine.lifecycle
         self._lifecycle.last_ticket = self._check_at_ticket = leader.state.tickets
         self._paused = False
+        self._largest_answer_bytes = 0
         self._due = asyncio.Event()
         self._checking = asyncio.Lock()
 
@@ -92,11 +95,14 @@ class AdmissionControl:
 
     async def _limits(self) -> list[_Headroom]:
         bus, limits = self._bus, [_Headroom(_UNLIMITED)]
+        with suppress(NoStream):
+            latest = min(await latest_object_bytes(bus, bus.names.body_bucket), RESULT_BYTES)
+            self._largest_answer_bytes = max(self._largest_answer_bytes, latest)
         account = await bus.api("INFO")
         usages = (account, *account.get("tiers", {}).values())
         for usage in usages:
             if (most := usage["limits"]["max_storage"]) > 0:
-                limits.append(_nats_limit(most, usage["storage"], holds_answers=True))
+                limits.append(self._nats_limit(most, usage["storage"], holds_answers=True))
         max_bytes = self._state.registry.settings.storage.max_bytes
         if max_bytes or any(usage["limits"].get("max_bytes_required") for usage in usages):
             infos = await streams.stream_infos(bus)
@@ -104,7 +110,7 @@ class AdmissionControl:
             for info in infos:
                 if (most := info["config"]["max_bytes"]) > 0:
                     holds_answers = info["config"]["name"] == bodies
-                    limits.append(_nats_limit(most, info["state"]["bytes"], holds_answers))
+                    limits.append(self._nats_limit(most, info["state"]["bytes"], holds_answers))
             if max_bytes:
                 stored = sum(info["state"]["bytes"] for info in infos)
                 calls = _UNLIMITED if stored < max_bytes + _OVERSHOOT_BYTES else 0
@@ -112,13 +118,19 @@ class AdmissionControl:
         if self._disk:
             disk = shutil.disk_usage(self._disk)
             reserve = min(_DISK_RESERVE_BYTES, disk.total // 5)
-            calls = (disk.free - _ERASURE_RESERVE_BYTES) // _ANSWER_BYTES
+            calls = self._calls_within(disk.free - _ERASURE_RESERVE_BYTES)
             limits.append(_Headroom(disk.free - reserve, calls))
         return limits
 
+    def _nats_limit(self, most: int, stored: int, holds_answers: bool) -> _Headroom:
+        """New tasks may fill nine tenths of a limit, and open ones all but a fiftieth."""
+        free_bytes = most * 49 // 50 - stored
+        calls = self._calls_within(free_bytes) if holds_answers or free_bytes <= 0 else _UNLIMITED
+        return _Headroom(most * 9 // 10 - stored, calls)
 
-def _nats_limit(most: int, stored: int, holds_answers: bool) -> _Headroom:
-    """New tasks may fill nine tenths of a limit, and open ones all but a fiftieth."""
-    free = most * 49 // 50 - stored
-    calls = max(1, free // _ANSWER_BYTES) if holds_answers else _UNLIMITED
-    return _Headroom(most * 9 // 10 - stored, calls if free > 0 else 0)
+    def _calls_within(self, free_bytes: int) -> int:
+        """Return how many calls may be in flight, if their answers have to fit in `free_bytes`."""
+        if free_bytes <= self._largest_answer_bytes:
+            return 0
+        usual = _ANSWER_BYTES if "completed" in self._state.finished else _FIRST_ANSWER_BYTES
+        return max(1, free_bytes // max(usual, self._largest_answer_bytes))
