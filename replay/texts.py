@@ -59,7 +59,7 @@ class Texts:
         return match
 
     async def _build(self, setting: Matching, state: State) -> "Matcher | None":
-        from routebook.matching.examples import Example
+        from routebook.matching.examples import Example, select_examples
         from routebook.matching.matcher import Matcher
 
         await self._read_sets(state)
@@ -70,9 +70,10 @@ class Texts:
         agents, rows = matcher_inputs(state.registry, state.examples, self._sets.get)
 
         def build() -> Matcher:
-            vectors = self._vectors
-            vectors |= {text: models.embed(text, vectors.get(text, {})) for text, _, _ in rows}
-            return Matcher(agents, models, [Example(*row, vectors[row[0]]) for row in rows])
+            every = (Example(*row, self._vectors.get(row[0], {})) for row in rows)
+            examples = models.with_vectors(select_examples(every, state.registry.names))
+            self._vectors |= {each.text: dict(each.vectors) for each in examples}
+            return Matcher(agents, models, examples)
 
         return await asyncio.to_thread(build)
 

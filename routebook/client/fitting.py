@@ -11,6 +11,8 @@ from routebook.schemas.limits import MIB
 
 Notify = Callable[[str], None]  # takes a line for the operator
 
+TEXTS_AT_ONCE = 64  # that get their vectors between two reports of progress
+
 _SHORTEST_PAUSE_S = 2.0
 _PAUSE_IN_FITS = 9  # so that the LLM's choices take at most a tenth of a core
 _REPORTED_BYTES = 5 * MIB

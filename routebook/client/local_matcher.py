@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from routebook.client.fitting import Notify, download_reporter, pause_after
-from routebook.matching.examples import Example
+from routebook.client.fitting import TEXTS_AT_ONCE, Notify, download_reporter, pause_after
+from routebook.matching.examples import Example, select_examples
 from routebook.matching.matcher import Matcher
 from routebook.matching.models import NO_MODELS, Models, ModelUnavailable, load_models
 from routebook.schemas.agents import Agent
@@ -26,7 +26,7 @@ class LocalMatcher:
         self._settings, self._inputs, self._notify = settings, inputs, notify
         self._models: Models | None = None
         self._matcher: Matcher | None = None
-        self._vectors: dict[str, dict[str, bytes]] = {}
+        self._vectors: dict[str, Mapping[str, bytes]] = {}
         self._fitting = threading.RLock()
         self._retry_at = self._refit_at = 0.0
         self._refit_timer: threading.Timer | None = None
@@ -61,15 +61,20 @@ class LocalMatcher:
         """Fit to the examples as they are now. The old matcher serves other threads meanwhile."""
         with self._fitting:
             self._load_main()
-            agents, examples = self._inputs()
+            agents, every = self._inputs()
+            examples = [
+                each._replace(vectors=self._vectors.get(each.text, {}))
+                for each in select_examples(every, {agent.name for agent in agents})
+            ]
+            advance(len(every) - len(examples))
             if self._models and self._models.needs_multilingual(each.text for each in examples):
                 self._load_multilingual()
-            models, known, vectors = self._models or NO_MODELS, self._vectors, {}
-            for example in examples:
-                vectors[example.text] = models.embed(example.text, known.get(example.text, {}))
-                advance(1)
-            self._vectors, began = vectors, time.monotonic()
-            embedded = [each._replace(vectors=vectors[each.text]) for each in examples]
+            models, embedded = self._models or NO_MODELS, []
+            for start in range(0, len(examples), TEXTS_AT_ONCE):
+                embedded += models.with_vectors(examples[start : start + TEXTS_AT_ONCE])
+                advance(len(embedded) - start)
+            self._vectors = {each.text: each.vectors for each in embedded}
+            began = time.monotonic()
             self._matcher = Matcher(agents, models, embedded)
             self._refit_at = time.monotonic() + pause_after(time.monotonic() - began)
             return self._matcher

@@ -1,6 +1,7 @@
 """The texts and vectors of the examples in use, held in memory for the next fit."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -19,7 +20,6 @@ class CachedSet:
     examples: ExampleSet
     is_stored: bool = True
     unstored_vectors: set[int] = field(default_factory=set)  # indexes of texts
-    embedded_by: object = None  # the models that have read all of it
 
 
 class ExampleCache:
@@ -46,6 +46,22 @@ class ExampleCache:
         if shared:
             self.unstored.add(key)
         return self.sets[key]
+
+    def holders_of(self, texts: Collection[str]) -> dict[str, list[tuple[SetKey, int]]]:
+        """Return for each text the sets that have it, with its index in each."""
+        holders = defaultdict(list)
+        for key, cached in self.sets.items() if texts else ():
+            for index, text in enumerate(cached.examples.texts):
+                if text in texts:
+                    holders[text].append((key, index))
+        return holders
+
+    def add_vectors(self, text: str, vectors: Vectors, holders: list[tuple[SetKey, int]]) -> None:
+        for key, index in holders:
+            if cached := self.sets.get(key):  # else it was removed meanwhile
+                self.vectors[text] = vectors
+                cached.unstored_vectors.add(index)
+                self.unstored.add(key)
 
     async def load(self, state: State, only: Collection[SetKey] | None = None) -> None:
         """Read the sets that the state uses, or `only` those, and drop the unused."""

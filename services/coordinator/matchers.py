@@ -18,14 +18,15 @@ from enum import Enum
 from functools import partial
 
 from routebook.broker.bus import Bus
-from routebook.client.fitting import Notify, inputs_of, pause_after
+from routebook.client.fitting import TEXTS_AT_ONCE, Notify, inputs_of, pause_after
+from routebook.matching.examples import Example, select_examples
 from routebook.matching.matcher import Matcher
 from routebook.matching.models import NO_MODELS, Models
-from routebook.routing.examples import ExampleIndex, SetKey, configured_keys
+from routebook.routing.examples import ExampleIndex, configured_keys
 from routebook.routing.registry import Registry
 from routebook.routing.state import State
 from routebook.schemas.choices import Match
-from routebook.services.coordinator.example_cache import CachedSet, ExampleCache
+from routebook.services.coordinator.example_cache import ExampleCache
 from routebook.services.coordinator.model_loader import ModelLoader, in_own_thread
 
 _THREADS = min(4, os.cpu_count() or 1)  # past this, the work between the model's calls is the limit
@@ -35,7 +36,6 @@ _HOLD_S = 120.0  # the longest that a task waits for a model
 _START_S = 3.0  # for which a start waits for the examples
 _SURE = 8_000  # a stopgap matcher's probability at which a task does not wait for a better one
 _POLL_S = 0.25
-_TEXTS_AT_ONCE = 64
 _TRIES_BEFORE_FAILING = 3
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.25, 300.0
 
@@ -290,45 +290,33 @@ class Matchers:
         cache, models = self.examples, self._models
         cards, changes = self._cards, _changes_of(self._state.examples)
         await cache.load(self._state)
-        await self._embed(models)
-        registry, began = self._registry, time.monotonic()
-        configured = set(configured_keys(registry))
-        ready = {k: c.examples for k, c in cache.sets.items() if c.embedded_by or k in configured}
-        agents, examples = inputs_of(registry, self._state.examples, ready.get, cache.vectors)
+        registry = self._registry
+        agents, every = inputs_of(registry, self._state.examples, cache.read, cache.vectors)
+        examples = await in_own_thread(partial(select_examples, every, registry.names))
+        examples = await self._with_vectors(examples, models)
+        began = time.monotonic()
         matcher = await in_own_thread(partial(Matcher, agents, models, examples))
         self._fitted_at = time.monotonic()
         self._fit_s = self._fitted_at - began
-        read = None if self.unread else changes
-        fit = _Fit(matcher, registry.names, cards, models, read, bool(examples))
+        fit = _Fit(matcher, registry.names, cards, models, changes, bool(examples))
         if self._is_whole(fit):  # else an agent or a model came meanwhile
             self._serve(fit)
         return True
 
-    async def _embed(self, models: Models) -> None:
-        """Compute the missing vectors. A person's change does not wait for a long import."""
-        cache = self.examples
-        pending = [item for item in cache.sets.items() if item[1].embedded_by is not models]
-        pending.sort(key=lambda item: len(item[1].examples.texts))
-        self.unread = sum(len(cached.examples.texts) for _, cached in pending)
-        before = self._cards, self._state.examples.changes_by_people
-        for key, cached in pending:
-            for start in range(0, len(cached.examples.texts), _TEXTS_AT_ONCE):
-                if start and before != (self._cards, self._state.examples.changes_by_people):
-                    return
-                self.unread -= await self._embed_some(models, key, cached, start)
-            cached.embedded_by = models
-
-    async def _embed_some(self, models: Models, key: SetKey, cached: CachedSet, start: int) -> int:
+    async def _with_vectors(self, examples: list[Example], models: Models) -> list[Example]:
+        """Compute the missing vectors, and hand them to the cache as they come."""
         cache, names = self.examples, {encoder.name for encoder in models.loaded}
-        texts = cached.examples.texts[start : start + _TEXTS_AT_ONCE]
-        known = {text: cache.vectors.get(text, {}) for text in texts}
-        if lacking := [text for text, vectors in known.items() if not names <= vectors.keys()]:
-            cache.vectors |= await in_own_thread(
-                lambda: {text: models.embed(text, known[text]) for text in lacking}
-            )
-            cached.unstored_vectors.update(i for i, t in enumerate(texts, start) if t in lacking)
-            cache.unstored.add(key)
-        return len(texts)
+        lacking = [each for each in examples if not names <= each.vectors.keys()]
+        holders = cache.holders_of({each.text for each in lacking})
+        vectors = {}
+        for start in range(0, len(lacking), TEXTS_AT_ONCE):
+            self.unread = len(lacking) - start
+            some = lacking[start : start + TEXTS_AT_ONCE]
+            for each in await in_own_thread(partial(models.with_vectors, some)):
+                vectors[each.text] = each.vectors
+                cache.add_vectors(each.text, dict(each.vectors), holders[each.text])
+        self.unread = 0
+        return [each._replace(vectors=vectors.get(each.text, each.vectors)) for each in examples]
 
     def _serve(self, fit: _Fit) -> None:
         self._fit, self._build_failures, self.problem = fit, 0, None

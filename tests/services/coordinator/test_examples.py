@@ -152,10 +152,17 @@ async def test_a_restart_reads_the_vectors_and_forgetting_overwrites_them(rig, m
     await eventually(lambda: stored_vectors(rig))
     await first.crash()
 
-    monkeypatch.setattr(Models, "embed", lambda self, text, known={}: known or pytest.fail(text))
+    embed, unread = Models.with_vectors, []
+
+    def watched(models, examples):
+        unread.extend(each.text for each in examples if not each.vectors)
+        return embed(models, examples)
+
+    monkeypatch.setattr(Models, "with_vectors", watched)
     await rig.coordinator(WITH_MODEL)
     await rig.book.learn([(ZEBRA, "billing")])  # waits for the fit
     assert (await rig.book.preview("a striped horse got out")).text_fits == before
+    assert unread == []
     await rig.book.forget("python")
     assert await rig.messages(rig.names.example_stream) == []
 
