@@ -143,14 +143,13 @@ async def test_feedback_reruns_once_at_the_right_agent(office):
     assert (await run("feedback", "t", "--agent", "nobody", "--rerun")).status == 2
 
 
-async def test_erase_names_the_copies_that_still_hold_the_text(office):
+async def test_erase_names_the_copies_that_it_erased_too(office):
     book = office.book
     await book.ask(DNS, id="one")
     await book.result(retry := await book.retry("one"))
     await book.result(rerun := (await book.feedback(retry, "billing", rerun=True)).rerun_id)
-    await book.erase(retry)
     done = await run("erase", "one")
-    assert (done.status, rerun in done.err, retry in done.err) == (0, True, False)
+    assert (done.status, done.out) == (0, f"Erased one\nErased {retry}\nErased {rerun}\n")
 
 
 async def test_erased_content_is_neither_shown_nor_retried(office):

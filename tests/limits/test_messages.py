@@ -11,7 +11,7 @@ from routebook.broker.bus import NoRoom
 from routebook.schemas.errors import Refused, RoutebookError, TimedOut
 from routebook.schemas.limits import KIB, MIB
 from routebook.services.local_server import local_server
-from routebook.store.snapshots import read_catalogue
+from routebook.store.snapshots import list_snapshots
 from tests.limits.conftest import start
 from tests.support.rig import REFUND
 from tests.support.waiting import eventually
@@ -166,7 +166,7 @@ async def test_a_coordinator_starts_after_another_client_has_tidied_the_snapshot
     await rig.book.ask(REFUND, id="used")
 
     async def stored_snapshots():
-        return (await read_catalogue(rig.bus)).snapshots
+        return await list_snapshots(rig.bus)
 
     await eventually(stored_snapshots)
     await leader.crash()

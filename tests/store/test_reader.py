@@ -10,6 +10,7 @@ from routebook.broker.streams import declare
 from routebook.replay.export import export
 from routebook.replay.sources import LiveLog, open_file
 from routebook.replay.verify import verify
+from routebook.routing.state import State
 from routebook.schemas import events
 from routebook.schemas.errors import DamagedLog
 from routebook.store.batches import BrokenChain, Chain, encode_batch
@@ -17,7 +18,7 @@ from routebook.store.reader import read_log
 from routebook.store.states import catch_up, load_state, nearest_state
 from routebook.store.writer import append
 from tests.replay.conftest import story
-from tests.replay.forging import dump, edited, rechained
+from tests.replay.forging import dump, find
 from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
@@ -147,8 +148,11 @@ NEWER = {
 @pytest.mark.parametrize("what", NEWER)
 async def test_what_a_newer_routebook_wrote_stops_a_service(rig, story, what):
     kind, change = NEWER[what]
-    batches, position = edited(story.batches, kind, None, change)
-    await publish_log(rig.bus, rechained(batches[:position]))
+    _, batch, event = find(story.batches, kind)
+    change(event, batch["events"])
+    await (await rig.coordinator()).crash()
+    await catch_up(rig.bus, State(), chain := Chain())
+    await append(rig.bus, chain, "newer", [dump(event)])
     with pytest.raises(DamagedLog, match="upgrade Routebook"):
         await rig.coordinator()
 
