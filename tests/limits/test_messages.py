@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from routebook.broker.bus import NoRoom
+from routebook.broker.streams import object_stream
 from routebook.schemas.errors import Refused, RoutebookError, TimedOut
 from routebook.schemas.limits import KIB, MIB
 from routebook.services.local_server import local_server
@@ -170,6 +171,10 @@ async def test_a_coordinator_starts_after_another_client_has_tidied_the_snapshot
 
     await eventually(stored_snapshots)
     await leader.crash()
+    # A bucket that the released version made allows this, and a client needs it to delete.
+    stream = object_stream(rig.names.snapshot_bucket)
+    config = (await rig.bus.info(stream))["config"] | {"allow_rollup_hdrs": True}
+    await rig.bus.api(f"STREAM.UPDATE.{stream}", config)
     store = await rig.bus.connection.jetstream().object_store(rig.names.snapshot_bucket)
     for snapshot in await stored_snapshots():
         await store.delete(snapshot.name)
