@@ -39,6 +39,10 @@ def differences(state: State, event: Decided) -> list[Difference]:
         found += _unequal(("revision", "route", "attempt", "number"), logged, due)
     if task.agent is not None or task.closed:
         found.append(Difference("attempt", event.attempt, _why_not_due(task)))
+    elif task.hold and not event.observed.review:
+        found.append(Difference("observed.review", None, "needed"))
+    elif event.observed.review and not task.hold:
+        found.append(Difference("method", "review", "none is due: the task is not held"))
     try:
         choice = decide(state, event.task, task.request, event.observed, task.declined)
     except NONSENSE as error:
@@ -63,10 +67,9 @@ def _unequal(
 
 
 def _in_choice(logged: Choice, recomputed: Choice) -> Iterator[Difference]:
-    named = {"agent": "selected_agent", "method": "method", "cause": "cause", "unsure": "unsure"}
-    for field, name in named.items():
+    for field in ("agent", "method", "cause", "unsure", "held"):
         if (old := getattr(logged, field)) != (new := getattr(recomputed, field)):
-            yield Difference(name, old, new)
+            yield Difference("selected_agent" if field == "agent" else field, old, new)
     names = (
         [scores.agent for scores in logged.scores],
         [scores.agent for scores in recomputed.scores],

@@ -43,6 +43,7 @@ class Recorded(Struct):
     matcher_fits: int = 0
     llm_verdicts: int = 0
     strategy_replies: int = 0
+    reviews: int = 0
 
 
 class ReplayReport(Struct, kw_only=True):
@@ -158,7 +159,9 @@ class _Replay:
                 where = event.task, event.attempt, self._walk.position, moment(event.at)
                 report.divergences.append(Divergence(*where, found))
         self._methods[choice.method] += 1
-        self._agents[choice.agent] += 1
+        self._agents[None if choice.held else choice.agent] += 1
+        if observed.review:
+            report.recorded.reviews += 1
         if observed.match:
             report.recorded.matcher_fits += 1
         if observed.verdict or observed.advice:
@@ -208,6 +211,7 @@ class _Replay:
             "the matcher's fits": fits,
             "an LLM's answer": report.recorded.llm_verdicts,
             "a strategy's reply": report.recorded.strategy_replies,
+            "a reviewer's choice": report.recorded.reviews,
         }
         report.taken_as_recorded = [
             *(f"{what} ({count(n, 'decision')})" for what, n in answers.items() if n),

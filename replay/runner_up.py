@@ -47,7 +47,7 @@ def runner_up(state: State, event: Decided) -> RunnerUp | None:
     # An agent that was down or paused may have had the best score of all.
     absent = [name for name, why in choice.rejected if why in ("down", "paused")]
     name = next(iter([*others, *absent, *reasons]), None)
-    if name is None or task.request.pin is not None:
+    if name is None or task.request.pin is not None or event.observed.review:
         return None
     if barred := _bar(state, task, name, reasons.get(name)):
         return RunnerUp(name, barred, [])

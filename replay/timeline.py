@@ -1,8 +1,10 @@
 """A task's events, in words."""
 
 from routebook.replay.wording import NO_AGENT
+from routebook.routing.decisions import hold_in_words
 from routebook.routing.state import State
 from routebook.schemas import events
+from routebook.schemas.choices import Observations, Review
 
 TaskEvent = (
     events.Received
@@ -28,6 +30,7 @@ _WITHDRAWN = {
     "unavailable": "was unavailable",
     "removed": "was removed",
     "not_permitted": "was no longer permitted to take it",
+    "needs_approval": "had begun to need approval",
     "busy": "was busy while an equal agent was idle",
 }
 _RETURNED = {
@@ -53,6 +56,11 @@ def in_words(state: State, event: TaskEvent) -> str:
             return f"{sent} under the same id, and not run again"
         case events.Requested():
             return f"The {event.verb} request came from {event.caller}"
+        case events.Decided(choice=choice) if choice.held:
+            why, proposed = hold_in_words(choice.held, choice.agent), choice.agent or NO_AGENT
+            return f"Held for a reviewer, because {why}; {proposed} is proposed ({choice.method})"
+        case events.Decided(observed=Observations(review=Review() as review)):
+            return _review_in_words(review, task.hold.agent if task and task.hold else None)
         case events.Decided(choice=choice):
             return f"Attempt {event.attempt} decided: {choice.agent or NO_AGENT} ({choice.method})"
         case events.Withdrawn():
@@ -81,3 +89,12 @@ def in_words(state: State, event: TaskEvent) -> str:
             return "Erasure " + ("requested" if event.reason == "request" else "due by age")
         case events.Wiped():
             return "Content overwritten"
+
+
+def _review_in_words(review: Review, proposed: str | None) -> str:
+    name = review.by or "a reviewer"
+    if review.by and not review.authenticated:
+        name += " (self-declared)"
+    if review.agent is None:
+        return f"Denied by {name}"
+    return f"{'Approved for' if review.agent == proposed else 'Sent to'} {review.agent} by {name}"

@@ -125,6 +125,7 @@ class Agent(Strict, frozen=True, kw_only=True):
     concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = 16
     timeout_ms: Duration = HOUR_MS
     idempotent: bool = False
+    approval: bool = False  # every task for it waits for a reviewer
     share: Fraction | None = None  # its part of the tasks that equal agents could take
     streaming: bool | None = None  # None: as the card says
     session_header: Header | None = None  # carries the A2A context id

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from routebook.schemas.messages import Method
+from routebook.schemas.messages import HoldReason, Method
 from routebook.schemas.strict import Strict
 from routebook.schemas.subjects import DEFAULT_ROUTE
 
@@ -103,12 +103,22 @@ class Advice(Strict, frozen=True, omit_defaults=True):
     note: Note | None = None
 
 
+class Review(Strict, frozen=True, omit_defaults=True):
+    """What a reviewer chose for a held task."""
+
+    agent: str | None  # None: the task is denied
+    by: str = ""  # self-declared, unless `authenticated`
+    authenticated: bool = False
+    request: str = ""  # a digest of the request's id, so that a repeat of it decides nothing
+
+
 class Observations(Strict, frozen=True, omit_defaults=True, gc=False):
     """Answers from outside. Replay takes them as recorded."""
 
     match: Match | None = None
     advice: Advice | None = None
     verdict: Verdict | None = None
+    review: Review | None = None
 
 
 class Scores(Strict, frozen=True, array_like=True, gc=False):
@@ -138,6 +148,7 @@ Reason = Literal[
     "strategy",
     "tiebreak",
     "unsure",
+    "review",
 ]
 
 
@@ -153,3 +164,8 @@ class Choice(Strict, frozen=True, omit_defaults=True, gc=False):
     cause: str | None = None  # why the tiebreaker or the strategy failed
     unsure: bool = False  # the confidence is below the route's `min_confidence`
     shared_by: Literal["load", "share"] | None = None  # the rule that picked among equal agents
+    held: HoldReason | None = None  # if set, `agent` is only proposed, and a reviewer decides
+
+    @property
+    def ends_task(self) -> bool:
+        return self.agent is None and self.held is None

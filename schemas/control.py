@@ -3,12 +3,14 @@
 A request that fails is answered with `{"error": {"code": ..., "message": ...}}`.
 """
 
-from typing import Literal
+from datetime import datetime
+from typing import Annotated, Literal
 
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from routebook.schemas.agents import Agent
-from routebook.schemas.messages import Decision
+from routebook.schemas.limits import NAME_CHARS
+from routebook.schemas.messages import Decision, HoldReason
 from routebook.schemas.rules import Matching, Route, Rules, Storage
 from routebook.schemas.subjects import DEFAULT_ROUTE
 
@@ -52,6 +54,80 @@ class Cancel(Command, frozen=True):
 class Canceled(Struct, frozen=True):
     task_id: str
     outcome: Literal["canceled", "requested", "already_finished"]
+
+
+class AskWaiting(Command, frozen=True):
+    task_id: str
+
+
+class Waiting(Struct, frozen=True):
+    """What a task waits for."""
+
+    cause: Literal[
+        "reviewer",
+        "earlier_turn",
+        "matcher",
+        "strategy",
+        "llm",
+        "card",
+        "agent_down",
+        "agent_paused",
+        "agent_busy",
+        "dispatcher",
+        "storage",
+        "answer",
+        "nothing",  # it has ended
+    ]
+    reason: str  # the same in words, such as "billing is paused"
+    agent: str | None = None  # the one that has the task, or is proposed for it
+    turn: str | None = None  # the full id of the earlier turn
+
+
+class ListHeld(Command, frozen=True):
+    """Asks for a page of the held tasks, oldest first, or for one of them in full."""
+
+    task_id: str | None = None
+    route: str | None = None
+    after: int = 0  # the `next` of the page before
+    limit: Annotated[int, Meta(ge=1, le=1_000)] = 50
+
+
+class HeldTask(Struct, frozen=True, kw_only=True):
+    task_id: str  # with its producer, as `approve` and `deny` take it
+    attempt: int
+    route: str
+    reason: HoldReason
+    proposed_agent: str | None
+    confidence: float
+    alternatives: list[str]  # the next best agents that the task's limits allow
+    held_at: datetime
+    ends_at: datetime  # its deadline, or the end of the route's max_wait
+    text: str
+    is_partial: bool  # the text is cut short, or the task has parts, context or metadata
+    task: Raw = Raw(b"null")  # the whole Task, where one was asked for
+
+
+class HeldPage(Struct, frozen=True):
+    tasks: list[HeldTask]
+    total: int
+    next: int | None = None  # None on the last page
+
+
+class Deny(Command, frozen=True):
+    task_id: str
+    attempt: int | None = None  # the one that the reviewer saw; a later one is left held
+    by: Annotated[str, Meta(max_length=NAME_CHARS)] = ""  # a user's authenticated name replaces it
+
+
+class Approve(Deny, frozen=True):
+    agent: str | None = None  # None: the proposed one
+
+
+class Reviewed(Struct, frozen=True):
+    task_id: str
+    agent: str | None  # None: it is denied
+    outcome: Literal["approved", "redirected", "denied", "already_decided"]
+    taught: bool = False  # its text is now an example
 
 
 class Feedback(Command, frozen=True):
@@ -149,6 +225,9 @@ class SystemStatus(Struct, frozen=True, kw_only=True):
     agents: list[AgentStatus]
     stored_bytes: int
     accepting: bool  # False: there is no room for new tasks
+    held_tasks: int = 0
+    oldest_held_ms: int = 0
+    reviews: dict[str, int] = {}  # by reviewer
 
 
 class Preview(Command, frozen=True):

@@ -171,7 +171,7 @@ class Withdrawn(Happened, frozen=True):
     """A task that was never sent leaves its agent's queue, to be decided again."""
 
     task: str
-    reason: Literal["unavailable", "removed", "not_permitted", "busy"]
+    reason: Literal["unavailable", "removed", "not_permitted", "needs_approval", "busy"]
 
 
 class Dispatched(Happened, frozen=True):

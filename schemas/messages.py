@@ -19,8 +19,12 @@ Method = Literal[
     "strategy",
     "strategy_failed",
     "fallback",
+    "review",
     "no_candidates",
 ]
+
+# Why a task is held for a reviewer.
+HoldReason = Literal["approval", "unsure", "strategy_failed"]
 
 Status = Literal[
     "completed",
@@ -30,6 +34,7 @@ Status = Literal[
     "input_required",
     "auth_required",
     "unroutable",
+    "denied",
     "undeliverable",
     "unknown",
     "expired",
@@ -108,6 +113,8 @@ class Decision(Struct, AboutTask, kw_only=True):
     reasoning: str = ""
     confidence: float = 0.0
     unsure: bool = False
+    held: HoldReason | None = None  # if set, the agent is only proposed, and a reviewer decides
+    reviewer: str | None = None  # who decided, where the method is review
     scores: list[Score] = []
     rejected: list[dict[str, str]] = []  # {uri, reason}
     rejected_counts: dict[str, int] = {}

@@ -76,10 +76,11 @@ class Route(Strict, frozen=True):
     fallback: Name | None = None
     max_wait_ms: Wait = HOUR_MS
     max_attempts: Annotated[int, Meta(ge=1, le=100)] = 3
-    on_strategy_failure: Literal["wait", "builtin"] = "wait"
+    on_strategy_failure: Literal["wait", "review", "builtin"] = "wait"
     min_confidence: Fraction = 8_000  # a decision below this is unsure
-    on_unsure: Literal["best", "llm", "fallback", "unroutable"] | None = None  # None: llm, or best
-    learn: bool = True  # the LLM's choices become examples
+    # None: llm with a tiebreaker, and else best
+    on_unsure: Literal["best", "llm", "review", "fallback", "unroutable"] | None = None
+    learn: bool = True  # the LLM's and reviewers' choices become examples
 
     def mistake(self) -> str | None:
         for key in ("on_no_match", "on_unsure"):

@@ -140,7 +140,8 @@ class LocalRouting:
         if request.conversation:
             self._end_turn(request.conversation)  # another thread's
         fold(state, events.Received(now, key, number, "", request))
-        fold(state, replace(event, task=key))
+        # There is no reviewer here, so a conversation goes on with the proposed agent.
+        fold(state, replace(event, task=key, choice=replace(choice, held=None)))
         if self.changes != changes:
             self._sets[SetKey("task", key)] = ExampleSet((text_of(task)[:EXAMPLE_CHARS],))
         if request.conversation is None:

@@ -11,6 +11,7 @@ from routebook.routing.compiled import compile_request
 from routebook.routing.discover import relevant
 from routebook.routing.needs import Needs, NeedsAdvice, NeedsMatch, NeedsVerdict
 from routebook.routing.ranking import CandidateRanking
+from routebook.routing.review import held_if_due, reviewers_choice
 from routebook.routing.state import State
 from routebook.schemas.choices import Advice, Choice, Observations, Request, Verdict
 from routebook.schemas.limits import STRATEGY_CANDIDATES
@@ -27,6 +28,8 @@ def decide(
     declined: tuple[str, ...] = (),
 ) -> Choice | Needs:
     """Return the choice, or the observation that is still needed."""
+    if observed.review:
+        return reviewers_choice(state, task_id, request, declined, observed.review)
     registry = state.registry
     compiled = compile_request(registry, request, declined)
     if compiled is None:
@@ -61,8 +64,10 @@ def decide(
 
     skips_strategy = ranking.bound_by and not registry.behavior.strategy_sees_every_task
     if ranking.route.strategy and pool.names and not skips_strategy:
-        return _with_strategy(ranking, observed)
-    return _choose(ranking, observed.verdict)
+        outcome = _with_strategy(ranking, observed)
+    else:
+        outcome = _choose(ranking, observed.verdict)
+    return held_if_due(outcome, ranking) if isinstance(outcome, Choice) else outcome
 
 
 def _choose(ranking: CandidateRanking, verdict: Verdict | None) -> Choice | NeedsVerdict:
@@ -73,6 +78,8 @@ def _choose(ranking: CandidateRanking, verdict: Verdict | None) -> Choice | Need
         match route.on_unsure or ("llm" if route.tiebreaker else "best"):
             case "llm":
                 return tiebreak.ask_openly(ranking, best, verdict)
+            case "review" if best:  # as a proposal, for which no LLM is paid
+                return ranking.choose(best, ranking.bound_by or "structured")
             case "fallback":
                 ranking.reject_all("unsure")
                 return ranking.choose_fallback()
@@ -101,7 +108,7 @@ def _with_strategy(ranking: CandidateRanking, observed: Observations) -> Choice 
         return _question_for_strategy(ranking)
 
     if cause := _failure_of(advice, ranking):
-        if ranking.route.on_strategy_failure != "builtin":
+        if ranking.route.on_strategy_failure == "wait":
             ranking.reject_all("strategy")
             return ranking.choose(None, "strategy_failed", 0, cause)
         outcome = _choose(ranking, observed.verdict)

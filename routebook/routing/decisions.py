@@ -4,7 +4,7 @@ from routebook.routing.registry import Registry
 from routebook.schemas.choices import Choice, Note, Observations, Scores
 from routebook.schemas.clock import to_datetime
 from routebook.schemas.events import Decided
-from routebook.schemas.messages import Decision, Score
+from routebook.schemas.messages import Decision, HoldReason, Score
 from routebook.schemas.rules import ONE
 
 REASONS = {
@@ -22,6 +22,7 @@ REASONS = {
     "strategy": "left out by the strategy",
     "tiebreak": "passed over by the tiebreaker",
     "unsure": "below the route's min_confidence",
+    "review": "passed over by the reviewer",
 }
 
 
@@ -51,6 +52,8 @@ def decision_of(event: Decided, position: int, registry: Registry, words: str = 
         reasoning=_with_words(choice, words) if words else reasoning_of(choice),
         confidence=choice.confidence / ONE,
         unsure=choice.unsure,
+        held=choice.held,
+        reviewer=observed.review.by if observed.review else None,
         scores=[score_of(scores) for scores in choice.scores],
         rejected=[{"uri": uri_of(name), "reason": reason} for name, reason in choice.rejected],
         rejected_counts=dict(choice.rejected_counts),
@@ -74,12 +77,31 @@ def score_of(scores: Scores) -> Score:
 
 def _with_words(choice: Choice, words: str) -> str:
     heeded = choice.method in ("llm_tiebreaker", "strategy")
-    return words if heeded else f"{reasoning_of(choice)} {words}"
+    return f"{_hold_of(choice)}{words}" if heeded else f"{reasoning_of(choice)} {words}"
 
 
 def reasoning_of(choice: Choice) -> str:
+    return _hold_of(choice) + _by_its_method(choice)
+
+
+def hold_in_words(reason: HoldReason, proposed: str | None) -> str:
+    """Return a clause that says why a task is held."""
+    if reason == "approval":
+        return f"{proposed} takes tasks only with approval"
+    return "the router is unsure" if reason == "unsure" else "the route's strategy failed"
+
+
+def _hold_of(choice: Choice) -> str:
+    if not choice.held:
+        return ""
+    return f"Held for a reviewer, because {hold_in_words(choice.held, choice.agent)}. "
+
+
+def _by_its_method(choice: Choice) -> str:
     agent = choice.agent
     match choice.method:
+        case "review":
+            return f"A reviewer sent the task to {agent}." if agent else "A reviewer denied it."
         case "pinned":
             return f"The task is pinned to {agent}."
         case "conversation":
@@ -99,7 +121,7 @@ def reasoning_of(choice: Choice) -> str:
             return f"The LLM was not asked (max_calls_per_minute). {_by_the_scores(choice)}"
         case "tiebreaker_failed":
             return f"The tiebreaker failed ({choice.cause}). {_by_the_scores(choice)}"
-        case "strategy_failed" if agent is None:
+        case "strategy_failed" if choice.ends_task:
             return f"The strategy failed ({choice.cause}). No agent may take the task."
         case "strategy_failed":
             return f"The strategy failed ({choice.cause}). {_by_the_scores(choice)}"

@@ -70,6 +70,13 @@ class ExampleIndex(Struct):
         self.by_people[task_id] = label
         self._changed(by_person=True)
 
+    def add_by_reviewer(self, task_id: str, label: TaskLabel, kept: int) -> None:
+        """Keep at most `kept` from people. Only a reviewer's label makes room, the oldest first."""
+        self.add_by_person(task_id, label)
+        if len(self.by_people) > kept:
+            labels = self.by_people.items()
+            del self.by_people[next(task for task, one in labels if one.labeller == "reviewer")]
+
     def add_by_llm(self, task_id: str, label: TaskLabel, kept: int) -> None:
         """Keep at most `kept`. The producer with the most loses its oldest, so none crowds out."""
         self.by_llm.setdefault(_producer_of(task_id), {})[task_id] = label

@@ -5,13 +5,13 @@ from typing import Any
 
 from routebook.routing.examples import TaskLabel
 from routebook.routing.registry import Registry
-from routebook.routing.state import Conversation, OpenTask, PastTurn, State
+from routebook.routing.state import Conversation, Hold, OpenTask, PastTurn, State
 from routebook.routing.tiebreak import is_sampled
 from routebook.routing.versions import behavior_of
 from routebook.schemas import events
-from routebook.schemas.choices import Choice, Request
+from routebook.schemas.choices import Choice, Request, Review
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.limits import EARLIER_AGENTS, LLM_EXAMPLES, RECENT_TURNS
+from routebook.schemas.limits import EARLIER_AGENTS, LLM_EXAMPLES, RECENT_TURNS, TAUGHT_EXAMPLES
 from routebook.schemas.messages import Remote, Status
 from routebook.schemas.rules import ONE, Route, Rules, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE
@@ -20,11 +20,16 @@ from routebook.schemas.upgrades import check_format, route_of_format_1
 _DAY_MS = 86_400_000
 _ROTATIONS_KEPT = 100
 _CORRECTIONS_KEPT = 10_000
+_ALTERNATIVES = 3  # offered to a reviewer
 _PLAIN_REQUEST = Request()
 _SUCCEEDED = {"completed": True, "input_required": True, "failed": False}
 _REACHED_AGENT = {"completed", "failed", "input_required", "auth_required", "rejected"}
-_CONFIRMED = {"llm_tiebreaker", "strategy"}  # by someone who knows better than the matcher
-_BOUND = {"pinned", "conversation", "fallback"}
+_CONFIRMED = {
+    "llm_tiebreaker",
+    "strategy",
+    "review",
+}  # by one who knows better than the matcher
+_BOUND = {"pinned", "conversation", "fallback", "review"}
 
 
 def fold(state: State, event: events.Event) -> None:
@@ -168,9 +173,14 @@ def _decided(state: State, event: events.Decided) -> None:
     task, choice = state.tasks[event.task], event.choice
     state.decisions = event.number
     task.attempt, task.revision = event.attempt, event.revision
-    _set_agent(state, task, choice.agent)
-    task.started_at = 0
-    if choice.agent is None:
+    if review := event.observed.review:
+        _reviewed(state, event, task, review)
+    _set_agent(state, task, None if choice.held else choice.agent)
+    task.started_at, task.hold, task.is_approved = 0, None, choice.method == "review"
+    if choice.held:
+        task.hold = Hold(choice.held, choice.agent, _alternatives(choice), event.number, event.at)
+        task.confidence = choice.confidence
+    elif choice.agent is None:
         task.closed = _ending_without_agent(choice, state.registry.routes.get(event.route))
     else:
         task.confidence = ONE if choice.method in _CONFIRMED else choice.confidence
@@ -181,6 +191,36 @@ def _decided(state: State, event: events.Decided) -> None:
         _learn_from_llm(state, event, task)
 
 
+def _alternatives(choice: Choice) -> tuple[str, ...]:
+    nearest = [scores.agent for scores in choice.scores]
+    nearest += [name for name, why in choice.rejected if why in ("not_relevant", "conversation")]
+    return tuple(name for name in nearest if name != choice.agent)[:_ALTERNATIVES]
+
+
+def _reviewed(state: State, event: events.Decided, task: OpenTask, review: Review) -> None:
+    """Count the review, and make it an example if the reviewer chose between agents.
+
+    To approve the agent that a sure router proposed is no such choice.
+    """
+    state.reviews[review.by] = state.reviews.get(review.by, 0) + 1
+    if review.request:
+        task.reviews += (review.request,)
+    agent, hold, route = event.choice.agent, task.hold, state.registry.routes.get(event.route)
+    state.examples.overrule_llm(event.task, agent, by_person=True)
+    if not (agent and hold and route and route.learn and task.request.has_text):
+        return
+    is_routing = hold.reason != "approval" or agent != hold.agent
+    if is_routing and not (task.request.pin or _goes_on_with(state, task, agent)):
+        label = TaskLabel(agent, task.sequence, "reviewer")
+        state.examples.add_by_reviewer(event.task, label, TAUGHT_EXAMPLES)
+
+
+def _goes_on_with(state: State, task: OpenTask, agent: str | None) -> bool:
+    """Whether the task is a turn that stays with the agent of its conversation."""
+    conversation = state.conversations.get(task.request.conversation or "")
+    return conversation is not None and conversation.agent == agent
+
+
 def _learn_from_llm(state: State, event: events.Decided, task: OpenTask) -> None:
     """Make the LLM's pick an example, if the pick says what the text alone asks for.
 
@@ -188,8 +228,7 @@ def _learn_from_llm(state: State, event: events.Decided, task: OpenTask) -> None
     on with its conversation's agent.
     """
     choice, route = event.choice, state.registry.routes.get(event.route)
-    conversation = state.conversations.get(task.request.conversation or "")
-    stays = conversation is not None and conversation.agent == choice.agent
+    stays = _goes_on_with(state, task, choice.agent)
     is_open = not (stays or task.declined or task.request.required_skills)
     was_in_doubt = choice.unsure or is_sampled(event.task, state.registry.settings.rules)
     if route and route.learn and choice.agent and event.observed.match and is_open and was_in_doubt:
@@ -198,6 +237,8 @@ def _learn_from_llm(state: State, event: events.Decided, task: OpenTask) -> None
 
 
 def _ending_without_agent(choice: Choice, route: Route | None) -> tuple[Status, str]:
+    if choice.method == "review":
+        return "denied", "denied"
     if choice.method == "strategy_failed" and route and route.on_strategy_failure != "builtin":
         return "undeliverable", "strategy_failed"
     return "unroutable", "unsure" if "unsure" in dict(choice.rejected_counts) else "no_candidates"
@@ -263,7 +304,8 @@ def _cancel_requested(state: State, event: events.CancelRequested) -> None:
 
 
 def _closed(state: State, event: events.Closed) -> None:
-    state.tasks[event.task].closed = event.status, event.code
+    task = state.tasks[event.task]
+    task.closed, task.hold = (event.status, event.code), None
 
 
 def _finished(state: State, event: events.Finished) -> None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from routebook.schemas.choices import Advice, Match, Request, Verdict
+from routebook.schemas.choices import Advice, Match, Request, Review, Verdict
 from routebook.schemas.control import Apply
 from routebook.schemas.dispatch import Heartbeat
 from routebook.schemas.events import Event
@@ -55,6 +55,13 @@ class Observation(Struct, frozen=True, gc=False):
     revision: int  # under which it was made
 
 
+class ReviewGiven(Struct, frozen=True):
+    """A reviewer's choice for a held task."""
+
+    task: str
+    review: Review
+
+
 class Unanswerable(Struct, frozen=True):
     """An observation that `decide` needs cannot be made."""
 
@@ -84,6 +91,7 @@ Input = (
     | Reread
     | Probed
     | Observation
+    | ReviewGiven
     | Unanswerable
     | Cancellation
     | NoResponders

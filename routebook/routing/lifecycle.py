@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from heapq import heappop, heappush
+from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
@@ -10,7 +11,8 @@ from routebook.routing.breaker import Breaker
 from routebook.routing.compiled import compile_request
 from routebook.routing.decide import Needs, decide
 from routebook.routing.queues import DispatcherLease, FairQueue, InFlight, OrderedSet
-from routebook.routing.state import OpenTask, State
+from routebook.routing.review import HeldEntry, HeldTasks, lacks_approval
+from routebook.routing.state import Hold, OpenTask, State
 from routebook.schemas.choices import (
     UNKNOWN_NAME,
     Advice,
@@ -18,10 +20,12 @@ from routebook.schemas.choices import (
     Match,
     Observations,
     Request,
+    Review,
     Verdict,
 )
 from routebook.schemas.events import Closed, Decided, Dispatched, Event, RequestUpdated, Withdrawn
 from routebook.schemas.messages import Status
+from routebook.schemas.rules import Route
 
 _NOTHING_OBSERVED = Observations()
 
@@ -47,6 +51,7 @@ class Lifecycle:
         self.breakers: defaultdict[str, Breaker] = defaultdict(Breaker)
         self.to_reread = OrderedSet()  # each is owed a Reread
         self.awaiting_cards: dict[str, None] = {}
+        self.held = HeldTasks()
         self._observing: dict[str, Observations] = {}
         self._to_recover = OrderedSet()  # may have run, and need a dispatcher to find out
         self._woken = OrderedSet()  # agents that may be able to start a task
@@ -69,6 +74,9 @@ class Lifecycle:
                 self.leases[task.holder].held.add(task_id)
             if task.agent and (task.holder or task.may_have_run):
                 self.in_flight.add(task_id, task.agent)
+        holds = ((t.hold.number, name, t.hold) for name, t in state.tasks.items() if t.hold)
+        for _, task_id, hold in sorted(holds):
+            self._note_hold(task_id, hold)
 
     def admit(self, task_id: str, task: OpenTask) -> None:
         """Start on a task that has just been received."""
@@ -92,6 +100,8 @@ class Lifecycle:
             self._recover(task_id, task)
         elif ending := self._reason_to_end(task):
             self.close(task_id, *ending)
+        elif task.hold:
+            return
         elif task.agent is None:
             if self._has_its_turn(task_id, task) and task_id not in self._observing:
                 self._decide(task_id, task, _NOTHING_OBSERVED)
@@ -127,6 +137,29 @@ class Lifecycle:
             observed = Observations(answer, observed.advice, observed.verdict)
         self._decide(task_id, self._state.tasks[task_id], observed)
 
+    def needs_of(self, task_id: str) -> Choice | Needs | None:
+        """Return the observation that the task's decision waits for, if there is one."""
+        task, observed = self._state.tasks[task_id], self._observing.get(task_id)
+        if observed is None:
+            return None
+        return decide(self._state, task_id, task.request, observed, task.declined)
+
+    def review(self, task_id: str, review: Review) -> None:
+        """Decide a held task as its reviewer says. A choice outside its limits changes nothing."""
+        self.advance(task_id)  # its deadline may have passed
+        task = self._state.tasks.get(task_id)
+        if task is None or not task.hold or review.request in task.reviews:
+            return
+        observed = Observations(review=review)
+        choice = decide(self._state, task_id, task.request, observed, task.declined)
+        if isinstance(choice, Choice) and choice.method == "review":
+            self.release(task_id, task)
+            self._record(task_id, task, choice, observed)
+
+    def max_wait_ms(self, route: str) -> int:
+        """A task may outlast its route, and then the default applies."""
+        return (self._state.registry.routes.get(route) or Route(route)).max_wait_ms
+
     def close(self, task_id: str, status: Status, code: str) -> None:
         task = self._state.tasks[task_id]
         self.release(task_id, task)
@@ -138,7 +171,9 @@ class Lifecycle:
         self.to_reread.pop(task_id, None)
         self._to_recover.pop(task_id, None)
         self.awaiting_cards.pop(task_id, None)
-        if task.holder:
+        if task.hold:
+            self.held.discard(task.request.route, task.hold.number)
+        elif task.holder:
             self.leases[task.holder].held.discard(task_id)
         elif task.agent:
             self.queues[task.agent].discard(task.request.route, task_id)
@@ -221,6 +256,20 @@ class Lifecycle:
                 most -= len(late)
                 for task_id in late:
                     self.close(task_id, "undeliverable", "agent_down")
+        for route in self.held.routes():
+            for task_id in self._unreviewed(route, most):
+                most -= 1
+                self.close(task_id, "undeliverable", "not_reviewed")
+
+    def _unreviewed(self, route: str, most: int) -> list[str]:
+        """Return the route's tasks that have been held for its max_wait."""
+        latest = self.monotonic - self.max_wait_ms(route)
+        late = takewhile(lambda entry: entry.held_at <= latest, self.held.after(0, route))
+        return [entry.task_id for entry in islice(late, max(0, most))]
+
+    def _note_hold(self, task_id: str, hold: Hold) -> None:
+        entry = HeldEntry(hold.number, task_id, self._to_monotonic(hold.at))
+        self.held.add(self._state.tasks[task_id].request.route, entry)
 
     def _start_timers(self, task_id: str, task: OpenTask) -> None:
         self._received_at[task_id] = self._to_monotonic(task.received_at)
@@ -253,7 +302,10 @@ class Lifecycle:
         return not conversation or self._state.conversations[conversation].turns[0] == task_id
 
     def _is_permitted(self, task: OpenTask) -> bool:
+        """Whether the task may be sent to its agent now. Every dispatch is checked by this."""
         registry = self._state.registry
+        if lacks_approval(self._state, task):
+            return False
         if task.revision == registry.revision:
             return True
         compiled = compile_request(registry, task.request, task.declined)
@@ -261,6 +313,8 @@ class Lifecycle:
 
     def _withdrawal(self, task_id: str, task: OpenTask, agent: str) -> Withdrawn | None:
         state, registry = self._state, self._state.registry
+        if lacks_approval(state, task):
+            return Withdrawn(self.now, task_id, "needs_approval")
         if not self._is_permitted(task):
             removed = agent not in registry.agents
             return Withdrawn(self.now, task_id, "removed" if removed else "not_permitted")
@@ -281,10 +335,15 @@ class Lifecycle:
         if not isinstance(choice, Choice):
             self._observing[task_id] = observed
             return self.wants.append((task_id, choice))
-        if choice.agent is None and task.declined:
+        if task.declined and choice.ends_task:
             return self.close(task_id, "rejected", "declined")
-        if self._held_for_a_card(task_id, task, choice):
+        if self._awaits_a_card(task_id, task, choice):
             return None
+        return self._record(task_id, task, choice, observed)
+
+    def _record(self, task_id: str, task: OpenTask, choice: Choice, observed: Observations) -> None:
+        """Log the decision, and put the task where it then waits."""
+        state, registry = self._state, self._state.registry
         attempt, number, request = task.attempt + 1, state.decisions + 1, task.request
         self._emit(
             Decided(
@@ -298,13 +357,18 @@ class Lifecycle:
                 observed,
             )
         )
+        max_queue = registry.settings.rules.max_queue
+        if task.hold:
+            if self.held.count(request.route) >= max_queue:
+                return self.close(task_id, "undeliverable", "review_queue_full")
+            return self._note_hold(task_id, task.hold)
         if choice.agent is None:
             return None
-        if len(self.queues[choice.agent]) >= registry.settings.rules.max_queue:
+        if len(self.queues[choice.agent]) >= max_queue:
             return self.close(task_id, "undeliverable", "queue_full")
         return self._enqueue(task_id, task, choice.agent, first=False)
 
-    def _held_for_a_card(self, task_id: str, task: OpenTask, choice: Choice) -> bool:
+    def _awaits_a_card(self, task_id: str, task: OpenTask, choice: Choice) -> bool:
         """A task that fits nobody may be for an agent that has not been reached yet.
 
         Return whether the task now waits for one, or has ended waiting.

@@ -15,6 +15,7 @@ from routebook.routing.inputs import (
     Outcome,
     Probed,
     Reread,
+    ReviewGiven,
     Tick,
     Unanswerable,
 )
@@ -30,7 +31,7 @@ from routebook.schemas.events import Event
 from routebook.schemas.limits import OPEN_TURNS
 
 # A change that touches a million waiting tasks is worked off over many steps.
-_REVIEWS_PER_STEP = 100
+_ADVANCES_PER_STEP = 100
 _ENDINGS_PER_TICK = 2_000
 
 
@@ -49,13 +50,16 @@ class Machine:
         self.lifecycle = Lifecycle(state, self._emit, now, now if monotonic is None else monotonic)
         self._rebalancer = Rebalancer(state, self.lifecycle)
         self._events: list[Event] = []
-        self._to_review = OrderedSet.fromkeys(state.tasks)
+        self._to_advance = OrderedSet.fromkeys(
+            name for name, task in state.tasks.items() if not task.hold or task.cancel_requested
+        )
         self._handlers: dict[type, Callable[[Any], None]] = {
             Arrival: self._on_arrival,
             Outcome: self._on_outcome,
             Reread: self._on_reread,
             Probed: self._on_probed,
             Observation: self._on_observation,
+            ReviewGiven: self._on_review,
             Unanswerable: self._on_unanswerable,
             Cancellation: self._on_cancellation,
             Heartbeat: self._on_heartbeat,
@@ -90,7 +94,7 @@ class Machine:
     @property
     def is_behind(self) -> bool:
         """True while there is work that the next Tick would go on with."""
-        return bool(self._to_review)
+        return bool(self._to_advance)
 
     def _emit(self, event: Event) -> None:
         fold(self.state, event)
@@ -162,6 +166,9 @@ class Machine:
 
     def _on_observation(self, observation: Observation) -> None:
         self.lifecycle.observe(observation.task, observation.answer, observation.revision)
+
+    def _on_review(self, given: ReviewGiven) -> None:
+        self.lifecycle.review(given.task, given.review)
 
     def _on_unanswerable(self, want: Unanswerable) -> None:
         task = self.state.tasks.get(want.task)
@@ -249,7 +256,7 @@ class Machine:
         self._emit(revised_event(apply, registry.revision + 1, settings, now))
         for name in self.lifecycle.breakers.keys() - self.state.registry.agents.keys():
             del self.lifecycle.breakers[name]
-        self._review(self.lifecycle.awaiting_cards, *self.lifecycle.queues.values())
+        self._advance_some(self.lifecycle.awaiting_cards, *self.lifecycle.queues.values())
 
     def _on_outage(self, event: events.AgentWentDown | events.AgentPaused) -> None:
         marked = self.state.down if isinstance(event, events.AgentWentDown) else self.state.paused
@@ -259,7 +266,7 @@ class Machine:
                 if event.cause:
                     self.lifecycle.breakers[event.agent].open(self.lifecycle.monotonic)
             self._emit(event)
-            self._review(self.lifecycle.queues[event.agent])
+            self._advance_some(self.lifecycle.queues[event.agent])
 
     def _on_recovery(self, event: events.AgentCameUp | events.AgentResumed) -> None:
         # An agent that fails its calls may still serve its card, so only a probe brings it back.
@@ -274,7 +281,9 @@ class Machine:
                 breaker.note_recovery(state.tickets, needs_trial=event.agent in state.faults)
             self._emit(event)
             self.lifecycle.wake(event.agent)
-            self._review(*(self.lifecycle.queues[name] for name in (*state.down, *state.paused)))
+            self._advance_some(
+                *(self.lifecycle.queues[name] for name in (*state.down, *state.paused))
+            )
 
     def _on_tick(self, tick: Tick) -> None:
         lifecycle = self.lifecycle
@@ -290,10 +299,10 @@ class Machine:
             lifecycle.withdraw(events.Withdrawn(lifecycle.now, task_id, "busy"))
         for name in self.state.failing_since:  # the next trial may be due
             lifecycle.wake(name)
-        self._review()
+        self._advance_some()
 
-    def _review(self, *groups: Iterable[str]) -> None:
+    def _advance_some(self, *groups: Iterable[str]) -> None:
         for group in groups:
-            self._to_review.update(dict.fromkeys(group))
-        for _ in range(min(len(self._to_review), _REVIEWS_PER_STEP)):
-            self.lifecycle.advance(self._to_review.popitem(last=False)[0])
+            self._to_advance.update(dict.fromkeys(group))
+        for _ in range(min(len(self._to_advance), _ADVANCES_PER_STEP)):
+            self.lifecycle.advance(self._to_advance.popitem(last=False)[0])

@@ -11,11 +11,21 @@ from routebook.routing.history import History
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Request
 from routebook.schemas.events import LOG_FORMAT, Change, Corrected, Erased, Fault
-from routebook.schemas.messages import Remote, Status
+from routebook.schemas.messages import HoldReason, Remote, Status
 from routebook.schemas.rules import ONE
 
 # Raise this with any change to what a State holds: snapshots of other formats are passed over.
 SNAPSHOT_FORMAT = 2
+
+
+class Hold(Struct, frozen=True, array_like=True, gc=False):
+    """Why a task waits for a reviewer, and what the router proposes."""
+
+    reason: HoldReason
+    agent: str | None
+    alternatives: tuple[str, ...]
+    number: int  # of the Decision that held it
+    at: int
 
 
 class OpenTask(Struct, array_like=True, gc=False):
@@ -26,7 +36,7 @@ class OpenTask(Struct, array_like=True, gc=False):
     digest: str
     request: Request
     attempt: int = 0
-    agent: str | None = None  # None until it is decided
+    agent: str | None = None  # None until it is decided, and while it is held
     revision: int = 0  # under which it was
     equals: tuple[str, ...] | None = None  # who else may take it; None if it is bound to `agent`
     declined: tuple[str, ...] = ()
@@ -40,6 +50,9 @@ class OpenTask(Struct, array_like=True, gc=False):
     cancel_requested: bool = False
     closed: tuple[Status, str] | None = None  # the Result that the coordinator owes, and why
     confidence: int = ONE  # that `agent` is right
+    hold: Hold | None = None
+    is_approved: bool = False  # a reviewer chose `agent` for this attempt
+    reviews: tuple[str, ...] = ()  # each Review.request so far
 
     @property
     def may_have_run(self) -> bool:
@@ -116,6 +129,7 @@ class State(Struct, dict=True):
     tickets: int = 0
     used_ids: int = 0
     finished: dict[str, int] = {}  # by status
+    reviews: dict[str, int] = {}  # by reviewer
 
     @cached_property
     def used(self) -> dict[str, None]:

@@ -30,6 +30,7 @@ from routebook.store.results import store_note
 
 _RETRY_S = 0.25
 _LONGEST_RETRY_S = 30
+_AFTER_FAILURE = {"wait": "wait", "review": "are held for review", "builtin": "go on without it"}
 
 logger = logging.getLogger("routebook")
 
@@ -144,7 +145,7 @@ class Consultations:
             self._failing.pop(route.name, None)
         elif self._failing.get(route.name) != failure:
             self._failing[route.name] = failure
-            effect = "wait" if route.on_strategy_failure == "wait" else "go on without it"
+            effect = _AFTER_FAILURE[route.on_strategy_failure]
             logger.warning(
                 "the strategy %s failed (%s); tasks of the route %s %s",
                 *(route.strategy, failure, route.name, effect),

@@ -41,7 +41,7 @@ class Effects:
         match event:
             case events.Received(request=None) | events.Closed():
                 return self.results.write(event.task)
-            case events.Decided(choice=choice) if choice.agent is None:
+            case events.Decided(choice=choice) if choice.ends_task:
                 return _both(self.decisions.publish(event), self.results.write(event.task))
             case events.Decided():
                 return self.decisions.publish(event)

@@ -5,10 +5,10 @@ Its text is model-written.
 
 from msgspec.structs import replace
 
-from routebook.routing.inputs import Cancellation, Tick
+from routebook.routing.inputs import Cancellation, ReviewGiven, Tick
 from routebook.schemas import events
 from routebook.schemas.agents import Agent, Card, Skill, default_uri
-from routebook.schemas.choices import Advice, Tokens, Verdict
+from routebook.schemas.choices import Advice, Review, Tokens, Verdict
 from routebook.schemas.control import Apply
 from routebook.schemas.dispatch import LEASE_MS, Heartbeat
 from routebook.schemas.messages import Remote
@@ -40,6 +40,7 @@ ROUTES = (
     Route("careful", tiebreaker=Tiebreaker(threshold=5_000)),
     Route("custom", strategy="by-region"),
     Route("catch-all", fallback="accounts"),
+    Route("reviewed", on_unsure="review", learn=False),
 )
 CONFIG = Apply(AGENTS, ROUTES, Matching("none"), prune=True, by="support", message="First desks")
 
@@ -56,6 +57,7 @@ def tell(scribe):
     scribe.snapshot()
     scribe.sign()
     _troubles(scribe)
+    _reviews(scribe)
     scribe.rotate_key()
     scribe.snapshot()
     _afterwards(scribe)
@@ -127,6 +129,13 @@ def _troubles(scribe):
     scribe.finish("stray")
 
 
+def _reviews(scribe):
+    for task_id, choice in (("approved", "accounts"), ("denied", None)):
+        scribe.send(task_id, "Zebra quilting jamboree", route="reviewed")
+        scribe.step(ReviewGiven(task_id, Review(choice, "kim", authenticated=True)))
+        scribe.finish(task_id)
+
+
 def _afterwards(scribe):
     scribe.run("misrouted", "Refund the postage of my parcel")
     scribe.teach("misrouted", "shipping", "billing")
@@ -137,7 +146,8 @@ def _afterwards(scribe):
     scribe.erase("private")
     cheaper = replace(AGENTS[1], cost_class="medium")
     agents = (AGENTS[0], cheaper, AGENTS[2], AGENTS[4])
+    routes = tuple(route for route in ROUTES if route.name != "catch-all")
     message = "Close the second shipping desk"
-    scribe.step(replace(CONFIG, agents=agents, routes=ROUTES[:2], by="finance", message=message))
+    scribe.step(replace(CONFIG, agents=agents, routes=routes, by="finance", message=message))
     scribe.step(Heartbeat(scribe.dispatcher, 1000))
     scribe.run("later", REFUND)

@@ -15,8 +15,17 @@ from msgspec.structs import replace
 from routebook.routing.decide import NeedsMatch, NeedsVerdict, decide
 from routebook.routing.decisions import reasoning_of
 from routebook.routing.state import Conversation, decode_state, encode_state
-from routebook.schemas.choices import Advice, Choice, Fit, Match, Observations, Request, Verdict
-from routebook.schemas.messages import Method
+from routebook.schemas.choices import (
+    Advice,
+    Choice,
+    Fit,
+    Match,
+    Observations,
+    Request,
+    Review,
+    Verdict,
+)
+from routebook.schemas.messages import HoldReason, Method
 from routebook.schemas.rules import ONE, Rules, Tiebreaker, Weights
 from tests.routing.worlds import agent, choose, record, world
 
@@ -42,8 +51,8 @@ class Case:
             strategy=maybe(["s"]),
             on_no_match=maybe(["llm"]) or "unroutable",
             fallback=maybe(names),
-            on_unsure=maybe(("best", "llm", "fallback", "unroutable")),
-            on_strategy_failure=maybe(["builtin"]) or "wait",
+            on_unsure=maybe(("best", "llm", "review", "fallback", "unroutable")),
+            on_strategy_failure=maybe(["builtin", "review"]) or "wait",
         )
         for name in names:
             record(state, name, *dice.choices((True, False), k=dice.randrange(4)))
@@ -83,6 +92,7 @@ class Case:
             latency_class=dice.choice(GRADES),
             trust_domain=dice.choice(("in", "in", "out", None)),
             reasoning_modes=self.some(("react", "plan"), 0.5),
+            approval=dice.random() < 0.1,
             **unread,
         )
 
@@ -122,7 +132,8 @@ def digest(cases):
 
 
 def test_the_cases_reach_every_method(cases):
-    assert {case.choice.method for case in cases} == set(get_args(Method))
+    assert {case.choice.method for case in cases} == set(get_args(Method)) - {"review"}
+    assert {case.choice.held for case in cases} == {None, *get_args(HoldReason)}
 
 
 def test_no_path_lifts_a_limit(cases):
@@ -139,6 +150,39 @@ def test_no_path_lifts_a_limit(cases):
         assert case.choice.agent in [marks.agent for marks in case.choice.scores], case.task
 
 
+def test_no_path_gets_round_review(cases):
+    for case in (case for case in cases if case.choice.agent):
+        choice, registry = case.choice, case.state.registry
+        route, advice = registry.routes["default"], case.observed.advice
+        is_due = (
+            registry.agents[choice.agent].approval
+            or (route.on_unsure == "review" and choice.confidence < route.min_confidence)
+            or (route.on_strategy_failure == "review" and choice.method == "strategy_failed")
+        )
+        assert bool(choice.held) == is_due, case.task
+        if advice and advice.failure and route.on_strategy_failure == "review":
+            assert choice.held == "strategy_failed", case.task
+
+
+def test_no_reviewer_lifts_a_limit(cases):
+    outcomes = set()
+    for case in (case for case in cases if case.choice.held):
+        request, route = case.request, case.state.registry.routes["default"]
+        required = {*route.required_skills, *request.required_skills}
+        for name, named in case.state.registry.agents.items():
+            observed = Observations(review=Review(name))
+            choice = decide(case.state, case.task, request, observed, case.declined)
+            is_allowed = (
+                {route.trust_domain, request.trust_domain} <= {None, named.trust_domain}
+                and {s.id for s in named.all_skills} >= required
+                and name not in case.declined
+                and request.pin in (None, name)
+            )
+            assert (choice.agent, choice.held) == (name if is_allowed else None, None), case.task
+            outcomes.add(choice.method)
+    assert outcomes == {"review", "no_candidates"}
+
+
 def test_no_path_gets_round_a_strategy(cases):
     for case in cases:
         route, advice = case.state.registry.routes["default"], case.observed.advice
@@ -146,7 +190,7 @@ def test_no_path_gets_round_a_strategy(cases):
             continue
         assert advice, case.task
         if case.choice.method == "strategy_failed":
-            assert route.on_strategy_failure == "builtin"
+            assert route.on_strategy_failure == "builtin" or case.choice.held
         elif advice.decided or advice.ranking:
             allowed = [advice.pick] if advice.decided else dict(advice.ranking)
             assert case.choice.agent in allowed, case.task

@@ -109,7 +109,7 @@ class Coordinator:
         if (
             isinstance(event, events.Closed)
             or (isinstance(event, events.Received) and event.request is None)
-            or (isinstance(event, events.Decided) and event.choice.agent is None)
+            or (isinstance(event, events.Decided) and event.choice.ends_task)
         ):
             return lambda: self.owed.append(event.task)
         return self.channels.effect_of(event)

@@ -7,7 +7,7 @@ from routebook.routing.fold import fold
 from routebook.routing.state import State
 from routebook.schemas import events
 
-NEVER_RAN = {"unroutable", "undeliverable", "invalid", "canceled", "expired", "rejected"}
+NEVER_RAN = {"unroutable", "undeliverable", "invalid", "canceled", "expired", "rejected", "denied"}
 
 
 class Invariants:
@@ -22,6 +22,8 @@ class Invariants:
         self.endings = {}
         self.never_ran = set()  # according to their Results
         self.decided = {}  # (task, attempt): agent
+        self.last_decision = {}  # by task
+        self.review_requests = set()
 
     def on_event(self, event):
         self.kinds[type(event).__name__] += 1
@@ -35,9 +37,14 @@ class Invariants:
             case events.Decided():
                 self.kinds[event.choice.method] += 1
                 self._check_decision(event)
-                self.decided[event.task, event.attempt] = event.choice.agent
+                self._check_review(event)
+                self.last_decision[event.task] = event
+                if not event.choice.held:
+                    self.decided[event.task, event.attempt] = event.choice.agent
             case events.Dispatched():
                 self._check_dispatch(event)
+            case events.Closed():
+                self.kinds[event.code] += 1
             case events.Withdrawn() | events.Returned():
                 self.kinds[event.reason] += 1
             case events.AgentWentDown():
@@ -55,6 +62,25 @@ class Invariants:
         replayed = decide(state, event.task, task.request, event.observed, task.declined)
         assert replayed == event.choice, "a decision does not replay"
 
+    def _check_review(self, event):
+        choice, review = event.choice, event.observed.review
+        before = self.last_decision.get(event.task)
+        was_held = bool(before and before.choice.held)
+        assert bool(review) == was_held, "a held task was decided by others than a reviewer"
+        if review:
+            assert choice.agent == review.agent, "a reviewer's choice was changed"
+            request = event.task, review.request
+            assert request not in self.review_requests, "a review request acted twice"
+            self.review_requests.add(request)
+        elif choice.held:
+            self.kinds[f"held: {choice.held}"] += 1
+        elif choice.agent:
+            route = self.state.registry.routes[event.route]
+            is_due = (route.on_unsure == "review" and choice.confidence < route.min_confidence) or (
+                route.on_strategy_failure == "review" and event.observed.advice.failure
+            )
+            assert not is_due, "a task got round its route's review"
+
     def _check_dispatch(self, event):
         state = self.state
         task = state.tasks[event.task]
@@ -64,6 +90,9 @@ class Invariants:
             route = state.registry.routes[task.request.route]
             domains = {route.trust_domain, task.request.trust_domain} - {None}
             assert domains <= {agent.trust_domain}, "a task left its trust domain"
+            review = self.last_decision[event.task].observed.review
+            is_approved = review and review.agent == agent.name
+            assert is_approved or not agent.approval, "a task was sent without approval"
         if not task.may_have_run:
             held = sum(t.agent == agent.name and bool(t.holder) for t in state.tasks.values())
             assert held < agent.concurrency, "an agent's concurrency was exceeded"

@@ -4,13 +4,13 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
-from routebook.routing import attempt, fold
+from routebook.routing import attempt, fold, lifecycle
 from routebook.routing.attempt import P, S, always
 from routebook.routing.lifecycle import Lifecycle
 from routebook.routing.machine import Machine
 from routebook.schemas import events
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.messages import Method
+from routebook.schemas.messages import HoldReason, Method
 from tests.simulation.world import World
 
 SEEDS = range(200)
@@ -35,6 +35,8 @@ def test_no_schedule_breaks_an_invariant():
     every_event = {kind.__name__ for kind in get_args(events.Event)} - made_outside_the_machine
     endings = {"unknown", "undeliverable", "expired", "canceled", "rejected", "invalid"}
     assert every_event | endings | set(get_args(Method)) <= seen.keys()
+    holds = {f"held: {reason}" for reason in get_args(HoldReason)}
+    assert holds | {"needs_approval", "denied", "not_reviewed"} <= seen.keys()
     phases = {phase.name for phase in P} - {"FAILED"}  # the simulated agents return no A2A errors
     assert phases | {"never_sent", "busy", "throttled", "gateway_error"} <= seen.keys()
 
@@ -46,7 +48,7 @@ def test_a_seed_gives_the_same_log_again():
 def assert_noticed(broken, without=()):
     """Some seed must break the very invariant that the missing rule protects."""
     others = set()
-    for seed in SEEDS:
+    for seed in range(3 * len(SEEDS)):
         try:
             World(seed, without).run()
         except (AssertionError, DamagedLog) as error:
@@ -152,3 +154,8 @@ def test_it_notices_trust_not_being_checked_at_dispatch(monkeypatch):
 
     wrap(monkeypatch, Lifecycle, "_is_permitted", only_existence)
     assert_noticed("a task left its trust domain")
+
+
+def test_it_notices_approval_not_being_checked_at_dispatch(monkeypatch):
+    monkeypatch.setattr(lifecycle, "lacks_approval", lambda state, task: False)
+    assert_noticed("a task was sent without approval")

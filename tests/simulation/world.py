@@ -14,7 +14,7 @@ from routebook.routing.decide import NeedsAdvice, NeedsMatch
 from routebook.routing.state import encode_state
 from routebook.schemas import events
 from routebook.schemas.agents import Agent, Card, Skill
-from routebook.schemas.choices import UNKNOWN_NAME, Advice, Fit, Match, Request, Verdict
+from routebook.schemas.choices import UNKNOWN_NAME, Advice, Fit, Match, Request, Review, Verdict
 from routebook.schemas.control import Apply
 from routebook.schemas.rules import Route, Rules, Tiebreaker
 from tests.simulation.actors import Coordinator, Dispatcher
@@ -29,6 +29,8 @@ ROUTES = (
     Route("inside", trust_domain="inside", fallback="ada", max_wait_ms=20_000, max_attempts=2),
     Route("judged", tiebreaker=Tiebreaker(), on_no_match="llm", max_wait_ms=20_000),
     Route("advised", strategy="any", fallback="ada", max_wait_ms=20_000),
+    Route("careful", on_unsure="review", fallback="ada", max_wait_ms=20_000),
+    Route("guarded", strategy="any", on_strategy_failure="review", max_wait_ms=20_000),
 )
 
 
@@ -64,6 +66,7 @@ class World:
             self._send_assignments: 12,
             self._work: 40,
             self._probe_and_reread: 3,
+            self._review: 4,
             self._write_ending: 5,
             self._tick: 4,
         }
@@ -219,6 +222,15 @@ class World:
             request = replace(leader.state.tasks[task].request, required_skills=("billing",))
             leader.submit(inputs.Reread(task, request))
 
+    def _review(self, leader):
+        """Reviewers also name barred agents, repeat requests, and pick tasks that are not held."""
+        tasks, pick = leader.state.tasks, self.random.choice
+        if names := [name for name in tasks if tasks[name].hold or self.random.random() < 0.1]:
+            hold = tasks[name := pick(names)].hold
+            agent = pick([*[hold and hold.agent] * 5, pick(AGENTS), pick(AGENTS), None])
+            request = f"request-{self.random.randrange(20)}"
+            leader.submit(inputs.ReviewGiven(name, Review(agent, "kim", True, request)))
+
     def _write_ending(self, leader):
         if leader.owed and (task := leader.state.tasks.get(name := leader.owed.pop(0))):
             self.store_result(name, task.closed[0])
@@ -284,6 +296,7 @@ class World:
                 cost_class=pick(["low", "medium", "medium"]),
                 concurrency=pick([1, 2, 4]),
                 idempotent=name == "eve",
+                approval=chance() < 0.12,
                 share=3_000 if chance() < 0.1 else None,
             )
             for name in AGENTS

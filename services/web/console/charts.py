@@ -22,7 +22,7 @@ _ENDINGS = {
     "ask": ("asked back", ("input_required", "auth_required")),
     "warn": ("unroutable", ("unroutable",)),
     "bad": ("went wrong", ("failed", "rejected", "undeliverable", "unknown", "expired", "invalid")),
-    "quiet": ("canceled", ("canceled", "erased")),
+    "quiet": ("canceled", ("canceled", "denied", "erased")),
     "open": (OPEN, (OPEN,)),
 }
 TONES = {status: tone for tone, (_, statuses) in _ENDINGS.items() for status in statuses}
