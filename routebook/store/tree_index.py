@@ -103,7 +103,7 @@ class TreeIndex:
         self.frontier, self._position = Frontier(size, _split(peaks)), position
         for (hashes,) in read(_BLOCK, size // _BLOCK_LEAVES):
             self._block = bytearray(hashes if isinstance(hashes, bytes) else b"")
-        return len(self._block) == size % _BLOCK_LEAVES * _HASH_BYTES
+        return len(self._block) == self.frontier.size % _BLOCK_LEAVES * _HASH_BYTES
 
     def kept_leaves(self, task_id: str, size: int) -> dict[int, Leaf]:
         """Return the task's rarer events among the first `size`, by number and in order."""
