@@ -68,7 +68,8 @@ async def test_replicas_added_by_apply_outlive_the_first_server(site, open_rig):
     first = await rig.book.ask(REFUND)
     home = (await rig.bus.info(rig.names.log_stream))["cluster"]["leader"]
 
-    await rig.book.apply(rig.config("[storage]\nreplicas = 3"))
+    # A new cluster can take a while to learn that it has three servers to place streams on.
+    await retry_forever(lambda: rig.book.apply(rig.config("[storage]\nreplicas = 3")))
     assert await copies(rig) == {3}
     next(server for server in site.servers if server.log.stem == home).kill()
 
