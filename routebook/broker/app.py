@@ -26,6 +26,8 @@ from routebook.broker.parts import Assembler
 from routebook.broker.requests import RecentReplies, request_id_of, respond
 from routebook.schemas.errors import InvalidInput, Refused, RoutebookError, Unreachable
 
+_FLUSH_S = 2
+
 Handler = Callable[[Any], Awaitable[object]]
 
 # For a handler that needs the subject or the headers of the request that it is answering.
@@ -73,6 +75,9 @@ class App:
             stack.push_async_callback(self._end_requests, drain)
             for endpoint in endpoints:
                 await stack.enter_async_context(self._subscribed(endpoint))
+            with suppress(nats.errors.Error):  # a reconnect subscribes again
+                for _ in range(2):  # nats-py's first ping can overtake the subscriptions
+                    await self.bus.connection.flush(_FLUSH_S)
             yield
 
     @asynccontextmanager

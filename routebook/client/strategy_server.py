@@ -77,8 +77,6 @@ class StrategyServer:
                 endpoints.append(Endpoint(shared, Question | Locate, handler, _QUEUE_GROUP))
                 endpoints.append(Endpoint(own, Question | Locate, handler))
             await stack.enter_async_context(app.serving(endpoints, drain=True))
-            for _ in range(2):  # nats-py's first ping can overtake the subscriptions
-                await app.bus.connection.flush()
             self._stack = stack.pop_all()
         return self
 
