@@ -47,7 +47,7 @@ class Assignment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     trace: dict[str, str] = {}  # the task's carried headers, where `body` is given
     via: str = ""  # this Routebook's identity, by which its A2A gateway detects a loop
     elapsed_ms: int = 0  # since the attempt was first dispatched, by a monotonic clock
-    earlier_holders: tuple[tuple[str, int], ...] = ()  # (dispatcher, ticket) of each lost lease
+    first_holder: tuple[str, int] | None = None  # (dispatcher, ticket) whose lapse left the doubt
     after_sign_in: bool = False  # the task in `continues` was waiting for authorization
 
 

@@ -25,7 +25,7 @@ class Phase(IntEnum):
     STREAMING = auto()  # the agent has returned a task id, and its reply is still open
     POLLING = auto()  # asking the agent for the task by its id
     SEARCHING = auto()  # looking at the agent for a task whose id never arrived
-    ASKING = auto()  # asking the dispatchers that lost this attempt what became of it
+    ASKING = auto()  # asking the dispatcher that lost this attempt what became of it
     PAUSING = auto()  # before sending again to an idempotent agent
     STOPPING = auto()  # told to stop, and waiting for the task id that a cancel needs
     LINGERING = auto()  # the same, but the Result is already written
@@ -44,7 +44,7 @@ class Phase(IntEnum):
     UNREACHABLE = auto()
     CUT_OFF = auto()  # unreachable, after a call that may have arrived
     HANDED_BACK = auto()
-    NEVER_SENT = auto()  # every earlier holder says that it did not send the message
+    NEVER_SENT = auto()  # the first holder says that it did not send the message
 
     DONE = auto()  # nothing is left to do
 
@@ -109,7 +109,7 @@ class Attempt:
         self.phase = P.LOADING
         self.idempotent = idempotent
         self.inherited = assignment.in_doubt or assignment.accepted is not None
-        self.has_earlier_holders = bool(assignment.earlier_holders)
+        self.knows_first_holder = assignment.first_holder is not None
         self.in_doubt = self.inherited  # a call other than the one in flight may have run
         self.stop_reason: StopReason | None = None
         self.recalled = False
@@ -204,8 +204,8 @@ def may_resend(attempt: Attempt) -> bool:
     return attempt.idempotent and attempt.resends < MAX_RESENDS
 
 
-def has_holders_to_ask(attempt: Attempt) -> bool:
-    return attempt.has_earlier_holders and not attempt.idempotent
+def can_ask_first_holder(attempt: Attempt) -> bool:
+    return attempt.knows_first_holder and not attempt.idempotent
 
 
 def doubt_is_unlogged(attempt: Attempt) -> bool:
@@ -244,7 +244,7 @@ TRANSITIONS: list[Rule] = [
     # Recovering a call that may have run
     (_SENDING, S.LOST, always, P.SEARCHING),
     ((P.SEARCHING, P.POLLING), S.LOST, may_resend, P.PAUSING),
-    (P.SEARCHING, S.LOST, has_holders_to_ask, P.ASKING),
+    (P.SEARCHING, S.LOST, can_ask_first_holder, P.ASKING),
     ((P.SEARCHING, P.POLLING, P.ASKING), S.LOST, always, P.UNKNOWN),
     (P.ASKING, S.NOT_SENT_BEFORE, always, P.NEVER_SENT),
     (P.ASKING, S.RESULT_EXISTS, always, P.DONE),
@@ -289,14 +289,14 @@ def holder_answer(attempt: Attempt | None, is_unsent: bool) -> HolderAnswer:
     return "waiting"
 
 
-def signal_from_holders(answers: list[str | None], out_of_patience: bool) -> Signal | None:
-    """Return what the earlier holders' answers mean, or None to ask them again.
+def signal_from_holder(answer: str | None, out_of_patience: bool) -> Signal | None:
+    """Return what the first holder's answer means, or None to ask it again.
 
-    Each answer is a `HolderAnswer`, or None from a holder that is connected but silent.
+    `answer` is a `HolderAnswer`, or None if the holder is connected but silent.
     """
-    if all(answer == "not_sent" for answer in answers):
+    if answer == "not_sent":
         return S.NOT_SENT_BEFORE
-    if "waiting" in answers or (None in answers and not out_of_patience):
+    if answer == "waiting" or (answer is None and not out_of_patience):
         return None
     return S.LOST
 

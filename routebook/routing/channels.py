@@ -232,7 +232,7 @@ class Channels:
             *self._inline(task.sequence),
             identity_of(state.public_key),
             self._lifecycle.running_ms(task_id),
-            task.earlier_holders or (),
+            task.first_holder,
             after_sign_in,
         )
 

@@ -57,6 +57,8 @@ def _format_set(state: State, event: events.LogOpened | events.FormatUpgraded) -
 
 def _leader_changed(state: State, event: events.LeaderChanged) -> None:
     state.leader = event.leader
+    for task in state.tasks.values():  # a new leader makes their assignments again
+        _note_possible_resend(state, task)
     state.staged = []
 
 
@@ -277,6 +279,14 @@ def _dispatched(state: State, event: events.Dispatched) -> None:
     state.tickets = event.ticket
     if not task.may_have_run:
         task.started_at = event.at
+    _note_possible_resend(state, task)
+
+
+def _note_possible_resend(state: State, task: OpenTask) -> None:
+    """A holder that inherits a doubt may send to an idempotent agent, and to no other."""
+    agent = task.first_holder and state.registry.agents.get(task.agent or "")
+    if agent and agent.idempotent:
+        task.first_holder = None
 
 
 def _accepted(state: State, event: events.Accepted) -> None:
@@ -287,7 +297,8 @@ def _returned(state: State, event: events.Returned) -> None:
     task = state.tasks[event.task]
     task.holder = None
     task.in_doubt = event.reason == "cut_off" or (task.in_doubt and event.reason != "never_sent")
-    task.earlier_holders = None if task.in_doubt else ()
+    if not task.in_doubt:
+        task.first_holder = None
 
 
 def _declined(state: State, event: events.Declined) -> None:
@@ -296,7 +307,7 @@ def _declined(state: State, event: events.Declined) -> None:
     task.declined += (task.agent or "",)
     _set_agent(state, task, None)
     task.holder = task.accepted = None
-    task.in_doubt, task.earlier_holders = False, ()
+    task.in_doubt, task.first_holder = False, None
 
 
 def _cancel_requested(state: State, event: events.CancelRequested) -> None:
@@ -415,9 +426,9 @@ def _dispatcher_left(state: State, event: events.DispatcherLeft) -> None:
     del state.dispatchers[event.dispatcher]
     for task in state.tasks.values():
         if task.holder == event.dispatcher:
+            if not task.may_have_run:
+                task.first_holder = event.dispatcher, task.ticket
             task.holder, task.in_doubt = None, True
-            if task.earlier_holders is not None:
-                task.earlier_holders += ((event.dispatcher, task.ticket),)
 
 
 def _nothing(state: State, event: events.Event) -> None:

@@ -45,8 +45,7 @@ class OpenTask(Struct, array_like=True, gc=False):
     started_at: int = 0
     accepted: Remote | None = None
     in_doubt: bool = False  # a holder that is gone may have sent it
-    # (dispatcher, ticket) of those holders; None if their word could not remove the doubt
-    earlier_holders: tuple[tuple[str, int], ...] | None = ()
+    first_holder: tuple[str, int] | None = None  # (that holder, its ticket), if no other has sent
     cancel_requested: bool = False
     closed: tuple[Status, str] | None = None  # the Result that the coordinator owes, and why
     confidence: int = ONE  # that `agent` is right

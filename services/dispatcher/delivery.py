@@ -21,7 +21,7 @@ from routebook.schemas.messages import Result, Task
 from routebook.schemas.tasks import parse_task
 from routebook.services.dispatcher import results
 from routebook.services.dispatcher.agent_call import AgentCall
-from routebook.services.dispatcher.holders import ask_earlier_holders
+from routebook.services.dispatcher.holders import ask_first_holder
 from routebook.services.dispatcher.lease_session import LeaseSession
 from routebook.services.dispatcher.progress import relay
 from routebook.services.tracing import Span, start_attempt_span
@@ -269,7 +269,7 @@ _WORK: dict[Phase, Callable[[Delivery], Awaitable[Signal]]] = {
     Phase.THROTTLED: lambda self: self._call.wait_out_throttle(),
     Phase.POLLING: lambda self: self._call.poll(),
     Phase.SEARCHING: lambda self: self._call.search(),
-    Phase.ASKING: lambda self: ask_earlier_holders(self._bus, self._assignment),
+    Phase.ASKING: lambda self: ask_first_holder(self._bus, self._assignment),
     Phase.PAUSING: lambda self: self._call.pause_before_resend(),
     Phase.CANCELING: lambda self: self._call.cancel(),
 }

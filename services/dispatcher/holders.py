@@ -1,4 +1,4 @@
-"""Asks the dispatchers that lost an attempt what became of it, before it is ended `unknown`.
+"""Asks the dispatcher that lost an attempt what became of it, before it is ended `unknown`.
 
 A dispatcher whose lease lapsed may only have been frozen or cut off. It then knows that it never
 sent the message, or it is still waiting for the agent's answer.
@@ -8,7 +8,7 @@ import asyncio
 import time
 
 from routebook.broker.bus import Bus, NoRespondersError, retry_forever
-from routebook.routing.attempt import Signal, signal_from_holders
+from routebook.routing.attempt import Signal, signal_from_holder
 from routebook.schemas.dispatch import Assignment
 from routebook.schemas.errors import Unreachable
 from routebook.store.results import find_result
@@ -17,16 +17,17 @@ _SILENCE_S = 20.0  # how long a holder that is connected to NATS, but silent, ma
 _ASK_EVERY_S = 1.0
 
 
-async def ask_earlier_holders(bus: Bus, assignment: Assignment) -> Signal:
-    """Wait for as long as an earlier holder is, or may be, waiting for the agent."""
+async def ask_first_holder(bus: Bus, assignment: Assignment) -> Signal:
+    """Wait for as long as the first holder is, or may be, waiting for the agent."""
+    assert assignment.first_holder
     heard_at = time.monotonic()
     while True:
-        answers = [await _ask(bus, *holder) for holder in assignment.earlier_holders]
+        answer = await _ask(bus, *assignment.first_holder)
         if await retry_forever(lambda: find_result(bus, assignment.task_id, whole=False)):
             return Signal.RESULT_EXISTS
-        if "waiting" in answers:
+        if answer == "waiting":
             heard_at = time.monotonic()
-        if signal := signal_from_holders(answers, time.monotonic() - heard_at > _SILENCE_S):
+        if signal := signal_from_holder(answer, time.monotonic() - heard_at > _SILENCE_S):
             return signal
         await asyncio.sleep(_ASK_EVERY_S)
 

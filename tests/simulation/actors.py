@@ -11,7 +11,7 @@ from routebook.routing.attempt import (
     Phase,
     Signal,
     holder_answer,
-    signal_from_holders,
+    signal_from_holder,
 )
 from routebook.routing.channels import Channels
 from routebook.routing.fold import fold
@@ -220,8 +220,8 @@ class Delivery:
             case Phase.SEARCHING:
                 return pick([Signal.TASK_ID, Signal.LOST]) if has_run else Signal.LOST
             case Phase.ASKING:
-                answers = [world.ask_holder(*holder) for holder in assignment.earlier_holders]
-                return signal_from_holders(answers, out_of_patience=world.random.random() < 0.3)
+                reply = world.ask_holder(*assignment.first_holder)
+                return signal_from_holder(reply, out_of_patience=world.random.random() < 0.3)
             case Phase.CANCELING:
                 outcomes = [answer, Signal.ANSWER_CANCELED] if has_run else []
                 return pick([*outcomes, Signal.NOT_CONFIRMED])

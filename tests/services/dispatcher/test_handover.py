@@ -30,7 +30,7 @@ async def take_over(desk, agent, first):
     desk.lapsed.add(old := desk.name)
     await eventually(lambda: desk.name != old)
     same = {name: getattr(first, name) for name in ("task_id", "message_id", "context_id")}
-    return await desk.order(agent, in_doubt=True, earlier_holders=((old, first.ticket),), **same)
+    return await desk.order(agent, in_doubt=True, first_holder=(old, first.ticket), **same)
 
 
 async def test_an_attempt_is_not_ended_while_its_first_holder_waits(desk, start_agent):
@@ -59,7 +59,7 @@ async def test_an_attempt_that_its_first_holder_never_sent_is_given_back(desk, s
 
 async def test_an_attempt_whose_first_holder_is_dead_ends_unknown(desk, start_agent):
     agent = await start_agent()
-    result = await desk.ask(agent, in_doubt=True, earlier_holders=(("dead", 1),))
+    result = await desk.ask(agent, in_doubt=True, first_holder=("dead", 1))
     assert (result.status, result.error.code, agent.sends) == ("unknown", "dispatcher_lost", [])
 
 
