@@ -7,19 +7,19 @@ from functools import lru_cache
 import numpy as np
 
 from routebook.matching.calibration import MIN_CASES, Calibration, Case, fit_calibration
-from routebook.matching.encoders import Encoder, ModelUnavailable
+from routebook.matching.encoders import Encoder, Floats, ModelUnavailable
 from routebook.matching.evidence import Index
 from routebook.matching.examples import Example
 from routebook.matching.models import Models, stored_vector
 from routebook.matching.passages import passage_of
-from routebook.matching.ranking import Allowed, Ranked, Ranking
+from routebook.matching.ranking import NOTHING, Allowed, Ranked, Ranking
 from routebook.matching.text import gist_of, words_of
-from routebook.matching.topics import Topics
+from routebook.matching.topics import Numbers, Topics
 from routebook.matching.words import WordEvidence, WordIndex
 from routebook.schemas.agents import Agent
 
 # Words settle a text by themselves with this probability and this fit.
-DECISIVE_PROBABILITY, DECISIVE_FIT = 0.97, 5_500
+DECISIVE_PROBABILITY, DECISIVE_FIT = 0.97, 0.55
 UNREAD_PROBABILITY = 0.7  # the most for a text that the configured model could not read
 MIN_CALIBRATION_EXAMPLES, HELD_OUT_SHARE, MAX_HELD_OUT = 50, 0.2, 1_000
 
@@ -39,18 +39,18 @@ class Classifier:
             )
             for one in (None, *models.loaded)
         }
-        self._foreign_agents = _foreign_agents(topics, models.main) if models.main else set()
-        self.needs_multilingual = bool(models.pending and self._foreign_agents)
+        self._foreign_cards = _foreign_cards(topics, models.main) if models.main else set()
+        self.needs_multilingual = bool(models.pending and self._foreign_cards)
         self.allowed = lru_cache(256)(self._allowed_among)
 
-    def read(self, passage: str, allowed: Allowed, *, by_words: bool = False) -> Ranked:
+    def read(self, passage: str, allowed: Allowed) -> Ranked:
         words = words_of(passage)
         if not words or not allowed.names:
-            return Ranked()
+            return NOTHING
         evidence, ranking = self._words.compare(words), self._rankings[None]
         ranked = ranking.rank(ranking.index.compare(evidence), allowed)
         main, multilingual, pending = self._models
-        if by_words or not main or not any(map(str.isalpha, passage)):
+        if not main or not any(map(str.isalpha, passage)):
             return ranked
         if not (encoder := self._reader_of(passage)):
             self.needs_multilingual |= bool(pending)
@@ -59,14 +59,20 @@ class Classifier:
             return ranked
         try:
             ranked = self._by_meaning(encoder, passage, evidence, allowed)
-            if multilingual and encoder is main and self._foreign_agents:
+            if multilingual and encoder is main and self._foreign_cards:
                 other = self._by_meaning(multilingual, passage, evidence, allowed)
-                if other.best > ranked.best and other.fits[0].agent in self._foreign_agents:
+                if other.best > ranked.best and other.card in self._foreign_cards:
                     return other
         except ModelUnavailable as error:
             logger.warning("%s; a task is matched on words alone", error)
             return ranked.doubted(UNREAD_PROBABILITY)
         return ranked
+
+    def skim(self, passage: str, cards: Sequence[int] | Numbers) -> Floats:
+        """Return each of the cards' closeness by words, which costs much less than `read`."""
+        if not (words := words_of(passage)):
+            return np.zeros(len(cards), np.float32)
+        return self.topics.by_card(self._words.compare(words).closeness).take(cards)
 
     def calibrations(self, held_out: Sequence[Example]) -> dict[Encoder | None, Calibration]:
         """Return the calibration of each ranking, from examples that it has not learned."""
@@ -130,11 +136,11 @@ def learn(
     return classifier
 
 
-def _foreign_agents(topics: Topics, main: Encoder) -> set[str]:
-    """Return the agents whose cards are mostly in a language that the main model cannot read."""
+def _foreign_cards(topics: Topics, main: Encoder) -> set[int]:
+    """Return the cards that are mostly in a language that the main model cannot read."""
     balance = np.zeros(len(topics.agents))
     for topic in topics.all:
         if not topic.learned:
             text = " ".join(topic.texts)[:400]
             balance[topic.cards] += -len(text) if main.can_read(text) else len(text)
-    return {name for card in np.flatnonzero(balance > 0) for name in topics.agents[card]}
+    return set(np.flatnonzero(balance > 0).tolist())

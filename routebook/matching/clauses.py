@@ -10,6 +10,7 @@ _CONNECTIVE = r"""(?:
   | und | außerdem | et | y | además
 )\b"""
 _JOINT = re.compile(
+    r"(?=[^\w'])"  # fails fast inside a word
     rf"(?:[.?!;,:\n]\s+|\n|[\u3002\uff1f\uff01]|\s[-&+/\u2013\u2014]+\s|\s(?={_CONNECTIVE}))"
     rf"(?:{_CONNECTIVE}[,:\s]*)*",
     re.IGNORECASE | re.VERBOSE,
@@ -30,6 +31,7 @@ _ASIDE = re.compile(
     )\b[^.,;:!?\n\u2013\u2014]{0,80}?(?=[.,;:!?\n\u2013\u2014]|\ -\ |\ but\ |\ i\ |$)""",
     re.IGNORECASE | re.VERBOSE,
 )
+_ASIDE_HINT = re.compile("no|n['\u2019]?t |never|forget|thank|sorry")  # much faster than the above
 
 
 def joints_of(text: str) -> list[tuple[int, int]]:
@@ -39,5 +41,7 @@ def joints_of(text: str) -> list[tuple[int, int]]:
 
 def without_asides(text: str) -> str:
     """Return the text without clauses such as "not the mortgage" or "thanks for the refund"."""
+    if not _ASIDE_HINT.search(text.lower()):
+        return text
     kept, count = _ASIDE.subn("", text)
     return kept.strip(" .,;:-") if count else text

@@ -68,9 +68,9 @@ class Index:
 
     def regression(self, evidence: Evidence, cards: Numbers) -> Floats:
         """Return the regression's score for each of the cards."""
-        if len(self._weights) <= 2 * len(cards):
-            return np.asarray((self._weights @ evidence.kernel)[cards])
-        return np.asarray(self._weights[cards] @ evidence.kernel)
+        if len(self._weights) <= 4 * len(cards):
+            return np.asarray(self._weights.dot(evidence.kernel).take(cards))
+        return np.asarray(self._weights.take(cards, 0).dot(evidence.kernel))
 
     def _regress(self, words: WordIndex) -> Floats:
         topics, rows = self._topics, np.arange(len(self._topics.texts))[self._regressed]

@@ -50,10 +50,7 @@ class Matcher:
         if not (classifier := self._classifier):
             return [Match(self.name, ()) for _ in texts]
         pairs = zip(texts, map(classifier.allowed, allowed), strict=True)
-        readings = (read_task(classifier, text, among) for text, among in pairs)
-        return [
-            Match(self.name, ranked.fits, ranked.probabilities, parts) for ranked, parts in readings
-        ]
+        return [Match(self.name, *read_task(classifier, text, among)) for text, among in pairs]
 
     def overlaps(self) -> Iterator[Overlap]:
         """Match each skill and description as a task that only other cards may have."""
@@ -64,5 +61,7 @@ class Matcher:
             text, is_example = next(iter(topic.texts.items()))
             others = np.setdiff1d(everyone.cards, topic.cards)
             if not is_example and len(others):
-                for rival in classifier.read(text, Allowed(everyone.names, others)).fits[:1]:
+                for rival in classifier.read(text, Allowed(everyone.names, others)).listing()[0][
+                    :1
+                ]:
                     yield Overlap(topics.agents[topic.cards[0]][0], text, rival)

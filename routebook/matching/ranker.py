@@ -23,9 +23,12 @@ class Ranker(NamedTuple):
 
     def log_odds(self, features: Floats, context: list[float]) -> Floats:
         """Return each column's log odds against "none of these"."""
-        hidden = self.own @ features
-        hidden += (self.shared @ np.array(features.max(1).tolist() + context, np.float32))[:, None]
-        return np.asarray(self.output @ np.tanh(hidden, out=hidden) + self.direct @ features)
+        # On arrays this small, `dot` takes half the time of `@`.
+        shared = np.array(np.maximum.reduce(features, 1).tolist() + context, np.float32)
+        hidden = features.T.dot(self.own.T)
+        hidden += self.shared.dot(shared)
+        log_odds: Floats = np.tanh(hidden, hidden).dot(self.output) + self.direct.dot(features)
+        return log_odds
 
 
 @cache

@@ -1,6 +1,9 @@
 """From evidence to ranked fits, on the scale that the routing rules assume, with probabilities."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +12,9 @@ from routebook.matching.calibration import Calibration, Case
 from routebook.matching.encoders import Floats
 from routebook.matching.equals import Equals
 from routebook.matching.evidence import Evidence, Index
+from routebook.matching.fit_scale import BELOW_FLOOR, BY_MEANING, BY_WORDS, FLOOR_FIT, FitScale
 from routebook.matching.ranker import load_ranker
-from routebook.matching.topics import MANY_ON_A_CARD, Numbers, Topics
+from routebook.matching.topics import Numbers, Topics
 from routebook.schemas.choices import Fit
 from routebook.schemas.rules import ONE
 
@@ -18,46 +22,47 @@ SHORTLIST = 24  # cards that the ranker is asked about
 MAX_FITS, MAX_UNSURE_FITS = 5, 20
 SURE = 0.9  # with a lower probability an LLM may be asked, and needs the longer list
 
-FLOOR_FIT = 0.30  # what the least acceptable level maps to
-# That level: by words and by meaning, for a card with few examples and for one with many.
-FLOORS = {"words": (0.08, 0.20), "meaning": (0.17, 0.30)}
-MANY_EXAMPLES = 50
-LIKELY = 0.5  # a card with this probability is held to the lower floor
-REGRESSION_IN_LEVEL = 0.35
 FIT_PER_LOG_ODDS = 0.08  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
-# With no word for its subject, or only one, a text may be routed but says too little to be sure of.
-CEILINGS = (0.38, 0.48)
-NEAR_COPY = 0.33  # the closeness that it needs with none, since a model likens "ok" to anything
-
-MERGES = 3
+MAX_RIVALS, RIVAL_SHARE = 8, 0.1
+SHIFT_IN_REFUSAL = 0.25
+MERGES = 3  # rounds of ranking again without equals
 # A correction is an exception to the cards: it must win its paraphrases, and only those.
 CORRECTION_REACH, CORRECTION_LOG_ODDS = 0.5, 25
 
+Listing = tuple[tuple[Fit, ...], tuple[int, ...]]  # fits, and their probabilities
+
+_Row = tuple[float, int, float, float]  # log odds, card, closeness, regression
+_FIRST = itemgetter(0)
+_ALONE = 0, ""
+
 
 class Ranked(NamedTuple):
-    fits: tuple[Fit, ...] = ()
-    probabilities: tuple[int, ...] = ()
-    card: int = 0  # the best
-    closeness: Floats = np.zeros(0, np.float32)  # to each card
-    rivalry: float = 0  # the second highest regression score, as a share of the highest
+    """The outcome for a passage. Most are only compared, so their fits are listed on demand."""
 
-    @property
-    def best(self) -> int:
-        return self.fits[0].value if self.fits else 0
-
-    @property
-    def confidence(self) -> float:
-        return self.probabilities[0] / ONE if self.fits else 0
+    best: float  # the best fit
+    confidence: float  # its probability
+    card: int  # its card
+    closeness: Floats  # to each card
+    rivals: list[int]  # the cards to which the regression gives some part of the text
+    listing: Callable[[], Listing]
 
     @property
     def is_relevant(self) -> bool:
-        return self.best >= FLOOR_FIT * ONE
+        return self.best >= FLOOR_FIT
 
     def doubted(self, most: float) -> "Ranked":
         """Return the same fits, with probabilities scaled so that the best is at most `most`."""
         share = most / max(most, self.confidence)
-        return self._replace(probabilities=tuple(int(share * p) for p in self.probabilities))
+
+        def listing() -> Listing:
+            fits, probabilities = self.listing()
+            return fits, tuple(int(share * each) for each in probabilities)
+
+        return self._replace(confidence=share * self.confidence, listing=listing)
+
+
+NOTHING = Ranked(0, 0, 0, np.zeros(1, np.float32), [], lambda: ((), ()))
 
 
 class Allowed(NamedTuple):
@@ -78,8 +83,8 @@ def shortlist(
     sizes = math.log(len(cards)) / 4, math.log1p(evidence.subjects) / 2
     context = [1.0, float(foreign), *sizes, *topics.evenness]
     if len(cards) > SHORTLIST:
-        rough = (evidence.features[0] + evidence.features[1])[cards]
-        cards = cards[np.sort(rough.argpartition(-SHORTLIST)[-SHORTLIST:])]
+        rough = (evidence.features[0] + evidence.features[1]).take(cards)
+        cards = cards.take(rough.argpartition(-SHORTLIST)[-SHORTLIST:])
     features = np.empty((len(evidence.features) + 4, len(cards)), np.float32)
     features[:-4] = evidence.features.take(cards, 1)
     features[-4:-2] = topics.sizes.take(cards, 1)
@@ -89,16 +94,14 @@ def shortlist(
 
 
 class Ranking:
-    """Keeps two questions apart. The ranker: which card is best? Level: is it good enough?"""
+    """Ranks cards by the evidence of one index."""
 
     def __init__(self, topics: Topics, index: Index, *, foreign: bool) -> None:
         self._topics, self.index, self._foreign = topics, index, foreign
-        kind = "meaning" if index.encoder else "words"
-        self._ranker, self._floors = load_ranker(kind), FLOORS[kind]
+        self._ranker = load_ranker("meaning" if index.encoder else "words")
+        self._scale = FitScale(topics, BY_MEANING if index.encoder else BY_WORDS)
         self._equals = Equals(topics, index)
         self.calibration: Calibration | None = None
-        has_many = topics.is_example.sum() >= MANY_EXAMPLES
-        self._has_many = (has_many & (topics.example_counts >= MANY_ON_A_CARD)).tolist()
         corrections = np.array([topic.is_correction for topic in topics.all])
         self._is_correction = corrections if corrections.any() else None
 
@@ -113,60 +116,84 @@ class Ranking:
         return Case(log_odds[kept], self._shortfalls(candidates)[kept], right)
 
     def rank(self, evidence: Evidence, allowed: Allowed) -> Ranked:
-        candidates, scores = self._score(evidence, allowed.cards)
+        candidates, log_odds, any_odds = self._score(evidence, allowed.cards)
         groups: dict[int, tuple[int, str]] = {}
         if self._equals.are_possible:
             # Equals share one fit, so the best of them is ranked again without the others.
             cards = allowed.cards
             for _ in range(MERGES):
-                ranked = candidates.cards[(-scores).argsort(kind="stable")].tolist()
+                ranked = candidates.cards[(-log_odds).argsort(kind="stable")].tolist()
                 fewer = self._merge(evidence, ranked[:MAX_FITS], cards, groups)
                 if len(fewer) == len(cards):
                     break
-                candidates, scores = self._score(evidence, cards := fewer)
+                candidates, log_odds, any_odds = self._score(evidence, cards := fewer)
 
-        odds = np.exp(scores, dtype=float).tolist()
-        places = sorted(range(len(odds)), key=odds.__getitem__, reverse=True)
-        total, listed = 1 + sum(odds), candidates.cards.tolist()
-        closeness, regression = candidates.features[0].tolist(), candidates.features[-1].tolist()
-        is_sure = odds[places[0]] >= SURE * total
-        most = CEILINGS[evidence.subjects] if evidence.subjects < len(CEILINGS) else 1.0
-        if listed[places[0]] not in allowed.names:  # it is most like the examples for no agent
-            most = FLOOR_FIT - 0.01
+        features, scores = candidates.features, log_odds.tolist()
+        regression = features[-1].tolist()
+        columns = scores, candidates.cards.tolist(), features[0].tolist(), regression
+        rows: list[_Row] = sorted(zip(*columns, strict=False), key=_FIRST, reverse=True)
+        # A text that is most like the examples for no agent fits none.
+        most = 1.0 if rows[0][1] in allowed.names else BELOW_FLOOR
+        if not (rows := [row for row in rows if row[2] > 0 and row[1] in allowed.names]):
+            return NOTHING
+        score, card, closeness, regressed = rows[0]
+        best = min(most, self._scale.best(card, closeness, regressed, evidence.subjects, any_odds))
+        total = 1 + sum(map(math.exp, scores))
+        listing = partial(self._list, evidence, allowed.names, groups, rows, best, ONE / total)
+        least = RIVAL_SHARE * max(0, *regression)
+        rivals = [row[1] for row in rows[:MAX_RIVALS] if row[3] > least]
+        confidence = math.exp(score) / total
+        return Ranked(best, confidence, card, evidence.features[0], rivals, listing)
 
+    def _list(
+        self,
+        evidence: Evidence,
+        names: dict[int, str],
+        groups: dict[int, tuple[int, str]],
+        rows: list[_Row],
+        best: float,
+        per_odds: float,
+    ) -> Listing:
         fits: list[Fit] = []
-        probabilities: list[int] = []
-        for at in places:
-            if closeness[at] <= 0 or (card := listed[at]) not in allowed.names:
-                continue
-            fit = min(most, self._fit(card, closeness[at], regression[at], odds[at] / total))
-            if not evidence.subjects and self.index.encoder and closeness[at] < NEAR_COPY:
-                fit = min(fit, FLOOR_FIT * closeness[at] / NEAR_COPY)
-            if not fits:
-                best, best_odds = fit, odds[at]
-            setback = min(FIT_PER_LOG_ODDS * math.log(best_odds / odds[at]), MAX_SETBACK)
-            most = min(fit, best - setback)
+        top, value = rows[0][0], best
+        for score, card, closeness, regressed in rows[:MAX_FITS]:
+            if fits:
+                setback = min(FIT_PER_LOG_ODDS * (top - score), MAX_SETBACK)
+                value = min(value, best - setback, self._scale.fit(card, closeness, regressed))
             # The runner-up is kept even if it is not relevant: it helps to explain a decision.
-            if is_sure and len(fits) > 1 and most < FLOOR_FIT:
+            if value < FLOOR_FIT and len(fits) > 1:
                 break
             card, skill = groups.get(card) or (card, self._equals.own_skill(evidence, card))
-            fits.append(Fit(allowed.names[card], skill, max(1, round(ONE * most))))
-            probabilities.append(int(ONE * odds[at] / total))
-            if len(fits) == (MAX_FITS if is_sure else MAX_UNSURE_FITS):
-                break
-        second, first = sorted([0, 1e-9, *regression])[-2:]
-        by_card = evidence.features[0]
-        return Ranked(tuple(fits), tuple(probabilities), listed[places[0]], by_card, second / first)
+            fits.append(Fit(names[card], skill, max(1, round(ONE * value))))
+        if per_odds * math.exp(top) < SURE * ONE:
+            # These are listed only for an LLM to choose from. Their fits fall off with their odds.
+            rest, most = rows[len(fits) : MAX_UNSURE_FITS], ONE * max(0, value)
+            last = rows[min(len(fits), MAX_FITS - 1, len(rows) - 1)][0]
+            fits += [
+                Fit(
+                    names[card],
+                    groups.get(card, _ALONE)[1],
+                    int(most * math.exp(score - last)) or 1,
+                )
+                for score, card, _, _ in rest
+            ]
+        return tuple(fits), tuple([int(per_odds * math.exp(row[0])) for row in rows[: len(fits)]])
 
-    def _score(self, evidence: Evidence, cards: Numbers) -> tuple[Candidates, Floats]:
+    def _score(self, evidence: Evidence, cards: Numbers) -> tuple[Candidates, Floats, float]:
+        """Return the candidates, their log odds, and the odds that any of them is right.
+
+        The last is hardly calibrated: examples seldom include tasks that no agent fits.
+        """
         candidates = shortlist(self._topics, self.index, evidence, cards, self._foreign)
         log_odds = self._ranker.log_odds(candidates.features, candidates.context)
+        any_odds = sum(map(math.exp, log_odds.tolist()))
         if self.calibration:
             log_odds = self.calibration.adjusted(log_odds, self._shortfalls(candidates))
+            any_odds *= math.exp(SHIFT_IN_REFUSAL * self.calibration.shift)
         if self._is_correction is not None:
             near = self._topics.by_card(evidence.closeness * self._is_correction)[candidates.cards]
             log_odds += CORRECTION_LOG_ODDS * np.maximum(near - CORRECTION_REACH, 0)
-        return candidates, log_odds
+        return candidates, log_odds, any_odds
 
     def _shortfalls(self, candidates: Candidates) -> Floats:
         """Return how far each card's regression score is below the best.
@@ -194,15 +221,3 @@ class Ranking:
                 groups[card] = min([card, *others]), skill
                 cards = np.setdiff1d(cards, others) if others else cards
         return cards
-
-    def _fit(self, card: int, closeness: float, regression: float, probability: float) -> float:
-        """0 stays 0, the least acceptable level is `FLOOR_FIT`, and then a curve rises to 1."""
-        level, floor = closeness, self._floors[0]
-        if self._has_many[card]:
-            level += REGRESSION_IN_LEVEL * (regression - closeness)
-            floor = self._floors[1]
-        if level >= floor:
-            return 1 - (1 - FLOOR_FIT) * (max(0.0, 1 - level) / (1 - floor)) ** 2
-        if probability >= LIKELY and level >= self._floors[0]:
-            return FLOOR_FIT
-        return FLOOR_FIT * level / floor

@@ -72,7 +72,10 @@ class WordIndex:
 
     def compare(self, words: list[str]) -> WordEvidence:
         """Return the evidence of one or more words."""
-        total = np.add.reduce(list(map(self._part, words)))
+        first, *others = map(self._part, words)
+        total = first.copy()
+        for part in others:
+            total += part
         mass, content_mass, content_words, subjects, incidental = total[-_TOTALS:].tolist()
         count, length = self._count, math.sqrt(mass)
         if not content_words:
