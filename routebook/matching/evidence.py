@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
 
+from routebook.matching.cholesky import solve_in_place
 from routebook.matching.encoders import Encoder, Floats, unit
 from routebook.matching.models import stored_vector
 from routebook.matching.text import gist_of, trimmed
@@ -83,14 +83,13 @@ class Index:
             if by_meaning is not None:
                 block = _kernel(by_meaning[start:stop] @ by_meaning[:stop].T, block)
             kernel[start:stop, :stop] = block
-        targets = np.zeros((len(rows), len(topics.agents)), np.float32, "F")
+        targets = np.zeros((len(rows), len(topics.agents)), np.float32)
         for at, row in enumerate(rows.tolist()):
             targets[at, topics.all[topics.topic_of_text[row]].cards] = 1
             example = topics.examples[row]
             kernel[at, at] += RIDGE_BY_MEANING if self.encoder else RIDGE_BY_WORDS
             kernel[at, at] += LLM_RIDGE if example and example.source in ("llm", "sample") else 0
-        factor = cho_factor(kernel.T, overwrite_a=True, check_finite=False)
-        return np.ascontiguousarray(cho_solve(factor, targets, True, check_finite=False).T)
+        return np.ascontiguousarray(solve_in_place(kernel, targets).T)
 
 
 def _text_vectors(topics: Topics, encoder: Encoder) -> Floats:
