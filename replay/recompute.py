@@ -12,7 +12,7 @@ from routebook.replay.differences import NONSENSE, Difference, differences
 from routebook.replay.full_ids import find_full_id
 from routebook.replay.rematch import Rematched, Rematcher
 from routebook.replay.sources import LiveLog, Source, no_such_task
-from routebook.replay.walk import LISTED, Problem, Progress, Walk, Watcher
+from routebook.replay.walk import LISTED, Excerpt, Problem, Progress, Walk, Watcher
 from routebook.replay.wording import count, moment
 from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
 from routebook.schemas.clock import to_ms
@@ -20,10 +20,11 @@ from routebook.schemas.errors import InvalidInput, NotFound
 from routebook.schemas.events import Adopted, Decided, Dispatched, Erased, Received, SnapshotTaken
 from routebook.store.batches import hash_of
 
+_HISTORY = "each agent's history"
 RECOMPUTED = (
     "who was allowed and relevant",
     "every score",
-    "each agent's history",
+    _HISTORY,
     "the choice, its method and its confidence",
     "each rejection's reason",
 )
@@ -218,6 +219,9 @@ class _Replay:
             "what each task asked for",
             "the agents' outcomes and outages",
         ]
+        if isinstance(walk.source, Excerpt):
+            report.recomputed.remove(_HISTORY)
+            report.taken_as_recorded[-1:] = walk.source.taken_as_recorded
         if walk.began_after:
             report.taken_as_recorded.append(f"the snapshot at position {walk.began_after}")
         if self._skips_content:

@@ -1,13 +1,34 @@
-"""Checks the log's keys and signatures, also against the auditor's key and checkpoints."""
+"""Checks the log's keys, heads and roots, also against the auditor's key and checkpoints."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 from routebook.replay.walk import Problem, Walk, Watchers
 from routebook.schemas.control import Checkpoint
 from routebook.schemas.events import KeyRotated, LogOpened, Signed
-from routebook.store.signatures import head_statement, is_signed, key_statement
+from routebook.store.merkle import BatchLeaves, Frontier, root_of
+from routebook.store.signatures import (
+    has_valid_signatures,
+    is_signed,
+    is_valid_checkpoint,
+    key_statement,
+)
 
 _REMEMBERED_HEADS = 10_000  # a signature follows its batch closely
+
+
+class _Point(NamedTuple):
+    """The log as it was at one position."""
+
+    head: str
+    events: int  # other than signatures
+    leaves: int
+    peaks: tuple[bytes, ...]
+
+    def has_root_of(self, signed: Signed | Checkpoint) -> bool:
+        root = signed.leaves, signed.root
+        return not signed.root or root == (self.leaves, root_of(self.peaks).hex())
 
 
 class SignatureCheck:
@@ -15,8 +36,9 @@ class SignatureCheck:
         self._walk, self._checkpoints = walk, checkpoints
         self._trusted = {each.public_key for each in checkpoints} if key is None else {key}
         self._awaited = {each.position for each in checkpoints}
-        self._found: dict[int, str] = {}
-        self._heads: dict[int, tuple[str, int]] = {}  # position: hash, and events up to there
+        self._found: dict[int, _Point] = {}
+        self._heads: dict[int, _Point] = {}  # by position
+        self._tree = Frontier()
         self._signed_events = 0
         self._covered_events = 0
         self._trusted_seen = False
@@ -34,11 +56,14 @@ class SignatureCheck:
         return self._walk.events - self._signed_events - self._covered_events
 
     def after_batch(self) -> None:
-        walk = self._walk
-        self._heads[walk.position] = walk.head, walk.events - self._signed_events
+        walk, tree = self._walk, self._tree
+        with suppress(ValueError, RecursionError):  # the walk has reported an unreadable batch
+            tree.extend(BatchLeaves(walk.batch, walk.state.secret_check).hashes())
+        point = _Point(walk.head, walk.events - self._signed_events, tree.size, tuple(tree.peaks))
+        self._heads[walk.position] = point
         self._heads.pop(walk.position - _REMEMBERED_HEADS, None)
         if walk.position in self._awaited:
-            self._found[walk.position] = walk.head
+            self._found[walk.position] = point
 
     def finish(self) -> None:
         for checkpoint in self._checkpoints:
@@ -68,15 +93,21 @@ class SignatureCheck:
     def _signed(self, event: Signed) -> None:
         walk, state = self._walk, self._walk.state
         self._signed_events += 1
-        head, events = self._heads.get(event.position, (None, 0))
-        statement = head_statement(state.namespace, event.position, event.head)
-        if not is_signed(state.public_key, event.signature, statement):
+        point = self._heads.get(event.position)
+        if not has_valid_signatures(event, state.namespace, state.public_key):
             walk.complain("a signature was not made by the log's key")
-        elif head != event.head:
+        elif point is None or point.head != event.head:
             self._mismatch(event.position, f"the signature at position {walk.position}")
         else:
+            self._check_root(point, event)
             self.count += 1
-            self._cover(event.position, events)
+            self._cover(event.position, point.events)
+
+    def _check_root(self, point: _Point, signed: Signed | Checkpoint) -> None:
+        """After damage, which is already reported, every root would differ."""
+        if not (self._walk.has_problems or point.has_root_of(signed)):
+            wrong = "the root that was signed here is not that of the log's events"
+            self._walk.complain(wrong, signed.position)
 
     def _cover(self, position: int, events: int) -> None:
         if position >= self.signed_through:
@@ -97,16 +128,17 @@ class SignatureCheck:
 
     def _compare(self, checkpoint: Checkpoint) -> None:
         walk, position = self._walk, checkpoint.position
-        statement = head_statement(checkpoint.namespace, position, checkpoint.head)
-        if not is_signed(checkpoint.public_key, checkpoint.signature, statement):
+        if not is_valid_checkpoint(checkpoint):
             walk.note(Problem(None, f"the checkpoint of position {position} is not validly signed"))
         elif checkpoint.namespace != walk.state.namespace:
             walk.note(Problem(None, f"the checkpoint is of the namespace {checkpoint.namespace}"))
         elif position > walk.position:
             shortened = f"the log was shortened: a checkpoint shows that it reached {position}"
             walk.complain(shortened, walk.position + 1)
-        elif self._found.get(position) != checkpoint.head:
+        elif position not in self._found or self._found[position].head != checkpoint.head:
             rewritten = "the log was rewritten here or earlier: its hash is not the checkpoint's"
             walk.complain(rewritten, position)
-        elif checkpoint.public_key in self._trusted:
-            self.trusted_through = max(self.trusted_through, position)
+        else:
+            self._check_root(self._found[position], checkpoint)
+            if checkpoint.public_key in self._trusted:
+                self.trusted_through = max(self.trusted_through, position)

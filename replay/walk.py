@@ -1,8 +1,8 @@
 """One pass over a log or an audit file. It reads past damage, so that no fault hides another."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 from msgspec import Struct
@@ -30,6 +30,18 @@ class Problem(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"position {self.position}: {self.message}" if self.position else self.message
+
+
+@runtime_checkable
+class Excerpt(Protocol):
+    """A source that has a few of the log's events, and no whole batch: a receipt."""
+
+    @property
+    def taken_as_recorded(self) -> list[str]:
+        """The inputs of decisions that it states, and that its events do not give."""
+
+    def steps(self, state: State) -> Iterator[tuple[int, Event]]:
+        """Yield each event with its position, after giving `state` what the others added."""
 
 
 class _LooseBatch(Struct):
@@ -70,6 +82,11 @@ class Walk:
         return self._chain.head
 
     @property
+    def batch(self) -> bytes:
+        """The bytes of the batch at `position`."""
+        return self._chain.data
+
+    @property
     def problems(self) -> list[Problem]:
         """The first `LISTED` problems, by position."""
         ordered = sorted(self._problems, key=lambda p: (p.position is None, p.position))
@@ -96,24 +113,19 @@ class Walk:
         progress: Progress | None = None,
     ) -> None:
         """Give each event to its watcher, and then fold it. A second call reads what is new."""
-        state, watcher_of = self.state, watchers.get
         if progress and self.position == self.began_after:
             progress(self.position)
+        if isinstance(self.source, Excerpt):
+            for logged_at, event in self.source.steps(self.state):
+                self._chain.position = logged_at
+                await self._take([event], watchers)
         async with aclosing(self.source.pages(self._chain)) as pages:
             async for page in pages:
                 if until():
                     return
                 self.page = [stored.data for stored in page]
                 for stored in page:
-                    events = self._read(stored)
-                    self.events += len(events)
-                    for event in events:
-                        if (watch := watcher_of(type(event))) and (pending := watch(event)):
-                            await pending
-                        try:
-                            fold(state, event)
-                        except (DamagedLog, *NONSENSE) as error:
-                            self.complain(f"an event cannot follow those before it: {error}")
+                    await self._take(self._read(stored), watchers)
                     if self.after_batch:
                         self.after_batch()
                 for finish_page in self.after_page:
@@ -123,6 +135,17 @@ class Walk:
         self.at_end = True
         for position, message in self.source.damage:
             self.note(Problem(position, message))
+
+    async def _take(self, events: list[Event], watchers: Watchers) -> None:
+        state, watcher_of = self.state, watchers.get
+        self.events += len(events)
+        for event in events:
+            if (watch := watcher_of(type(event))) and (pending := watch(event)):
+                await pending
+            try:
+                fold(state, event)
+            except (DamagedLog, *NONSENSE) as error:
+                self.complain(f"an event cannot follow those before it: {error}")
 
     def _read(self, stored: Stored) -> list[Event]:
         try:

@@ -258,6 +258,20 @@ class Checkpoint(Struct, frozen=True):
     head: str
     signature: str
     public_key: str
+    leaves: int = 0  # the events up to `position`; a checkpoint of format 1 ends before this field
+    root: str = ""  # of their Merkle tree
+    root_signature: str = ""
+    peaks: tuple[str, ...] = ()  # its largest complete subtrees, to which receipts are tied
+
+
+class AskReceipt(Command, frozen=True):
+    task_id: str
+    with_content: bool = False  # the caller will add the content lines
+    checkpoints: list[Checkpoint] = []  # the receipt is to prove that the log goes on from these
+
+
+class SealedReceipt(Struct, frozen=True):
+    text: str  # the file's first two lines
 
 
 class AskKeys(Command, frozen=True):

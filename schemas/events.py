@@ -49,6 +49,9 @@ class Signed(Happened, frozen=True):
     position: int
     head: str
     signature: str
+    leaves: int = 0  # the events up to there; format 1 and a repair sign no root
+    root: str = ""  # of their Merkle tree
+    root_signature: str = ""
 
 
 class KeyRotated(Happened, frozen=True):

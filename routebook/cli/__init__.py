@@ -48,6 +48,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "explain": ("explain:explain", "Tell why a task went where it did"),
         "replay": ("replay:replay", "Recompute past decisions, or try another configuration"),
         "export": ("proof:export", "Write the log as one audit file"),
+        "receipt": ("proof:receipt", "Write the proof of one task, which shows no other"),
         "report": ("report:report", "Write the audit as one HTML page"),
         "checkpoint": ("proof:checkpoint", "Print the log's signed head and public key"),
         "verify": ("proof:verify", "Check that nothing was altered or left out"),

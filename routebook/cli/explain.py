@@ -6,7 +6,9 @@ from routebook.cli.sources import From, open_source, print_caveats, print_proble
 from routebook.replay import explain as explaining
 from routebook.replay.attempts import Attempt
 from routebook.replay.explain import Explanation
+from routebook.replay.receipts.reader import ReceiptFile, is_receipt
 from routebook.replay.wording import utc
+from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id
 
 _COLUMNS = {
@@ -20,7 +22,7 @@ _COLUMNS = {
 
 
 async def explain(
-    task_id: str, /, *, file: From = None, json: Json = False, nats: Nats = NATS
+    task_id: str | None = None, /, *, file: From = None, json: Json = False, nats: Nats = NATS
 ) -> int:
     """Tell why a task went where it did, and what would have sent it elsewhere.
 
@@ -31,9 +33,18 @@ async def explain(
     ----------
     task_id
         The task's id. If several producers have used it, write it as @PRODUCER::ID.
+        With --from a receipt, it may be left out.
     """
-    check_id(task_id)
-    async with open_source(file, nats) as source, reading(source, "Reading") as progress:
+    if task_id is None:
+        if not (file and is_receipt(file)):
+            raise InvalidInput("name the task's id, as in `routebook explain ticket-7`")
+        task_id = ReceiptFile(file.read_bytes()).receipt.task
+    else:
+        check_id(task_id)
+    async with (
+        open_source(file, nats, or_receipt=True) as source,
+        reading(source, "Reading") as progress,
+    ):
         explanation = await explaining.explain(source, task_id, progress)
     (print_json if json else print_explanation)(explanation)
     return 0 if explanation.ok else 1

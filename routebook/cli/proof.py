@@ -1,6 +1,5 @@
-"""`routebook export`, `checkpoint` and `verify`."""
+"""`routebook export`, `receipt`, `checkpoint` and `verify`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -15,15 +14,16 @@ from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.sources import From, open_source, print_caveats, print_problems, reading
 from routebook.replay import export as exporting
 from routebook.replay import verify as verifying
+from routebook.replay.receipts.reader import ReceiptFile
+from routebook.replay.receipts.save import save_receipt
+from routebook.replay.receipts.verify import ReceiptVerification, verify_receipt
 from routebook.replay.sources import LiveLog
+from routebook.replay.trusted import read_checkpoints, read_trusted
 from routebook.replay.wording import count
 from routebook.schemas.control import Checkpoint, TakeCheckpoint
-from routebook.schemas.errors import InvalidInput
-from routebook.schemas.limits import MIB
+from routebook.schemas.tasks import check_id
 
-_CHECKPOINTS_BYTES = 16 * MIB
-_is_key = re.compile(r"[0-9a-fA-F]{64}").fullmatch
-_decode_checkpoints = msgspec.json.Decoder(Checkpoint).decode_lines
+Checkpoints = Annotated[list[Path] | None, Parameter(name="--checkpoint")]
 
 
 async def export(
@@ -58,6 +58,46 @@ async def export(
     return 1 if done.problems else 0
 
 
+async def receipt(
+    task_id: str,
+    file: Path,
+    /,
+    *,
+    with_content: bool = False,
+    checkpoints: Checkpoints = None,
+    json: Json = False,
+    nats: Nats = NATS,
+) -> None:
+    """Write the proof of one task, which verify, replay and explain read with --from.
+
+    routebook receipt ticket-7 receipt.jsonl --checkpoint checkpoint.json
+    routebook verify --from receipt.jsonl --checkpoint checkpoint.json
+
+    Parameters
+    ----------
+    task_id
+        The task's id. If several producers have used it, write it as @PRODUCER::ID.
+    file
+        Where to write. An earlier receipt there is replaced.
+    with_content
+        Also include the task, its Result and an LLM's words. Erasure cannot reach such a file.
+    checkpoints
+        A checkpoint that the auditor holds. The receipt then proves that the log goes on from it.
+    """
+    check_id(task_id)
+    refuse_hyphen(file)
+    kept = read_checkpoints(checkpoints or ())
+    async with open_bus(nats.settings) as bus:
+        saved = await save_receipt(
+            LiveLog(bus), task_id, file, with_content=with_content, checkpoints=kept
+        )
+    if json:
+        return print_json(saved)
+    content = count(saved.messages, "stored message") if saved.messages else "no user text"
+    size = f"{count(saved.events, 'event')} of {saved.task_id}, {saved.size_bytes:,} bytes"
+    return say(one_line(f"Wrote {file}: {size}, with {content}."))
+
+
 async def checkpoint(*, rotate_key: bool = False, json: Json = False, nats: Nats = NATS) -> None:
     """Print the log's signed head and public key. Keep it where the operator cannot change it.
 
@@ -80,12 +120,12 @@ async def checkpoint(*, rotate_key: bool = False, json: Json = False, nats: Nats
 async def verify(
     *,
     key: str | None = None,
-    checkpoints: Annotated[list[Path] | None, Parameter(name="--checkpoint")] = None,
+    checkpoints: Checkpoints = None,
     file: From = None,
     json: Json = False,
     nats: Nats = NATS,
 ) -> int:
-    """Check that nothing in the log was altered or left out.
+    """Check that nothing in the log, or in a receipt, was altered or left out.
 
     routebook verify
     routebook verify --from audit.jsonl --checkpoint checkpoint.json
@@ -98,55 +138,21 @@ async def verify(
         A file of one or more checkpoints, kept earlier. It exposes a rewritten or shortened log.
     """
     trusted, kept = read_trusted(key, checkpoints)
-    async with open_source(file, nats) as source, reading(source, "Verifying") as progress:
-        report = await verifying.verify(source, key=trusted, checkpoints=kept, progress=progress)
+    report: verifying.Verification | ReceiptVerification
+    async with open_source(file, nats, or_receipt=True) as source:
+        if isinstance(source, ReceiptFile):
+            report = await verify_receipt(source, key=trusted, checkpoints=kept)
+        else:
+            async with reading(source, "Verifying") as progress:
+                report = await verifying.verify(
+                    source, key=trusted, checkpoints=kept, progress=progress
+                )
     if json:
         print_json(report)
     else:
         say(f"Result: {report.verdict}.\n")
         for heading, fact in report.facts:
             say(f"{heading:<15}{one_line(fact)}")
-        print_problems(report.problems)
+        print_problems(report.problems, "receipt" if isinstance(source, ReceiptFile) else "log")
         print_caveats(report.caveats)
     return 0 if report.ok else 1
-
-
-def read_trusted(key: str | None, files: list[Path] | None) -> tuple[str | None, list[Checkpoint]]:
-    """What --key and --checkpoint give."""
-    trusted = None if key is None else _read_key(key)
-    return trusted, [each for path in files or () for each in _parse_checkpoints(path, _read(path))]
-
-
-def _read_key(given: str) -> str:
-    if not _is_key(text := given.strip()):
-        if len(given) > 4096 or not (path := Path(given)).exists():
-            raise InvalidInput(
-                "--key is neither 64 hex digits nor a file; "
-                "use the public_key that `routebook checkpoint` prints"
-            )
-        if not _is_key(text := _read(path)):
-            return _parse_checkpoints(path, text)[0].public_key
-    return text.lower()
-
-
-def _read(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(_CHECKPOINTS_BYTES + 1)
-    if len(data) > _CHECKPOINTS_BYTES:
-        raise InvalidInput(f"{path} is over 16 MiB, so it is not a key or a checkpoint")
-    try:
-        return data.decode("utf-8-sig").strip()
-    except UnicodeDecodeError:
-        raise InvalidInput(f"{path} is not UTF-8 text; save it as UTF-8") from None
-
-
-def _parse_checkpoints(path: Path, text: str) -> list[Checkpoint]:
-    try:
-        if found := _decode_checkpoints(text):
-            return found
-        cause = "it is empty"
-    except (ValueError, RecursionError) as error:
-        cause = str(error)
-    raise InvalidInput(
-        f"{path} is not a checkpoint ({cause}); save what `routebook checkpoint` prints"
-    )

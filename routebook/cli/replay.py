@@ -50,7 +50,10 @@ async def replay(
         if rematch:
             raise InvalidInput("--what-if reruns the matcher where it must; leave out --rematch")
         return await _try_config(what_if, task_id, since, until, file, json, nats)
-    async with open_source(file, nats) as source, reading(source, "Replaying") as progress:
+    async with (
+        open_source(file, nats, or_receipt=not rematch) as source,
+        reading(source, "Replaying") as progress,
+    ):
         report = await recompute.replay(
             source,
             task_id,

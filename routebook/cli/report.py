@@ -9,11 +9,11 @@ from cyclopts import Parameter
 from routebook.cli.files import refuse_hyphen
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, say
-from routebook.cli.proof import read_trusted
 from routebook.cli.sources import From, open_source, reading
 from routebook.cli.what_if import registry_for
 from routebook.client.configs import read_config
 from routebook.replay.drafts import check_folder, draft_of
+from routebook.replay.trusted import read_trusted
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id
 from routebook.services.web.console.report import MOST_TASKS, audit, page

@@ -10,20 +10,34 @@ from cyclopts import Parameter
 from routebook.broker.connection import open_bus
 from routebook.cli.options import Nats
 from routebook.cli.printing import one_line, progress_bar, say
+from routebook.replay.receipts.reader import ReceiptFile, is_receipt
 from routebook.replay.sources import LiveLog, Source, open_file
 from routebook.replay.walk import Problem, Progress
+from routebook.schemas.errors import InvalidInput
 
 From = Annotated[
     Path | None,
-    Parameter(name="--from", help="Read this file from `routebook export`, and use no server."),
+    Parameter(
+        name="--from",
+        help="Read this file from `routebook export` or `receipt`, and use no server.",
+    ),
 ]
 
 SHOWN = 10  # findings of one kind; --json has more
 
 
 @asynccontextmanager
-async def open_source(file: Path | None, nats: Nats) -> AsyncIterator[Source]:
-    if file:
+async def open_source(
+    file: Path | None, nats: Nats, *, or_receipt: bool = False
+) -> AsyncIterator[Source]:
+    if file and is_receipt(file):
+        if not or_receipt:
+            raise InvalidInput(
+                f"{file} is a receipt, which only verify, explain and a plain replay can read; "
+                "this needs a file from `routebook export`"
+            )
+        yield ReceiptFile(file.read_bytes())
+    elif file:
         with open_file(file) as source:
             yield source
     else:
@@ -37,9 +51,9 @@ async def reading(source: Source, label: str) -> AsyncIterator[Progress]:
         yield advance
 
 
-def print_problems(problems: list[Problem]) -> None:
+def print_problems(problems: list[Problem], of: str = "log") -> None:
     if problems:
-        say("\nThe log is not sound:")
+        say(f"\nThe {of} is not sound:")
     for problem in problems[:SHOWN]:
         say(f"  {one_line(problem)}")
     if len(problems) > SHOWN:

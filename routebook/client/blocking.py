@@ -73,6 +73,7 @@ class BlockingClient:
     erase = _call(Client.erase)
     replay = _call(Client.replay)
     explain = _call(Client.explain)
+    receipt = _call(Client.receipt)
     pause = _call(Client.pause)
     resume = _call(Client.resume)
     repair = _call(Client.repair)

@@ -1,6 +1,7 @@
 """The half of the client that steers a Routebook, and reads its log."""
 
 import os
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -20,6 +21,7 @@ from routebook.store.results import find_result
 
 if TYPE_CHECKING:
     from routebook.replay.explain import Explanation
+    from routebook.replay.receipts.save import SavedReceipt
     from routebook.replay.recompute import ReplayReport
     from routebook.store.repair import RepairReport
 
@@ -102,6 +104,27 @@ class Controls(ExampleControls):
         from routebook.replay.sources import LiveLog
 
         return await explain(LiveLog(self._bus), check_id(task_id))
+
+    async def receipt(
+        self,
+        task_id: str,
+        file: str | Path,
+        *,
+        with_content: bool = False,
+        checkpoints: Sequence[str | Path] = (),
+    ) -> "SavedReceipt":
+        """Writes a file that proves this task's events, and says nothing of any other task.
+
+        `checkpoints` are files that the auditor holds. The receipt is then tied to them.
+        """
+        from routebook.replay.receipts.save import save_receipt
+        from routebook.replay.sources import LiveLog
+        from routebook.replay.trusted import read_checkpoints
+
+        log, kept = LiveLog(self._bus), read_checkpoints(map(Path, checkpoints))
+        return await save_receipt(
+            log, check_id(task_id), Path(file), with_content=with_content, checkpoints=kept
+        )
 
     async def pause(self, agent: str) -> None:
         """Sends the agent no more tasks until `resume`. Those that it has begun go on."""

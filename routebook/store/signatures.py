@@ -3,7 +3,12 @@
 import hashlib
 
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from routebook.schemas.control import Checkpoint
+from routebook.schemas.events import Signed
+from routebook.store.batches import Chain
+from routebook.store.merkle import Frontier, root_of
 
 
 def head_statement(namespace: str, position: int, head: str) -> bytes:
@@ -29,6 +34,48 @@ def is_signed(public_key: str, signature: str, statement: bytes) -> bool:
     except (InvalidSignature, ValueError):
         return False
     return True
+
+
+def sign_log(key: Ed25519PrivateKey, namespace: str, chain: Chain, tree: Frontier) -> Checkpoint:
+    """Sign the head and the root. The head has its own signature, which older verifiers check."""
+    where, root = (namespace, chain.position, chain.head), tree.root.hex()
+    return Checkpoint(
+        *where,
+        signature=key.sign(head_statement(*where)).hex(),
+        public_key=key.public_key().public_bytes_raw().hex(),
+        leaves=tree.size,
+        root=root,
+        root_signature=key.sign(root_statement(*where, tree.size, root)).hex(),
+        peaks=tuple(peak.hex() for peak in tree.peaks),
+    )
+
+
+def signed_event(at: int, of: Checkpoint) -> Signed:
+    return Signed(at, of.position, of.head, of.signature, of.leaves, of.root, of.root_signature)
+
+
+def has_valid_signatures(signed: Signed | Checkpoint, namespace: str, public_key: str) -> bool:
+    where = namespace, signed.position, signed.head
+    if not is_signed(public_key, signed.signature, head_statement(*where)):
+        return False
+    if not (signed.leaves or signed.root or signed.root_signature):
+        return True
+    statement = root_statement(*where, signed.leaves, signed.root)
+    return is_signed(public_key, signed.root_signature, statement)
+
+
+def is_valid_checkpoint(checkpoint: Checkpoint) -> bool:
+    """Whether its own key signed it, and its peaks give its root."""
+    try:
+        peaks = [bytes.fromhex(peak) for peak in checkpoint.peaks]
+    except ValueError:
+        return False
+    return (
+        checkpoint.leaves >= 0
+        and [len(peak) for peak in peaks] == [32] * checkpoint.leaves.bit_count()
+        and (root_of(peaks).hex() if peaks else "") == checkpoint.root
+        and has_valid_signatures(checkpoint, checkpoint.namespace, checkpoint.public_key)
+    )
 
 
 def keyed_hash(key: bytes, data: bytes) -> bytes:

@@ -24,7 +24,7 @@ RIGHTS = {
     "producer": Rights(True, "own results", ("cancel",)),
     "reader": Rights(False, "results", ("status",)),
     "reviewer": Rights(False, "results", ("status", "review", "approve", "deny")),
-    "auditor": Rights(False, "everything", ("status", "checkpoint", "keys")),
+    "auditor": Rights(False, "everything", ("status", "checkpoint", "keys", "receipt")),
     "operator": Rights(True, "everything", ALL),
     ANONYMOUS_USER: Rights(True, "results", ()),
 }

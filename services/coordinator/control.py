@@ -29,6 +29,7 @@ from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.learning import Learning
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.preview import preview
+from routebook.services.coordinator.receipts import ReceiptIssuer
 from routebook.services.coordinator.signer import Signer
 from routebook.services.coordinator.status import agent_status, system_status
 from routebook.store.keys import Keys
@@ -36,7 +37,7 @@ from routebook.store.results import find_result
 
 _REMARK_CHARS = 2_000
 _CATCH_UP_S = 5.0
-_ONLY_READ = ("status", "preview", "keys", "examples", "review")  # their callers are not logged
+_ONLY_READ = ("status", "preview", "keys", "receipt", "examples", "review")  # callers not logged
 
 
 class Control:
@@ -61,6 +62,7 @@ class Control:
         )
         self._applying = asyncio.Lock()
         self.learning = Learning(leader, matchers)
+        self._receipts = ReceiptIssuer(leader, keys, signer)
         self._verbs: dict[str, tuple[type, Handler]] = {
             "apply": (control.Apply, self.apply),
             "cancel": (control.Cancel, self._cancel),
@@ -75,6 +77,7 @@ class Control:
             "preview": (control.Preview, partial(preview, self._state, keys, matchers)),
             "checkpoint": (control.TakeCheckpoint, self._checkpoint),
             "keys": (control.AskKeys, self._content_keys),
+            "receipt": (control.AskReceipt, self._receipt),
         }
 
     def endpoints(self) -> Iterator[Endpoint]:
@@ -206,6 +209,10 @@ class Control:
         if request.rotate_key:
             self._signer.rotate_key(request_id_of(current_request.get()))
         return await self._signer.checkpoint()
+
+    async def _receipt(self, request: control.AskReceipt) -> control.SealedReceipt:
+        await self._await_known(request.task_id)
+        return await self._receipts.issue(request)
 
     async def _content_keys(self, request: control.AskKeys) -> control.ContentKeys:
         is_used, erased = self._leader.used_ids.__contains__, self._state.erased_on_request

@@ -1,13 +1,13 @@
-"""Signs the head of the log."""
+"""Signs the head of the log, and the root of its Merkle tree."""
 
 import asyncio
 
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Checkpoint
-from routebook.schemas.events import KeyRotated, Signed
+from routebook.schemas.events import KeyRotated
 from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
-from routebook.store.signatures import head_statement, key_statement
+from routebook.store.signatures import key_statement, sign_log, signed_event
 
 _INTERVAL_S = 1.0
 
@@ -41,8 +41,8 @@ class Signer:
         self._leader.submit(KeyRotated(now_ms(), public_key, endorsement.hex(), request_id))
 
     def _sign(self) -> Checkpoint:
-        namespace, chain = self._state.namespace, self._leader.log.chain
-        signature = self._key.sign(head_statement(namespace, chain.position, chain.head)).hex()
-        self._leader.submit(Signed(now_ms(), chain.position, chain.head, signature))
+        chain, tree = self._leader.log.chain, self._leader.index.tree.frontier
+        checkpoint = sign_log(self._key, self._state.namespace, chain, tree)
+        self._leader.submit(signed_event(now_ms(), checkpoint))
         self._signed = chain.position
-        return Checkpoint(namespace, chain.position, chain.head, signature, self._state.public_key)
+        return checkpoint

@@ -3,9 +3,12 @@
 import io
 import json
 
+import msgspec
+
 from routebook.store.audit_file import AuditWriter
-from routebook.store.batches import hash_of
-from routebook.store.signatures import head_statement
+from routebook.store.batches import Chain
+from routebook.store.merkle import BatchLeaves, Frontier
+from routebook.store.signatures import sign_log, signed_event
 
 
 def batches_in(path):
@@ -34,20 +37,20 @@ def edited(batches, kind, task, change):
 
 def rechained(batches, keys=None):
     """Given the coordinator's keys, it signs again too."""
-    forged, heads = [], [""]
+    forged, chain, tree, secret_check = [], Chain(), Frontier(), ""
     for batch in map(json.loads, batches):
-        batch |= {"position": len(heads), "previous": heads[-1]}
+        batch |= {"position": chain.position + 1, "previous": chain.head}
         for event in batch["events"] if keys else ():
             if event["type"] == "LogOpened":
-                namespace = event["namespace"]
+                namespace, secret_check = event["namespace"], event["secret_check"]
             if "public_key" in event:
                 key = keys.signing_key(event["public_key"])
             if event["type"] == "Signed":
-                event |= {"position": len(heads) - 1, "head": heads[-1]}
-                statement = head_statement(namespace, event["position"], event["head"])
-                event["signature"] = key.sign(statement).hex()
+                signed = signed_event(event["at"], sign_log(key, namespace, chain, tree))
+                event |= msgspec.to_builtins(signed)
         forged.append(dump(batch))
-        heads.append(hash_of(forged[-1]))
+        chain.advance(forged[-1])
+        tree.extend(BatchLeaves(forged[-1], secret_check).hashes())
     return forged
 
 

@@ -17,13 +17,14 @@ from routebook.routing.requests import request_of
 from routebook.routing.state import SNAPSHOT_FORMAT, State, encode_state
 from routebook.schemas import events
 from routebook.schemas.choices import Match, Note
-from routebook.schemas.control import AskKeys, Checkpoint, ContentKeys
+from routebook.schemas.control import AskKeys, ContentKeys
 from routebook.schemas.dispatch import Heartbeat, Report
 from routebook.schemas.messages import Result
 from routebook.schemas.subjects import Names, key_of
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.batches import Chain, encode_batch, hash_of
-from routebook.store.signatures import head_statement, key_statement
+from routebook.store.merkle import BatchLeaves, Frontier
+from routebook.store.signatures import key_statement, sign_log, signed_event
 from routebook.store.snapshots import Snapshot, store_snapshot
 
 START_MS = 1_767_258_000_000  # 2026-01-01 09:00 UTC
@@ -34,7 +35,7 @@ class Scribe:
     def __init__(self, keys, namespace, match=None):
         """`match(text, allowed)` gives the fits. By default the real matcher does, on words."""
         self.keys, self.names, self.now = keys, Names(namespace), START_MS
-        self.state, self.chain = State(), Chain()
+        self.state, self.chain, self.tree = State(), Chain(), Frontier()
         self.machine = Machine(self.state, self.now)
         self.dispatcher = None
         self.outbox = []  # (subject, message)
@@ -64,6 +65,7 @@ class Scribe:
             chain, encoded = self.chain, list(map(encode, self._events))
             batch = encode_batch(chain.position + 1, chain.head, self.state.leader, encoded)
             chain.advance(batch)
+            self.tree.extend(BatchLeaves(batch, self.state.secret_check).hashes())
             self.outbox.append((self.names.log, batch))
             self._events = []
 
@@ -150,11 +152,11 @@ class Scribe:
 
     def sign(self):
         self.commit()
-        namespace, position, head = self.names.namespace, self.chain.position, self.chain.head
-        signature = self._signature(head_statement(namespace, position, head))
-        self.step(events.Signed(self.now, position, head, signature))
+        key = self.keys.signing_key(self.state.public_key)
+        checkpoint = sign_log(key, self.names.namespace, self.chain, self.tree)
+        self.step(signed_event(self.now, checkpoint))
         self.commit()
-        return Checkpoint(namespace, position, head, signature, self.state.public_key)
+        return checkpoint
 
     def rotate_key(self):
         public_key = self.keys.new_signing_key()

@@ -1,0 +1,184 @@
+"""`verify` for a receipt: checks it, and ties it to the auditor's key and checkpoints."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from routebook.replay.receipts.reader import ReceiptFile
+from routebook.replay.walk import Problem, Walk
+from routebook.replay.wording import count
+from routebook.schemas.control import Checkpoint
+from routebook.schemas.events import Adopted, Decided, Erased, Finished
+from routebook.store.merkle import peak_spans
+from routebook.store.signatures import is_valid_checkpoint
+
+
+class Comparison(Struct, frozen=True):
+    """What a receipt and one checkpoint prove together.
+
+    holds_all: the checkpoint's log holds every event of the receipt.
+    extended: the receipt's log goes on from the checkpoint's, which ends before some events.
+    unproved: nothing contradicts the checkpoint, and neither of these can be shown.
+    """
+
+    position: int
+    outcome: Literal["holds_all", "extended", "unproved"]
+    events_within: int  # the task's events that are proved to be in the checkpoint's log
+
+
+class ReceiptVerification(Struct, kw_only=True, frozen=True):
+    ok: bool
+    verdict: str
+    problems: list[Problem]
+    task_id: str
+    namespace: str
+    status: str
+    erased: bool
+    events: int
+    position: int  # where the log ended when the receipt was made
+    root: str
+    public_keys: list[str]  # oldest first
+    signer_checked: bool
+    comparisons: list[Comparison]
+    content_checked: int
+    caveats: list[str]
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        """What was checked, as a heading and a sentence each."""
+        status = self.status + ", and erased" * self.erased
+        facts = [
+            ("Task", f"{self.task_id}: {status}"),
+            ("Events", f"{self.events:,}, in the log up to position {self.position}"),
+            ("Root", self.root),
+            ("Key", ", then ".join(self.public_keys)),
+        ]
+        for each in self.comparisons:
+            within = f"proved to hold {each.events_within:,} of the {count(self.events, 'event')}"
+            extended = "; the receipt's log goes on from it" * (each.outcome == "extended")
+            facts.append(("Checkpoint", f"position {each.position}: {within}{extended}"))
+        if self.content_checked:
+            facts.append(("Content", f"{self.content_checked:,} matching their digests"))
+        return facts
+
+
+async def verify_receipt(
+    file: ReceiptFile, *, key: str | None = None, checkpoints: Sequence[Checkpoint] = ()
+) -> ReceiptVerification:
+    """Check a receipt. `key` is a trusted public key; by default, the checkpoints' keys."""
+    receipt, walk = file.receipt, await Walk.begin(file)
+    await walk.run({})
+    problems = walk.problems
+    attempts = [event.attempt for event in file.events if isinstance(event, Decided)]
+    if attempts != list(range(1, len(attempts) + 1)):
+        problems.append(Problem(None, "one of the task's decisions was left out"))
+    if file.is_resaved:
+        resaved = "the file was saved again, with other line ends, blank lines or a byte-order mark"
+        problems.append(Problem(None, f"{resaved}; use it as it was written"))
+
+    trusted = {each.public_key for each in checkpoints} if key is None else {key}
+    is_trusted = not trusted.isdisjoint(receipt.keys)
+    if trusted and not is_trusted:
+        unknown = (
+            "the trusted key did not sign this receipt. Either it is of another log, or the key "
+            "was rotated after the receipt was made; then use the earlier key, or ask for a new "
+            "receipt"
+        )
+        problems.append(Problem(None, unknown))
+    comparisons, caveats = [], []
+    for checkpoint in checkpoints if file.subtrees else ():
+        if fault := _contradiction(file, checkpoint):
+            problems.append(
+                Problem(None, f"the checkpoint of position {checkpoint.position} {fault}")
+            )
+        else:
+            comparisons.append(comparison := _compare(file, checkpoint))
+            if comparison.outcome == "unproved":
+                caveats.append(_what_to_ask_for(checkpoint))
+    if not checkpoints:
+        caveats.append(
+            "Only a --checkpoint shows that the key's holder did not rewrite the log."
+            if key
+            else "Anyone can write such a receipt. Give --key or --checkpoint to check who did."
+        )
+    caveats.append(
+        "Only the receipt's seal says that the task had no further event up to position "
+        f"{receipt.checkpoint.position}. It says nothing of later ones, such as an erasure."
+    )
+    return ReceiptVerification(
+        ok=not problems,
+        verdict="not sound" if problems else _verdict(is_trusted, comparisons),
+        problems=problems,
+        task_id=receipt.task,
+        namespace=receipt.checkpoint.namespace,
+        status=_status(file),
+        erased=any(isinstance(event, Erased) for event in file.events),
+        events=len(file.events),
+        position=receipt.checkpoint.position,
+        root=receipt.checkpoint.root,
+        public_keys=receipt.keys,
+        signer_checked=is_trusted and not problems,
+        comparisons=comparisons,
+        content_checked=len(file.messages),
+        caveats=caveats,
+    )
+
+
+def _contradiction(file: ReceiptFile, checkpoint: Checkpoint) -> str | None:
+    head = file.receipt.checkpoint
+    if not is_valid_checkpoint(checkpoint):
+        return "is not validly signed"
+    if checkpoint.namespace != head.namespace:
+        return f"is of the namespace {checkpoint.namespace}"
+    differs = checkpoint.position == head.position and checkpoint.head != head.head
+    for span, peak in zip(peak_spans(checkpoint.leaves), checkpoint.peaks, strict=True):
+        differs |= span in file.subtrees and file.subtrees[span].hex() != peak
+    return (
+        "contradicts the receipt: it is of another log, or the log was rewritten" * differs or None
+    )
+
+
+def _compare(file: ReceiptFile, checkpoint: Checkpoint) -> Comparison:
+    """An event is in the checkpoint's log if the proof leads from it to one of the peaks."""
+    spans = list(peak_spans(checkpoint.leaves))
+    shared = [span for span in spans if span in file.subtrees]
+    numbers = [entry.number for entry in file.receipt.events]
+    within = sum(start <= number < end for number in numbers for start, end in shared)
+    if within == len(numbers) and shared == spans[: len(shared)]:
+        return Comparison(checkpoint.position, "holds_all", within)
+    is_extended = bool(spans) and shared == spans
+    return Comparison(checkpoint.position, "extended" if is_extended else "unproved", within)
+
+
+def _what_to_ask_for(checkpoint: Checkpoint) -> str:
+    name = f"The checkpoint of position {checkpoint.position}"
+    if not checkpoint.root:
+        return (
+            f"{name} is from an older Routebook and has no root, so only its key was used. Ask for "
+            "a new one from `routebook checkpoint`, and a receipt that is made after it."
+        )
+    return (
+        f"{name} agrees with the receipt as far as they overlap, but they are not proved to be of "
+        "one history. Send it to the operator, and ask for "
+        "`routebook receipt ID FILE --checkpoint CHECKPOINT`."
+    )
+
+
+def _verdict(is_trusted: bool, comparisons: list[Comparison]) -> str:
+    if not is_trusted:
+        return "consistent, signer not checked"
+    outcomes = {each.outcome for each in comparisons}
+    verdict = "verified: signed by the trusted key"
+    if "holds_all" in outcomes:
+        return f"{verdict}, and every event is in the checkpoint's log"
+    if "extended" in outcomes:
+        return f"{verdict}, in a log that goes on from the checkpoint"
+    return f"{verdict}, but not tied to the checkpoint" if outcomes else verdict
+
+
+def _status(file: ReceiptFile) -> str:
+    for event in file.events:
+        if isinstance(event, Finished | Adopted):
+            return event.status if isinstance(event, Finished) else "adopted"
+    return "open"

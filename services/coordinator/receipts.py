@@ -1,0 +1,44 @@
+"""Answers the control verb `receipt`."""
+
+import asyncio
+
+from routebook.schemas.control import AskReceipt, SealedReceipt
+from routebook.schemas.limits import KIB
+from routebook.services.coordinator.leader import Leader
+from routebook.services.coordinator.signer import Signer
+from routebook.store.keys import Keys
+from routebook.store.results import find_result
+
+_PAGE_BYTES = 64 * KIB  # of the log; routing goes on between pages
+_AT_ONCE = 2  # each holds a state of its own
+_ENDING_WAIT_S = 2.0
+_POLL_S = 0.01
+
+
+class ReceiptIssuer:
+    def __init__(self, leader: Leader, keys: Keys, signer: Signer) -> None:
+        self._leader, self._keys, self._signer = leader, keys, signer
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+
+    async def issue(self, request: AskReceipt) -> SealedReceipt:
+        """The task's id must be a used one."""
+        from routebook.replay.receipts.issue import issue_receipt
+        from routebook.replay.sources import LiveLog
+
+        bus, index, task_id = self._leader.bus, self._leader.index, request.task_id
+        await self._await_ending(task_id)
+        async with self._slots:
+            head = await self._signer.checkpoint()
+            sequences = {task_id: index.sequence_of(task_id) or 0}
+            log = LiveLog(bus, sequences=sequences, page_bytes=_PAGE_BYTES)
+            key = self._keys.signing_key(head.public_key)
+            sealed = await issue_receipt(request, log, index.tree, head, key)
+        return SealedReceipt(sealed.decode())
+
+    async def _await_ending(self, task_id: str) -> None:
+        """A client hears of a Result a moment before the leader logs it."""
+        open_tasks, clock = self._leader.state.tasks, asyncio.get_running_loop().time
+        if task_id in open_tasks and await find_result(self._leader.bus, task_id, whole=False):
+            give_up_at = clock() + _ENDING_WAIT_S
+            while task_id in open_tasks and clock() < give_up_at:
+                await asyncio.sleep(_POLL_S)
