@@ -65,7 +65,7 @@ def test_only_a_vendors_own_host_implies_its_sign_in(host, cloud, header):
     assert cloud_of(url, Access(token_env="TOKEN")) is None
 
 
-@pytest.mark.parametrize("context_id", [str(uuid.uuid4()), "short", "x" * 300, "é\r\n" * 20])
+@pytest.mark.parametrize("context_id", [str(uuid.UUID(int=7)), "short", "x" * 300, "é\r\n" * 20])
 async def test_a_contexts_calls_share_one_valid_session(client_for, start_agent, context_id):
     agent = await start_agent()
     client = client_for(agent.url, session_header=SESSION)
