@@ -68,7 +68,7 @@ def write_log_once(url, keys, decisions):
 
 
 def run(folder, decisions):
-    keys, file = folder / "keys", folder / "audit.jsonl"
+    keys, file, receipt = folder / "keys", folder / "audit.jsonl", folder / "receipt.jsonl"
     with local_server(folder, sync=False) as server:
         write_log_once(server.url, keys, decisions)
         live, saved = ["--nats", server.url], ["--from", file]
@@ -86,6 +86,8 @@ def run(folder, decisions):
                 # The last task before a snapshot is the furthest from the one before it.
                 worst = task_id(decisions // 2 - 1)
                 measure("`explain ID`", [*ROUTEBOOK, "explain", worst, *live])
+                measure("`receipt ID`", [*ROUTEBOOK, "receipt", worst, receipt, *live])
+                measure("`verify --from` a receipt", [*ROUTEBOOK, "verify", "--from", receipt])
                 measure("`export`", [*ROUTEBOOK, "export", file, *live], decisions)
                 measure(
                     "Only decoding the file", [sys.executable, "-c", DECODE_ONLY, file], decisions
@@ -101,6 +103,7 @@ def run(folder, decisions):
             finally:
                 coordinator.terminate()
     print(f"\nThe audit file has {file.stat().st_size / decisions:,.0f} bytes for each decision.")
+    print(f"The receipt has {receipt.stat().st_size:,} bytes.")
 
 
 def main(run, doc):

@@ -27,6 +27,7 @@ from tests.replay.forging import batches_in, dump, sealed
 from tests.replay.scribe import Scribe
 from tests.replay.story import PARCEL, PASSWORD, REFUND, open_desk
 from tests.replay.write_stored import STORED
+from tests.store.test_reader import verify_as_outsider
 
 
 def batches_of(scribe):
@@ -246,6 +247,31 @@ async def test_verify_refuses_a_log_whose_signed_root_is_wrong(desk, tmp_path):
     with open_file(path) as file:
         [problem] = (await verify(file)).problems
     assert re.search("root .* not that of the log's events", problem.message)
+    with pytest.raises(SystemExit, match="root is wrong"):
+        verify_as_outsider(path)
+
+
+async def test_the_outsiders_script_agrees(story, desk, issue, tmp_path, capsys):
+    def check(data, checkpoint=story.checkpoint):
+        (path := tmp_path / "receipt.jsonl").write_bytes(data)
+        (kept := tmp_path / "checkpoint.json").write_bytes(msgspec.json.encode(checkpoint))
+        verify_as_outsider(path, kept)
+        return capsys.readouterr().out
+
+    for task_id in ("private", "orphan", "stray", "tie"):
+        data = await issue(story.scribe, task_id, batches=story.batches)
+        assert "every event is in the checkpoint's log" in check(data)
+
+    def alter(receipt):
+        receipt["events"][-1]["event"] = receipt["events"][-1]["event"].replace("compl", "Compl")
+
+    for problem, arguments in {
+        "altered": [data.replace(b'"with_content":false', b'"with_content":true')],
+        "not in the signed log": [resealed(data, story.scribe, alter)],
+        "did not sign": [data, desk.sign()],
+    }.items():
+        with pytest.raises(SystemExit, match=problem):
+            check(*arguments)
 
 
 async def test_no_receipt_is_made_from_an_index_of_another_log(desk, story, plain_file):

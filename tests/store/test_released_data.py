@@ -5,6 +5,9 @@ import tarfile
 
 import routebook
 from routebook.broker.connection import NatsSettings, open_bus
+from routebook.replay.receipts.reader import ReceiptFile
+from routebook.replay.receipts.verify import verify_receipt
+from routebook.replay.recompute import replay
 from routebook.services.local_server import local_server
 from tests.replay.write_stored import STORED
 from tests.services.coordinator.test_erasure import files_holding
@@ -69,6 +72,15 @@ async def test_todays_up_goes_on_from_the_released_data_folder(start_up, tmp_pat
                 original, copy = (await book.erase(task_id)).task_ids
                 assert (original, copy[:-10]) == (task_id, f"{task_id}-retry-")
                 assert files_holding(data, word) == []
+
+            for task_id in ("plain", "erased", "turn-2"):
+                await book.receipt(task_id, path := tmp_path / "receipt.jsonl", with_content=True)
+                receipt = ReceiptFile(path.read_bytes())
+                assert (await verify_receipt(receipt)).problems == []
+                assert (report := await replay(receipt)).ok
+                assert "the settings of shipping" in report.taken_as_recorded[-1]
+                assert EXAMPLES[1] not in path.read_text()
+                verify_as_outsider(path)
 
         audit = tmp_path / "audit.jsonl"
         for words in (["replay"], ["verify"], ["export", audit, "--with-content"]):

@@ -8,6 +8,7 @@ from routebook.replay.receipts.reader import ReceiptFile
 from routebook.replay.receipts.verify import verify_receipt
 from routebook.schemas.errors import DamagedLog, InvalidInput, NotFound
 from tests.cli.running import run
+from tests.store.test_reader import verify_as_outsider
 from tests.support.rig import REFUND
 
 
@@ -18,7 +19,7 @@ async def running(rig):
     return rig
 
 
-async def test_an_outsider_checks_one_task_with_no_server(running, tmp_path):
+async def test_an_outsider_checks_one_task_with_no_server(running, tmp_path, capsys):
     where = "--nats", running.settings.url, "--namespace", running.settings.namespace
     receipt, checkpoint = tmp_path / "receipt.jsonl", tmp_path / "checkpoint.json"
     await running.book.ask("I was charged twice", id="neighbour")
@@ -36,6 +37,8 @@ async def test_an_outsider_checks_one_task_with_no_server(running, tmp_path):
     assert verified.status == 0
     assert "goes on from the checkpoint" in verified.out
     assert "mine: completed" in verified.out
+    verify_as_outsider(receipt, checkpoint)
+    assert "goes on from the checkpoint" in capsys.readouterr().out
     replayed = await run("replay", "--from", receipt)
     assert (replayed.status, "1 matched" in replayed.out) == (0, True)
     for words in ([], ["mine"]):
