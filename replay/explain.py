@@ -221,4 +221,14 @@ def _summary(explanation: Explanation) -> str:
     if not explanation.attempts:
         return f"Task {explanation.task_id} has no decision, and {ending}."
     agent = explanation.selected_agent or "no agent"
-    return f"Task {explanation.task_id} went to {agent}, and {ending}."
+    task, last = f"Task {explanation.task_id}", explanation.attempts[-1].decision
+    if last.held and explanation.status == "open":
+        return f"{task} is held for a reviewer."
+    if last.held:
+        return f"{task} was held for a reviewer, and {ending}."
+    if last.method == "review":
+        by = f"by {last.reviewer or 'a reviewer'}"
+        if last.selected_agent is None:
+            return f"{task} was denied {by}."
+        return f"{task} was sent to {agent} {by}, and {ending}."
+    return f"{task} went to {agent}, and {ending}."

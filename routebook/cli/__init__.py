@@ -31,6 +31,11 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "retry": ("tasks:retry", "Send a task again under a new id"),
         "feedback": ("tasks:feedback", "Record a misroute, rerun it, or teach the router"),
     },
+    "Review": {
+        "review": ("review:review", "List the tasks that are held for a reviewer"),
+        "approve": ("review:approve", "Let a held task go, to the proposed agent or another"),
+        "deny": ("review:deny", "End a held task without running it"),
+    },
     "Operate": {
         "apply": ("config:apply", "Put a file's agents and routes in force"),
         "learn": ("learn:learn", "Improve routing from past tasks whose right agent is known"),

@@ -3,6 +3,7 @@
 import asyncio
 import mimetypes
 import os
+import shlex
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.task_files import checked_tasks, send_all
 from routebook.client.asynchronous import Client
 from routebook.client.outgoing import prepare
-from routebook.schemas.errors import InvalidInput, Refused, Unreachable
+from routebook.schemas.errors import InvalidInput, NotFound, Refused, Unreachable
 from routebook.schemas.free_json import decode_exactly
 from routebook.schemas.limits import MESSAGE_BYTES
 from routebook.store.late_answers import lacks_answer
@@ -117,7 +118,7 @@ async def send(
 
     task_id = fields["id"] = prepare(None, route, fields).task_id  # refused before connecting
     trace = {name: os.environ.get(name.upper(), "") for name in ("traceparent", "tracestate")}
-    async with nats.connect() as book, _watching_services(book):
+    async with nats.connect() as book, _watching_services(book, task_id):
         if not wait:
             await book.publish(fields, route=route, timeout=timeout, trace=trace)
             print_json({"task_id": task_id}) if json else say(task_id)
@@ -170,16 +171,21 @@ async def result(
 
 
 @asynccontextmanager
-async def _watching_services(book: Client) -> AsyncIterator[None]:
-    """Says why nothing happens, where a service or an agent is away."""
+async def _watching_services(book: Client, task_id: str | None = None) -> AsyncIterator[None]:
+    """Say why nothing happens: what the one task waits for, or what holds up a file of them."""
 
     async def watch() -> None:
-        pause_s = PATIENCE_S
-        with suppress(Refused):  # a producer need not be allowed to ask
+        pause_s, said = PATIENCE_S, set()
+        with suppress(Refused):  # not every user may ask
             while True:
                 await asyncio.sleep(pause_s)
-                if reason := await _hold_up(book):
-                    return warn(one_line(f"Waiting: {reason}."))
+                try:
+                    cause, reason = await (_wait_of(book, task_id) if task_id else _delay(book))
+                except Unreachable as error:
+                    cause, reason = "coordinator", str(error)
+                if reason and cause not in said:
+                    said.add(cause)
+                    warn(one_line(f"Waiting: {reason}."))
                 pause_s = min(60, 2 * pause_s)
 
     watcher = asyncio.create_task(watch())
@@ -189,15 +195,25 @@ async def _watching_services(book: Client) -> AsyncIterator[None]:
         watcher.cancel()
 
 
-async def _hold_up(book: Client) -> str:
+async def _wait_of(book: Client, task_id: str) -> tuple[str, str]:
+    """Return the cause, and its words. An agent at work is no news, so that has none."""
     try:
-        system = await book.status()
-    except Unreachable as error:
-        return str(error)
+        waiting = await book.waiting_for(task_id)
+    except NotFound:  # it is still being published
+        return "", ""
+    if waiting.cause == "reviewer":
+        return waiting.cause, f"{waiting.reason}; see `routebook review {shlex.quote(task_id)}`"
+    return waiting.cause, "" if waiting.cause in ("answer", "nothing") else waiting.reason
+
+
+async def _delay(book: Client) -> tuple[str, str]:
+    system = await book.status()
     if not system.dispatchers:
-        return "no dispatcher runs; start one with `routebook up`"
+        return "dispatcher", "no dispatcher runs; start one with `routebook up`"
     away = [agent for agent in system.agents if agent.queued and agent.state != "up"]
-    return "; ".join(f"{a.name} is {a.state} with {a.queued:,} queued" for a in away[:3])
+    if system.held_tasks and not away:
+        return "reviewer", f"{system.held_tasks:,} held for a reviewer; see `routebook review`"
+    return "agent", "; ".join(f"{a.name} is {a.state} with {a.queued:,} queued" for a in away[:3])
 
 
 def _split(lists: list[str] | None) -> list[str] | None:

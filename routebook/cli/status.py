@@ -1,5 +1,6 @@
 """`routebook status`, `pause` and `resume`."""
 
+from collections import Counter
 from contextlib import aclosing
 
 import msgspec
@@ -11,6 +12,8 @@ from routebook.cli.printing import one_line, print_json, print_table, say
 from routebook.client.asynchronous import Client
 from routebook.schemas.control import SystemStatus
 from routebook.schemas.errors import Unreachable
+
+_REVIEWERS_LISTED = 5
 
 
 async def status(*, check: bool = False, json: Json = False, nats: Nats = NATS) -> int:
@@ -83,6 +86,15 @@ def _problems(system: SystemStatus) -> list[str]:
     return problems
 
 
+def _review_summary(system: SystemStatus) -> str:
+    summary = f"{system.held_tasks:,} held"
+    if system.held_tasks:
+        summary += f", the oldest for {system.oldest_held_ms / 1000:,.0f} s"
+    busiest = Counter(system.reviews).most_common(_REVIEWERS_LISTED)
+    decided = ", ".join(f"{count:,} by {name or 'unnamed reviewers'}" for name, count in busiest)
+    return f"{summary}; decided: {decided}" if decided else summary
+
+
 def _print(system: SystemStatus, durability: Durability) -> None:
     from rich.filesize import decimal
 
@@ -93,6 +105,7 @@ def _print(system: SystemStatus, durability: Durability) -> None:
         "Dispatchers": system.dispatchers,
         "Matcher": system.matcher,
         "Backlog": f"{system.open_tasks:,} open, {system.unread_tasks:,} unread",
+        "Review": _review_summary(system),
         "Decisions": f"{system.decisions:,}",
         "Results": finished or "none",
         "Disk": decimal(system.stored_bytes),

@@ -14,6 +14,7 @@ from routebook.client import reruns
 from routebook.client.examples import ExampleControls
 from routebook.client.outgoing import TaskFields, TaskLike, prepare
 from routebook.client.publishing import Publisher
+from routebook.client.reviews import ReviewControls
 from routebook.schemas import control
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from routebook.store.repair import RepairReport
 
 
-class Controls(ExampleControls):
+class Controls(ExampleControls, ReviewControls):
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._publisher = Publisher(bus)

@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from heapq import merge
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -56,8 +56,27 @@ def may_choose(state: State, task: OpenTask, agent: str) -> bool:
     return compiled is not None and _allows(compiled, agent)
 
 
+def why_barred(state: State, task: OpenTask, agent: str) -> str:
+    """Return a clause that says why `may_choose` is false for a configured agent."""
+    compiled = compile_request(state.registry, task.request, task.declined)
+    if compiled is None:
+        return "its route has been removed"
+    skilled, trusted, willing = compiled.limits.narrow(state.registry, frozenset([agent]))
+    if not skilled:
+        return "the agent lacks a required skill"
+    if not trusted:
+        return "the agent is in another trust domain"
+    return f"it is pinned to {task.request.pin}" if willing else "the agent has declined it"
+
+
 def _allows(compiled: CompiledRequest, agent: str) -> bool:
     return agent in compiled.pool.members or compiled.permits(agent)
+
+
+def outcome_of(
+    agent: str | None, proposed: str | None
+) -> Literal["approved", "redirected", "denied"]:
+    return "denied" if agent is None else "approved" if agent == proposed else "redirected"
 
 
 def lacks_approval(state: State, task: OpenTask) -> bool:

@@ -38,10 +38,11 @@ def waiting_for(state: State, lifecycle: Lifecycle, task_id: str) -> Waiting:
 def _after_its_decision(state: State, lifecycle: Lifecycle, task: OpenTask, name: str) -> Waiting:
     if task.holder:
         return Waiting("answer", f"{name} is working on it", name)
+    queued = f"with {len(lifecycle.queues[name]):,} queued"
     if name in state.paused:
-        return Waiting("agent_paused", f"{name} is paused", name)
+        return Waiting("agent_paused", f"{name} is paused {queued}", name)
     if name in state.down and not task.accepted:
-        return Waiting("agent_down", f"{name} is down", name)
+        return Waiting("agent_down", f"{name} is down {queued}", name)
     if not lifecycle.leases:
         return Waiting("dispatcher", "no dispatcher runs; start one with `routebook up`", name)
     if (
@@ -49,8 +50,7 @@ def _after_its_decision(state: State, lifecycle: Lifecycle, task: OpenTask, name
         and name in state.registry.agents
         and not lifecycle.has_free_slot(name)
     ):
-        queued = len(lifecycle.queues[name])
-        return Waiting("agent_busy", f"{name} is busy, with {queued:,} queued", name)
+        return Waiting("agent_busy", f"{name} is busy {queued}", name)
     if lifecycle.last_ticket is not None and state.tickets >= lifecycle.last_ticket:
         return Waiting("storage", "storage has no room for its answer", name)
     return Waiting("dispatcher", "no dispatcher has a free slot", name)

@@ -21,10 +21,17 @@ class Rights(NamedTuple):
 
 
 RIGHTS = {
-    "producer": Rights(True, "own results", ("cancel",)),
-    "reader": Rights(False, "results", ("status",)),
-    "reviewer": Rights(False, "results", ("status", "review", "approve", "deny")),
-    "auditor": Rights(False, "everything", ("status", "checkpoint", "keys", "receipt")),
+    "producer": Rights(
+        True,
+        "own results",
+        (
+            "cancel",
+            "waiting",
+        ),
+    ),
+    "reader": Rights(False, "results", ("status", "waiting")),
+    "reviewer": Rights(False, "results", ("status", "waiting", "review", "approve", "deny")),
+    "auditor": Rights(False, "everything", ("status", "waiting", "checkpoint", "keys", "receipt")),
     "operator": Rights(True, "everything", ALL),
     ANONYMOUS_USER: Rights(True, "results", ()),
 }

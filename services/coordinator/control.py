@@ -30,6 +30,7 @@ from routebook.services.coordinator.learning import Learning
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.preview import preview
 from routebook.services.coordinator.receipts import ReceiptIssuer
+from routebook.services.coordinator.reviews import Reviews
 from routebook.services.coordinator.signer import Signer
 from routebook.services.coordinator.status import agent_status, system_status
 from routebook.store.keys import Keys
@@ -37,7 +38,10 @@ from routebook.store.results import find_result
 
 _REMARK_CHARS = 2_000
 _CATCH_UP_S = 5.0
-_ONLY_READ = ("status", "preview", "keys", "receipt", "examples", "review")  # callers not logged
+# The callers of these are not logged.
+_ONLY_READ = ("status", "preview", "keys", "receipt", "examples", "review", "waiting")
+_LOG_THEIR_CALLER = ("apply", "approve", "deny")  # in an event of their own
+_NOT_SETTLED = (*_ONLY_READ, "learn", "approve", "deny")  # they do not wait for the next matcher
 
 
 class Control:
@@ -63,9 +67,14 @@ class Control:
         self._applying = asyncio.Lock()
         self.learning = Learning(leader, matchers)
         self._receipts = ReceiptIssuer(leader, keys, signer)
+        reviews = Reviews(leader, matchers, self._await_known)
         self._verbs: dict[str, tuple[type, Handler]] = {
             "apply": (control.Apply, self.apply),
             "cancel": (control.Cancel, self._cancel),
+            "waiting": (control.AskWaiting, reviews.waiting),
+            "review": (control.ListHeld, reviews.listing),
+            "approve": (control.Approve, reviews.decide),
+            "deny": (control.Deny, reviews.decide),
             "feedback": (control.Feedback, self._feedback),
             "erase": (control.Erase, self._erase),
             "learn": (control.Learn, self.learning.learn),
@@ -102,9 +111,14 @@ class Control:
         except RoutebookError:
             await self._leader.committed()  # a refusal rests on the state too
             raise
-        if self.learning.version != before and verb not in (*_ONLY_READ, "learn"):
+        if self.learning.version != before and verb not in (
+            *_ONLY_READ,
+            "learn",
+            "approve",
+            "deny",
+        ):
             await self.learning.settled()
-        if caller and verb not in (*_ONLY_READ, "apply"):
+        if caller and verb not in (*_ONLY_READ, *_LOG_THEIR_CALLER):
             agent = getattr(request, "agent", None) or ""
             for task_id in getattr(reply, "task_ids", None) or [getattr(request, "task_id", "")]:
                 self._leader.submit(Requested(now_ms(), verb, caller.name, task_id or "", agent))

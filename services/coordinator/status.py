@@ -33,6 +33,8 @@ async def system_status(
     bus, state = leader.bus, leader.state
     size_bytes = await stored_bytes(bus)
     tasks_end = await bus.last_sequence(bus.names.task_stream)
+    lifecycle = leader.machine.lifecycle
+    oldest_held = next(lifecycle.held.after(0), None)
     return SystemStatus(
         namespace=state.namespace,
         leader=state.leader,
@@ -47,6 +49,9 @@ async def system_status(
         agents=[agent_status(leader, cards, name) for name in state.registry.sorted_names],
         stored_bytes=size_bytes,
         accepting=accepting,
+        held_tasks=lifecycle.held.count(),
+        oldest_held_ms=lifecycle.monotonic - oldest_held.held_at if oldest_held else 0,
+        reviews=dict(state.reviews),
     )
 
 

@@ -149,7 +149,10 @@ async def _wait(caller: Caller, request: Request, task_id: str, wait_s: int | No
             return _result(await while_connected(request, waiting))
     # Clients remove "." and ".." from a path.
     location = "/api/tasks/" + ("?id=" if task_id in (".", "..") else "") + quote(task_id, safe="")
-    return _json({"task_id": task_id, "status": "open"}, 202, {"Location": location})
+    body = {"task_id": task_id, "status": "open"}
+    if held := caller.tasks.hold_of(task_id):
+        body["held"] = held
+    return _json(body, 202, {"Location": location})
 
 
 def _result(result: Result) -> Response:

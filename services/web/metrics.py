@@ -88,6 +88,8 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
 
 def _from_status(status: SystemStatus) -> Iterator[Metric]:
     yield _gauge("dispatchers", "Dispatchers that hold a lease.", status.dispatchers)
+    yield _gauge("held_tasks", "Tasks that wait for a reviewer.", status.held_tasks)
+    yield _gauge("oldest_held_seconds", "The longest such wait.", status.oldest_held_ms / 1000)
     yield _gauge("stored_bytes", "The size of the namespace's streams.", status.stored_bytes)
     yield _gauge("accepting", "0 while there is no free space for new tasks.", status.accepting)
     families = [

@@ -17,9 +17,10 @@ from prometheus_client.core import (
     SummaryMetricFamily,
 )
 
+from routebook.routing.review import outcome_of
 from routebook.routing.state import State
 from routebook.schemas import events
-from routebook.schemas.messages import Method, Status
+from routebook.schemas.messages import HoldReason, Method, Status
 
 _BOUNDS_MS = (5, 10, 25, 50, 100, 250, 500, 1e3, 2.5e3, 5e3, 1e4, 3e4, 6e4, 3e5, 9e5, 3.6e6)
 _TOKEN_KINDS = [(by, way) for by in ("tiebreaker", "strategy") for way in ("input", "output")]
@@ -48,6 +49,8 @@ class MetricsProjection:
         self._received = Counter[str]()
         self._methods = Counter[str]()
         self._statuses = Counter[str]()
+        self._holds = Counter[str]()
+        self._reviews = Counter[tuple[str, str]]()
         self._tokens = Counter[tuple[str, str]]()
         self._agent_statuses = Counter[tuple[str, str]]()
         self._agent_calls, self._agent_ms = Counter[str](), Counter[str]()
@@ -79,6 +82,11 @@ class MetricsProjection:
         if event.attempt == 1:
             self._routing.add(event.at - state.tasks[event.task].received_at)
         seen = event.observed
+        if event.choice.held:
+            self._holds[event.choice.held] += 1
+        if seen.review and (hold := state.tasks[event.task].hold):
+            reviewer = seen.review.by if seen.review.authenticated else ""
+            self._reviews[reviewer, outcome_of(seen.review.agent, hold.agent)] += 1
         for by, answer in (("tiebreaker", seen.verdict), ("strategy", seen.advice)):
             if answer and answer.tokens:
                 self._tokens[by, "input"] += answer.tokens.input
@@ -101,6 +109,9 @@ class MetricsProjection:
         yield _counter("tasks", "Tasks read. One that is not valid has no route.", "route", routes)
         methods = {method: self._methods[method] for method in get_args(Method)}
         yield _counter("decisions", "Decisions made.", "method", methods)
+        holds = {reason: self._holds[reason] for reason in get_args(HoldReason)}
+        yield _counter("holds", "Tasks held for a reviewer.", "reason", holds)
+        yield _counter("reviews", "Held tasks decided.", "reviewer outcome", self._reviews)
         statuses = {status: self._statuses[status] for status in get_args(Status)}
         yield _counter("results", "Tasks ended.", "status", statuses)
         ended = {key: count for key, count in self._agent_statuses.items() if key[0] in agents}

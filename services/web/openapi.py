@@ -4,8 +4,10 @@ import json
 from functools import cache
 from importlib.metadata import version
 from importlib.resources import files
+from typing import get_args
 
 from routebook.agents.shapes import Json
+from routebook.schemas.messages import HoldReason
 
 _ERRORS = {
     "400": "The task or the request is not valid. The code is invalid_task or invalid_request.",
@@ -99,6 +101,7 @@ def _schemas() -> Json:
             task_id={"type": ["string", "null"]}, error=_object(code=_STRING, message=_STRING)
         ),
     }
+    schemas["OpenTask"]["properties"]["held"] = {"enum": list(get_args(HoldReason))}
     for name in ("Task", "Result", "Decision"):
         text = files("routebook.schemas").joinpath(f"json/{name.lower()}.schema.json").read_text()
         schema = json.loads(text.replace("#/definitions/", "#/components/schemas/"))

@@ -11,7 +11,7 @@ import msgspec
 
 from routebook.broker.bus import Bus, Stored
 from routebook.broker.consumer import scan
-from routebook.schemas.messages import Result
+from routebook.schemas.messages import HoldReason, Result
 from routebook.schemas.subjects import full_id
 from routebook.services.web.state_projection import StateProjection
 from routebook.store.results import find_result
@@ -52,6 +52,11 @@ class TaskFinder:
         if opened:
             return FoundTask(opened.sequence, opened.started_at, None)
         return FoundTask(unread, 0, None) if unread else None
+
+    def hold_of(self, task_id: str) -> HoldReason | None:
+        """Return why the task is held for a reviewer, if it is."""
+        task = self._projection.state.tasks.get(full_id(self._producer, task_id))
+        return task.hold.reason if task and task.hold else None
 
     async def message(self, found: FoundTask) -> Stored | None:
         """Return the task's message, unless it has been erased."""

@@ -37,6 +37,7 @@ class Turn:
     started_at: int = 0  # when a dispatcher took it, if one has
     result: Result | None = None
     abandoned_at: int = 0  # when the caller canceled instead of answering its question
+    is_held: bool = False  # for a reviewer
 
     @property
     def asks(self) -> bool:
@@ -86,9 +87,11 @@ async def read_turn(caller: Caller, task_id: str, number: int) -> Turn | None:
         raise TurnErased from None
     message_id = unquote((stored.headers or {}).get(MESSAGE_ID_HEADER, name))
     route = caller.bus.names.route_of(stored.subject)
-    return Turn(
+    turn = Turn(
         name, number, message_id, route, task, stored.time_ms, found.started_at, found.result
     )
+    turn.is_held = bool(caller.tasks.hold_of(name))
+    return turn
 
 
 async def wait_for_result(caller: Caller, turn: Turn) -> None:

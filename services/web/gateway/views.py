@@ -105,6 +105,9 @@ class View:
             return _status(a2a_state(result.status), ended_at, self._status_message(turn))
         if turn.started_at:
             return _status("working", turn.started_at)
+        if turn.is_held:
+            said = {"parts": [{"text": "The task is held for a reviewer."}]}
+            return _status("submitted", turn.received_at, self._message(said, f"{turn.id}-held"))
         return _status("submitted", turn.received_at)
 
     def _status_message(self, turn: Turn) -> a2a.Message | None:

@@ -101,6 +101,8 @@ THROUGH_NATS = {
     "follow Decisions": (READERS, lambda book: first_of(book.decisions("durable"))),
     "status": (READERS, lambda book: book.status()),
     "cancel": (SENDERS, lambda book: book.cancel("done")),
+    "ask what a task waits for": (set(ROLES), lambda book: book.waiting_for("done")),
+    "list held tasks": ({"vera", "olga"}, lambda book: book.review()),
     "explain": ({"audrey", "olga"}, lambda book: book.explain("done")),
     "read a task": ({"audrey", "olga"}, lambda book: book._bus.get("ROUTEBOOK_TASKS", 1)),
     "read notes": ({"audrey", "olga"}, lambda book: book._bus.get("ROUTEBOOK_NOTES", 1)),
@@ -289,3 +291,33 @@ async def test_a_producer_lists_only_its_own_gateway_tasks(company):
             assert (task["id"], state_of(task)) == (tasks[caller]["id"], state)
     barred = {"json": {"message": message()}, "headers": {"A2A-Version": "1.0"}}
     assert (await support.post("/routes/urgent/message:send", **barred)).status_code == 403
+
+
+async def test_only_a_reviewer_or_an_operator_decides_a_held_task(company):
+    await company.owner.add_agent("worker", approval=True)
+    support, http = company.books["support"], company.http["support"]
+    for task_id in ("yes", "no"):
+        await support.publish(TASK, id=task_id)
+
+    async def both_held():
+        return (await company.books["vera"].review()).total == 2
+
+    await eventually(both_held)
+    assert (await support.waiting_for("yes")).cause == "reviewer"
+    with pytest.raises(routebook.NotFound):
+        await company.books["sales"].waiting_for("yes")
+    reply = await http.get("/api/tasks/yes")
+    assert (reply.status_code, reply.json()["held"]) == (202, "approval")
+    for name in set(ROLES) - {"vera", "olga"}:
+        for decide in (company.books[name].approve, company.books[name].deny):
+            with pytest.raises(routebook.Refused, match=" may "):
+                await decide("yes")
+    await company.books["vera"].approve("yes", by="olga")
+    await company.books["olga"].deny("no")
+    assert [(await support.result(each)).status for each in ("yes", "no")] == [
+        "completed",
+        "denied",
+    ]
+    assert (await company.owner.status()).reviews == {"vera": 1, "olga": 1}
+    metrics = (await company.http["olga"].get("/metrics")).text
+    assert 'routebook_reviews_total{outcome="approved",reviewer="vera"} 1' in metrics
