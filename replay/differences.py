@@ -67,7 +67,7 @@ def _unequal(
 
 
 def _in_choice(logged: Choice, recomputed: Choice) -> Iterator[Difference]:
-    for field in ("agent", "method", "cause", "unsure", "held"):
+    for field in ("agent", "method", "cause", "unsure", "held", "also"):
         if (old := getattr(logged, field)) != (new := getattr(recomputed, field)):
             yield Difference("selected_agent" if field == "agent" else field, old, new)
     names = (

@@ -165,6 +165,7 @@ class Choice(Strict, frozen=True, omit_defaults=True, gc=False):
     unsure: bool = False  # the confidence is below the route's `min_confidence`
     shared_by: Literal["load", "share"] | None = None  # the rule that picked among equal agents
     held: HoldReason | None = None  # if set, `agent` is only proposed, and a reviewer decides
+    also: tuple[str, ...] = ()  # the other agents that a part of the text asks for
 
     @property
     def ends_task(self) -> bool:

@@ -113,6 +113,7 @@ class Decision(Struct, AboutTask, kw_only=True):
     reasoning: str = ""
     confidence: float = 0.0
     unsure: bool = False
+    also: list[str] = []  # the other agents that a part of the text asks for
     held: HoldReason | None = None  # if set, the agent is only proposed, and a reviewer decides
     reviewer: str | None = None  # who decided, where the method is review
     scores: list[Score] = []

@@ -128,7 +128,7 @@ def _route_case(
         method=method,
         confidence=decision.confidence,
         unsure=decision.unsure,
-        also=getattr(decision, "also", []),
+        also=decision.also,
         right=agent in case.agents if case.agents else agent is None or method == "fallback",
         asked=bool(questions),
         near_tie=any(not question.may_refuse for question in questions),

@@ -52,6 +52,7 @@ def decision_of(event: Decided, position: int, registry: Registry, words: str = 
         reasoning=_with_words(choice, words) if words else reasoning_of(choice),
         confidence=choice.confidence / ONE,
         unsure=choice.unsure,
+        also=list(choice.also),
         held=choice.held,
         reviewer=observed.review.by if observed.review else None,
         scores=[score_of(scores) for scores in choice.scores],
@@ -77,11 +78,20 @@ def score_of(scores: Scores) -> Score:
 
 def _with_words(choice: Choice, words: str) -> str:
     heeded = choice.method in ("llm_tiebreaker", "strategy")
-    return f"{_hold_of(choice)}{words}" if heeded else f"{reasoning_of(choice)} {words}"
+    if heeded:
+        return _hold_of(choice) + words + _other_requests(choice)
+    return f"{reasoning_of(choice)} {words}"
 
 
 def reasoning_of(choice: Choice) -> str:
-    return _hold_of(choice) + _by_its_method(choice)
+    return _hold_of(choice) + _by_its_method(choice) + _other_requests(choice)
+
+
+def _other_requests(choice: Choice) -> str:
+    if not choice.also:
+        return ""
+    others = ", ".join(choice.also)
+    return f" The text has several requests, and {'also ' * bool(choice.agent)}asks for {others}."
 
 
 def hold_in_words(reason: HoldReason, proposed: str | None) -> str:

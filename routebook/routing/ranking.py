@@ -14,7 +14,7 @@ from routebook.routing.score import Order, rank
 from routebook.routing.sharing import are_equal, most_reliable, pick_among_equals
 from routebook.routing.state import State
 from routebook.schemas.agents import Card
-from routebook.schemas.choices import Advice, Choice, Match, Reason, Request, Scores
+from routebook.schemas.choices import Advice, Choice, Match, Part, Reason, Request, Scores
 from routebook.schemas.messages import Method
 from routebook.schemas.rules import ONE
 
@@ -38,6 +38,7 @@ class CandidateRanking:
 
     fits: dict[str, int] | None = None  # None where the text plays no part
     match: Match | None = None
+    parts: tuple[Part, ...] = ()  # the text's requests, if it has several
     bound_by: Method | None = None  # a pin or a conversation names the only candidate
     has_followed_strategy = False
     is_refused = False  # the strategy left no candidate
@@ -59,7 +60,7 @@ class CandidateRanking:
 
     def read_match(self, match: Match, request: Request) -> None:
         self.match, self._skills_named = match, bool(request.required_skills)
-        self.fits = share_fits(self.registry, match, self.pool.members)
+        self.fits, self.parts = share_fits(self.registry, match, self.pool.members), match.parts
 
     def enter(self, names: list[str], others: Reason = "not_relevant") -> None:
         """Make these the candidates. The rest of the pool is out for the reason `others`."""
@@ -266,8 +267,8 @@ class CandidateRanking:
         return self.match is not None and self.is_calibrated and bool(is_open)
 
     def is_unsure(self, best: str | None) -> bool:
-        least = self.route.min_confidence
-        return self.rests_on_matcher and (self.confidence(best) if best else 0) < least
+        is_low = (self.confidence(best) if best else 0) < self.route.min_confidence
+        return self.rests_on_matcher and (is_low or bool(self.parts))
 
     def confidence(self, agent: str) -> int:
         if self._confidence is not None and (not self.bound_by or agent == self._bound_agent()):
@@ -312,7 +313,19 @@ class CandidateRanking:
         else:
             rejected, counts = self._compiled.rejections(self.scores, fits, why)
         listed, unsure = tuple(self._listed(agent)), confidence < self.route.min_confidence
-        return Choice(agent, method, confidence, listed, rejected, counts, cause, unsure)
+        choice = Choice(agent, method, confidence, listed, rejected, counts, cause, unsure)
+        if self.parts and (also := self.asked_for_besides(agent)):
+            return replace(choice, also=also, unsure=True)
+        return choice
+
+    def asked_for_besides(self, agent: str | None) -> tuple[str, ...]:
+        """Return the best agent for each of the text's requests that `agent` does not cover."""
+        others = []
+        for part in self.parts:
+            able = share_fits(self.registry, Match("", (part.fit,)), self.pool.members)
+            if able and agent not in able:
+                others.append(min(able, key=lambda name: (-self.score(name).composite, name)))
+        return tuple(dict.fromkeys(others))
 
     def choose_among_equals(self, best: str, method: Method, cause: str | None = None) -> Choice:
         """Choose `best` or an agent that is equal to it, so that they share their tasks."""
