@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from routebook.matching.calibration import MIN_CASES, Calibration, Case, fit_calibration
-from routebook.matching.encoders import Encoder, Floats, ModelUnavailable
+from routebook.matching.encoders import Encoder, ModelUnavailable
 from routebook.matching.evidence import Index
 from routebook.matching.examples import Example
 from routebook.matching.models import Models, stored_vector
@@ -33,12 +33,10 @@ class Classifier:
     def __init__(self, topics: Topics, models: Models) -> None:
         self.topics, self._models = topics, models
         self._words = words = WordIndex(topics)
-        self._rankings: dict[Encoder | None, Ranking] = {
-            one: Ranking(
-                topics, Index(topics, words, one), foreign=one is not models.main and bool(one)
-            )
-            for one in (None, *models.loaded)
-        }
+        self._rankings: dict[Encoder | None, Ranking] = {}
+        for encoder in (None, *models.loaded):
+            index, foreign = Index(topics, words, encoder), encoder not in (None, models.main)
+            self._rankings[encoder] = Ranking(topics, index, foreign=foreign)
         self._foreign_cards = _foreign_cards(topics, models.main) if models.main else set()
         self.needs_multilingual = bool(models.pending and self._foreign_cards)
         self.allowed = lru_cache(256)(self._allowed_among)
@@ -68,11 +66,12 @@ class Classifier:
             return ranked.doubted(UNREAD_PROBABILITY)
         return ranked
 
-    def skim(self, passage: str, cards: Sequence[int] | Numbers) -> Floats:
+    def skim(self, passage: str, cards: Sequence[int] | Numbers) -> list[float]:
         """Return each of the cards' closeness by words, which costs much less than `read`."""
         if not (words := words_of(passage)):
-            return np.zeros(len(cards), np.float32)
-        return self.topics.by_card(self._words.compare(words).closeness).take(cards)
+            return [0.0] * len(cards)
+        closeness = self.topics.by_card(self._words.compare(words).closeness)
+        return list(closeness.take(cards).tolist())
 
     def calibrations(self, held_out: Sequence[Example]) -> dict[Encoder | None, Calibration]:
         """Return the calibration of each ranking, from examples that it has not learned."""

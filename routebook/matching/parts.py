@@ -11,6 +11,7 @@ from routebook.schemas.rules import ONE
 
 MAX_PARTS, MAX_JOINTS = 8, 12
 MIN_WORDS = 2
+MIN_CONTRAST = 0.015  # by words: how much closer each side is to its card than to the other's
 MIN_PROBABILITY = 0.6  # that the agents of two neighbouring clauses are both right
 # A clause that is this close to its neighbour's card, next to its own, is about the same matter.
 SAME_MATTER = 0.8
@@ -41,12 +42,14 @@ def requests_in(classifier: Classifier, text: str, whole: Ranked, allowed: Allow
 
 def _likeliest_cut(classifier: Classifier, text: str, cards: list[int]) -> tuple[str, ...]:
     """Return the two sides whose words point most clearly to different cards, if any do."""
-    best, likeliest = 0, tuple[str, ...]()
+    best, likeliest = MIN_CONTRAST, tuple[str, ...]()
     for start, end in joints_of(text)[:MAX_JOINTS]:
         sides = text[:start], text[end:]
-        if min(len(side.split()) for side in sides) >= MIN_WORDS:
-            left, right = (classifier.skim(side, cards) for side in sides)
-            first, second = left.argmax(), right.argmax()
+        if min(len(sides[0].split()), len(sides[1].split())) < MIN_WORDS:
+            continue
+        if max(left := classifier.skim(sides[0], cards)) > best:
+            right = classifier.skim(sides[1], cards)
+            first, second = left.index(max(left)), right.index(max(right))
             contrast = min(left[first] - left[second], right[second] - right[first])
             if contrast > best:
                 best, likeliest = contrast, sides

@@ -24,7 +24,7 @@ SURE = 0.9  # with a lower probability an LLM may be asked, and needs the longer
 
 FIT_PER_LOG_ODDS = 0.08  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
-MAX_RIVALS, RIVAL_SHARE = 8, 0.1
+MAX_RIVALS, RIVAL_SHARE = 8, 0.1  # of the best card's regression score
 SHIFT_IN_REFUSAL = 0.25
 MERGES = 3  # rounds of ranking again without equals
 # A correction is an exception to the cards: it must win its paraphrases, and only those.
@@ -44,7 +44,7 @@ class Ranked(NamedTuple):
     confidence: float  # its probability
     card: int  # its card
     closeness: Floats  # to each card
-    rivals: list[int]  # the cards to which the regression gives some part of the text
+    rivals: list[int]  # the cards that may account for a part of the text, the best among them
     listing: Callable[[], Listing]
 
     @property
@@ -140,7 +140,7 @@ class Ranking:
         best = min(most, self._scale.best(card, closeness, regressed, evidence.subjects, any_odds))
         total = 1 + sum(map(math.exp, scores))
         listing = partial(self._list, evidence, allowed.names, groups, rows, best, ONE / total)
-        least = RIVAL_SHARE * max(0, *regression)
+        least = RIVAL_SHARE * max(0, regressed)
         rivals = [row[1] for row in rows[:MAX_RIVALS] if row[3] > least]
         confidence = math.exp(score) / total
         return Ranked(best, confidence, card, evidence.features[0], rivals, listing)

@@ -48,8 +48,6 @@ def _best_passage(classifier: Classifier, passages: list[str], allowed: Allowed)
     if len(passages) == 1:
         return classifier.read(passages[0], allowed)
     # The model is spent on the whole, its two ends, and the one sentence that words favour.
-    likeliest = max(
-        passages[1:], key=lambda one: classifier.skim(one, allowed.cards).max(initial=0)
-    )
+    likeliest = max(passages[1:], key=lambda one: max([0, *classifier.skim(one, allowed.cards)]))
     chosen = dict.fromkeys([*passages[:2], passages[-1], likeliest])
     return max((classifier.read(one, allowed) for one in chosen), key=lambda ranked: ranked.best)

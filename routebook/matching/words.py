@@ -18,7 +18,7 @@ ENOUGH_EXAMPLES = 150  # with these, regression learns which words matter better
 FUNCTION_WEIGHT = 0.65
 FUNCTION_RARITY = 2.5  # a function word is never rarer than this, however few cards use it
 CACHE_BYTES = 64 << 20
-CACHE_WORDS = 50_000
+CACHE_WORDS, CACHE_FUNCTION_WORDS = 50_000, 256
 
 _TOTALS = 5
 
@@ -69,6 +69,9 @@ class WordIndex:
         self._described = set(text_stems[np.flatnonzero(~topics.is_example)].indices.tolist())
         part_bytes = 4 * (2 * self._count + len(topics.texts) + _TOTALS)
         self._part = lru_cache(min(CACHE_WORDS, CACHE_BYTES // part_bytes))(self._part_of)
+        self._to_centres = lru_cache(CACHE_FUNCTION_WORDS)(
+            lambda word: _row_sum(self._centres_with, *self._vector(word))
+        )
 
     def compare(self, words: list[str]) -> WordEvidence:
         """Return the evidence of one or more words."""
@@ -80,8 +83,7 @@ class WordIndex:
         count, length = self._count, math.sqrt(mass)
         if not content_words:
             # "Who are you?" has nothing else to go by. Squared, only a near copy counts.
-            product = sum(_row_sum(self._centres_with, *self._vector(word)) for word in words)
-            total[:count] = product**2 / length
+            total[:count] = sum(map(self._to_centres, words)) ** 2 / length
         closeness = total[:count] * ((1 - COVERAGE_SHARE) / length)
         closeness += total[count : 2 * count] * (COVERAGE_SHARE / (content_mass or 1))
         if subjects == incidental == 1:  # "What about Paris?", and a card's example names Paris
