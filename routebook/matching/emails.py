@@ -22,7 +22,7 @@ _SIGN_OFF = re.compile(
       | (?:many\ )?thanks?(?:\ you)?(?:\ (?:again|in\ advance|a\ lot|so\ much|very\ much))?
       | (?:mit\ )?(?:\w+\ )?grü(?:ß|ss)en? | (?:bien\ )?cordialement | (?:un\ )?saludos?
       | atentamente | gracias | (?:cordiali\ )?saluti | met\ vriendelijke\ groet(?:en)?
-    )(?:[,.!]\ ?(?-i:[A-Z][\w.]*\ ?){0,3})?""",
+    )(?:[,.!]\ ?(?-i:[A-Z][\w.]*+\ ?){0,3})?""",
     re.IGNORECASE | re.VERBOSE,
 )
 _FOOTER = re.compile(

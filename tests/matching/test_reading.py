@@ -101,3 +101,10 @@ def test_one_request_has_no_parts(either_model):
     ]
     matches = Matcher(DESK, either_model).match_many(texts, [None] * len(texts))
     assert [match.parts for match in matches] == [()] * len(texts)
+
+
+@pytest.mark.parametrize(
+    "line", ["Thanks, " + "A" * 5000 + "!", "from: x\n" * 700, "on aaaaaaaa" * 500], ids=range(3)
+)
+def test_a_line_that_is_nearly_a_sign_off_or_a_header_does_not_stall_the_search(line):
+    assert message_of(f"{REQUEST}\n{line}").startswith(f"{REQUEST}\n{line[:7]}")
