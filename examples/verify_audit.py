@@ -148,6 +148,8 @@ class Log:
                 self.open.remove(event["task"])
             case "Erased":
                 self.erased.add(event["task"])
+            case "DuplicatesErased":
+                self.erased.update(("task", sequence) for sequence in event["sequences"])
 
     def compare(self, signed):
         position = signed["position"]
@@ -178,8 +180,9 @@ def verify_log(path, checkpoint_path=None):
     require(header["namespace"] == log.namespace, 1, "the header names another namespace")
     require(contents <= log.digests, last, "content was altered or added")
     if header["with_content"]:
-        gone = {task for kind, _, task, _ in log.digests - contents if kind != "examples"}
-        require(gone <= log.erased, last, "content was left out")
+        for kind, sequence, task, _ in log.digests - contents:
+            accounted_for = kind == "examples" or {task, (kind, sequence)} & log.erased
+            require(accounted_for, last, "content was left out")
     signer = "signer not checked"
     if checkpoint_path:
         checkpoint = json.loads(Path(checkpoint_path).read_bytes())

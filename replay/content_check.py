@@ -12,7 +12,15 @@ from routebook.broker.bus import NoStream
 from routebook.replay.sources import Digest, LiveLog, body_ref_in
 from routebook.replay.walk import Progress, Walk, Watchers
 from routebook.replay.wording import count
-from routebook.schemas.events import ContentLost, Decided, Duplicated, Erased, Finished, Received
+from routebook.schemas.events import (
+    ContentLost,
+    Decided,
+    Duplicated,
+    DuplicatesErased,
+    Erased,
+    Finished,
+    Received,
+)
 from routebook.store.audit_file import Content
 from routebook.store.batches import hash_of
 from routebook.store.results import find_result
@@ -48,6 +56,7 @@ class ContentCheck:
         self._wanted: list[Digest] = []
         self._gone: dict[str, list[Digest]] = {}  # until an Erased accounts for them
         self._erased: set[str] = set()
+        self._erased_duplicates: set[int] = set()  # their sequences
         self._lost: list[ContentLost] = []
         walk.after_page.append(self._after_page)
 
@@ -80,7 +89,7 @@ class ContentCheck:
         self._wanted.append(digest)
 
     def is_gone(self, digest: Digest) -> None:
-        if digest.task in self._erased:
+        if digest.task in self._erased or self._is_erased_duplicate(digest):
             self.counts.erased += 1
         else:
             self._gone.setdefault(digest.task, []).append(digest)
@@ -88,6 +97,14 @@ class ContentCheck:
     def on_erased(self, event: Erased) -> None:
         self._erased.add(event.task)
         self.counts.erased += len(self._gone.pop(event.task, ()))
+
+    def _on_duplicates_erased(self, event: DuplicatesErased) -> None:
+        self._erased_duplicates.update(event.sequences)
+        for digest in self._gone.pop(event.task, ()):
+            self.is_gone(digest)
+
+    def _is_erased_duplicate(self, digest: Digest) -> bool:
+        return digest.kind == "task" and digest.sequence in self._erased_duplicates
 
     def is_logged_as_lost(self, kind: str, sequence: int) -> bool:
         for event in self._lost:
@@ -121,7 +138,12 @@ class ContentCheck:
         wants_endings: Callable[[], bool] = lambda: False,
     ) -> None:
         """Read the log, and count the messages that are gone although no erasure is logged."""
-        walk, watchers = self._walk, {ContentLost: self._lost.append, **watchers}
+        walk = self._walk
+        watchers = {
+            ContentLost: self._lost.append,
+            DuplicatesErased: self._on_duplicates_erased,
+            **watchers,
+        }
         live = walk.source if isinstance(walk.source, LiveLog) else None
         last_result = await live.last_result() if live else 0
         await walk.run(watchers, until=until, progress=progress)

@@ -187,10 +187,39 @@ class ExampleStatus(Struct, frozen=True):
 class Erase(Command, frozen=True):
     task_id: str | None = None
     conversation: str | None = None
+    user_id: str | None = None
 
 
 class Erasure(Struct, frozen=True):
+    """The fields after `task_ids` are filled only by the erasure of a user."""
+
     task_ids: list[str]
+    open_task_ids: list[str] = []  # not erased: erase the user again once they have ended
+    duplicates: int = 0  # the user's messages under the ids of other people's tasks
+    same_id_elsewhere: list[str] = []  # not erased: producers' users such as @support::42
+
+
+class AskUser(Command, frozen=True):
+    """Asks for a page of one person's messages, oldest first."""
+
+    user_id: str
+    after: int = 0  # the `next` of the page before
+
+
+class UserMessage(Struct, frozen=True, omit_defaults=True):
+    task_id: str
+    sequence: int  # in the task stream
+    is_duplicate: bool = False
+    decisions: tuple[int, ...] = ()  # sequences in the decision stream
+    example_for: str | None = None  # the agent, if the text is a routing example
+    shares_conversation: bool = False  # with a task that is not this person's
+
+
+class UserPage(Struct, frozen=True):
+    user_id: str  # with its producer
+    messages: list[UserMessage]
+    same_id_elsewhere: list[str]
+    next: int | None  # None on the last page
 
 
 class Switch(Command, frozen=True):

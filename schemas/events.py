@@ -131,6 +131,7 @@ class Received(Happened, frozen=True):
     digest: str
     request: Request | None = None  # None: the message is not a task
     producer: str | None = None  # the authenticated user who sent it
+    user: str | None = None  # the keyed digest of its user_id
 
 
 class RequestUpdated(Happened, frozen=True):
@@ -147,6 +148,7 @@ class Duplicated(Happened, frozen=True):
     sequence: int
     digest: str
     producer: str | None = None
+    user: str | None = None
 
 
 class Decided(Happened, frozen=True):
@@ -271,6 +273,13 @@ class Erased(Happened, frozen=True):
     reason: Literal["request", "retention"] = "request"
 
 
+class DuplicatesErased(Happened, frozen=True):
+    """One person's duplicates are to be overwritten. The task with that id is someone else's."""
+
+    task: str
+    sequences: tuple[int, ...]  # in the task stream
+
+
 class Wiped(Happened, frozen=True):
     task: str
 
@@ -357,6 +366,7 @@ Event = (
     | ExamplesImported
     | ExamplesForgotten
     | Erased
+    | DuplicatesErased
     | Wiped
     | AgentWentDown
     | AgentCameUp

@@ -57,6 +57,7 @@ class Task(Struct, omit_defaults=True):
     agent: str | None = None
     deadline: datetime | None = None
     metadata: Any = None
+    user_id: str | None = None  # the person whom the task concerns
 
 
 class _Keyed(Struct, frozen=True):

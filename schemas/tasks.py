@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from difflib import get_close_matches
 from typing import Any
@@ -74,6 +75,7 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 _TOO_DEEP = f"is nested more than {limits.NESTING} levels deep; flatten it"
 _has_escaped_letter = re.compile(rb"\\u00[5-7]").search
 _leading_id = re.compile(rb'\s*\{\s*"id"\s*:\s*("(?:[^"\\]|\\.){1,2400}")').match
+_written_user_id = re.compile(rb'"user_id"\s{0,9}:\s{0,9}"(?:[^"\\]|\\.){1,2400}"').search
 _is_base64 = re.compile(r"[A-Za-z0-9+/_-]*={0,2}").fullmatch
 
 _PART_CONTENTS = ("text", "data", "url", "raw")
@@ -215,6 +217,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "agent": _string,
     "deadline": _deadline,
     "metadata": lambda name, value: value,
+    "user_id": _id,
 }
 _SPELLINGS = {name: f'"{name}"'.encode() for name in _CHECKS}
 
@@ -233,6 +236,28 @@ def salvage_conversation(data: bytes) -> str | None:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_Turn).conversation
     except (ValueError, msgspec.DecodeError, RecursionError):
         return None
+
+
+class _Concerning(msgspec.Struct):
+    user_id: str | int
+
+
+def salvage_user_id(data: bytes) -> str | None:
+    """Return the user that an invalid message names, also as a number or in broken JSON."""
+    written = _written_user_id(data)
+    for source in (data, b"{%b}" % written[0]) if written else (data,):
+        with suppress(ValueError, RecursionError):
+            found = msgspec.json.decode(source.removeprefix(codecs.BOM_UTF8), type=_Concerning)
+            return str(found.user_id) or None
+        if _is_json(source):  # so a "user_id" in it is part of another field
+            break
+    return None
+
+
+def _is_json(data: bytes) -> bool:
+    with suppress(ValueError, RecursionError):
+        return bool(msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=msgspec.Raw))
+    return False
 
 
 def _salvage_id(data: bytes) -> str | None:

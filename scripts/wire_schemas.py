@@ -46,7 +46,7 @@ def _schema(message: type) -> Json:
 def _add_task_rules(schema: Json) -> None:
     """What `parse_task` demands beyond the fields' types."""
     fields = schema["properties"]
-    fields["id"]["maxLength"] = limits.ID_CHARS
+    fields["id"]["maxLength"] = fields["user_id"]["maxLength"] = limits.ID_CHARS
     for name in ("required_skills", "preferred_skills"):
         fields[name]["maxItems"] = limits.NAMES_PER_TASK
     texts = ("text", "url", "raw", "mediaType", "filename")

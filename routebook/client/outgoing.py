@@ -29,6 +29,7 @@ class TaskFields(TypedDict, total=False):
     agent: str | None
     deadline: datetime | timedelta | str | None
     metadata: Any
+    user_id: str | None
 
 
 class Outgoing(msgspec.Struct, frozen=True):

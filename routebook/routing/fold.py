@@ -394,6 +394,10 @@ def _erased(state: State, event: events.Erased) -> None:
         state.erased_on_request[event.task] = event.at
 
 
+def _duplicates_erased(state: State, event: events.DuplicatesErased) -> None:
+    state.task_messages_removed += len(event.sequences)
+
+
 def _wiped(state: State, event: events.Wiped) -> None:
     state.erasing.pop(event.task, None)
 
@@ -468,6 +472,7 @@ _FOLDS: dict[type, Callable[[State, Any], None]] = {
     events.ExamplesImported: _examples_imported,
     events.ExamplesForgotten: _examples_forgotten,
     events.Erased: _erased,
+    events.DuplicatesErased: _duplicates_erased,
     events.Wiped: _wiped,
     events.AgentWentDown: _went_down,
     events.AgentCameUp: _came_up,

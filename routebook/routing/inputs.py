@@ -20,6 +20,7 @@ class Arrival(Struct, frozen=True, gc=False):
     digest: str
     request: Request | None  # None: it is not a task
     producer: str | None = None
+    user: str | None = None  # the keyed digest of its user_id
 
 
 class Outcome(Struct, frozen=True, gc=False):

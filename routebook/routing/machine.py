@@ -112,13 +112,12 @@ class Machine:
         task_id, sequence, at, digest = arrival.task, arrival.sequence, arrival.at, arrival.digest
         if sequence <= self.state.tasks_read:
             return
+        producer, user = arrival.producer, arrival.user
         # Before validity, so that a bad message cannot take the Result of the task with its id.
         if task_id in self._used_ids:
-            self._emit(events.Duplicated(at, task_id, sequence, digest, arrival.producer))
+            self._emit(events.Duplicated(at, task_id, sequence, digest, producer, user))
             return
-        self._emit(
-            events.Received(at, task_id, sequence, digest, arrival.request, arrival.producer)
-        )
+        self._emit(events.Received(at, task_id, sequence, digest, arrival.request, producer, user))
         task = self.state.tasks[task_id]
         conversation = task.request.conversation
         if conversation and len(self.state.conversations[conversation].turns) > OPEN_TURNS:

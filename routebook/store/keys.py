@@ -81,6 +81,9 @@ class Keys:
     def conversation(self, name: str) -> str:
         return keyed_hash(self._secret, b"conversation " + name.encode())[:16].hex()
 
+    def user(self, user_id: str) -> str:
+        return keyed_hash(self._secret, b"user " + user_id.encode())[:16].hex()
+
     def new_signing_key(self) -> str:
         """Makes and keeps a key, and returns its public half."""
         key = Ed25519PrivateKey.generate()

@@ -63,6 +63,8 @@ class LogContents:
             case events.Erased():
                 self.erased.add(event.task)
                 self.explained["task"].update(event.sequences)
+            case events.DuplicatesErased():
+                self.explained["task"].update(event.sequences)
             case events.ContentLost():
                 for first, last in event.ranges:
                     self.explained[event.kind].update(range(first, last + 1))

@@ -57,6 +57,9 @@ CREATE INDEX by_age ON tasks (finished_at) WHERE finished_at IS NOT NULL AND NOT
 CREATE TABLE duplicates (sequence INTEGER PRIMARY KEY, task_id TEXT, at INTEGER, original INTEGER);
 CREATE INDEX duplicates_by_task ON duplicates (task_id);
 CREATE INDEX duplicates_by_age ON duplicates (at);
+-- The tasks and duplicates of each person, by the keyed digest of the user_id.
+CREATE TABLE users (user TEXT, sequence INTEGER, task_id TEXT, PRIMARY KEY (user, sequence))
+    WITHOUT ROWID;
 -- Decisions that were stored again, because a foreign message had taken their sequence.
 CREATE TABLE moved_decisions (task_id TEXT, number INTEGER, PRIMARY KEY (task_id, number));
 CREATE TABLE configuration (position INTEGER, event BLOB);
@@ -133,6 +136,7 @@ class TaskIndex:
             events.DecisionMoved: self._decision_moved,
             events.Finished: self._finished,
             events.Erased: self._erased,
+            events.DuplicatesErased: self._drop_duplicates,
             **dict.fromkeys(CONFIGURATION, self._configured),
         }
         try:
@@ -181,6 +185,16 @@ class TaskIndex:
     def duplicates_of(self, task_id: str) -> dict[int, int]:
         """Return the times of the task's duplicates that are not erased, by their sequences."""
         return dict(self._query("SELECT sequence, at FROM duplicates WHERE task_id = ?", task_id))
+
+    def messages_of(self, user: str, after: int = 0, limit: int = -1) -> list[tuple[int, str]]:
+        """Return the sequence and the id of each of a person's tasks and duplicates, in order."""
+        query = "SELECT sequence, task_id FROM users WHERE user = ? AND sequence > ?"
+        return self._query(f"{query} ORDER BY sequence LIMIT ?", user, after, limit)
+
+    def is_shared(self, conversation: str, user: str) -> bool:
+        """Whether the conversation has a task that is not this person's."""
+        of_others = "NOT EXISTS (SELECT 1 FROM users WHERE user = ? AND sequence = tasks.sequence)"
+        return bool(self.select(f"conversation = ? AND {of_others} LIMIT 1", conversation, user))
 
     def duplicated_tasks(self) -> list[str]:
         """Return the ids of the tasks that have a duplicate that is not erased."""
@@ -344,10 +358,17 @@ class TaskIndex:
             row.route, row.conversation = request.route, request.conversation or None
         self._open[task_id] = self._changed[task_id] = row
         self._new_ids[task_id] = event.sequence
+        self._note_user(event)
 
     def _duplicated(self, event: events.Duplicated) -> None:
         row = event.sequence, event.task, event.at, self.sequence_of(event.task)
         self._statements.append(("REPLACE INTO duplicates VALUES (?, ?, ?, ?)", [row]))
+        self._note_user(event)
+
+    def _note_user(self, event: events.Received | events.Duplicated) -> None:
+        if event.user:
+            row = event.user, event.sequence, event.task
+            self._statements.append(("REPLACE INTO users VALUES (?, ?, ?)", [row]))
 
     def _adopted(self, event: events.Adopted) -> None:
         self._new_ids[event.task] = 0
@@ -376,6 +397,9 @@ class TaskIndex:
     def _erased(self, event: events.Erased) -> None:
         if row := self._change(event.task):
             row.erased = True
+        self._drop_duplicates(event)
+
+    def _drop_duplicates(self, event: events.Erased | events.DuplicatesErased) -> None:
         sequences: list[tuple[object, ...]] = [(sequence,) for sequence in event.sequences]
         self._statements.append(("DELETE FROM duplicates WHERE sequence = ?", sequences))
 

@@ -14,7 +14,7 @@ from routebook.routing.requests import request_of, with_names_of
 from routebook.schemas.clock import now_ms
 from routebook.schemas.events import Closed
 from routebook.schemas.subjects import Sender, full_id, split_id
-from routebook.schemas.tasks import InvalidTask, parse_task
+from routebook.schemas.tasks import InvalidTask, parse_task, salvage_user_id
 from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.leader import Leader
@@ -119,8 +119,9 @@ class Intake:
         try:
             task = parse_task(message.data)
         except InvalidTask as error:
-            task_id = _id_of(message, error.task_id, sender)
+            task_id, user_id = _id_of(message, error.task_id, sender), salvage_user_id(message.data)
         else:
+            user_id = task.user_id
             task_id, route = _id_of(message, task.id, sender), names.route_of(message.subject)
             if route in registry.routes and task_id not in self._leader.used_ids:
                 conversation = task.conversation and self._keys.conversation(
@@ -129,7 +130,8 @@ class Intake:
                 request = request_of(task, route, registry, conversation)
                 self._contents.keep(message, task)
         digest, producer = self._keys.digest(task_id, message.data), sender and sender.name
-        return Arrival(task_id, message.sequence, message.time_ms, digest, request, producer)
+        user = user_id and self._keys.user(full_id(split_id(task_id)[0], user_id))
+        return Arrival(task_id, message.sequence, message.time_ms, digest, request, producer, user)
 
     def _outcome(self, message: Stored) -> Outcome | None:
         if not (ending := ending_in(self._bus.names, message)):

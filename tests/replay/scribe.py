@@ -146,6 +146,12 @@ class Scribe:
         self._store_result(Result(task_id=task_id, status="erased", task_sequence=tasks[0]))
         self.step(events.Wiped(self.now, task_id))
 
+    def erase_duplicate(self, task_id):
+        """Erase the task's last message alone."""
+        stream, sequence = self._stored[task_id].pop()
+        self._wipes.append((stream, sequence))
+        self.step(events.DuplicatesErased(self.now, task_id, (sequence,)))
+
     def forget(self):
         """Lets go of what only `erase`, `teach` and open tasks need."""
         self._tasks, self._stored = {}, {}

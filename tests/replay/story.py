@@ -144,6 +144,8 @@ def _afterwards(scribe):
     scribe.step(events.ExamplesForgotten(scribe.now, ("ab" * 32,), by="support"))
     scribe.run("private", f"{REFUND} for my medical bill")
     scribe.erase("private")
+    scribe.send("taught", "My own words under a used id", user_id="ada")
+    scribe.erase_duplicate("taught")
     cheaper = replace(AGENTS[1], cost_class="medium")
     agents = (AGENTS[0], cheaper, AGENTS[2], AGENTS[4])
     routes = tuple(route for route in ROUTES if route.name != "catch-all")

@@ -30,7 +30,7 @@ async def test_a_sound_log_accounts_for_every_task(source):
     report = await verify(source)
     assert (report.ok, report.verdict) == (True, "consistent, signer not checked")
     tasks = report.tasks
-    assert (tasks.received, tasks.finished, tasks.open, tasks.duplicate) == (27, 25, 1, 1)
+    assert (tasks.received, tasks.finished, tasks.open, tasks.duplicate) == (28, 25, 1, 2)
     assert (tasks.open_ids, tasks.erased) == (["still-open"], 1)
     assert (report.signatures, report.unsigned_tail, report.content.checked) == (2, 0, 51)
 

@@ -32,6 +32,7 @@ def test_every_field_is_read():
         "conversation": "c",
         "agent": "billing",
         "deadline": "2030-01-31T17:00:00+09:00",
+        "user_id": "ada",
         "metadata": False,
     }
     assert set(fields) == set(Task.__struct_fields__)

@@ -31,8 +31,9 @@ _OPTIONS = (
     "agent",
     "deadline",
     "context",
+    "user_id",
 )
-_INHERITED = ("required_skills", "trust_domain")
+_INHERITED = ("required_skills", "trust_domain", "user_id")
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
