@@ -170,24 +170,34 @@ def _without_examples(leaf: Leaf, event: events.Event) -> Leaf:
 
 
 def _revision_before(end: int, shared: Mapping[int, events.Event]) -> tuple[int, ...]:
-    """Return the numbers of the events that make up the revision in force before leaf `end`."""
-    in_force: dict[tuple[str, str], int | None] = {}
-    staged: dict[tuple[str, str], int | None] = {}
+    """Return the numbers of the events that make up the revision in force before leaf `end`.
+
+    They are in the order of the registry's agents and routes, with Revised last.
+    """
+    in_force: dict[tuple[str, str], int] = {}
+    staged: list[tuple[int, events.Change]] = []
+    revised: tuple[int, ...] = ()
     for number, event in shared.items():
-        match event:
-            case _ if number >= end:
-                break
-            case events.AgentRegistered():
-                staged["agent", event.agent.name] = number
-            case events.RouteSet():
-                staged["route", event.route.name] = number
-            case events.AgentRemoved():
-                staged["agent", event.name] = None
-            case events.RouteRemoved():
-                staged["route", event.name] = None
-            case events.Revised():
-                in_force |= staged | {("settings", ""): number}
-                staged = {}
-            case events.LeaderChanged() | events.Repaired():
-                staged = {}
-    return tuple(sorted(number for number in in_force.values() if number is not None))
+        if number >= end:
+            break
+        if isinstance(event, events.Change):
+            staged.append((number, event))
+        elif isinstance(event, events.Revised):
+            for each in staged:
+                _put_in_force(in_force, *each)
+            staged, revised = [], (number,)
+        elif isinstance(event, events.LeaderChanged | events.Repaired):
+            staged = []
+    return *in_force.values(), *revised
+
+
+def _put_in_force(in_force: dict[tuple[str, str], int], number: int, change: events.Change) -> None:
+    match change:
+        case events.AgentRegistered():
+            in_force["agent", change.agent.name] = number
+        case events.RouteSet():
+            in_force["route", change.route.name] = number
+        case events.AgentRemoved():
+            in_force.pop(("agent", change.name), None)
+        case events.RouteRemoved():
+            in_force.pop(("route", change.name), None)

@@ -30,7 +30,7 @@ from routebook.schemas.subjects import split_id
 from routebook.store.audit_file import Content, Kind
 from routebook.store.batches import Chain
 from routebook.store.examples import StoredSets
-from routebook.store.merkle import Span, subtree_hashes
+from routebook.store.merkle import SALT_BYTES, Span, subtree_hashes
 from routebook.store.signatures import (
     is_signed,
     is_valid_checkpoint,
@@ -107,6 +107,8 @@ class ReceiptFile:
         receipt, head = self.receipt, self.receipt.checkpoint
         proved = [*receipt.events, *(entry for entry in receipt.configuration if entry.salt)]
         try:
+            if any(len(bytes.fromhex(entry.salt)) != SALT_BYTES for entry in proved):
+                raise ValueError("a salt has the wrong length")
             given = {(start, end): bytes.fromhex(digest) for start, end, digest in receipt.proof}
             given |= {(entry.number, entry.number + 1): entry.hash() for entry in proved}
             if len(given) != len(receipt.proof) + len(proved):

@@ -145,7 +145,7 @@ def _compare(file: ReceiptFile, checkpoint: Checkpoint) -> Comparison:
     shared = [span for span in spans if span in file.subtrees]
     numbers = [entry.number for entry in file.receipt.events]
     within = sum(start <= number < end for number in numbers for start, end in shared)
-    if within == len(numbers) and shared == spans[: len(shared)]:
+    if within == len(numbers):
         return Comparison(checkpoint.position, "holds_all", within)
     is_extended = bool(spans) and shared == spans
     return Comparison(checkpoint.position, "extended" if is_extended else "unproved", within)

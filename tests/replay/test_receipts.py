@@ -1,8 +1,11 @@
 """Receipts of scripted logs. tests/services/coordinator/test_receipts.py has the running system."""
 
 import json
+import random
 import re
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import reduce
+from operator import getitem
 
 import msgspec
 import pytest
@@ -17,7 +20,7 @@ from routebook.replay.recompute import replay
 from routebook.replay.sources import open_file
 from routebook.replay.verify import verify
 from routebook.schemas.control import AskReceipt, Checkpoint
-from routebook.schemas.errors import DamagedLog, Refused
+from routebook.schemas.errors import DamagedLog, Refused, RoutebookError
 from routebook.schemas.messages import Remote
 from routebook.store.batches import Chain
 from routebook.store.keys import Keys
@@ -167,6 +170,30 @@ async def test_not_even_the_keys_holder_can_alter_an_event(desk, issue):
     assert "arrival" in await problems_of(drop(0))
     assert "left out" in await problems_of(drop(1))
     assert not (await replay(ReceiptFile(drop(3)))).ok  # Declined
+
+
+async def test_no_value_in_a_sealed_receipt_crashes_a_command(story, issue):
+    data = await issue(story.scribe, "turn-2", batches=story.batches)
+
+    def places(value, path=()):
+        yield path
+        if isinstance(value, dict | list):
+            for key in value if isinstance(value, dict) else range(min(len(value), 3)):
+                yield from places(value[key], (*path, key))
+
+    chance = random.Random(0)
+    for *path, last in list(places(json.loads(data.splitlines()[0])))[1:]:
+
+        def change(receipt, path=path, last=last):
+            parent = reduce(getitem, path, receipt)
+            odd = {int: (-1, 0, 2**70), str: ("", "zz", "{}"), bool: (True,), list: ([],)}
+            parent[last] = chance.choice(odd.get(type(parent[last]), ({},)))
+
+        with suppress(RoutebookError):
+            file = ReceiptFile(resealed(data, story.scribe, change))
+            await verify_receipt(file, checkpoints=[story.checkpoint])
+            await replay(file)
+            await explain(file, "turn-2")
 
 
 async def test_what_each_checkpoint_proves(desk, issue):
