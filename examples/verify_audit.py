@@ -200,6 +200,7 @@ def prove(receipt):
     given = [((start, end), digest) for start, end, digest in receipt["proof"]]
     for entry in receipt["events"] + [each for each in receipt["configuration"] if each["salt"]]:
         salt = bytes.fromhex(entry["salt"])
+        require(len(salt) == 16, entry["position"], "a salt has the wrong length")
         digest = leaf_hash(entry["position"], entry["format"], salt, entry["event"])
         given.append(((entry["number"], entry["number"] + 1), digest))
     unused, subtrees = dict(given), {}

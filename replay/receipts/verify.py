@@ -1,7 +1,8 @@
 """`verify` for a receipt: checks it, and ties it to the auditor's key and checkpoints."""
 
 from collections.abc import Sequence
-from typing import Literal
+from functools import partial
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -9,9 +10,20 @@ from routebook.replay.receipts.reader import ReceiptFile
 from routebook.replay.walk import Problem, Walk
 from routebook.replay.wording import count
 from routebook.schemas.control import Checkpoint
-from routebook.schemas.events import Adopted, Decided, Erased, Finished
+from routebook.schemas.events import (
+    Accepted,
+    Adopted,
+    Decided,
+    Declined,
+    Dispatched,
+    Erased,
+    Finished,
+    Returned,
+)
 from routebook.store.merkle import peak_spans
 from routebook.store.signatures import is_valid_checkpoint
+
+_Sequel = Decided | Dispatched | Accepted | Returned | Declined  # each follows from another event
 
 
 class Comparison(Struct, frozen=True):
@@ -25,6 +37,15 @@ class Comparison(Struct, frozen=True):
     position: int
     outcome: Literal["holds_all", "extended", "unproved"]
     events_within: int  # the task's events that are proved to be in the checkpoint's log
+
+    def describe(self, events: int) -> str:
+        later = f"{count(events - self.events_within, 'event')} came after it"
+        meanings = {
+            "holds_all": "it covers every event",
+            "extended": f"the receipt's log goes on from it, and {later}",
+            "unproved": "not tied to the receipt",
+        }
+        return f"position {self.position}: {meanings[self.outcome]}"
 
 
 class ReceiptVerification(Struct, kw_only=True, frozen=True):
@@ -54,10 +75,7 @@ class ReceiptVerification(Struct, kw_only=True, frozen=True):
             ("Root", self.root),
             ("Key", ", then ".join(self.public_keys)),
         ]
-        for each in self.comparisons:
-            within = f"proved to hold {each.events_within:,} of the {count(self.events, 'event')}"
-            extended = "; the receipt's log goes on from it" * (each.outcome == "extended")
-            facts.append(("Checkpoint", f"position {each.position}: {within}{extended}"))
+        facts += [("Checkpoint", each.describe(self.events)) for each in self.comparisons]
         if self.content_checked:
             facts.append(("Content", f"{self.content_checked:,} matching their digests"))
         return facts
@@ -68,11 +86,8 @@ async def verify_receipt(
 ) -> ReceiptVerification:
     """Check a receipt. `key` is a trusted public key; by default, the checkpoints' keys."""
     receipt, walk = file.receipt, await Walk.begin(file)
-    await walk.run({})
+    await walk.run(dict.fromkeys(get_args(_Sequel), partial(_check_for_gap, walk)))
     problems = walk.problems
-    attempts = [event.attempt for event in file.events if isinstance(event, Decided)]
-    if attempts != list(range(1, len(attempts) + 1)):
-        problems.append(Problem(None, "one of the task's decisions was left out"))
     if file.is_resaved:
         resaved = "the file was saved again, with other line ends, blank lines or a byte-order mark"
         problems.append(Problem(None, f"{resaved}; use it as it was written"))
@@ -123,6 +138,18 @@ async def verify_receipt(
         content_checked=len(file.messages),
         caveats=caveats,
     )
+
+
+def _check_for_gap(walk: Walk, event: _Sequel) -> None:
+    """Notice an event that the key's holder left out, where a later one depends on it."""
+    if not (task := walk.state.tasks.get(event.task)):
+        return  # the walk reports this
+    if isinstance(event, Decided):
+        follows = event.attempt == task.attempt + 1 and task.agent is None
+    else:
+        follows = (task.agent if isinstance(event, Dispatched) else task.holder) is not None
+    if not follows:
+        walk.complain(f"an event before this {type(event).__name__} was left out")
 
 
 def _contradiction(file: ReceiptFile, checkpoint: Checkpoint) -> str | None:

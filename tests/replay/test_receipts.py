@@ -168,8 +168,8 @@ async def test_not_even_the_keys_holder_can_alter_an_event(desk, issue):
     assert "another root" in await problems_of(alter("configuration", '"low"', '"high"'))
     assert "has no proof" in await problems_of(resealed(data, desk, unproved))
     assert "arrival" in await problems_of(drop(0))
-    assert "left out" in await problems_of(drop(1))
-    assert not (await replay(ReceiptFile(drop(3)))).ok  # Declined
+    for index in range(1, 5):  # Decided, Dispatched, Declined and the second Decided
+        assert "left out" in await problems_of(drop(index))
 
 
 async def test_no_value_in_a_sealed_receipt_crashes_a_command(story, issue):
