@@ -62,6 +62,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     "Tools": {
         "route": ("route:route", "Say where a text would go, and why"),
         "eval": ("evaluate:evaluate", "Measure routing on labelled tasks, with no server"),
+        "fetch-models": ("models:fetch_models", "Download the matcher's models ahead of time"),
         "completion": ("completion:completion", "Print a script for tab completion in a shell"),
     },
 }

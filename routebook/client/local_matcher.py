@@ -67,7 +67,7 @@ class LocalMatcher:
                 for each in select_examples(every, {agent.name for agent in agents})
             ]
             advance(len(every) - len(examples))
-            if self._models and self._models.needs_multilingual(each.text for each in examples):
+            if self._models and self._models.needs_multilingual_to_learn(examples):
                 self._load_multilingual()
             models, embedded = self._models or NO_MODELS, []
             for start in range(0, len(examples), TEXTS_AT_ONCE):

@@ -126,13 +126,21 @@ def learn(
         rest = Topics(agents, [one for at, one in enumerate(examples) if at not in held_out])
         if rest.all:
             cases = [examples[at] for at in sorted(held_out)]
-            calibrations = Classifier(rest, models).calibrations(cases)
+            calibrations = Classifier(rest, _readers_of(cases, models)).calibrations(cases)
     topics = Topics(agents, examples)
     if not topics.all:
         return None
     classifier = Classifier(topics, models)
     classifier.calibrate(calibrations)
     return classifier
+
+
+def _readers_of(examples: Sequence[Example], models: Models) -> Models:
+    """Leave the multilingual model out if it reads too few of the examples to be calibrated."""
+    if not (models.main and models.multilingual):
+        return models
+    unread = sum(not models.main.can_read(passage_of(example.text)) for example in examples)
+    return models if unread >= MIN_CASES else Models(models.main)
 
 
 def _foreign_cards(topics: Topics, main: Encoder) -> set[int]:

@@ -35,7 +35,7 @@ class Matcher:
         agents = list(agents)
         examples = select_examples(examples, {agent.name for agent in agents})
         self._classifier = learn(agents, models, models.with_vectors(examples))
-        self._has_unread_examples = models.needs_multilingual(one.text for one in examples)
+        self._has_unread_examples = models.needs_multilingual_to_learn(examples)
 
     @property
     def needs_multilingual(self) -> bool:

@@ -16,6 +16,8 @@ from routebook.schemas.rules import EmbeddingsApi, Matching
 
 __all__ = ["NO_MODELS", "ModelUnavailable", "Models", "Progress", "load_models"]
 
+STRAY_SHARE = 0.01
+
 
 class Models(NamedTuple):
     main: Encoder | None = None
@@ -31,6 +33,11 @@ class Models(NamedTuple):
         if not (self.pending and self.main):
             return False
         return not all(self.main.can_read(passage_of(text)) for text in texts)
+
+    def needs_multilingual_to_learn(self, examples: Sequence[Example]) -> bool:
+        """Whether more than a stray few of the examples need the multilingual model."""
+        unread = sum(self.needs_multilingual([example.text]) for example in examples)
+        return unread > STRAY_SHARE * len(examples)
 
     def with_multilingual(
         self, *, download: bool = True, progress: Progress | None = None

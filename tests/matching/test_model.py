@@ -88,3 +88,16 @@ def test_the_model_is_skipped_where_words_decide_or_it_cannot_read(model, encode
     texts = ["I was charged twice this month", "서버 접속이 안 돼요", "my package has not arrived"]
     matcher.match_many(texts, [None] * 3)
     assert encoded == texts[2:]
+
+
+def test_a_download_reports_its_progress(model, tmp_path):
+    code = """
+from routebook.matching.models import load_models
+from routebook.schemas.rules import Matching
+seen = []
+load_models(Matching(), progress=lambda *report: seen.append(report))
+print(seen[-1][0], seen[-1][1] == seen[-1][2] > 20_000_000)
+"""
+    if os.environ.get("HF_HUB_OFFLINE"):
+        pytest.skip("offline")
+    assert python(code, HF_HUB_CACHE=str(tmp_path)).stdout == f"{ENGLISH_MODEL} True\n"
