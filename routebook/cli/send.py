@@ -38,6 +38,7 @@ async def send(
     json: Json = False,
     id: Annotated[str | None, FIELD] = None,
     conversation: Annotated[str | None, FIELD] = None,
+    user_id: Annotated[str | None, FIELD] = None,
     agent: Annotated[str | None, FIELD] = None,
     required_skills: Annotated[list[str] | None, FIELD, Parameter(alias="--skill")] = None,
     preferred_skills: Annotated[list[str] | None, FIELD] = None,
@@ -74,6 +75,8 @@ async def send(
         The task's id. An id runs once, so sending it again is safe.
     conversation
         Tasks that share this name are turns of one conversation.
+    user_id
+        The person whom the task concerns, for `erase --user` and `export --user`.
     agent
         This agent or none.
     required_skills
@@ -97,6 +100,7 @@ async def send(
         "text": text,
         "id": id,
         "conversation": conversation,
+        "user_id": user_id,
         "agent": agent,
         "required_skills": _split(required_skills),
         "preferred_skills": _split(preferred_skills),
