@@ -3,9 +3,10 @@
 A command takes `*, json: Json = False, since: Since = None, nats: Nats = NATS`.
 """
 
+import os
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,7 @@ from cyclopts import Group, Parameter, Token
 
 from routebook.broker.connection import DEFAULT_URL, NatsSettings
 from routebook.client.asynchronous import Client, open_client
+from routebook.schemas.errors import InvalidInput
 from routebook.schemas.subjects import DEFAULT_NAMESPACE
 from routebook.schemas.times import parse_duration, parse_moment
 
@@ -95,3 +97,17 @@ class Nats:
 
 
 NATS = Nats()
+
+
+def person_in(user_id: str | None, nats: Nats) -> tuple[str | None, Nats]:
+    """Return the person whom `--user-id` or `--user` names, and how to sign in.
+
+    `--user` is also the option for a NATS user, and stays that where it goes with a password.
+    """
+    if user_id == "" or nats.user == "" != os.environ.get("NATS_USER"):
+        raise InvalidInput("the user is empty; give the user_id that the person's tasks have")
+    signs_in_as = os.environ.get("NATS_USER") or None
+    password_has_user = signs_in_as and nats.password == os.environ.get("NATS_PASSWORD")
+    if user_id or nats.user in (None, "", signs_in_as) or (nats.password and not password_has_user):
+        return user_id, nats
+    return nats.user, replace(nats, user=signs_in_as)

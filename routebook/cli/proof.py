@@ -9,9 +9,10 @@ from cyclopts import Parameter
 from routebook.broker.connection import open_bus
 from routebook.broker.requests import command
 from routebook.cli.files import refuse_hyphen
-from routebook.cli.options import NATS, Json, Nats
+from routebook.cli.options import NATS, Json, Nats, person_in
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.sources import From, open_source, print_caveats, print_problems, reading
+from routebook.cli.tasks import warn_of_namesakes
 from routebook.replay import export as exporting
 from routebook.replay import verify as verifying
 from routebook.replay.receipts.reader import ReceiptFile
@@ -27,11 +28,18 @@ Checkpoints = Annotated[list[Path] | None, Parameter(name="--checkpoint")]
 
 
 async def export(
-    file: Path, /, *, with_content: bool = False, json: Json = False, nats: Nats = NATS
+    file: Path,
+    /,
+    *,
+    with_content: bool = False,
+    user_id: str | None = None,
+    json: Json = False,
+    nats: Nats = NATS,
 ) -> int:
     """Write the log as one file, which explain, replay, history and verify read with --from.
 
     routebook export audit.jsonl
+    routebook export ada.jsonl --user ada
 
     Parameters
     ----------
@@ -39,8 +47,14 @@ async def export(
         Where to write. An earlier export there is replaced.
     with_content
         Also include tasks, Results and LLMs' words. Erasure cannot reach such a file.
+    user_id
+        Write this person's tasks and answers instead, and nothing of anyone else's.
+        --user means the same, unless it goes with a password.
     """
     refuse_hyphen(file)
+    user_id, nats = person_in(user_id, nats)
+    if user_id:
+        return await _export_user(file, user_id, json, nats)
     async with (
         open_bus(nats.settings) as bus,
         reading(log := LiveLog(bus), "Exporting") as progress,
@@ -56,6 +70,19 @@ async def export(
             warn("No coordinator signed the head, so the file may end in an unsigned tail.")
         print_problems(done.problems)
     return 1 if done.problems else 0
+
+
+async def _export_user(file: Path, user_id: str, json: bool, nats: Nats) -> int:
+    async with nats.connect() as book:
+        done = await book.export(file, user=user_id)
+    if json:
+        print_json(done)
+    else:
+        say(one_line(f"Wrote {file}: {count(done.tasks, 'task')} of {done.user_id}."))
+    for open_id in done.open_task_ids:
+        warn(f"Still open, so without a Result: {one_line(open_id)}")
+    warn_of_namesakes(done.same_id_elsewhere)
+    return 0
 
 
 async def receipt(

@@ -12,12 +12,13 @@ from routebook.broker.bus import Bus, Stored
 from routebook.broker.connection import open_bus
 from routebook.broker.consumer import scan
 from routebook.cli.answers import AnswerPrinter
-from routebook.cli.options import NATS, Json, Nats, Since
+from routebook.cli.options import NATS, Json, Nats, Since, person_in
 from routebook.cli.printing import one_line, print_json, progress_bar, say, warn
 from routebook.client import reruns
 from routebook.client.feeds import sequence_before
 from routebook.client.outgoing import Outgoing
 from routebook.client.publishing import Publisher
+from routebook.replay.wording import count
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.messages import Result, Status
 from routebook.store.results import decode_result, find_result
@@ -172,9 +173,10 @@ async def erase(
     /,
     *,
     conversation: str | None = None,
+    user_id: str | None = None,
     json: Json = False,
     nats: Nats = NATS,
-) -> None:
+) -> int:
     """Overwrite a task's content and its Result, for good. Its decisions still replay and verify.
 
     Its retries and reruns are erased too. Copies at agents, at LLMs and in backups are out of
@@ -184,12 +186,30 @@ async def erase(
     ----------
     conversation
         Erase every turn of this conversation.
+    user_id
+        Erase every task of this person; open ones are named, and the exit status is then 1.
+        --user means the same, unless it goes with a password.
     """
-    if bool(task_id) == bool(conversation):
-        raise InvalidInput("give a task's id or --conversation, and not both")
+    user_id, nats = person_in(user_id, nats)
+    if sum(map(bool, (task_id, conversation, user_id))) != 1:
+        raise InvalidInput("give a task's id, --conversation or --user-id, and only one of them")
     async with nats.connect() as book:
-        erasure = await book.erase(task_id, conversation=conversation)
+        erasure = await book.erase(task_id, conversation=conversation, user=user_id)
     if json:
         print_json(erasure)
     else:
-        say("\n".join(f"Erased {one_line(id)}" for id in erasure.task_ids) or "Nothing to erase.")
+        lines = [f"Erased {one_line(id)}" for id in erasure.task_ids]
+        if erasure.duplicates:
+            lines.append(f"Erased {count(erasure.duplicates, 'duplicate')} of others' tasks")
+        say("\n".join(lines) or "Nothing was erased.")
+    for open_id in erasure.open_task_ids:
+        warn(f"Still open, so not erased: {one_line(open_id)}")
+    if erasure.open_task_ids:
+        warn("Wait for open tasks or cancel them, and then run this again.")
+    warn_of_namesakes(erasure.same_id_elsewhere)
+    return 1 if erasure.open_task_ids else 0
+
+
+def warn_of_namesakes(user_ids: list[str]) -> None:
+    for user_id in user_ids:
+        warn(one_line(f"Left out: a producer has the same user_id; give --user-id {user_id}"))

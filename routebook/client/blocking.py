@@ -75,6 +75,7 @@ class BlockingClient:
     examples = _call(Client.examples)
     forget = _call(Client.forget)
     erase = _call(Client.erase)
+    export = _call(Client.export)
     replay = _call(Client.replay)
     explain = _call(Client.explain)
     receipt = _call(Client.receipt)

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
     from routebook.replay.explain import Explanation
     from routebook.replay.receipts.save import SavedReceipt
     from routebook.replay.recompute import ReplayReport
+    from routebook.replay.user_export import UserExport
     from routebook.store.repair import RepairReport
+
+_ERASE_TIMEOUT_S = 3_600  # one person may have very many tasks
 
 
 class Controls(ExampleControls, ReviewControls):
@@ -76,13 +79,28 @@ class Controls(ExampleControls, ReviewControls):
         return msgspec.structs.replace(noted, rerun_id=copy.task_id)
 
     async def erase(
-        self, task_id: str | None = None, *, conversation: str | None = None
+        self,
+        task_id: str | None = None,
+        *,
+        conversation: str | None = None,
+        user: str | None = None,
     ) -> control.Erasure:
-        """Overwrites a task's content, or every turn's. The decisions still replay and verify."""
-        if bool(task_id) == bool(conversation):
-            raise InvalidInput("name a task's id or a conversation to erase, and not both")
-        request = control.Erase(task_id and check_id(task_id), conversation)
-        return await command(self._bus, "erase", request, control.Erasure)
+        """Overwrite the content of a task, of a conversation, or of all tasks with one `user_id`.
+
+        The decisions still replay and verify. A user's open tasks stay, in `open_task_ids`.
+        """
+        if sum(map(bool, (task_id, conversation, user))) != 1:
+            raise InvalidInput("name one thing to erase: a task's id, a conversation or a user")
+        request = control.Erase(
+            check_id(task_id) if task_id else None, conversation or None, user or None
+        )
+        return await command(self._bus, "erase", request, control.Erasure, _ERASE_TIMEOUT_S)
+
+    async def export(self, file: str | Path, *, user: str) -> "UserExport":
+        """Write all tasks with this `user_id` as a file that can be handed to that person."""
+        from routebook.replay.user_export import export_user
+
+        return await export_user(self._bus, user, Path(file))
 
     async def replay(
         self,

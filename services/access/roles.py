@@ -31,7 +31,9 @@ RIGHTS = {
     ),
     "reader": Rights(False, "results", ("status", "waiting")),
     "reviewer": Rights(False, "results", ("status", "waiting", "review", "approve", "deny")),
-    "auditor": Rights(False, "everything", ("status", "waiting", "checkpoint", "keys", "receipt")),
+    "auditor": Rights(
+        False, "everything", ("status", "waiting", "checkpoint", "keys", "receipt", "user", "tasks")
+    ),
     "operator": Rights(True, "everything", ALL),
     ANONYMOUS_USER: Rights(True, "results", ()),
 }

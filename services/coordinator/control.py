@@ -33,13 +33,14 @@ from routebook.services.coordinator.receipts import ReceiptIssuer
 from routebook.services.coordinator.reviews import Reviews
 from routebook.services.coordinator.signer import Signer
 from routebook.services.coordinator.status import agent_status, system_status
+from routebook.services.coordinator.users import Users
 from routebook.store.keys import Keys
 from routebook.store.results import find_result
 
 _REMARK_CHARS = 2_000
 _CATCH_UP_S = 5.0
 # The callers of these are not logged.
-_ONLY_READ = ("status", "preview", "keys", "receipt", "examples", "review", "waiting")
+_ONLY_READ = ("status", "preview", "keys", "receipt", "examples", "review", "waiting", "user")
 _LOG_THEIR_CALLER = ("apply", "approve", "deny")  # in an event of their own
 _NOT_SETTLED = (*_ONLY_READ, "learn", "approve", "deny")  # they do not wait for the next matcher
 
@@ -67,6 +68,7 @@ class Control:
         self._applying = asyncio.Lock()
         self.learning = Learning(leader, matchers)
         self._receipts = ReceiptIssuer(leader, keys, signer)
+        self._users = Users(leader, keys, eraser)
         reviews = Reviews(leader, matchers, self._await_known)
         self._verbs: dict[str, tuple[type, Handler]] = {
             "apply": (control.Apply, self.apply),
@@ -77,6 +79,7 @@ class Control:
             "deny": (control.Deny, reviews.decide),
             "feedback": (control.Feedback, self._feedback),
             "erase": (control.Erase, self._erase),
+            "user": (control.AskUser, self._user),
             "learn": (control.Learn, self.learning.learn),
             "forget": (control.Forget, self.learning.forget),
             "examples": (control.Command, self.learning.listing),
@@ -198,13 +201,19 @@ class Control:
         return control.Noted(task_id, right, wrong, feedback.teach)
 
     async def _erase(self, erase: control.Erase) -> control.Erasure:
-        if (erase.task_id is None) == (erase.conversation is None):
-            raise InvalidInput("name either a task_id or a conversation to erase")
+        if [erase.task_id, erase.conversation, erase.user_id].count(None) != 2:
+            raise InvalidInput("name one thing to erase: a task_id, a conversation or a user_id")
         await self._await_read(lambda: False)  # so that no duplicate or turn is missed
+        if erase.user_id is not None:
+            return await self._users.erase(erase.user_id)
         if erase.task_id is None:
             return control.Erasure(await self._eraser.erase_conversation(erase.conversation or ""))
         await self._await_known(erase.task_id)
         return control.Erasure(await self._eraser.erase_task(erase.task_id))
+
+    async def _user(self, request: control.AskUser) -> control.UserPage:
+        await self._await_read(lambda: request.after > 0)  # so that no new task is missed
+        return await self._users.page(request)
 
     async def _pause(self, switch: control.Switch) -> control.AgentStatus:
         self._leader.submit(AgentPaused(now_ms(), self._known_agent(switch.agent)))

@@ -1,0 +1,151 @@
+"""Writes all that is stored about one person, as a file that can be handed to that person."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from routebook.broker.bus import Bus
+from routebook.broker.requests import command
+from routebook.replay.drafts import check_folder, draft_of
+from routebook.schemas.clock import now_ms, to_datetime
+from routebook.schemas.control import AskUser, UserMessage, UserPage
+from routebook.schemas.errors import InvalidInput
+from routebook.schemas.free_json import encode_exactly
+from routebook.schemas.messages import Decision, Result, Task
+from routebook.schemas.subjects import split_id
+from routebook.schemas.tasks import InvalidTask, parse_task
+from routebook.store.late_answers import find_late_answer, lacks_answer
+from routebook.store.results import find_refusal, find_result
+
+_HEADER_START = b'{"routebook_user_export"'
+_AT_ONCE = 32  # tasks that are read together
+_decode_decision = msgspec.json.Decoder(Decision).decode
+
+
+class UserExport(Struct, frozen=True):
+    file: str
+    user_id: str  # with its producer
+    tasks: int  # the lines after the header, duplicates included
+    open_task_ids: list[str]  # these have no Result in the file
+    same_id_elsewhere: list[str]  # producers' users that the file leaves out
+
+
+class _Routing(Struct):
+    """A Decision, without the configuration's addresses and scores, or a reviewer's name."""
+
+    attempt: int
+    time: datetime | None
+    agent: str | None
+    method: str
+    confidence: float
+    reasoning: str | None
+
+
+class _Line(Struct, omit_defaults=True):
+    task_id: str
+    status: str  # the Result's, or open or duplicate
+    received_at: datetime | None = None
+    task: Task | None = None
+    message: str | None = None  # in place of `task`, if it is not a valid one
+    decisions: list[_Routing] = []
+    result: Result | None = None
+    refusal: Result | None = None  # of an agent, before the task went to another
+    late_answer: Result | None = None
+    example_for: str | None = None
+
+
+async def export_user(bus: Bus, user_id: str, path: Path) -> UserExport:
+    """Write the file. It appears whole or not at all, and only its owner can read it."""
+    check_folder(path)
+    if path.exists() and not _may_replace(path):
+        raise InvalidInput(f"{path} exists and is not a person's export; choose another name")
+    first = await command(bus, "user", AskUser(user_id), UserPage)
+    header: dict[str, Any] = {
+        "routebook_user_export": 1,
+        "user_id": split_id(first.user_id)[1],
+        "exported_at": to_datetime(now_ms()),
+    }
+    count, open_ids = 0, []
+    with draft_of(path, 0o600) as draft, draft.open("wb") as file:
+        file.write(encode_exactly(header) + b"\n")
+        async with aclosing(_lines(bus, first)) as lines:
+            async for task_id, line in lines:
+                file.write(encode_exactly(line) + b"\n")
+                count += 1
+                open_ids += [task_id] * (line.status == "open")
+        file.flush()
+        os.fsync(file.fileno())
+    return UserExport(str(path), first.user_id, count, open_ids, first.same_id_elsewhere)
+
+
+def _may_replace(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_HEADER_START)) in (b"", _HEADER_START)
+
+
+async def _lines(bus: Bus, page: UserPage) -> AsyncGenerator[tuple[str, _Line], None]:
+    """Yield each task's full id and its line, from this page on."""
+    while True:
+        for start in range(0, len(page.messages), _AT_ONCE):
+            some = page.messages[start : start + _AT_ONCE]
+            lines = await asyncio.gather(*(_line_of(bus, each) for each in some))
+            for each, line in zip(some, lines, strict=True):
+                if line:
+                    yield each.task_id, line
+        if page.next is None:
+            return
+        page = await command(bus, "user", AskUser(page.user_id, page.next), UserPage)
+
+
+async def _line_of(bus: Bus, found: UserMessage) -> _Line | None:
+    line = _Line(split_id(found.task_id)[1], "duplicate" if found.is_duplicate else "open")
+    if stored := await bus.get(bus.names.task_stream, found.sequence):
+        line.received_at = to_datetime(stored.time_ms)
+        try:
+            line.task = parse_task(stored.data)
+        except InvalidTask:
+            line.message = stored.data.decode(errors="backslashreplace")
+    if found.is_duplicate:  # all else under this id belongs to the first task that had it
+        return line if stored else None
+    if result := await find_result(bus, found.task_id):
+        line.status = result.status
+        if result.status == "erased":
+            return _Line(line.task_id, "erased")
+        line.result = replace(result, body_ref=None)
+        if result.attempts > 1 and result.status != "rejected":
+            line.refusal = await find_refusal(bus, found.task_id)
+        if lacks_answer(result):
+            line.late_answer = await find_late_answer(bus, found.task_id)
+    line.decisions, line.example_for = await _decisions_of(bus, found), found.example_for
+    return line
+
+
+async def _decisions_of(bus: Bus, found: UserMessage) -> list[_Routing]:
+    decisions = []
+    for number in found.decisions:
+        stored = await bus.get(bus.names.decision_stream, number)
+        with suppress(ValueError, RecursionError):  # gone, or a foreign message in its place
+            if (one := _decode_decision(stored.data if stored else b"")).full_id == found.task_id:
+                # An LLM or a strategy may have quoted another person's turn.
+                names_others = found.shares_conversation or one.method == "review"
+                decisions.append(
+                    _Routing(
+                        one.attempt,
+                        one.time,
+                        one.selected_agent,
+                        one.method,
+                        one.confidence,
+                        None if names_others else one.reasoning,
+                    )
+                )
+    return decisions
