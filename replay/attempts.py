@@ -86,7 +86,9 @@ def _consulted(observed: Observations) -> list[str]:
         sentences.append(f"The route's strategy {answer}.")
     if verdict := observed.verdict:
         answer = f"picked {verdict.pick or 'none'}"
-        if verdict.failure:
+        if verdict.requests > 1:
+            answer = f"found {verdict.requests} requests"
+        elif verdict.failure:
             answer = f"failed ({verdict.failure})"
         model = f" ({verdict.model})" if verdict.model else ""
         spent = verdict.tokens and f", for {verdict.tokens.input} + {verdict.tokens.output} tokens"

@@ -80,10 +80,8 @@ class ContentCheck:
         self.want(Digest("result", event.sequence, event.task, event.digest, self._walk.position))
 
     def want_notes(self, event: Decided) -> None:
-        for answer in (event.observed.advice, event.observed.verdict):
-            if answer and (note := answer.note):
-                position = self._walk.position
-                self.want(Digest("note", note.sequence, event.task, note.digest, position))
+        for note in event.observed.notes:
+            self.want(Digest("note", note.sequence, event.task, note.digest, self._walk.position))
 
     def want(self, digest: Digest) -> None:
         self._wanted.append(digest)

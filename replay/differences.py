@@ -37,7 +37,9 @@ def differences(state: State, event: Decided) -> list[Difference]:
     found: list[Difference] = []
     if logged != due:
         found += _unequal(("revision", "route", "attempt", "number"), logged, due)
-    if task.agent is not None or task.closed:
+    if event.parent != task.parent:
+        found.append(Difference("parent", event.parent, task.parent))
+    if task.agent is not None or task.closed or task.split:
         found.append(Difference("attempt", event.attempt, _why_not_due(task)))
     elif task.hold and not event.observed.review:
         found.append(Difference("observed.review", None, "needed"))
@@ -55,6 +57,8 @@ def differences(state: State, event: Decided) -> list[Difference]:
 
 
 def _why_not_due(task: OpenTask) -> str:
+    if task.split:
+        return "none is due: the task has been split"
     return "none is due: the task " + ("has ended" if task.closed else f"is with {task.agent}")
 
 
@@ -67,7 +71,7 @@ def _unequal(
 
 
 def _in_choice(logged: Choice, recomputed: Choice) -> Iterator[Difference]:
-    for field in ("agent", "method", "cause", "unsure", "held", "also"):
+    for field in ("agent", "method", "cause", "unsure", "held", "also", "children"):
         if (old := getattr(logged, field)) != (new := getattr(recomputed, field)):
             yield Difference("selected_agent" if field == "agent" else field, old, new)
     names = (

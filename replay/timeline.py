@@ -1,6 +1,7 @@
 """A task's events, in words."""
 
 from routebook.replay.wording import NO_AGENT
+from routebook.routing.children import JOINED
 from routebook.routing.decisions import hold_in_words
 from routebook.routing.state import State
 from routebook.schemas import events
@@ -46,6 +47,8 @@ def in_words(state: State, event: TaskEvent) -> str:
     task = state.tasks.get(event.task)
     agent = (task and task.agent) or NO_AGENT
     match event:
+        case events.Received(parent=str(parent)):
+            return f"Split from task {parent}, as its request {event.part}"
         case events.Received(request=request):
             received = f"Received from {event.producer}" if event.producer else "Received"
             return received + (f" on route {request.route}" if request else ", but not a task")
@@ -61,6 +64,8 @@ def in_words(state: State, event: TaskEvent) -> str:
             return f"Held for a reviewer, because {why}; {proposed} is proposed ({choice.method})"
         case events.Decided(observed=Observations(review=Review() as review)):
             return _review_in_words(review, task.hold.agent if task and task.hold else None)
+        case events.Decided(choice=choice) if choice.children:
+            return f"Split into {choice.children} tasks"
         case events.Decided(choice=choice):
             return f"Attempt {event.attempt} decided: {choice.agent or NO_AGENT} ({choice.method})"
         case events.Withdrawn():
@@ -76,6 +81,8 @@ def in_words(state: State, event: TaskEvent) -> str:
             return f"Declined by {agent}"
         case events.CancelRequested():
             return "Asked to cancel"
+        case events.Closed() if event.code == JOINED:
+            return f"All its children have ended, which makes it {event.status}"
         case events.Closed():
             return f"Ended by the coordinator as {event.status} ({event.code})"
         case events.Finished():

@@ -26,6 +26,7 @@ class Request(Strict, frozen=True, omit_defaults=True, gc=False):
     deadline: int | None = None  # milliseconds since 1970
     media_types: tuple[str, ...] = ()  # of its parts, each as some card lists it
     makes_request: bool = False  # a turn that is worded as a question, an order or a wish
+    is_child: bool = False  # of a split task; it is never split again
 
 
 class Fit(Strict, frozen=True, array_like=True, gc=False):
@@ -88,6 +89,8 @@ class Verdict(Strict, frozen=True, omit_defaults=True):
     model: str | None = None
     tokens: Tokens | None = None
     note: Note | None = None
+    requests: int = 0  # how many it found in the text; 0 if it did not say
+    rewritten: Note | None = None  # those requests, as a JSON list, if there are several
 
 
 class Advice(Strict, frozen=True, omit_defaults=True):
@@ -119,6 +122,13 @@ class Observations(Strict, frozen=True, omit_defaults=True, gc=False):
     advice: Advice | None = None
     verdict: Verdict | None = None
     review: Review | None = None
+
+    @property
+    def notes(self) -> list[Note]:
+        """All that the answers keep in the note stream."""
+        advice, verdict = self.advice, self.verdict
+        found = advice and advice.note, verdict and verdict.note, verdict and verdict.rewritten
+        return [note for note in found if note]
 
 
 class Scores(Strict, frozen=True, array_like=True, gc=False):
@@ -166,7 +176,8 @@ class Choice(Strict, frozen=True, omit_defaults=True, gc=False):
     shared_by: Literal["load", "share"] | None = None  # the rule that picked among equal agents
     held: HoldReason | None = None  # if set, `agent` is only proposed, and a reviewer decides
     also: tuple[str, ...] = ()  # the other agents that a part of the text asks for
+    children: int = 0  # how many tasks this one is split into
 
     @property
     def ends_task(self) -> bool:
-        return self.agent is None and self.held is None
+        return self.agent is None and self.held is None and not self.children

@@ -66,6 +66,7 @@ class Waiting(Struct, frozen=True):
     cause: Literal[
         "reviewer",
         "earlier_turn",
+        "children",
         "matcher",
         "strategy",
         "llm",

@@ -49,6 +49,7 @@ class Assignment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     elapsed_ms: int = 0  # since the attempt was first dispatched, by a monotonic clock
     first_holder: tuple[str, int] | None = None  # (dispatcher, ticket) whose lapse left the doubt
     after_sign_in: bool = False  # the task in `continues` was waiting for authorization
+    parent: str | None = None  # the task that this one was split from
 
 
 class Assignments(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

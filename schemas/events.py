@@ -132,6 +132,8 @@ class Received(Happened, frozen=True):
     request: Request | None = None  # None: the message is not a task
     producer: str | None = None  # the authenticated user who sent it
     user: str | None = None  # the keyed digest of its user_id
+    parent: str | None = None  # the task that this one was split from
+    part: int = 0  # which of that task's requests this is, from 1
 
 
 class RequestUpdated(Happened, frozen=True):
@@ -159,6 +161,7 @@ class Decided(Happened, frozen=True):
     route: str
     choice: Choice
     observed: Observations
+    parent: str | None = None
 
 
 class DecisionMoved(Happened, frozen=True):

@@ -23,6 +23,7 @@ AGENTS = 10_000
 ROUTES = 1_000
 LONGEST_MS = 36_500 * DAY_MS  # of any configured duration
 EARLIER_AGENTS = 8  # whose context and open question a conversation remembers
+CHILDREN = 8  # of one split task
 RECENT_TURNS = 4  # of a conversation, shown to the LLM
 OPEN_TURNS = 100_000  # of one conversation
 TAUGHT_EXAMPLES = 10_000  # from feedback and reviewers

@@ -20,6 +20,7 @@ Method = Literal[
     "strategy_failed",
     "fallback",
     "review",
+    "split",
     "no_candidates",
 ]
 
@@ -28,6 +29,7 @@ HoldReason = Literal["approval", "unsure", "strategy_failed"]
 
 Status = Literal[
     "completed",
+    "partial",
     "failed",
     "rejected",
     "canceled",
@@ -104,6 +106,7 @@ class Decision(Struct, AboutTask, kw_only=True):
 
     task_id: str = ""
     producer: str | None = None
+    parent: str | None = None  # the task that this one was split from
     attempt: int = 0
     route: str = ""
     time: datetime | None = None
@@ -128,6 +131,14 @@ class Decision(Struct, AboutTask, kw_only=True):
 class Problem(_Keyed, frozen=True):
     code: str
     message: str
+
+
+class Child(_Keyed, frozen=True):
+    """How one request of a split task ended."""
+
+    task_id: str
+    agent: str | None
+    status: Status
 
 
 class BodyRef(Struct, frozen=True):
@@ -172,6 +183,8 @@ class Result(Struct, AboutTask, kw_only=True):
     task_sequence: int = 0  # the task's place in the task stream
     task_sha256: str | None = None  # tells a repeat of the task from another use of its id
     body_ref: BodyRef | None = None
+    parent: str | None = None  # the task that this one was split from
+    children: list[Child] = []  # in the order of the requests, if the task was split
 
 
 class Progress(Struct, AboutTask, omit_defaults=True):

@@ -81,6 +81,7 @@ class Route(Strict, frozen=True):
     # None: llm with a tiebreaker, and else best
     on_unsure: Literal["best", "llm", "review", "fallback", "unroutable"] | None = None
     learn: bool = True  # the LLM's and reviewers' choices become examples
+    split: bool = False  # a task with several requests becomes one child task for each
 
     def mistake(self) -> str | None:
         for key in ("on_no_match", "on_unsure"):

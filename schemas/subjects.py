@@ -41,6 +41,11 @@ def split_id(task_id: str) -> tuple[str | None, str]:
     return (found[1], found[2]) if found else (None, task_id)
 
 
+def own_id(task_id: str | None) -> str | None:
+    """Return the id as its producer knows it."""
+    return task_id and split_id(task_id)[1]
+
+
 def is_subject_name(name: str) -> bool:
     """Whether it can name a route, a strategy or a durable reader."""
     return len(name) <= NAME_CHARS and bool(is_plain(name))
@@ -50,9 +55,9 @@ def key_of(task_id: str) -> str:
     """The form of an id that is safe as one token of a subject."""
     if is_plain(task_id):
         return task_id
-    producer, own_id = split_id(task_id)
+    producer, own = split_id(task_id)
     if producer:
-        return key_prefix(producer) + key_of(own_id)
+        return key_prefix(producer) + key_of(own)
     return "=" + hashlib.sha256(task_id.encode()).hexdigest()
 
 
@@ -87,6 +92,10 @@ class Names:
     def tasks(self, route: str = DEFAULT_ROUTE) -> str:
         return f"{self.namespace}.tasks" + ("" if route == DEFAULT_ROUTE else f".{route}")
 
+    def children(self, route: str) -> str:
+        """Where the coordinator stores the children of split tasks, in the task stream."""
+        return f"{self.namespace}.children.{route}"
+
     def split_sender(self, subject: str) -> tuple[str, Sender | None]:
         """Return a task's or a control request's subject as the user wrote it, and that user."""
         found = subject.count(".") == 4 and _match_sender(subject)
@@ -94,7 +103,7 @@ class Names:
 
     def route_of(self, subject: str) -> str:
         subject, _ = self.split_sender(subject)
-        route = subject[len(self.namespace) + len(".tasks.") :] or DEFAULT_ROUTE
+        route = subject[len(self.namespace) + 1 :].partition(".")[2] or DEFAULT_ROUTE
         return route if len(route) <= NAME_CHARS else f"{route[: NAME_CHARS - 3]}..."
 
     def decisions(self, route: str) -> str:

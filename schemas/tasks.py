@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from difflib import get_close_matches
@@ -59,6 +59,12 @@ def text_of(task: Task) -> str:
         return task.text or ""
     texts = [task.text, *(part.get("text") for part in task.parts)]
     return "\n".join(filter(None, texts))
+
+
+def requests_in(text: str, spans: Sequence[tuple[int, int]]) -> list[str]:
+    """Cut the text into its requests. Each keeps what stands before and after all of them."""
+    before, after = text[: spans[0][0]], text[spans[-1][1] :]
+    return [(before + text[start:end] + after).strip() for start, end in spans]
 
 
 def task_sha256(task: Task, route: str) -> str:

@@ -43,7 +43,7 @@ def stream_configs(names: Names) -> dict[str, dict[str, Any]]:
         **buckets,
         # Last, so that no task is accepted before there is a place for its Result.
         names.task_stream: {
-            "subjects": [names.tasks(), names.tasks(">")],
+            "subjects": [names.tasks(), names.tasks(">"), names.children(">")],
             "max_msg_size": TASK_BYTES,
         },
     }
@@ -127,7 +127,10 @@ async def set_replicas(bus: Bus, replicas: int) -> None:
 
 async def read_task(bus: Bus, sequence: int) -> Stored | None:
     """Return a task's message, or None if it was deleted. Raises if the server only lags."""
-    stream = bus.names.task_stream
+    return await read_message(bus, bus.names.task_stream, sequence)
+
+
+async def read_message(bus: Bus, stream: str, sequence: int) -> Stored | None:
     if stored := await bus.get(stream, sequence):
         return stored
     if await bus.last_sequence(stream) < sequence:
@@ -137,14 +140,14 @@ async def read_task(bus: Bus, sequence: int) -> Stored | None:
 
 async def set_accepting(bus: Bus, accepting: bool) -> None:
     """Open or close the task stream. While it is closed, a stream that refuses every message
-    has its subjects.
+    has its subjects. It still takes the children of tasks that it has accepted.
 
     Lowering a limit would not do: each replica applies the change at a different moment, and
     then drops tasks that the others keep. Safe to repeat from any point.
     """
     names = bus.names
-    subjects = stream_configs(names)[names.task_stream]["subjects"]
-    wanted = subjects if accepting else [names.shut]
+    subjects = [names.tasks(), names.tasks(">")]
+    wanted = [*(subjects if accepting else [names.shut]), names.children(">")]
     config = (await bus.info(names.task_stream))["config"]
     if config["subjects"] != wanted:
         if accepting:

@@ -82,8 +82,10 @@ class LocalRouting:
         self.matcher.refit(advance)
         return len(examples.texts)
 
-    def decide(self, task: Task, task_id: str, route: str, ask: AskLlm) -> events.Decided:
-        request, observed = self._begin(task, route), Observations()
+    def decide(
+        self, task: Task, task_id: str, route: str, ask: AskLlm, is_child: bool = False
+    ) -> events.Decided:
+        request, observed = replace(self._begin(task, route), is_child=is_child), Observations()
         while True:
             with self._lock:
                 outcome = decide(self._state, task_id, request, observed)

@@ -52,6 +52,12 @@ async def ended(bus: Bus, task_id: str) -> Result:
 async def copy_of(bus: Bus, result: Result, new_id: str, pin: str | None = None) -> Outgoing:
     if result.status == "invalid":
         raise InvalidInput(f"{result.full_id!r} was not a valid task; mend it and send it anew")
+    if result.status == "partial" and pin is None:
+        failed = ", ".join(one.task_id for one in result.children if one.status != "completed")
+        raise Refused(
+            f"a part of {result.full_id!r} is done, and would run again; "
+            f"retry only what did not complete: {failed}"
+        )
     stored = result.task_sequence and await bus.get(bus.names.task_stream, result.task_sequence)
     if not stored:
         raise NotFound(f"the content of the task {result.full_id!r} has been erased")

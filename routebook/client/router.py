@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -12,16 +12,18 @@ from routebook.client.labelled import Examples, LabelledReader
 from routebook.client.local_registry import Agents, by_name, config_of, registry_of
 from routebook.client.local_routing import LocalRouting
 from routebook.client.loop_thread import LoopThread
-from routebook.client.outgoing import TaskFields, TaskLike, prepare
+from routebook.client.outgoing import Outgoing, TaskFields, TaskLike, prepare
+from routebook.routing.children import split_of
 from routebook.routing.decide import NeedsVerdict
 from routebook.routing.decisions import decision_of
 from routebook.schemas.choices import Verdict
 from routebook.schemas.control import Apply, Previewed
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.messages import Decision, Task
+from routebook.schemas.tasks import requests_in, text_of
 
 if TYPE_CHECKING:
-    from routebook.client.llm.tiebreaker import LlmTiebreaker
+    from routebook.client.llm.tiebreaker import LlmAnswer, LlmTiebreaker
 
 logger = logging.getLogger("routebook")
 
@@ -53,7 +55,11 @@ class Router:
         self, task: TaskLike = None, /, *, route: str | None = None, **fields: Unpack[TaskFields]
     ) -> Decision:
         """Decide where the task goes. This blocks while the route's LLM is asked."""
-        outgoing, routing, words = prepare(task, route, fields), self._routing, []
+        return self._route(prepare(task, route, fields))[0]
+
+    def _route(self, outgoing: Outgoing, is_child: bool = False) -> tuple[Decision, Sequence[str]]:
+        """Return the Decision and, if that splits the task, the text of each request."""
+        routing, answers = self._routing, []
         if (known := self._registry.routes.get(outgoing.route)) and known.strategy:
             raise Refused(
                 f"the route {known.name} has a strategy, which only the service can ask; "
@@ -61,15 +67,17 @@ class Router:
             )
 
         def ask(question: NeedsVerdict) -> Verdict:
-            verdict, said = self._ask_llm(question, outgoing.task, outgoing.route)
-            words.append(said)
-            return verdict
+            answers.append(self._ask_llm(question, outgoing.task, outgoing.route))
+            return answers[-1].verdict
 
         changes = routing.changes
-        decided = routing.decide(outgoing.task, outgoing.task_id, outgoing.route, ask)
+        decided = routing.decide(outgoing.task, outgoing.task_id, outgoing.route, ask, is_child)
         if routing.changes != changes:
             routing.matcher.refit_later()
-        return decision_of(decided, 0, self._registry, "".join(words))
+        words, requests = answers[-1][1:] if answers else ("", ())
+        if decided.choice.children and not requests:
+            requests = requests_in(text_of(outgoing.task), split_of(decided).spans)
+        return decision_of(decided, 0, self._registry, words), requests
 
     async def aroute(
         self, task: TaskLike = None, /, *, route: str | None = None, **fields: Unpack[TaskFields]
@@ -89,14 +97,22 @@ class Router:
     ) -> Any:
         """Route the text, call the chosen function with it, and return what that returns.
 
-        Raises `NotFound` if no agent fits.
+        If the route splits the text, return a list with the answer to each request. Raises
+        `NotFound` if no agent fits, and then has called nothing.
         """
-        decision = self.route(text, route=route, conversation=conversation)
+        decision, requests = self._route(prepare(text, route, {"conversation": conversation}))
+        if not requests:
+            return self._function_for(decision)(text)
+        children = (prepare(each, route, {"conversation": conversation}) for each in requests)
+        functions = [self._function_for(self._route(one, is_child=True)[0]) for one in children]
+        return [function(each) for function, each in zip(functions, requests, strict=True)]
+
+    def _function_for(self, decision: Decision) -> Callable[[str], Any]:
         if decision.selected_agent is None:
             raise NotFound(decision.reasoning)
         if decision.selected_agent not in self._functions:
             raise Refused(f"{decision.selected_agent} is not a function; use `route`, and call it")
-        return self._functions[decision.selected_agent](text)
+        return self._functions[decision.selected_agent]
 
     def replied(self, conversation: str, text: str = "", *, asks: bool = False) -> None:
         """Record the agent's reply to a conversation's latest turn. `asks`: it is a question."""
@@ -127,7 +143,7 @@ class Router:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask_llm(self, question: NeedsVerdict, task: Task, route: str) -> tuple[Verdict, str]:
+    def _ask_llm(self, question: NeedsVerdict, task: Task, route: str) -> "LlmAnswer":
         from routebook.client.llm.tiebreaker import LlmTiebreaker
 
         with self._opening:

@@ -9,6 +9,7 @@ from itertools import islice
 
 import msgspec
 
+from routebook.routing.children import follows_a_siblings_question
 from routebook.routing.inputs import NoResponders
 from routebook.routing.machine import Machine
 from routebook.schemas import events
@@ -211,7 +212,7 @@ class Channels:
             conversation = state.conversations[request.conversation]
             remote = conversation.remote_of(task.agent)
             context_id = remote.context_id or _as_uuid(request.conversation)
-            continues = remote.task_id or None
+            continues = None if follows_a_siblings_question(state, task) else remote.task_id or None
             after_sign_in = conversation.awaits_sign_in and conversation.agent == task.agent
         return Assignment(
             task.ticket,
@@ -234,6 +235,7 @@ class Channels:
             self._lifecycle.running_ms(task_id),
             task.first_holder,
             after_sign_in,
+            task.parent,
         )
 
 

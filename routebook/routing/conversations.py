@@ -3,6 +3,7 @@
 from math import isqrt
 from typing import NamedTuple
 
+from routebook.routing.discover import relevant
 from routebook.routing.ranking import CandidateRanking
 from routebook.routing.state import Conversation, PastTurn, State
 from routebook.schemas.choices import Request
@@ -40,8 +41,10 @@ def staying(conversation: Conversation, request: Request, ranking: CandidateRank
         return Stay(agent, ONE) if _lead_over(agent, ranking) <= margin else None
     if ranking.match is None:  # there is no text, or all agents are copies of one card
         return Stay(agent, confidence)
+    if request.is_child and agent not in relevant(ranking.fits or {}, rules):
+        return None  # it is a request of its own, and no follow-up
 
-    if not (request.makes_request or is_waiting):
+    if not (request.makes_request or is_waiting or request.is_child):
         margin += rules.question_margin
         if asker := _asker_before_detour(conversation, ranking):
             agent, confidence, is_waiting = asker, _AFTER_DETOUR, True

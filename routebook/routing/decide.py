@@ -12,6 +12,7 @@ from routebook.routing.discover import relevant
 from routebook.routing.needs import Needs, NeedsAdvice, NeedsMatch, NeedsVerdict
 from routebook.routing.ranking import CandidateRanking
 from routebook.routing.review import held_if_due, reviewers_choice
+from routebook.routing.splitting import split_if_due
 from routebook.routing.state import State
 from routebook.schemas.choices import Advice, Choice, Observations, Request, Verdict
 from routebook.schemas.limits import STRATEGY_CANDIDATES
@@ -67,7 +68,19 @@ def decide(
         outcome = _with_strategy(ranking, observed)
     else:
         outcome = _choose(ranking, observed.verdict)
-    return held_if_due(outcome, ranking) if isinstance(outcome, Choice) else outcome
+    if ranking.route.split and not declined and _may_split(ranking, request, observed.advice):
+        outcome = split_if_due(outcome, ranking, observed.verdict)
+    if isinstance(outcome, Choice) and not outcome.children:  # each child is reviewed by itself
+        return held_if_due(outcome, ranking)
+    return outcome
+
+
+def _may_split(ranking: CandidateRanking, request: Request, advice: Advice | None) -> bool:
+    """The route's strategy sees the whole task first, and a split must not get round its no."""
+    if request.is_child or ranking.match is None or ranking.is_refused:
+        return False
+    has_failed = advice and _failure_of(advice, ranking)
+    return not has_failed or ranking.route.on_strategy_failure == "builtin"
 
 
 def _choose(ranking: CandidateRanking, verdict: Verdict | None) -> Choice | NeedsVerdict:

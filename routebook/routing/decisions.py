@@ -6,6 +6,7 @@ from routebook.schemas.clock import to_datetime
 from routebook.schemas.events import Decided
 from routebook.schemas.messages import Decision, HoldReason, Score
 from routebook.schemas.rules import ONE
+from routebook.schemas.subjects import own_id
 
 REASONS = {
     "missing_skill": "lacking a required skill",
@@ -42,6 +43,7 @@ def decision_of(event: Decided, position: int, registry: Registry, words: str = 
     uri_of = registry.uri_of
     return Decision(
         task_id=event.task,
+        parent=own_id(event.parent),
         attempt=event.attempt,
         route=event.route,
         time=to_datetime(event.at),
@@ -88,7 +90,7 @@ def reasoning_of(choice: Choice) -> str:
 
 
 def _other_requests(choice: Choice) -> str:
-    if not choice.also:
+    if choice.children or not choice.also:
         return ""
     others = ", ".join(choice.also)
     return f" The text has several requests, and {'also ' * bool(choice.agent)}asks for {others}."
@@ -112,6 +114,9 @@ def _by_its_method(choice: Choice) -> str:
     match choice.method:
         case "review":
             return f"A reviewer sent the task to {agent}." if agent else "A reviewer denied it."
+        case "split":
+            likely = f" The likely agents are {', '.join(choice.also)}." if choice.also else ""
+            return f"The text has {choice.children} requests, and each becomes a task.{likely}"
         case "pinned":
             return f"The task is pinned to {agent}."
         case "conversation":

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from routebook.routing import children
 from routebook.routing.examples import TaskLabel
 from routebook.routing.registry import Registry
 from routebook.routing.state import Conversation, Hold, OpenTask, PastTurn, State
@@ -135,12 +136,18 @@ def _received(state: State, event: events.Received) -> None:
         state.producers[event.producer] = None
     request = event.request or _PLAIN_REQUEST
     task = state.tasks[event.task] = OpenTask(event.sequence, event.at, event.digest, request)
+    if event.parent:
+        task.parent = event.parent
+        children.note_arrival(state, event)
     if event.request is None:
         task.closed = "invalid", "invalid_task"
     elif request.conversation:
         _forget_idle_conversations(state, event.at)
         conversation = state.conversations.setdefault(request.conversation, Conversation())
-        conversation.turns.append(event.task)
+        if event.parent:
+            children.take_turn(conversation, event)
+        else:
+            conversation.turns.append(event.task)
     if event.sequence <= state.in_doubt_through:
         task.closed = "unknown", "log_lost"
 
@@ -182,6 +189,8 @@ def _decided(state: State, event: events.Decided) -> None:
     if choice.held:
         task.hold = Hold(choice.held, choice.agent, _alternatives(choice), event.number, event.at)
         task.confidence = choice.confidence
+    elif choice.children:
+        task.split = children.split_of(event)
     elif choice.agent is None:
         task.closed = _ending_without_agent(choice, state.registry.routes.get(event.route))
     else:
@@ -226,12 +235,12 @@ def _goes_on_with(state: State, task: OpenTask, agent: str | None) -> bool:
 def _learn_from_llm(state: State, event: events.Decided, task: OpenTask) -> None:
     """Make the LLM's pick an example, if the pick says what the text alone asks for.
 
-    It does not if it settled a near tie, if the task narrowed the candidates, or if the turn went
-    on with its conversation's agent.
+    It does not if it settled a near tie, if the task narrowed the candidates, if the text has
+    several requests, or if the turn went on with its conversation's agent.
     """
     choice, route = event.choice, state.registry.routes.get(event.route)
     stays = _goes_on_with(state, task, choice.agent)
-    is_open = not (stays or task.declined or task.request.required_skills)
+    is_open = not (stays or choice.also or task.declined or task.request.required_skills)
     was_in_doubt = choice.unsure or is_sampled(event.task, state.registry.settings.rules)
     if route and route.learn and choice.agent and event.observed.match and is_open and was_in_doubt:
         label = TaskLabel(choice.agent, task.sequence, "llm" if choice.unsure else "sample")
@@ -324,6 +333,8 @@ def _finished(state: State, event: events.Finished) -> None:
     state.results_read = event.sequence
     _release_load(state, task)
     state.finished[status] = state.finished.get(status, 0) + 1
+    if task.parent:
+        children.note_ending(state, event.task, task, status)
     reached = status in _REACHED_AGENT and not task.closed
     if reached and task.agent in state.registry.agents:
         state.failing_since.pop(task.agent, None)
@@ -334,7 +345,9 @@ def _finished(state: State, event: events.Finished) -> None:
         conversation = state.conversations[task.request.conversation]
         conversation.turns.remove(event.task)
         conversation.active_at = event.at
-        if reached or event.remote:
+        if task.split:
+            children.return_to_question(conversation, task.split)
+        elif reached or event.remote:
             _turn_answered(conversation, task, event)
 
 

@@ -21,6 +21,8 @@ class Arrival(Struct, frozen=True, gc=False):
     request: Request | None  # None: it is not a task
     producer: str | None = None
     user: str | None = None  # the keyed digest of its user_id
+    parent: str | None = None  # this and `part` are set for a child of a split task
+    part: int = 0
 
 
 class Outcome(Struct, frozen=True, gc=False):

@@ -8,11 +8,12 @@ from itertools import islice, takewhile
 from msgspec.structs import replace
 
 from routebook.routing.breaker import Breaker
+from routebook.routing.children import JOINED, joined_status
 from routebook.routing.compiled import compile_request
 from routebook.routing.decide import Needs, decide
 from routebook.routing.queues import DispatcherLease, FairQueue, InFlight, OrderedSet
 from routebook.routing.review import HeldEntry, HeldTasks, lacks_approval
-from routebook.routing.state import Hold, OpenTask, State
+from routebook.routing.state import Hold, OpenTask, Split, State
 from routebook.schemas.choices import (
     UNKNOWN_NAME,
     Advice,
@@ -23,7 +24,15 @@ from routebook.schemas.choices import (
     Review,
     Verdict,
 )
-from routebook.schemas.events import Closed, Decided, Dispatched, Event, RequestUpdated, Withdrawn
+from routebook.schemas.events import (
+    CancelRequested,
+    Closed,
+    Decided,
+    Dispatched,
+    Event,
+    RequestUpdated,
+    Withdrawn,
+)
 from routebook.schemas.messages import Status
 from routebook.schemas.rules import Route
 
@@ -98,6 +107,8 @@ class Lifecycle:
             return
         if task.may_have_run:
             self._recover(task_id, task)
+        elif task.split:
+            self._follow_children(task_id, task, task.split)
         elif ending := self._reason_to_end(task):
             self.close(task_id, *ending)
         elif task.hold:
@@ -109,6 +120,12 @@ class Lifecycle:
             self.withdraw(withdrawal)
         else:
             self._enqueue(task_id, task, task.agent, first)
+
+    def cancel(self, task_id: str) -> None:
+        task = self._state.tasks.get(task_id)
+        if task and not task.closed and not task.cancel_requested:
+            self._emit(CancelRequested(self.now, task_id))
+            self.advance(task_id)
 
     def withdraw(self, event: Withdrawn) -> None:
         """Take a task out of its agent's queue, and decide it again."""
@@ -261,6 +278,13 @@ class Lifecycle:
                 most -= 1
                 self.close(task_id, "undeliverable", "not_reviewed")
 
+    def _follow_children(self, task_id: str, task: OpenTask, split: Split) -> None:
+        """A split task ends only after all its children, which have its deadline too."""
+        for child in split.children if task.cancel_requested else ():
+            self.cancel(child.task)
+        if status := joined_status(split):
+            self.close(task_id, status, JOINED)
+
     def _unreviewed(self, route: str, most: int) -> list[str]:
         """Return the route's tasks that have been held for its max_wait."""
         latest = self.monotonic - self.max_wait_ms(route)
@@ -355,6 +379,7 @@ class Lifecycle:
                 request.route,
                 choice,
                 observed,
+                task.parent,
             )
         )
         max_queue = registry.settings.rules.max_queue
@@ -377,7 +402,7 @@ class Lifecycle:
         if not registry.has_unread_card or task.request.pin is not None:
             return False
         route = registry.routes.get(task.request.route)
-        if route is None or (choice.agent and choice.method != "fallback"):
+        if route is None or choice.children or (choice.agent and choice.method != "fallback"):
             return False
         # With no card read at all, nothing says that the task fits nobody: this is an outage.
         outage = not choice.agent and choice.rejected_counts == (("no_card", len(registry.agents)),)

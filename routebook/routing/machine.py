@@ -117,11 +117,16 @@ class Machine:
         if task_id in self._used_ids:
             self._emit(events.Duplicated(at, task_id, sequence, digest, producer, user))
             return
-        self._emit(events.Received(at, task_id, sequence, digest, arrival.request, producer, user))
+        origin = producer, user, arrival.parent, arrival.part
+        self._emit(events.Received(at, task_id, sequence, digest, arrival.request, *origin))
         task = self.state.tasks[task_id]
         conversation = task.request.conversation
         if conversation and len(self.state.conversations[conversation].turns) > OPEN_TURNS:
             self.lifecycle.close(task_id, "undeliverable", "conversation_full")
+        if task.parent:
+            parent = self.state.tasks.get(task.parent)
+            if parent is None or parent.closed or parent.cancel_requested:
+                self.lifecycle.cancel(task_id)
         self.lifecycle.admit(task_id, task)
 
     def _on_outcome(self, outcome: Outcome) -> None:
@@ -141,6 +146,8 @@ class Machine:
             self._count_outcome(task.agent, task, outcome)
         if conversation and (turns := state.conversations[conversation].turns):
             self.lifecycle.advance(turns[0])
+        if task.parent:
+            self.lifecycle.advance(task.parent)
 
     def _count_outcome(self, agent: str, task: OpenTask, outcome: Outcome) -> None:
         """Tell the agent's circuit breaker what a Result shows about the agent."""
@@ -171,14 +178,11 @@ class Machine:
 
     def _on_unanswerable(self, want: Unanswerable) -> None:
         task = self.state.tasks.get(want.task)
-        if task and not task.closed and task.agent is None:
+        if task and not (task.closed or task.agent or task.split):
             self.lifecycle.close(want.task, "undeliverable", want.code)
 
     def _on_cancellation(self, cancellation: Cancellation) -> None:
-        task = self.state.tasks.get(cancellation.task)
-        if task and not task.closed and not task.cancel_requested:
-            self._emit(events.CancelRequested(self.lifecycle.now, cancellation.task))
-            self.lifecycle.advance(cancellation.task)
+        self.lifecycle.cancel(cancellation.task)
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         name, lifecycle = heartbeat.dispatcher, self.lifecycle

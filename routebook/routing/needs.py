@@ -18,6 +18,7 @@ class NeedsVerdict(Struct, frozen=True):
     tiebreaker: Tiebreaker
     among: tuple[str, ...]
     may_refuse: bool = False  # it may answer that none of them fits
+    may_split: bool = False  # it is also asked for the separate requests in the text
 
 
 class NeedsAdvice(Struct, frozen=True):

@@ -46,7 +46,7 @@ class Rebalancer:
         state, backlog = self._state, self._backlogs[name]
         backlog.due_at = now
         if moved := [state.tasks[task_id] for task_id in backlog.moving if task_id in state.tasks]:
-            if any(task.agent is None and not task.closed for task in moved) and (
+            if any(not (task.agent or task.closed or task.split) for task in moved) and (
                 backlog.has_idle_equal
             ):
                 backlog.has_idle_equal, backlog.due_at = False, now + _PATIENCE_MS

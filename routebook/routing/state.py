@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from routebook.routing.examples import ExampleIndex
 from routebook.routing.history import History
 from routebook.routing.registry import Registry
-from routebook.schemas.choices import Request
+from routebook.schemas.choices import Note, Request
 from routebook.schemas.events import LOG_FORMAT, Change, Corrected, Erased, Fault
 from routebook.schemas.messages import HoldReason, Remote, Status
 from routebook.schemas.rules import ONE
@@ -26,6 +26,20 @@ class Hold(Struct, frozen=True, array_like=True, gc=False):
     alternatives: tuple[str, ...]
     number: int  # of the Decision that held it
     at: int
+
+
+class ChildState(Struct, array_like=True, gc=False):
+    task: str = ""  # empty until the child has been read from the task stream
+    status: Status | None = None  # None until it has ended
+    agent: str | None = None
+
+
+class Split(Struct, array_like=True, gc=False):
+    """The children of a task, and where their texts come from."""
+
+    children: list[ChildState]
+    spans: tuple[tuple[int, int], ...] = ()  # in the task's text, if the matcher found them
+    rewritten: Note | None = None  # or else the LLM's words
 
 
 class OpenTask(Struct, array_like=True, gc=False):
@@ -52,6 +66,8 @@ class OpenTask(Struct, array_like=True, gc=False):
     hold: Hold | None = None
     is_approved: bool = False  # a reviewer chose `agent` for this attempt
     reviews: tuple[str, ...] = ()  # each Review.request so far
+    split: Split | None = None
+    parent: str | None = None
 
     @property
     def may_have_run(self) -> bool:

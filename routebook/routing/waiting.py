@@ -1,9 +1,11 @@
 """Says what an open task waits for. `send`, the clients and the console all show this."""
 
+from msgspec.structs import replace
+
 from routebook.routing.decide import NeedsAdvice, NeedsVerdict
 from routebook.routing.decisions import hold_in_words
 from routebook.routing.lifecycle import Lifecycle
-from routebook.routing.state import OpenTask, State
+from routebook.routing.state import OpenTask, Split, State
 from routebook.schemas.control import Waiting
 from routebook.schemas.subjects import split_id
 
@@ -16,6 +18,8 @@ def waiting_for(state: State, lifecycle: Lifecycle, task_id: str) -> Waiting:
     if hold := task.hold:
         why = hold_in_words(hold.reason, hold.agent)
         return Waiting("reviewer", f"it is held for a reviewer, because {why}", hold.agent)
+    if task.split:
+        return _for_children(state, lifecycle, task.split)
     if task.agent:
         return _after_its_decision(state, lifecycle, task, task.agent)
     conversation = state.conversations.get(task.request.conversation or "")
@@ -33,6 +37,17 @@ def waiting_for(state: State, lifecycle: Lifecycle, task_id: str) -> Waiting:
             return Waiting("llm", "the LLM has not answered yet")
         case _:
             return Waiting("matcher", "the matcher has not read it yet")
+
+
+def _for_children(state: State, lifecycle: Lifecycle, split: Split) -> Waiting:
+    """A split task waits for what its first open child does, or one that is held."""
+    tasks = state.tasks
+    names = [one.task for one in split.children if one.task in tasks and not tasks[one.task].closed]
+    if not names:
+        return Waiting("children", f"it is split into {len(split.children)} tasks, not all ended")
+    name = next((name for name in names if tasks[name].hold), names[0])
+    waiting = waiting_for(state, lifecycle, name)
+    return replace(waiting, reason=f"its child {split_id(name)[1]} is open: {waiting.reason}")
 
 
 def _after_its_decision(state: State, lifecycle: Lifecycle, task: OpenTask, name: str) -> Waiting:

@@ -84,6 +84,10 @@ class Keys:
     def user(self, user_id: str) -> str:
         return keyed_hash(self._secret, b"user " + user_id.encode())[:16].hex()
 
+    def authenticate(self, purpose: str, data: bytes) -> str:
+        """Return a code that only a coordinator can compute, unlike a digest with a task's key."""
+        return keyed_hash(self._secret, f"{purpose}:".encode() + data).hex()
+
     def new_signing_key(self) -> str:
         """Makes and keeps a key, and returns its public half."""
         key = Ed25519PrivateKey.generate()

@@ -54,9 +54,7 @@ class LogContents:
                 self.results[event.task] = LoggedResult(event.sequence, event.digest, event.status)
             case events.Decided(observed=observed):
                 self.decisions[event.number] = event.task
-                for answer in (observed.advice, observed.verdict):
-                    if answer and answer.note:
-                        self.notes[answer.note.sequence] = event.task
+                self.notes |= {note.sequence: event.task for note in observed.notes}
             case events.DecisionMoved():
                 self.decisions.pop(event.was, None)
                 self.decisions[event.number] = event.task

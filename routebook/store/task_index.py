@@ -43,8 +43,11 @@ CREATE TABLE ids (high INTEGER, low INTEGER, sequence INTEGER, PRIMARY KEY (high
 CREATE TABLE tasks (
     sequence INTEGER PRIMARY KEY, task_id TEXT, at INTEGER, route TEXT, conversation TEXT,
     agent TEXT, method TEXT, confidence INTEGER, attempts INTEGER, decisions TEXT,
-    tokens_in INTEGER, tokens_out INTEGER, status TEXT, finished_at INTEGER, erased INTEGER
+    tokens_in INTEGER, tokens_out INTEGER, status TEXT, finished_at INTEGER, erased INTEGER,
+    parent TEXT
 );
+CREATE INDEX children ON tasks (parent) WHERE parent IS NOT NULL;
+CREATE INDEX open_parents ON tasks (task_id) WHERE method = 'split' AND finished_at IS NULL;
 CREATE INDEX turns ON tasks (conversation) WHERE conversation IS NOT NULL;
 CREATE INDEX retries ON tasks (task_id) WHERE instr(task_id, '-retry-');
 -- For the A2A gateway's ListTasks: its tasks by their ids, and by what precedes "a2a-" in those.
@@ -93,6 +96,7 @@ class TaskRow(Struct, gc=False):
     status: str = OPEN
     finished_at: int | None = None
     erased: bool = False
+    parent: str | None = None  # the task that this one was split from
 
     @property
     def took_ms(self) -> int | None:
@@ -353,7 +357,7 @@ class TaskIndex:
 
     def _received(self, event: events.Received) -> None:
         request, task_id = event.request, event.task
-        row = TaskRow(event.sequence, task_id, event.at, "")
+        row = TaskRow(event.sequence, task_id, event.at, "", parent=event.parent)
         if request:
             row.route, row.conversation = request.route, request.conversation or None
         self._open[task_id] = self._changed[task_id] = row

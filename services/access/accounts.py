@@ -166,6 +166,7 @@ def _anonymous_account(names: Names) -> dict[str, object]:
     ours = [
         names.log,
         names.tasks("*.>"),
+        names.children(">"),
         *(f"{names.namespace}.{word}.>" for word in _NOT_FOR_ANONYMOUS),
     ]
     return imports.account({"user": ANONYMOUS_USER}, {"deny": [*ours, "$JS.API.>", "$O.>"]})

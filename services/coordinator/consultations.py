@@ -4,11 +4,12 @@ import asyncio
 import logging
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from routebook.broker.streams import read_task
@@ -88,20 +89,23 @@ class Consultations:
             return
         route = self._state.registry.routes.get(question.route) or Route(question.route)
         try:
-            answer, words = await self._ask(question, task, route)
+            answer, words, requests = await self._ask(question, task, route)
         except Exception as error:  # such as for a tied agent that has since been removed
             kind = type(error).__name__
             logger.warning("asking about task %r failed with %s", question.task_id, kind)
-            answer, words = _failed(question.needs, "error"), ""
+            answer, words, requests = _failed(question.needs, "error"), "", ()
         if isinstance(answer, Advice):
             self._report(route, answer.failure)
             if answer.failure and await self._ask_again_later(question, route, answer.failure):
                 return
+        if requests and isinstance(answer, Verdict):
+            note = await self._store(question.task_id, "requests", msgspec.json.encode(requests))
+            answer = replace(answer, rewritten=note)
         await self._submit(question.task_id, answer, words)
 
     async def _ask(
         self, question: _Question, task: Task, route: Route
-    ) -> tuple[Verdict | Advice, str]:
+    ) -> tuple[Verdict | Advice, str, Sequence[str]]:
         state, task_id, needs = self._state, question.task_id, question.needs
         waited_s = time.monotonic() - question.queued_at
         if isinstance(needs, NeedsVerdict):
@@ -111,7 +115,8 @@ class Consultations:
                 needs, task, route, state.registry, waited_s, turns, on_call
             )
         needs = replace(needs, strategy=route.strategy or needs.strategy)
-        return await self._strategies.consult(needs, task_id, task, route, state.registry, waited_s)
+        said = await self._strategies.consult(needs, task_id, task, route, state.registry, waited_s)
+        return *said, ()
 
     async def _llm_tracer(self, task_id: str) -> Callable[[LlmCall], None]:
         """Return a function that records an LLM call in the trace that the task came with."""
@@ -152,12 +157,17 @@ class Consultations:
             )
 
     async def _submit(self, task_id: str, answer: Verdict | Advice, words: str = "") -> None:
-        # Stored before the log names them, so that a later leader can still publish the Decision.
-        if words and task_id in self._state.tasks:
-            data = words.encode(errors="replace")
-            sequence = await store_note(self._leader.bus, task_id, "words", data)
-            answer = replace(answer, note=Note(sequence, self._keys.digest(task_id, data)))
+        if words:
+            note = await self._store(task_id, "words", words.encode(errors="replace"))
+            answer = replace(answer, note=note)
         self._leader.submit(Observation(task_id, answer, self._state.registry.revision))
+
+    async def _store(self, task_id: str, kind: str, data: bytes) -> Note | None:
+        """Store words before the log names them, so that a later leader finds them."""
+        if task_id not in self._state.tasks:
+            return None
+        sequence = await store_note(self._leader.bus, task_id, kind, data)
+        return Note(sequence, self._keys.digest(task_id, data))
 
 
 def _failed(needs: NeedsVerdict | NeedsAdvice, code: str) -> Verdict | Advice:

@@ -4,7 +4,9 @@ import asyncio
 import logging
 
 from routebook.schemas import events
+from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.assignments import AssignmentSender
+from routebook.services.coordinator.children import ChildSender
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.erasure import Eraser
 from routebook.services.coordinator.leader import Leader
@@ -25,6 +27,7 @@ class Effects:
         leader: Leader,
         keys: Keys,
         contents: Contents,
+        admission: AdmissionControl,
         snapshot_every_events: int,
         group: asyncio.TaskGroup,
     ) -> None:
@@ -32,6 +35,7 @@ class Effects:
         self.assignments = AssignmentSender(leader, contents, group)
         self.decisions = DecisionPublisher(leader)
         self.results = ResultWriter(leader, contents)
+        self.children = ChildSender(leader, keys, contents, admission)
         self.eraser = Eraser(leader, keys, self.decisions, group)
         self.snapshots = Snapshots(leader, snapshot_every_events)
         self.assignments.resume()
@@ -43,6 +47,8 @@ class Effects:
                 return self.results.write(event.task)
             case events.Decided(choice=choice) if choice.ends_task:
                 return _both(self.decisions.publish(event), self.results.write(event.task))
+            case events.Decided(choice=choice) if choice.children:
+                return _both(self.decisions.publish(event), self.children.send(event.task))
             case events.Decided():
                 return self.decisions.publish(event)
             case events.DecisionMoved():
@@ -67,7 +73,7 @@ class Effects:
 
     def start(self) -> None:
         """Begin to carry out effects. Call it once this leader has committed an event."""
-        for part in (self.assignments, self.decisions, self.results):
+        for part in (self.assignments, self.decisions, self.results, self.children):
             self._group.create_task(part.run())
         self.eraser.resume()
 

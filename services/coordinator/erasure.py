@@ -22,6 +22,11 @@ _AT_ONCE = 16  # tasks
 _PAGE_TASKS = 256
 _SEQUENCES_PER_EVENT = 10_000
 _POLL_S = 0.5
+# A child's answer is kept until its parent has ended, because the parent's Result is made from it.
+_DUE_BY_AGE = """finished_at <= ? AND NOT erased AND NOT EXISTS (
+    SELECT 1 FROM tasks AS open WHERE open.method = 'split' AND open.finished_at IS NULL
+    AND open.task_id = tasks.parent
+) LIMIT ?"""
 
 
 class Eraser:
@@ -61,7 +66,7 @@ class Eraser:
         return lambda _: self._note_resent([duplicate.task])
 
     async def erase_task(self, task_id: str) -> list[str]:
-        """Erase a task with its retries and reruns, and return their ids."""
+        """Erase a task with all that holds its text, and return their ids."""
         await self._leader.committed()
         return await self._erase_with_copies([task_id])
 
@@ -97,13 +102,16 @@ class Eraser:
         return task_ids
 
     def _with_copies(self, originals: list[str]) -> list[str]:
-        """Return the ids, followed by those of their retries and reruns, and of theirs in turn.
+        """Return the ids, followed by their parents, children, retries and reruns, and by theirs.
 
         A copy's id follows from its original's id and, for a rerun, from an agent's name.
         """
         task_ids, seen = list(originals), set(originals)
         pins: list[str | None] = []
         for task_id in task_ids:  # which grows
+            relatives = [each for each in self._relatives_of(task_id) if each not in seen]
+            task_ids += relatives
+            seen.update(relatives)
             prefix = retry_prefix(task_id)
             alike = "instr(task_id, '-retry-') AND task_id > ? AND task_id < ? LIMIT 1"
             if not self._index.select(alike, prefix, f"{prefix}g"):  # hex digits follow the prefix
@@ -114,6 +122,13 @@ class Eraser:
                     task_ids.append(copy)
                     seen.add(copy)
         return task_ids
+
+    def _relatives_of(self, task_id: str) -> list[str]:
+        """A parent holds the text and the answer of each child, so they are erased together."""
+        row = self._index.find(task_id)
+        if row and row.method == "split":
+            return [child.task_id for child in self._index.select("parent = ?", task_id)]
+        return [row.parent] if row and row.parent else []
 
     def _agents_ever_registered(self) -> list[str]:
         events = (event for _, event in self._index.configuration())
@@ -150,7 +165,7 @@ class Eraser:
     async def _erase_older(self, until_ms: int) -> bool:
         """Erase a page of tasks that ended by that time, or else of later duplicates of such."""
         index, duplicates = self._index, {}
-        for row in index.select("finished_at <= ? AND NOT erased LIMIT ?", until_ms, _PAGE_TASKS):
+        for row in index.select(_DUE_BY_AGE, until_ms, _PAGE_TASKS):
             duplicates[row.task_id] = self._duplicates_until(row.task_id, row.finished_at or 0)
         if not duplicates:
             for task_id in index.outlived_by_duplicates(until_ms, _PAGE_TASKS):

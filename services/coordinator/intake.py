@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from itertools import islice
 
+from msgspec.structs import replace
+
 from routebook.broker.bus import Stored
 from routebook.broker.consumer import follow, scan
 from routebook.routing.inputs import Arrival, Outcome, Reread
@@ -16,6 +18,7 @@ from routebook.schemas.events import Closed
 from routebook.schemas.subjects import Sender, full_id, split_id
 from routebook.schemas.tasks import InvalidTask, parse_task, salvage_user_id
 from routebook.services.coordinator.admission import AdmissionControl
+from routebook.services.coordinator.children import origin_of
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
@@ -116,13 +119,17 @@ class Intake:
     def _arrival(self, message: Stored) -> Arrival:
         names, registry, request = self._bus.names, self._state.registry, None
         _, sender = names.split_sender(message.subject)
+        origin = origin_of(message, self._keys) if message.headers else None
+        child_id = origin.child_id(self._keys) if origin else None
         try:
             task = parse_task(message.data)
         except InvalidTask as error:
-            task_id, user_id = _id_of(message, error.task_id, sender), salvage_user_id(message.data)
+            task_id = child_id or _id_of(message, error.task_id, sender)
+            user_id = salvage_user_id(message.data)
         else:
             user_id = task.user_id
-            task_id, route = _id_of(message, task.id, sender), names.route_of(message.subject)
+            task_id = child_id or _id_of(message, task.id, sender)
+            route = names.route_of(message.subject)
             if route in registry.routes and task_id not in self._leader.used_ids:
                 conversation = task.conversation and self._keys.conversation(
                     full_id(split_id(task_id)[0], task.conversation)
@@ -131,7 +138,11 @@ class Intake:
                 self._contents.keep(message, task)
         digest, producer = self._keys.digest(task_id, message.data), sender and sender.name
         user = user_id and self._keys.user(full_id(split_id(task_id)[0], user_id))
-        return Arrival(task_id, message.sequence, message.time_ms, digest, request, producer, user)
+        found = Arrival(task_id, message.sequence, message.time_ms, digest, request, producer, user)
+        if origin:
+            request = request and replace(request, is_child=True)
+            return replace(found, request=request, parent=origin.parent, part=origin.part)
+        return found
 
     def _outcome(self, message: Stored) -> Outcome | None:
         if not (ending := ending_in(self._bus.names, message)):

@@ -67,9 +67,11 @@ class Observers:
     async def _look_ahead(self) -> None:
         """Finds an unread task of a route, or a producer, that has no part in the backlog."""
         bus, names, state = self._leader.bus, self._leader.bus.names, self._state
-        query = {"subjects_filter": names.tasks("*.*.*")}  # those that name their sender
+        query = {"subjects_filter": f"{names.namespace}.*.*.*.*"}  # those that name their sender
         named = (await bus.api(f"STREAM.INFO.{names.task_stream}", query))["state"].get("subjects")
-        for subject in (*map(names.tasks, state.registry.routes), *(named or ())):
+        routes = state.registry.routes
+        splitting = (names.children(name) for name, route in routes.items() if route.split)
+        for subject in (*map(names.tasks, routes), *splitting, *(named or ())):
             route, (_, sender) = names.route_of(subject), names.split_sender(subject)
             producer = sender.name if sender and sender.is_producer else None
             if len(self._unmatched) <= _MATCH_BACKLOG:

@@ -3,13 +3,16 @@
 import asyncio
 
 from routebook.broker.bus import retry_forever
+from routebook.routing.children import JOINED
 from routebook.routing.registry import Registry
 from routebook.routing.state import OpenTask
 from routebook.schemas.limits import NAME_CHARS, OPEN_TURNS
 from routebook.schemas.messages import Problem, Result, Task
 from routebook.schemas.rules import Route
+from routebook.schemas.subjects import own_id
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.joining import join
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
 from routebook.store.results import find_refusal, stamp, store_result
@@ -35,6 +38,7 @@ _MESSAGES = {
     "not_permitted": "{agent} may have started the task, and is no longer permitted to run it",
     "matcher_failed": "the matcher failed on this task; the coordinator's log names the error",
     "log_lost": "the log lost its record of this task, which may have run; check at the agent",
+    "not_copied": "its parent's content is gone, or is too large to copy into a child",
     "content_lost": "the task's message is no longer in its stream",
 }
 
@@ -70,7 +74,9 @@ class ResultWriter:
         status, code = task.closed
         route, content, problem = await self._read(task)
         result = None
-        if code == "declined":
+        if code == JOINED and task.split:
+            result = await join(self._bus, task_id, status, task.split.children)
+        elif code == "declined":
             result = await retry_forever(lambda: find_refusal(self._bus, task_id))
         if result is None:
             agent = task.agent or (task.declined[-1] if code == "declined" else None)
@@ -82,7 +88,7 @@ class ResultWriter:
                 known = ", ".join(sorted(self._state.registry.routes)[:20])
                 problem = Problem("unknown_route", f'there is no route "{route}"; use {known}')
             result = Result(task_id=task_id, status=status, agent=agent, error=problem)
-        result.attempts, result.body_ref = task.attempt, None
+        result.attempts, result.body_ref, result.parent = task.attempt, None, own_id(task.parent)
         return stamp(result, content, route, task.sequence, task.received_at)
 
     async def _read(self, task: OpenTask) -> tuple[str, Task | None, Problem | None]:
@@ -91,6 +97,8 @@ class ResultWriter:
         if message is None:
             return task.request.route, None, Problem("content_lost", _MESSAGES["content_lost"])
         route = self._bus.names.route_of(message.subject)
+        if task.parent and not message.data:
+            return route, None, Problem("not_copied", _MESSAGES["not_copied"])
         try:
             return route, parse_task(message.data), None
         except InvalidTask as error:

@@ -56,14 +56,16 @@ class Term:
     def __init__(self, deps: Dependencies, leader: Leader, group: asyncio.TaskGroup) -> None:
         self._deps, self._leader, self._group = deps, leader, group
         keys, matchers, contents = deps.keys, deps.matchers, Contents(leader.bus)
-        effects = self._effects = Effects(leader, keys, contents, deps.snapshot_every_events, group)
+        admission = self._admission = AdmissionControl(leader, deps.disk)
+        effects = self._effects = Effects(
+            leader, keys, contents, admission, deps.snapshot_every_events, group
+        )
         leader.effect_of = effects.of
         if not leader.state.public_key:
             opening = leader.bus.names.namespace, keys.new_signing_key(), keys.secret_check
             leader.submit(events.LogOpened(now_ms(), events.LOG_FORMAT, *opening))
 
         # The sources of inputs
-        admission = self._admission = AdmissionControl(leader, deps.disk)
         self._intake = Intake(leader, keys, contents, admission)
         self._observers = Observers(leader, keys, contents, matchers, deps.tiebreaker, group)
         leader.observe = self._observers.observe

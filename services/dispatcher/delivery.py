@@ -18,6 +18,7 @@ from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.dispatch import Assignment
 from routebook.schemas.headers import VIA, carried
 from routebook.schemas.messages import Result, Task
+from routebook.schemas.subjects import own_id
 from routebook.schemas.tasks import parse_task
 from routebook.services.dispatcher import results
 from routebook.services.dispatcher.agent_call import AgentCall
@@ -253,6 +254,7 @@ class Delivery:
         else:
             result = results.from_error(assignment, answer, phase, self._call.error)
         stamp(result, self._task, assignment.route, assignment.sequence, assignment.received_at)
+        result.parent = own_id(assignment.parent)
         result.started_at = to_datetime(assignment.started_at)
         if self._span:
             self._span.note(status=result.status, error=result.error.code if result.error else None)

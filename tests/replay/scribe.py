@@ -7,6 +7,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import msgspec
+from msgspec.structs import replace
 
 from routebook.broker.requests import respond
 from routebook.routing.decide import NeedsAdvice, NeedsMatch
@@ -73,12 +74,17 @@ class Scribe:
         self.dispatcher = dispatcher
         self.step(Heartbeat(dispatcher, capacity, phase="joining"))
 
-    def send(self, task_id, text=None, *, route="default", llm=None, strategy=None, **fields):
-        """`llm` and `strategy` are their answers, or functions from the question to them."""
-        data = encode({"id": task_id, "text": text, **fields})
-        self.send_bytes(task_id, data, route, llm, strategy)
+    def send(
+        self, task_id, text=None, *, route="default", llm=None, strategy=None, origin=(), **fields
+    ):
+        """`llm` and `strategy` are their answers, or functions from the question to them.
 
-    def send_bytes(self, task_id, data, route="default", llm=None, strategy=None):
+        `origin` makes the task a child: it is the parent's id and the child's number.
+        """
+        data = encode({"id": task_id, "text": text, **fields})
+        self.send_bytes(task_id, data, route, llm, strategy, origin)
+
+    def send_bytes(self, task_id, data, route="default", llm=None, strategy=None, origin=()):
         sequence = self.store("task", self.names.tasks(route), task_id, data)
         try:
             task = parse_task(data)
@@ -87,7 +93,11 @@ class Scribe:
             self._tasks.setdefault(task_id, (text_of(task), sequence, llm, strategy))
         except InvalidTask:
             request = None
-        self.step(Arrival(task_id, sequence, self.now, self.keys.digest(task_id, data), request))
+        arrival = Arrival(task_id, sequence, self.now, self.keys.digest(task_id, data), request)
+        if origin:
+            request = replace(request, is_child=True)
+            arrival = replace(arrival, request=request, parent=origin[0], part=origin[1])
+        self.step(arrival)
         self.observe()
 
     def observe(self):

@@ -40,6 +40,7 @@ ROUTES = (
     Route("careful", tiebreaker=Tiebreaker(threshold=5_000)),
     Route("custom", strategy="by-region"),
     Route("catch-all", fallback="accounts"),
+    Route("splitting", split=True),
     Route("reviewed", on_unsure="review", learn=False),
 )
 CONFIG = Apply(AGENTS, ROUTES, Matching("none"), prune=True, by="support", message="First desks")
@@ -58,6 +59,7 @@ def tell(scribe):
     scribe.sign()
     _troubles(scribe)
     _reviews(scribe)
+    _split(scribe)
     scribe.rotate_key()
     scribe.snapshot()
     _afterwards(scribe)
@@ -134,6 +136,14 @@ def _reviews(scribe):
         scribe.send(task_id, "Zebra quilting jamboree", route="reviewed")
         scribe.step(ReviewGiven(task_id, Review(choice, "kim", authenticated=True)))
         scribe.finish(task_id)
+
+
+def _split(scribe):
+    scribe.send("both", f"{PASSWORD}. {PARCEL}", route="splitting")
+    for part, text in enumerate((PASSWORD, PARCEL), 1):
+        scribe.send(f"part-{part}", text, route="splitting", origin=("both", part))
+        scribe.finish(f"part-{part}")
+    scribe.finish("both")
 
 
 def _afterwards(scribe):

@@ -225,7 +225,7 @@ async def test_what_each_checkpoint_proves(desk, issue):
     released = Checkpoint(*msgspec.structs.astuple(after)[:5])
     assert await outcome(await issue(desk, "mine", released), released) == "unproved"
 
-    altered = replace(after, peaks=after.peaks[::-1])
+    altered = replace(after, peaks=(after.peaks[0][::-1], *after.peaks[1:]))
     assert "not validly signed" in await problems_of(data, checkpoints=[altered])
 
 

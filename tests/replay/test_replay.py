@@ -14,11 +14,11 @@ from tests.replay.story import PARCEL, REFUND
 async def test_every_decision_is_recomputed(source, story):
     report = await replay(source)
     assert report.ok
-    assert report.checked == report.matched == story.scribe.state.decisions == 29
+    assert report.checked == report.matched == story.scribe.state.decisions == 32
     assert (report.diverged, report.snapshots_checked) == (0, 2)
     assert (report.recorded.llm_verdicts, report.recorded.strategy_replies) == (2, 2)
     assert "an LLM's answer (2 decisions)" in report.taken_as_recorded
-    assert (report.content.checked, report.content.erased) == (26, 1)
+    assert (report.content.checked, report.content.erased) == (29, 1)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ async def test_a_snapshot_is_rechecked(source_of, story):
 
 async def test_rematching_finds_the_logged_fits(source):
     rematch = (await replay(source, rematch=True)).rematch
-    assert (rematch.same, rematch.drifted, rematch.no_text) == (22, 0, 1)
+    assert (rematch.same, rematch.drifted, rematch.no_text) == (25, 0, 1)
 
 
 async def test_rematching_a_task_knows_what_had_been_taught(source):
@@ -130,7 +130,7 @@ async def test_rematching_a_task_knows_what_had_been_taught(source):
 
 async def test_without_content_nothing_is_rematched(plain_file):
     report = await replay(plain_file, rematch=True)
-    assert (report.ok, report.rematch.checked, report.rematch.no_text) == (True, 0, 23)
+    assert (report.ok, report.rematch.checked, report.rematch.no_text) == (True, 0, 26)
     assert "holds no content" in report.caveats[0]
 
 

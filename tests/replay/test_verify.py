@@ -30,9 +30,9 @@ async def test_a_sound_log_accounts_for_every_task(source):
     report = await verify(source)
     assert (report.ok, report.verdict) == (True, "consistent, signer not checked")
     tasks = report.tasks
-    assert (tasks.received, tasks.finished, tasks.open, tasks.duplicate) == (28, 25, 1, 2)
+    assert (tasks.received, tasks.finished, tasks.open, tasks.duplicate) == (31, 28, 1, 2)
     assert (tasks.open_ids, tasks.erased) == (["still-open"], 1)
-    assert (report.signatures, report.unsigned_tail, report.content.checked) == (2, 0, 51)
+    assert (report.signatures, report.unsigned_tail, report.content.checked) == (2, 0, 57)
 
 
 async def test_the_first_key_the_last_key_and_a_checkpoint_each_vouch(source, story):

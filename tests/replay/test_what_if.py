@@ -40,7 +40,7 @@ async def test_the_same_configuration_moves_nothing(source):
     assert (report.checked, report.unchanged) == (1, 1)
     report = await what_if(source, (await propose(source, CONFIG)).registry)
     assert (report.checked, report.would_tie, report.needs_text, report.needs_strategy) == (
-        25,
+        28,
         0,
         0,
         0,

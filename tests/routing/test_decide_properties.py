@@ -132,7 +132,7 @@ def digest(cases):
 
 
 def test_the_cases_reach_every_method(cases):
-    assert {case.choice.method for case in cases} == set(get_args(Method)) - {"review"}
+    assert {case.choice.method for case in cases} == set(get_args(Method)) - {"review", "split"}
     assert {case.choice.held for case in cases} == {None, *get_args(HoldReason)}
 
 

@@ -36,6 +36,7 @@ class Coordinator:
         self.state = self._load()
         self.machine = Machine(self.state, world.wall_clock, world.now)
         self.channels = Channels(self.machine)
+        self.children = self.children_to_store()
         self.tasks_read, self.results_read = self.state.tasks_read, self.state.results_read
         if "go on from the logged positions" in world.without:
             self.results_read = len(world.results)
@@ -43,6 +44,9 @@ class Coordinator:
         self.pending = deque()  # (an event or None, what follows its commit)
         self.wants = []
         self.owed = [name for name, task in self.state.tasks.items() if task.closed]
+        self.to_split = [name for name, task in self.state.tasks.items() if task.split]
+        if "store the children that an earlier leader owed" in world.without:
+            self.to_split = []
         self.channels.resume()
         self.submit(events.LeaderChanged(world.wall_clock, f"leader-{self.log_end}"))
 
@@ -112,7 +116,19 @@ class Coordinator:
             or (isinstance(event, events.Decided) and event.choice.ends_task)
         ):
             return lambda: self.owed.append(event.task)
+        if isinstance(event, events.Decided) and event.choice.children:
+            return lambda: self.to_split.append(event.task)
         return self.channels.effect_of(event)
+
+    def children_to_store(self):
+        """Yield each child that is owed, or None. This goes on after the leader is deposed."""
+        while True:
+            name = self.to_split.pop(0) if self.to_split and self.has_led else None
+            task = self.state.tasks.get(name)
+            for part, child in enumerate(task.split.children, 1) if task else ():
+                if not child.task:
+                    yield name, part, task.request
+            yield None
 
 
 class Dispatcher:

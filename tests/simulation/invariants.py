@@ -24,6 +24,7 @@ class Invariants:
         self.decided = {}  # (task, attempt): agent
         self.last_decision = {}  # by task
         self.review_requests = set()
+        self.children = defaultdict(dict)  # parent: {part: child}
 
     def on_event(self, event):
         self.kinds[type(event).__name__] += 1
@@ -31,6 +32,10 @@ class Invariants:
             case events.Received():
                 assert event.task not in self.received, "an id was admitted twice"
                 self.received.add(event.task)
+                if event.parent:
+                    siblings = self.children[event.parent]
+                    assert event.part not in siblings, "a request became two children"
+                    siblings[event.part] = event.task
                 self.sequences.append(event.sequence)
             case events.Duplicated():
                 self.sequences.append(event.sequence)
@@ -45,6 +50,8 @@ class Invariants:
                 self._check_dispatch(event)
             case events.Closed():
                 self.kinds[event.code] += 1
+                if self.state.tasks[event.task].split:
+                    self._check_join(event)
             case events.Withdrawn() | events.Returned():
                 self.kinds[event.reason] += 1
             case events.AgentWentDown():
@@ -59,6 +66,8 @@ class Invariants:
         numbers = state.decisions + 1, task.attempt + 1
         assert (event.number, event.attempt) == numbers, "a decision is out of sequence"
         assert not (task.agent or task.holder or task.may_have_run), "a live attempt was replaced"
+        assert not task.split, "a split task was decided again"
+        assert not (task.parent and event.choice.children), "a child was split again"
         replayed = decide(state, event.task, task.request, event.observed, task.declined)
         assert replayed == event.choice, "a decision does not replay"
 
@@ -81,6 +90,16 @@ class Invariants:
             )
             assert not is_due, "a task got round its route's review"
 
+    def _check_join(self, event):
+        children, count = self.children[event.task], self.last_decision[event.task].choice.children
+        assert sorted(children) == list(range(1, count + 1)), "a parent ended without a child"
+        endings = [self.endings.get(child) for child in children.values()]
+        assert all(endings), "a parent ended before its child"
+        is_whole = set(endings) == {"completed"}
+        assert is_whole == (event.status == "completed"), "a parent's status hides a child's"
+        if event.status in NEVER_RAN:
+            assert set(endings) == {event.status}, "a parent's status hides a child's"
+
     def _check_dispatch(self, event):
         state = self.state
         task = state.tasks[event.task]
@@ -96,6 +115,8 @@ class Invariants:
         if not task.may_have_run:
             held = sum(t.agent == agent.name and bool(t.holder) for t in state.tasks.values())
             assert held < agent.concurrency, "an agent's concurrency was exceeded"
+            parent = state.tasks.get(task.parent)
+            assert not (parent and parent.cancel_requested), "a canceled task's child was sent"
             assert not state.outage(agent.name), "a task went to an agent that is down or paused"
         if task.request.conversation:
             turns = state.conversations[task.request.conversation].turns

@@ -32,11 +32,13 @@ def test_no_schedule_breaks_an_invariant():
     made_outside_the_machine.add("FormatUpgraded")  # only in an older log
     made_outside_the_machine |= {"Repaired", "ContentLost", "DecisionMoved"}
     made_outside_the_machine |= {"ExamplesImported", "ExamplesForgotten", "Requested"}
+    made_outside_the_machine.add("DuplicatesErased")
     every_event = {kind.__name__ for kind in get_args(events.Event)} - made_outside_the_machine
     endings = {"unknown", "undeliverable", "expired", "canceled", "rejected", "invalid"}
     assert every_event | endings | set(get_args(Method)) <= seen.keys()
     holds = {f"held: {reason}" for reason in get_args(HoldReason)}
     assert holds | {"needs_approval", "denied", "not_reviewed"} <= seen.keys()
+    assert {"joined", "partial"} <= seen.keys()
     phases = {phase.name for phase in P} - {"FAILED"}  # the simulated agents return no A2A errors
     assert phases | {"never_sent", "busy", "throttled", "gateway_error"} <= seen.keys()
 
@@ -64,6 +66,8 @@ def assert_noticed(broken, without=()):
         ("fence the log", "an id was admitted twice"),
         ("effects follow the commit", "an agent got a task that no logged Decision gave it"),
         ("go on from the logged positions", "a task never finished"),
+        ("store the children that an earlier leader owed", "a task never finished"),
+        ("give a child the same id under every leader", "a request became two children"),
         ("create a Result only once", "a task has two Results"),
         ("repeat a report until it is logged", "a task never finished"),
         ("name a dispatcher anew at each start", "a task that ran is called"),

@@ -6,6 +6,7 @@ To watch one seed: `python -m tests.simulation.world 17` prints its log.
 import random
 import sys
 import zlib
+from collections import Counter
 
 from msgspec.structs import replace
 
@@ -14,9 +15,19 @@ from routebook.routing.decide import NeedsAdvice, NeedsMatch
 from routebook.routing.state import encode_state
 from routebook.schemas import events
 from routebook.schemas.agents import Agent, Card, Skill
-from routebook.schemas.choices import UNKNOWN_NAME, Advice, Fit, Match, Request, Review, Verdict
+from routebook.schemas.choices import (
+    UNKNOWN_NAME,
+    Advice,
+    Fit,
+    Match,
+    Part,
+    Request,
+    Review,
+    Verdict,
+)
 from routebook.schemas.control import Apply
 from routebook.schemas.rules import Route, Rules, Tiebreaker
+from routebook.schemas.subjects import full_id, split_id
 from tests.simulation.actors import Coordinator, Dispatcher
 from tests.simulation.invariants import Invariants
 
@@ -32,6 +43,8 @@ ROUTES = (
     Route("careful", on_unsure="review", fallback="ada", max_wait_ms=20_000),
     Route("guarded", strategy="any", on_strategy_failure="review", max_wait_ms=20_000),
 )
+ROUTES += tuple(replace(route, name=f"split-{route.name}", split=True) for route in ROUTES)
+PRODUCERS = [None, "busy", "busy", "busy", "quiet"]  # they all use the same ids
 
 
 class World:
@@ -42,6 +55,8 @@ class World:
         self.now = 1_000_000  # the monotonic clock
         self.clock_step = 0
         self.log, self.tasks, self.results = [], [], []
+        self.origins = {}  # child: (parent, part)
+        self.sent = Counter()  # by producer
         self.illnesses = {}  # by agent
         self.in_transit = []  # (leader, dispatcher, Assignments)
         self.judge = Invariants(self)
@@ -68,6 +83,7 @@ class World:
             self._probe_and_reread: 3,
             self._review: 4,
             self._write_ending: 5,
+            self._store_child: 4,
             self._tick: 4,
         }
         faults = {
@@ -141,13 +157,17 @@ class World:
 
     def _publish(self, _):
         chance, pick = self.random.random, self.random.choice
-        task = pick(self.tasks)[0] if self.tasks and chance() < 0.15 else f"task-{len(self.tasks)}"
+        producer = pick(PRODUCERS)
+        self.sent[producer] += chance() > 0.15  # else the last id is used again
+        task = full_id(producer, f"task-{self.sent[producer]}")
         request = Request(
             route=pick(["default", "default", *(route.name for route in ROUTES)]),
             required_skills=(pick([*SKILLS * 3, UNKNOWN_NAME]),) if chance() < 0.3 else (),
             trust_domain=pick(DOMAINS) if chance() < 0.3 else None,
             pin=pick(AGENTS) if chance() < 0.1 else None,
-            conversation=pick(["one", "two"]) if chance() < 0.25 else None,
+            conversation=full_id(producer, pick(["one", "one", "two"]))
+            if chance() < 0.25
+            else None,
             deadline=self.wall_clock + self.random.randrange(8_000) if chance() < 0.15 else None,
         )
         self.tasks.append((task, request if chance() > 0.08 else None))
@@ -158,9 +178,22 @@ class World:
             leader.tasks_read += 1
             if request is None and "check for a duplicate before validating" in self.without:
                 self.store_result(task, "invalid")
+            parent, part = self.origins.get(task, (None, 0))
+            origin = {"producer": split_id(task)[0], "parent": parent, "part": part}
             leader.submit(
-                inputs.Arrival(task, leader.tasks_read, self.wall_clock, "digest", request)
+                inputs.Arrival(
+                    task, leader.tasks_read, self.wall_clock, "digest", request, **origin
+                )
             )
+
+    def _store_child(self, leader):
+        if owed := next(leader.children):
+            parent, part, request = owed
+            child = f"{parent}-part-{part}"
+            if "give a child the same id under every leader" in self.without:
+                child += f"-{len(self.tasks)}"
+            self.origins[child] = parent, part
+            self.tasks.append((child, replace(request, is_child=True)))
 
     def _read_result(self, leader):
         if leader.results_read < len(self.results):
@@ -182,12 +215,17 @@ class World:
         if isinstance(want, NeedsMatch):
             values = sorted(self.random.choices([1_000, 6_000, 6_100, 9_000], k=2), reverse=True)
             skills = self.random.sample(SKILLS, 2)
-            answer = Match("dice", tuple(map(Fit, AGENTS, skills, values)))
+            answer = Match("dice", fits := tuple(map(Fit, AGENTS, skills, values)))
+            if self.random.random() < 0.3:
+                parts = tuple(Part(0, 1, fit, pick([6_000, 9_000, 9_000])) for fit in fits)
+                answer = Match("dice", fits, (4_500, 4_500), parts)
         elif isinstance(want, NeedsAdvice):
             answer = pick([Advice(failure="absent"), Advice(decided=True, pick=pick(AGENTS))])
         else:
             picked = Verdict(want.among, pick([*want.among, *AGENTS]))
             answer = pick([picked, picked, Verdict(want.among, failure="timeout")])
+            if want.may_split and not answer.failure:
+                answer = replace(answer, requests=pick([0, 1, 2, 3, 8]))
         leader.submit(inputs.Observation(task, answer, revision))
 
     def _heartbeat(self, leader):
@@ -324,7 +362,7 @@ class World:
                 leader.submit(events.Wiped(self.now, task))
 
     def _stray_result(self, _):
-        self.store_result(f"task-{len(self.tasks) + 2}", "completed")
+        self.store_result(f"task-{self.sent[None] + 1}", "completed")
 
 
 if __name__ == "__main__":

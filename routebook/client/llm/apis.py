@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from routebook.client.llm.prompt import ANSWER_SCHEMA, Prompt
+from routebook.client.llm.prompt import Prompt
 from routebook.schemas.choices import Tokens
 from routebook.schemas.rules import Tiebreaker
 
@@ -81,7 +81,7 @@ class AnthropicModel(Struct, frozen=True):
             max_tokens=_OUTPUT_TOKENS,
             system=prompt.system,
             messages=[{"role": "user", "content": prompt.user}],
-            output_config={"format": {"type": "json_schema", "schema": ANSWER_SCHEMA}},
+            output_config={"format": {"type": "json_schema", "schema": prompt.answer_schema}},
         )
         usage, stop = message.usage, message.stop_reason
         read = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -118,7 +118,7 @@ class OpenAIModel(Struct, frozen=True):
             ],
             response_format={
                 "type": "json_schema",
-                "json_schema": {"name": "verdict", "strict": True, "schema": ANSWER_SCHEMA},
+                "json_schema": {"name": "verdict", "strict": True, "schema": prompt.answer_schema},
             },
         )
         usage, choice = completion.usage, completion.choices[0]

@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from routebook.client.llm.apis import Model, NoCredentials, Reply, models_of
 from routebook.client.llm.prompt import NONE, Prompt, Turn, clip, prompt_for
@@ -14,12 +15,13 @@ from routebook.routing.decide import NeedsVerdict
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Tokens, Verdict
 from routebook.schemas.clock import now_ms
-from routebook.schemas.limits import WORDS_CHARS
+from routebook.schemas.limits import CHILDREN, WORDS_CHARS
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
 
 CALLS_IN_FLIGHT = 32
 _RECONNECT_S = 5
+_REQUESTS_CHARS = 64_000  # of all rewritten requests together
 
 _QUEUE_SHARE = 0.5  # of the timeout; a call begun later would be paid for and then abandoned
 _FIRST_SHARE = 0.6  # of the time that is left, where a fallback waits behind the first model
@@ -49,6 +51,15 @@ class LlmCall(msgspec.Struct):
 class _Answer(msgspec.Struct):
     selected_uri: str | None
     reasoning: str = ""
+    requests: list[str] | None = None
+
+
+class LlmAnswer(NamedTuple):
+    """A verdict, with the words that the log may not hold."""
+
+    verdict: Verdict
+    words: str = ""  # the LLM's reasoning, or the cause of its failure
+    requests: Sequence[str] = ()  # each rewritten to stand alone, if the text has several
 
 
 class _Failure(Exception):
@@ -76,11 +87,8 @@ class LlmTiebreaker:
         waited_s: float = 0,
         turns: Sequence[Turn] = (),
         on_call: Callable[[LlmCall], None] | None = None,
-    ) -> tuple[Verdict, str]:
-        """The verdict, and the LLM's reasoning or the cause of its failure.
-
-        `on_call` is told of each request to a model, once it has ended.
-        """
+    ) -> LlmAnswer:
+        """`on_call` is told of each request to a model, once it has ended."""
         failures: list[_Failure] = []
         models = []
         for model in models_of(needs.tiebreaker):
@@ -101,7 +109,7 @@ class LlmTiebreaker:
             return _failed(needs, [_Failure("busy", models[0], "has too many tasks waiting")])
         try:
             if not self._is_within_rate(route.name, needs.tiebreaker.max_calls_per_minute):
-                return Verdict(needs.among, failure="rate_limited"), ""
+                return LlmAnswer(Verdict(needs.among, failure="rate_limited"))
             prompt = prompt_for(needs, task, route, registry, turns)
             picks: dict[str | None, str | None] = {registry.uri_of(n): n for n in needs.among}
             if needs.may_refuse:
@@ -114,8 +122,8 @@ class LlmTiebreaker:
                     reply = await self._call(model, prompt, (deadline - now()) * share)
                     call.tokens = reply.tokens
                     tokens = _added(tokens, reply.tokens)
-                    pick, reasoning = _read(reply, model, picks)
-                    return Verdict(needs.among, pick, model=model.name, tokens=tokens), reasoning
+                    verdict = Verdict(needs.among, model=model.name, tokens=tokens)
+                    return _completed(verdict, _read(reply, model), model, prompt, picks)
                 except _Failure as failure:
                     call.failure = failure.code
                     failures.append(failure)
@@ -181,23 +189,42 @@ def _explained(error: Exception, model: Model) -> _Failure:
     return _Failure("error", model, f"could not be asked, or its reply not read ({kind})")
 
 
-def _read(
-    reply: Reply, model: Model, picks: Mapping[str | None, str | None]
-) -> tuple[str | None, str]:
+def _read(reply: Reply, model: Model) -> _Answer:
     if reply.fault:
         raise _Failure(reply.fault, model, _FAULTS[reply.fault])
     # Where a server does not enforce the schema, a model tends to fence its JSON as Markdown.
     try:
         text = reply.text.strip().removeprefix("```json").strip("`")
-        answer = msgspec.json.decode(text, type=_Answer)
+        return msgspec.json.decode(text, type=_Answer)
     except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, AttributeError):
         raise _Failure("not_json", model, _FAULTS["not_json"]) from None
+
+
+def _completed(
+    verdict: Verdict,
+    answer: _Answer,
+    model: Model,
+    prompt: Prompt,
+    picks: Mapping[str | None, str | None],
+) -> LlmAnswer:
+    """Add the answer's pick to the verdict, or else its requests."""
+    reasoning = clip(answer.reasoning, WORDS_CHARS)
+    if prompt.asks_for_requests and answer.requests is not None:
+        # A repeated request would be carried out twice. Those past the limit share the last child.
+        requests = list(dict.fromkeys(filter(None, map(str.strip, answer.requests))))
+        if len(requests) > CHILDREN:
+            requests[CHILDREN - 1 :] = ["\n".join(requests[CHILDREN - 1 :])]
+        if sum(map(len, requests)) > _REQUESTS_CHARS:
+            raise _Failure("cut_off", model, "rewrote the requests at too great a length")
+        verdict = replace(verdict, requests=len(requests) or 1)
+        if len(requests) > 1:
+            return LlmAnswer(verdict, reasoning, requests)
     # Models do not always keep the letter case of a URI.
     said = answer.selected_uri
     alike = [uri for uri in picks if uri and said and uri.casefold() == said.casefold()]
     if said not in picks and len(alike) != 1:
         raise _Failure("outside_tie", model, "picked an agent that it was not offered")
-    return picks[said if said in picks else alike[0]], clip(answer.reasoning, WORDS_CHARS)
+    return LlmAnswer(replace(verdict, pick=picks[said if said in picks else alike[0]]), reasoning)
 
 
 def _added(spent: Tokens | None, more: Tokens | None) -> Tokens | None:
@@ -211,6 +238,6 @@ def _failed(
     failures: list[_Failure],
     model: str | None = None,
     tokens: Tokens | None = None,
-) -> tuple[Verdict, str]:
+) -> LlmAnswer:
     verdict = Verdict(needs.among, failure=failures[-1].code, model=model, tokens=tokens)
-    return verdict, " ".join(map(str, failures))
+    return LlmAnswer(verdict, " ".join(map(str, failures)))

@@ -35,9 +35,9 @@ async def ask(llm):
 
     async def ask(task=TASK, may_refuse=False, **settings):
         tiebreaker = Tiebreaker(**{"base_url": llm.url, "timeout_ms": 60_000} | settings)
-        return await tiebreaking.ask(
-            NeedsVerdict(tiebreaker, ("a", "b"), may_refuse), task, ROUTE, REGISTRY
-        )
+        needs = NeedsVerdict(tiebreaker, ("a", "b"), may_refuse)
+        answer = await tiebreaking.ask(needs, task, ROUTE, REGISTRY)
+        return answer.verdict, answer.words
 
     yield ask
     await tiebreaking.close()

@@ -1,0 +1,74 @@
+"""What a split task knows of its children, and the status that their Results give it."""
+
+from routebook.routing.state import ChildState, Conversation, OpenTask, Split, State
+from routebook.schemas.events import Decided, Received
+from routebook.schemas.messages import Status
+
+JOINED = "joined"  # the code with which a parent is closed once all its children have ended
+ASKING = ("input_required", "auth_required")
+
+
+def split_of(event: Decided) -> Split:
+    children = [ChildState() for _ in range(event.choice.children)]
+    match, verdict = event.observed.match, event.observed.verdict
+    if verdict and verdict.requests:
+        return Split(children, (), verdict.rewritten)
+    return Split(children, tuple((part.start, part.end) for part in match.parts) if match else ())
+
+
+def children_of(state: State, parent_id: str | None) -> list[ChildState]:
+    """Empty unless that task is open and split."""
+    parent = state.tasks.get(parent_id or "")
+    return parent.split.children if parent and parent.split else []
+
+
+def note_arrival(state: State, event: Received) -> None:
+    for child in children_of(state, event.parent)[event.part - 1 : event.part]:
+        child.task = event.task
+
+
+def take_turn(conversation: Conversation, event: Received) -> None:
+    """Children take their turns one by one, in the place of their parent, which ends after them."""
+    turns = conversation.turns
+    turns.insert(turns.index(event.parent) if event.parent in turns else len(turns), event.task)
+
+
+def note_ending(state: State, task_id: str, task: OpenTask, status: Status) -> None:
+    for child in children_of(state, task.parent):
+        if child.task == task_id:
+            child.status, child.agent = status, task.agent
+
+
+def joined_status(split: Split) -> Status | None:
+    """Return the parent's status, or None while a child has not ended."""
+    statuses = [child.status for child in split.children if child.status]
+    if len(statuses) < len(split.children):
+        return None
+    unfinished = [status for status in statuses if status != "completed"]
+    if not unfinished:
+        return "completed"
+    failures = [status for status in unfinished if status not in ASKING]
+    if not failures:
+        return unfinished[0]
+    if len(failures) < len(statuses):
+        return "partial"
+    if len(set(failures)) == 1:
+        return failures[0]
+    return "unknown" if "unknown" in failures else "failed"
+
+
+def return_to_question(conversation: Conversation, split: Split) -> None:
+    """Leave the conversation with the first child that asked, since the next turn answers it."""
+    asker = next((child for child in split.children if child.status in ASKING), None)
+    if asker and conversation.agent and asker.agent in conversation.earlier:
+        remote = conversation.earlier.pop(asker.agent)
+        conversation.earlier[conversation.agent] = conversation.remote_of(conversation.agent)
+        conversation.agent, conversation.context_id = asker.agent, remote.context_id
+        conversation.question = remote.task_id or None
+        conversation.awaits_sign_in = asker.status == "auth_required"
+
+
+def follows_a_siblings_question(state: State, task: OpenTask) -> bool:
+    """Whether the agent's open question is from this same split. The task is no answer to it."""
+    siblings = children_of(state, task.parent)
+    return any(one.agent == task.agent and one.status in ASKING for one in siblings)
