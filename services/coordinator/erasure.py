@@ -97,8 +97,11 @@ class Eraser:
     async def _erase_with_copies(self, originals: list[str]) -> list[str]:
         task_ids = self._with_copies(originals)
         for task_id in task_ids:
-            await self._refuse_if_open(task_id)
-        await self._erase_each(task_ids)
+            if await self.is_open(task_id):
+                raise Refused(
+                    f"the task {task_id!r} is still open; wait for it, or cancel it first"
+                )
+        await self.erase_each(task_ids)
         return task_ids
 
     def _with_copies(self, originals: list[str]) -> list[str]:
@@ -134,11 +137,12 @@ class Eraser:
         events = (event for _, event in self._index.configuration())
         return sorted({event.agent.name for event in events if isinstance(event, AgentRegistered)})
 
-    async def _refuse_if_open(self, task_id: str) -> None:
+    async def is_open(self, task_id: str) -> bool:
         if task_id in self._state.tasks and not await find_result(self._bus, task_id, whole=False):
-            raise Refused(f"the task {task_id!r} is still open; wait for it, or cancel it first")
+            return True
         while task_id in self._state.tasks:  # its Result is stored, and about to be read
             await asyncio.sleep(0.01)
+        return False
 
     def _note_resent(self, task_ids: Iterable[str]) -> None:
         self._resent.update(task_ids)
@@ -152,9 +156,10 @@ class Eraser:
             await self._was_resent.wait()
             self._was_resent.clear()
             resent, self._resent = self._resent, set()
-            await self._erase_each([each for each in resent if self._index.duplicates_of(each)])
+            await self.erase_each([each for each in resent if self._index.duplicates_of(each)])
 
-    async def _erase_each(self, task_ids: list[str]) -> None:
+    async def erase_each(self, task_ids: list[str]) -> None:
+        """Erase exactly these tasks, which must have ended, with their duplicates."""
         for start in range(0, len(task_ids), _PAGE_TASKS):
             page = task_ids[start : start + _PAGE_TASKS]
             await self._leader.committed()

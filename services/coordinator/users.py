@@ -6,7 +6,7 @@ from functools import cache, partial
 from routebook.broker.bus import retry_forever
 from routebook.schemas import control
 from routebook.schemas.clock import now_ms
-from routebook.schemas.errors import NotFound, Refused
+from routebook.schemas.errors import NotFound
 from routebook.schemas.events import DuplicatesErased
 from routebook.schemas.subjects import full_id
 from routebook.schemas.tasks import resolve_id
@@ -77,18 +77,17 @@ class Users:
             ended: list[str] = []
             for task_id in (each.task_id for each in page if not each.is_duplicate):
                 (still_open if await self._must_stay(task_id) else ended).append(task_id)
-            await self._eraser._erase_each(ended)
+            await self._eraser.erase_each(ended)
             erased += ended
             duplicates += await self._erase_duplicates([m for m in page if m.is_duplicate])
             after = page[-1].sequence
         return control.Erasure(erased, still_open, duplicates, elsewhere)
 
     async def _must_stay(self, task_id: str) -> bool:
-        try:
-            await self._eraser._refuse_if_open(task_id)
-        except Refused:
-            return True
-        return False
+        """Whether the task is open, or is the child of an open task, which needs its answer."""
+        row = self._index.find(task_id)
+        is_open = self._eraser.is_open
+        return await is_open(task_id) or bool(row and row.parent and await is_open(row.parent))
 
     async def _erase_duplicates(self, messages: list[control.UserMessage]) -> int:
         """Overwrite these duplicates alone, and return how many had not gone with their task.

@@ -101,6 +101,9 @@ class LeaseSession:
             with suppress(Unreachable):
                 return await self._beat_once()
             await asyncio.sleep(_RETRY_S)
+            # "throttled" is a hint that the next pause repeats. A leader of 0.1.0 answers no
+            # heartbeat that has one, so keeping it would lapse the lease during an upgrade.
+            self.reports[:] = [each for each in self.reports if each.kind != "throttled"]
         return Lease(granted=False)
 
     async def _beat_once(self) -> Lease:
