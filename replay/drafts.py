@@ -1,4 +1,4 @@
-"""Writes a file so that it appears whole or not at all."""
+"""Checks an output file's path, and writes the file so that it appears whole or not at all."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,6 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from routebook.schemas.errors import InvalidInput
+
+
+def refuse_hyphen(path: Path) -> None:
+    """Refuse "-": whoever types it expects standard output, and would get a file of that name."""
+    if str(path) == "-":
+        raise InvalidInput("this command cannot write to standard output; name a file")
 
 
 def check_folder(path: Path) -> None:

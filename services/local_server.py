@@ -28,7 +28,7 @@ START_TIMEOUT_S = 600  # a large store takes minutes to check after a crash
 STOP_TIMEOUT_S = 30
 POLL_S = 0.01
 _FULL_BYTES = MIB
-_ROOM_BYTES = 4 * MIB
+_ENOUGH_FREE_BYTES = 4 * MIB
 _GLOBAL_ACCOUNT = "$G"  # the one account of a server that is given none
 
 logger = logging.getLogger("routebook")
@@ -57,15 +57,17 @@ class LocalServer:
         return f"nats://{dial_address(self._host, self.port)}"
 
     def needs_restart(self) -> bool:
-        """Whether the disk was full and has room again. A failed write can break the server."""
+        """Whether the disk was full and has free space again. A failed write can break
+        the server.
+        """
         with self.log_file.open("rb") as log:
             log.seek(self._log_read)
             new_lines = log.read()
         self._log_read += new_lines.rfind(b"\n") + 1
         free_bytes = shutil.disk_usage(self.log_file).free
-        # The log is on the same disk, so its silence proves nothing.
+        # Check the free space too: on a full disk the server cannot log the error.
         self._was_full |= b"no space left" in new_lines or free_bytes < _FULL_BYTES
-        return self._was_full and free_bytes >= _ROOM_BYTES
+        return self._was_full and free_bytes >= _ENOUGH_FREE_BYTES
 
     def restart(self) -> None:
         self.stop()
@@ -126,7 +128,7 @@ def local_server(
         try:
             data.mkdir(parents=True, exist_ok=True, mode=0o700)
             if {entry.name for entry in data.iterdir()} <= {"nats", "keys"}:
-                data.chmod(0o700)  # one that holds other things, such as /tmp, is not ours to close
+                data.chmod(0o700)  # leave a shared folder, such as /tmp, as it is
             store.mkdir(exist_ok=True)
             store.chmod(0o700)
             log = _lock_folder(store, stack)
@@ -137,10 +139,10 @@ def local_server(
                 f"cannot keep data in {data}: {error.strerror}; choose another folder with --data"
             ) from None
 
-        _keep_or_spend_reserve(store)
+        _update_reserve_file(store)
         # On a full disk the server would fail to recover its streams, and might damage them.
         if shutil.disk_usage(store).free < _FULL_BYTES:
-            raise Refused(f"the disk that holds {data} is full; free some room, and start again")
+            raise Refused(f"the disk that holds {data} is full; free some space, and start again")
 
         if accounts and password:
             extra_config += accounts(password)
@@ -165,7 +167,7 @@ def local_server(
 
 
 def check_loopback(host: str) -> None:
-    """For a server that lets in clients without credentials."""
+    """Refuse any host but loopback, for a server that admits clients without credentials."""
     if not is_loopback(host):
         raise InvalidInput(
             f"anyone who can reach {host} could send tasks and read every Result; give --access "
@@ -174,7 +176,9 @@ def check_loopback(host: str) -> None:
 
 
 def _service_password(store: Path) -> str:
-    """Made once for each data folder, so that a program in another language can keep using it."""
+    """Return the data folder's service password. It never changes, so other programs
+    can keep it.
+    """
     file = store / PASSWORD_FILE
     file.touch(mode=0o600)
     if not (password := file.read_text().strip()):
@@ -183,7 +187,7 @@ def _service_password(store: Path) -> str:
 
 
 def _move_streams(store: Path, account: str) -> None:
-    """JetStream keeps streams in a folder for each account, and the way of signing in picks it."""
+    """Move the streams into the folder of `account`, which depends on how clients sign in."""
     [other] = {_GLOBAL_ACCOUNT, LOCAL_ACCOUNT} - {account}
     source, target = (store / "jetstream" / name / "streams" for name in (other, account))
     if not any(source.glob("*")):
@@ -197,14 +201,16 @@ def _move_streams(store: Path, account: str) -> None:
     source.rename(target)
 
 
-def _keep_or_spend_reserve(store: Path) -> None:
+def _update_reserve_file(store: Path) -> None:
     """Keep a file that is deleted on a full disk, so that `up` can still start and erase."""
     reserve, free_bytes = store / "reserve", shutil.disk_usage(store).free
-    if free_bytes < _ROOM_BYTES:
+    if free_bytes < _ENOUGH_FREE_BYTES:
         reserve.unlink(missing_ok=True)
-    elif free_bytes > 4 * _ROOM_BYTES and not reserve.exists():
+    elif free_bytes > 4 * _ENOUGH_FREE_BYTES and not reserve.exists():
         with suppress(OSError):
-            reserve.write_bytes(os.urandom(_ROOM_BYTES))  # random, so that no disk compresses it
+            reserve.write_bytes(
+                os.urandom(_ENOUGH_FREE_BYTES)
+            )  # random, so that no disk compresses it
 
 
 def find_program() -> str:

@@ -32,7 +32,7 @@ class System:
     dispatcher: Dispatcher | None = None
     http: "Host | None" = None
     jobs: list[asyncio.Task[None]] = field(default_factory=list)
-    stop_timeout_s: float | None = 20  # how long a stop waits for running calls; None: in full
+    stop_timeout_s: float | None = 20  # the wait for running calls at a stop; None: no limit
 
     async def until(self, condition: Awaitable[object], *watched: asyncio.Task[Any]) -> None:
         """Wait for `condition`, or raise the error of a service or a `watched` task."""
@@ -46,7 +46,7 @@ class System:
             job.result()
 
     async def ready(self) -> None:
-        """Returns once the coordinator leads or stands by, and the dispatcher has its lease."""
+        """Wait until the coordinator leads or stands by, and the dispatcher has its lease."""
         for service in (self.coordinator, self.dispatcher):
             if service:
                 await self.until(service.ready.wait())
@@ -78,7 +78,7 @@ async def open_system(
     disk: Path | None = None,
     index_folder: Path | None = None,
 ) -> AsyncIterator[System]:
-    """Starts the services without waiting for them. Coordinator explains the other arguments."""
+    """Start the services without waiting for them. See `Coordinator` for the other arguments."""
     async with AsyncExitStack() as stack:
         stack.enter_context(exporting(Names(settings.namespace)))
         folders = [keys, password_folder(), *([disk] if disk else [])]

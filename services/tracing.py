@@ -1,6 +1,6 @@
 """OpenTelemetry spans, if the `otel` extra is installed and the environment names a collector.
 
-They follow its conventions for HTTP, messaging and GenAI.
+The spans follow its conventions for HTTP, messaging and GenAI.
 The provider is not made the global one. Libraries' spans stay off, since they record the messages
 of exceptions, which may quote a task.
 """
@@ -67,7 +67,7 @@ def is_exporting() -> bool:
 
 
 class Span:
-    """`headers` holds the parent's trace context, and is changed to hold this span's.
+    """One span. `headers` holds the parent's trace context, and is changed to hold this span's.
 
     Attributes are only ids, names, counts and codes.
     """

@@ -1,1 +1,1 @@
-"""All that talks to an agent: cards, credentials and the A2A client."""
+"""Everything that talks to an agent: cards, credentials, the A2A client and the A2A server."""

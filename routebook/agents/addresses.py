@@ -13,7 +13,7 @@ _PORTS = {"http": 80, "https": 443}
 
 
 def shown(url: str) -> str:
-    """A URL without the parts that may hold a secret."""
+    """Return a URL without the parts that may hold a secret."""
     parts = _split(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
@@ -33,7 +33,7 @@ def redirected(url: str, location: str) -> str:
 
 
 def card_places(url: str) -> dict[str, str]:
-    """Where to ask for the card, in order, and what a card found there would be.
+    """Return the URLs to try for the card, in order, each with its kind.
 
     A "certain" place holds this agent's card. The URL "itself" may return a card or anything else.
     A card "above" the URL is this agent's only if it names the URL as its endpoint.
@@ -60,14 +60,14 @@ def is_endpoint(url: str, advertised: str) -> bool:
 
 
 def endpoints(url: str, advertised: str = "") -> list[str]:
-    """Where the endpoint that a card advertises may really be, likeliest first.
+    """Return the URLs at which the endpoint that a card advertises may be, likeliest first.
 
     Behind a proxy an agent knows neither its host nor its path prefix, and the same path
     without the prefix may be another agent's. It is tried only if the ports show no proxy.
     """
-    home, offered = urlsplit(url), _split(advertised)
-    prefix = _prefix(home)
-    is_folder = home.path.endswith(("/", ".json")) or not prefix
+    configured, offered = urlsplit(url), _split(advertised)
+    prefix = _prefix(configured)
+    is_folder = configured.path.endswith(("/", ".json")) or not prefix
     own = prefix + "/" if is_folder else prefix
     path = "/" + offered.path.lstrip("/")
     if not advertised:
@@ -80,10 +80,10 @@ def endpoints(url: str, advertised: str = "") -> list[str]:
         paths = [path, prefix + path, own]
     else:
         paths = [prefix + path, own]
-    if advertised and offered.netloc.rpartition(":")[2] == home.netloc.rpartition(":")[2]:
+    if advertised and offered.netloc.rpartition(":")[2] == configured.netloc.rpartition(":")[2]:
         paths.append(path)
-    query = home.query or offered.query
-    places = (home._replace(path=path, query=query, fragment="").geturl() for path in paths)
+    query = configured.query or offered.query
+    places = (configured._replace(path=path, query=query, fragment="").geturl() for path in paths)
     return list(dict.fromkeys(places))
 
 
@@ -100,7 +100,7 @@ def _origin(parts: SplitResult) -> tuple[str, str | None, int | None]:
 
 
 def _prefix(parts: SplitResult) -> str:
-    """The agent's folder, where the URL names the folder or the card in it."""
+    """Return the path of the agent's folder, from a URL of that folder or of the card in it."""
     card = _card_path(parts.path)
     path = parts.path[: card.start()] if card else parts.path
     return path.rstrip("/").removesuffix("/.well-known")

@@ -32,12 +32,12 @@ class AgentAnswer:
         self.task_id = ""
         self.context_id = ""
         self.state = ""
-        self.stale = False  # the status is still that of the turn before
+        self.stale = False  # the status is left over from the previous turn
         self.replied = False  # the agent itself ended its reply
-        self.news: list[News] = []  # the caller takes and clears these
+        self.news: list[News] = []  # progress that the caller has yet to relay and clear
         self._status: Json = {}
-        self._messages: list[Json] = []  # the agent's, in this turn
-        self._said_last = False  # the latest event was a message
+        self._messages: list[Json] = []  # the agent's messages in this turn
+        self._last_was_message = False  # the latest event was a message
         self._ended_by_message = False
         self._was_cut = False
         self._artifacts: dict[str, Json] = {}
@@ -77,7 +77,7 @@ class AgentAnswer:
 
     @property
     def text(self) -> str:
-        """This turn's artifacts, and the question if there is one; else the last message."""
+        """The text of this turn's artifacts and of any question; else that of the last message."""
         lines = self._new_texts()
         if not lines or self.state in INTERRUPTED:
             remark = self.remark
@@ -90,7 +90,7 @@ class AgentAnswer:
         return "\n".join(lines)
 
     def continue_from(self, task: Json) -> None:
-        """Note how a task stood before this turn, to tell its old question from a new one."""
+        """Remember the task's state before this turn, to tell its old question from a new one."""
         self._earlier_task_id = string(task.get("id"))
         self._earlier_status = status = _status_in(task)
         if state_of(status) not in INTERRUPTED:
@@ -105,8 +105,8 @@ class AgentAnswer:
             return False
         if "kind" not in event and "status" not in event:
             event = next((event[key] for key in _WRAPPERS if type(event.get(key)) is dict), event)
-        self._said_last = "parts" in event
-        if self._said_last:
+        self._last_was_message = "parts" in event
+        if self._last_was_message:
             self._take_message(modernise(event), size)
         elif type(event.get("artifact")) is dict:
             self._identify(event.get("taskId"), event)
@@ -127,8 +127,8 @@ class AgentAnswer:
         """Note that the agent has ended its reply. A message that nothing follows is the answer."""
         self.replied = True
         if self.stale and any(self._new_parts()):
-            self.stale = False  # an answer, under the same closing status as the last one
-        if self._said_last and not self.final:
+            self.stale = False  # the agent answered without changing its final status
+        if self._last_was_message and not self.final:
             self._status, self.state, self.stale = {}, "completed", False
             self._ended_by_message = True
 
@@ -148,7 +148,7 @@ class AgentAnswer:
     def _take_message(self, message: Json, size: int) -> None:
         self.context_id = string(message.get("contextId")) or self.context_id
         if message.get("role") == "ROLE_USER" and message.get("messageId") == self.message_id:
-            self._said_last = False  # an echo of our own message
+            self._last_was_message = False  # an echo of our own message
             return
         self._keep(message, size)
         if self.task_id:
@@ -166,7 +166,7 @@ class AgentAnswer:
         if self.state in _FINAL and (final := _message_in(self._status)):
             return [final] if self.stale else ending_with(self._messages, final)
         if not self._ended_by_message and self._new_texts():
-            return []  # a remark on the way counts only if no artifact has text
+            return []  # an interim message counts only if no artifact has text
         return last_message(self._messages) if self.task_id else self._messages
 
     def _question_in_data(self, *, with_artifacts: bool) -> str:
@@ -215,7 +215,7 @@ class AgentAnswer:
     def _take_chunk(self, chunk: Json, append: bool, size: int) -> None:
         name, parts = string(chunk.get("artifactId")), chunk["parts"]
         known = self._artifacts.get(name)
-        if not known or append or parts != known["parts"]:  # a repeat is no news
+        if not known or append or parts != known["parts"]:  # a repeated chunk is not relayed
             self.news.append(News(list(parts), "", name, append, string(chunk.get("name"))))
         if known and append:
             _extend(known, chunk)

@@ -34,7 +34,7 @@ def read_card_file(path: str | Path) -> Card:
 
 
 def parse_card(document: object) -> Card:
-    """Take JSON text or its decoded value. A field of the wrong type counts as absent."""
+    """Parse a card from JSON text or its decoded value. A field of the wrong type is ignored."""
     if isinstance(document, bytes | str):
         document = decode_card(document)
     if not is_card(document):
@@ -50,7 +50,7 @@ def parse_card(document: object) -> Card:
         input_modes=_input_modes(document),
         required_extensions=_texts([e.get("uri") for e in extensions if e.get("required") is True]),
     )
-    # As the log will hold it, which can be several times as long as the agent wrote it.
+    # Measure the card as the log will hold it, which can be several times its original size.
     if len(logged := msgspec.json.encode(card)) > limits.CARD_BYTES:
         raise CardProblem(_TOO_LARGE)
     try:
@@ -129,7 +129,7 @@ def _skills(listed: object) -> Iterator[Skill]:
 
 
 def _interfaces(card: dict[str, Any]) -> tuple[Interface, ...]:
-    """In the card's order of preference. A card for both versions has both shapes."""
+    """Return the usable interfaces in the card's order, from both 1.0's and 0.3's fields."""
     main = {"url": card.get("url"), "transport": card.get("preferredTransport")}
     current = _listed(card.get("supportedInterfaces") or card.get("supported_interfaces"))
     older = [main, *_listed(card.get("additionalInterfaces"))]

@@ -47,7 +47,7 @@ def signed_part(card: object, key_file: str) -> Json:
 
 
 def _signed_forms(card: Json) -> Iterator[Json]:
-    """The forms that signers use: the card as it is served, then as the official SDKs reduce it."""
+    """Yield the forms that may be signed: the card as served, then as the SDKs reduce it."""
     from a2a.types import AgentCard
     from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 

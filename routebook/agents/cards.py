@@ -64,7 +64,7 @@ class _Source:
 
 
 class CardFetcher:
-    """Keeps connections, credentials and each card's `ETag` between fetches."""
+    """Fetches cards, and keeps connections, credentials and each card's `ETag` between fetches."""
 
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
@@ -83,7 +83,8 @@ class CardFetcher:
     async def load(
         self, agents: Iterable[Agent], known: Mapping[str, Agent] = {}
     ) -> tuple[tuple[Agent, ...], dict[str, CardProblem]]:
-        """Return the agents with their cards, and by name why any card was not read.
+        """Return the agents with their cards, and the problem of each agent whose card was not
+        read.
 
         An agent that has a card keeps it. One whose card is not read gets the card that it has in
         `known`, if that came from the same place.
@@ -133,7 +134,7 @@ class CardFetcher:
         return source.reply.max_age_s if source and source.reply else 0
 
     async def answers(self, agent: Agent) -> bool:
-        """Whether anything answers at the agent's address. A task's Result tells other faults."""
+        """Whether any server answers at the agent's address, even with an error."""
         try:
             async with self._slots, asyncio.timeout(FETCH_S):
                 await self._get(self._source(agent), agent.url)
@@ -197,7 +198,7 @@ class CardFetcher:
             if places[place] == "itself" and not (card.interfaces or card.skills):
                 continue  # some other JSON that has a name
             source.place, source.reply = place, reply if reply.etag else reply._replace(body=b"")
-            # A card is logged for good, so it must not carry a secret that the agent echoes.
+            # A card stays in the log for ever, so it must not carry a secret that the agent echoes.
             return source.transport.redactor.redact_answer(_verified(place, document, agent))
         if problems:
             raise problems[0]
@@ -240,7 +241,7 @@ class CardFetcher:
         except AmbiguousError:
             raise _HostProblem(
                 f"{transport.address} took the connection and gave no HTTP answer; check the "
-                "port, http:// against https://, and whether it wants a client_cert",
+                "port, http:// against https://, and whether it requires a client_cert",
                 down=True,
             ) from None
         except CallError as error:
@@ -269,12 +270,12 @@ def _document(place: str, reply: _CardReply) -> object:
         raise CardProblem(f"{shown(place)} answered HTTP {reply.status}; see the agent's own log")
     if reply.body.lstrip().startswith(b"<"):
         raise CardProblem(f"{shown(place)} is a web page, not a card; check the port and the path")
-    with _naming(place):
+    with _with_address(place):
         return card_shapes.decode_card(reply.body)
 
 
 def _parsed(place: str, document: object) -> Card:
-    with _naming(place):
+    with _with_address(place):
         return card_shapes.parse_card(document)
 
 
@@ -283,12 +284,12 @@ def _verified(place: str, document: object, agent: Agent) -> object:
         return document
     from routebook.agents.card_signature import signed_part
 
-    with _naming(place):
+    with _with_address(place):
         return signed_part(document, agent.card_key)
 
 
 @contextmanager
-def _naming(place: str) -> Iterator[None]:
+def _with_address(place: str) -> Iterator[None]:
     """Put a card's address before the message of a problem with it."""
     try:
         yield

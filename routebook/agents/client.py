@@ -34,7 +34,7 @@ from routebook.schemas import limits
 from routebook.schemas.agents import Endpoint
 
 T = TypeVar("T")
-Heard = Callable[[], Awaitable[None]]  # called after each event that the AgentAnswer has taken
+OnEvent = Callable[[], Awaitable[None]]  # called after each event that the AgentAnswer has taken
 
 PROBE_S = 10
 _NO_SUCH_TASK = "routebook-check"
@@ -49,7 +49,7 @@ _OLDER_REST_ERRORS = {422: errors.INVALID_PARAMS, 500: errors.INTERNAL, 501: err
 
 
 @dataclass
-class _Learned:
+class _Observed:
     """What calls have shown about an agent, whatever its card says."""
 
     streams: bool
@@ -58,11 +58,11 @@ class _Learned:
 
 
 class AgentClient:
-    """Raises `CallError`, and nothing else, whatever the agent does."""
+    """Calls one agent. Its methods raise only `CallError`, whatever the agent does."""
 
     def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._learned = _Learned(endpoint.streaming)
+        self._observed = _Observed(endpoint.streaming)
         self._dialects = dialects_of(endpoint)
         self._transport = Transport(session, endpoint.url, endpoint.access)
         self._session_header = endpoint.session_header or default_session_header(endpoint.url)
@@ -73,7 +73,7 @@ class AgentClient:
 
     @property
     def dialect(self) -> Dialect | None:
-        return self._learned.dialect
+        return self._observed.dialect
 
     def for_context(self, context_id: str) -> Self:
         """Return a client whose calls all reach the host's session for this A2A context."""
@@ -84,24 +84,24 @@ class AgentClient:
         return client
 
     async def send(
-        self, message: OutgoingMessage, answer: AgentAnswer, heard: Heard, may_send: MaySend
+        self, message: OutgoingMessage, answer: AgentAnswer, on_event: OnEvent, may_send: MaySend
     ) -> None:
         """Send a message. Return when the reply ends, which may be before the task does."""
 
         async def send_in(dialect: Dialect) -> None:
-            # Told not to wait, some servers answer a follow-up with the old question.
+            # Wait for a follow-up's answer: otherwise some servers return the old question.
             wait = message.task_id is not None
-            if self._learned.streams:
+            if self._observed.streams:
                 try:
                     request = dialect.send(message, stream=True, wait=wait)
-                    await self._send(dialect, request, answer, heard, may_send)
+                    await self._send(dialect, request, answer, on_event, may_send)
                     return
                 except CallError as error:
                     if answer.begun or not await self._refuses_streams(dialect, error):
                         raise
             request = dialect.send(message, stream=False, wait=wait)
-            await self._send(dialect, request, answer, heard, may_send)
-            self._learned.streams = False
+            await self._send(dialect, request, answer, on_event, may_send)
+            self._observed.streams = False
 
         try:
             await self._in_any_dialect(send_in)
@@ -169,8 +169,8 @@ class AgentClient:
     async def _in_any_dialect(
         self, call: Callable[[Dialect], Awaitable[T]], *, only_current: bool = False
     ) -> T:
-        """Try one dialect after another, for as long as each proves that nothing ran."""
-        known, misses = self._learned.dialect, list[CallError]()
+        """Try the call in each dialect in turn, as long as each failure proves that nothing ran."""
+        known, misses = self._observed.dialect, list[CallError]()
         if known:
             try:
                 return await call(known)
@@ -190,10 +190,10 @@ class AgentClient:
                     missing.add(dialect.paths)
             except AgentError as error:
                 if error.number == errors.TASK_NOT_FOUND:
-                    self._learned.dialect = dialect
+                    self._observed.dialect = dialect
                 raise
             else:
-                self._learned.dialect = dialect
+                self._observed.dialect = dialect
                 return outcome
         raise next((miss for miss in misses if type(miss) is WrongDialect), misses[0])
 
@@ -230,23 +230,23 @@ class AgentClient:
         dialect: Dialect,
         request: HttpRequest,
         answer: AgentAnswer,
-        heard: Heard,
+        on_event: OnEvent,
         may_send: MaySend,
     ) -> None:
         response = await self._open(request, may_send)
-        learned, lingers = self._learned, False
+        observed, lingers = self._observed, False
         is_stream = response.status < 300 and _is_stream(response)
         try:
             if is_stream:
-                await self._take_stream(dialect, response, answer, heard)
+                await self._take_stream(dialect, response, answer, on_event)
                 lingers = not response.content.is_eof()
             elif answer.take(await self._result(dialect, response)):
                 answer.reply_ended()
-                await heard()
+                await on_event()
         except (aiohttp.ClientError, OSError) as error:
             if is_stream and not answer.begun:
-                learned.broken_streams += 1
-                learned.streams &= learned.broken_streams < 2  # once may be a restart
+                observed.broken_streams += 1
+                observed.streams &= observed.broken_streams < 2  # one break may be a restart
             if not answer.final:
                 answer.reply_broke()
                 raise self._transport.broken(error) from None
@@ -264,14 +264,18 @@ class AgentClient:
             )
 
     async def _take_stream(
-        self, dialect: Dialect, response: aiohttp.ClientResponse, answer: AgentAnswer, heard: Heard
+        self,
+        dialect: Dialect,
+        response: aiohttp.ClientResponse,
+        answer: AgentAnswer,
+        on_event: OnEvent,
     ) -> None:
         guard = self._transport.redactor.progress_guard()
         async with aclosing(self._events(dialect, response, answer)) as events:
             async for event, size in events:
                 if not answer.take(event, size):
                     continue
-                self._learned.dialect, self._learned.broken_streams = dialect, 0
+                self._observed.dialect, self._observed.broken_streams = dialect, 0
                 if answer.completed_without_content:
                     # agno sends its files only in a whole task, which follows the final status.
                     with suppress(CallError, aiohttp.ClientError, OSError):
@@ -283,11 +287,11 @@ class AgentClient:
                     guard.read("".join(text for news in answer.news for text in texts(news.parts)))
                     if guard.has_seen_a_secret:
                         answer.news.clear()  # the Result will have the rest, redacted
-                await heard()
+                await on_event()
                 if answer.final:
                     return
         if not answer.begun:
-            self._learned.streams = False  # it claims to stream, and sends no events
+            self._observed.streams = False  # it claims to stream, and sends no events
         answer.reply_ended()
 
     async def _events(

@@ -23,7 +23,7 @@ _GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
 
 def cloud_of(url: str, access: Access) -> str | None:
-    """The configured cloud; or that of the vendor's own host, if no other sign-in is set."""
+    """Return the configured cloud, or the one that the host belongs to if no sign-in is set."""
     headers = [name.lower() for name, _ in access.headers_env + access.headers_file]
     signs_in = access.token_env or access.token_file or access.oauth or "authorization" in headers
     if access.cloud or signs_in:
@@ -61,7 +61,9 @@ def aws_signer(url: str, region: str | None) -> tuple[Signer, list[str]]:
         )
     if not region:
         raise PermanentError("credentials", "the AWS region is not known; set aws_region")
-    service = next((s for mark, s in _AWS_SERVICES.items() if mark in host), "bedrock-agentcore")
+    service = next(
+        (s for marker, s in _AWS_SERVICES.items() if marker in host), "bedrock-agentcore"
+    )
     auth = SigV4Auth(keys, service, region)
 
     def sign(method: str, url: str, body: bytes) -> dict[str, str]:

@@ -26,7 +26,7 @@ _TOKEN_TIMEOUT_S = 10
 _TOKEN_REPLY_BYTES = 64 * limits.KIB
 _FAILURE_KEPT_S = 1.0  # so that many calls at once do not each ask a broken token service
 _AWS_KEPT_S = 300  # botocore hands out keys that have at least ten minutes left
-_SHARE_OF_LIFE = 0.9  # a token is replaced before it expires
+_LIFETIME_FRACTION = 0.9  # a token is replaced before it expires
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,18 @@ class Credentials:
         self._session, self._url, self._access = session, url, access
         self._sign_in = SignIn()
         self._failure: NotRun | None = None
-        self._good_until = 0.0
+        self._valid_until = 0.0
         self._reading = asyncio.Lock()
         self.redactor = Redactor()
 
     async def current(self) -> SignIn:
-        """Raise `Throttled` if a token service is down, or `PermanentError` for a bad secret."""
-        if time.monotonic() >= self._good_until:
+        """Return the sign-in to use now.
+
+        Raises `Throttled` if a token service is down, and `PermanentError` for a bad secret.
+        """
+        if time.monotonic() >= self._valid_until:
             async with self._reading:
-                if time.monotonic() >= self._good_until:
+                if time.monotonic() >= self._valid_until:
                     await self._refresh()
         if self._failure:
             raise type(self._failure)(self._failure.code, self._failure.message)
@@ -62,22 +65,22 @@ class Credentials:
     async def renew(self, refused: SignIn) -> bool:
         """Read the secrets again after a refusal. Return whether they have changed."""
         if refused is self._sign_in:  # else another call has already read them again
-            self._good_until = 0.0
+            self._valid_until = 0.0
         return await self.current() != refused
 
     async def _refresh(self) -> None:
         try:
-            self._sign_in, life_s = await self._read()
+            self._sign_in, lifetime_s = await self._read()
         except NotRun as failure:
-            self._failure, life_s = failure, _FAILURE_KEPT_S
+            self._failure, lifetime_s = failure, _FAILURE_KEPT_S
         else:
             self._failure = None
             self.redactor.learn(self._sign_in.secrets)
-        self._good_until = time.monotonic() + life_s
+        self._valid_until = time.monotonic() + lifetime_s
 
     async def _read(self) -> tuple[SignIn, float]:
         """Return the sign-in, and the seconds for which to use it."""
-        access, life_s = self._access, math.inf
+        access, lifetime_s = self._access, math.inf
         headers = {name: _from_environment(source) for name, source in access.headers_env}
         headers |= {name: _from_file(source) for name, source in access.headers_file}
         secrets = list(headers.values())
@@ -86,16 +89,16 @@ class Credentials:
             signer, keys = await asyncio.to_thread(cloud.aws_signer, self._url, access.aws_region)
             return SignIn(headers, (*secrets, *keys), signer), _AWS_KEPT_S
         if vendor == "google":
-            google, life_s = await asyncio.to_thread(cloud.google_headers)
+            google, lifetime_s = await asyncio.to_thread(cloud.google_headers)
             headers |= google
         elif access.oauth:
-            token, life_s = await self._oauth_token(access.oauth)
+            token, lifetime_s = await self._oauth_token(access.oauth)
             headers["Authorization"] = f"Bearer {token}"
         elif token := _secret(access.token_env, access.token_file).removeprefix("Bearer "):
             headers["Authorization"] = f"Bearer {token}"
         if "Authorization" in headers:
             secrets.append(headers["Authorization"])
-        return SignIn(headers, tuple(secrets)), life_s * _SHARE_OF_LIFE
+        return SignIn(headers, tuple(secrets)), lifetime_s * _LIFETIME_FRACTION
 
     async def _oauth_token(self, oauth: OAuth) -> tuple[str, float]:
         """Return an OAuth2 client-credentials token, and its life in seconds."""
@@ -125,8 +128,8 @@ class Credentials:
             raise _unusable(f"{service} answered HTTP {status}; {advice}")
         try:
             reply = json.loads(body)
-            life_s = float(reply.get("expires_in") or math.inf)
-            return _checked(reply["access_token"], f"the token from {service}"), life_s
+            lifetime_s = float(reply.get("expires_in") or math.inf)
+            return _checked(reply["access_token"], f"the token from {service}"), lifetime_s
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise _unusable(f"{service} gave no access_token; check token_url") from None
 

@@ -58,7 +58,7 @@ class Dialect:
 
     @property
     def paths(self) -> tuple[str, bool, bool]:
-        """Equal for dialects that use the same paths, so that one 404 rules them all out."""
+        """A key shared by dialects that use the same paths, so that one 404 rules them all out."""
         return self.url, self.rest, self.older_rest
 
     def send(self, outgoing: OutgoingMessage, *, stream: bool, wait: bool) -> HttpRequest:
@@ -137,7 +137,7 @@ def _task_path(task_id: str) -> str:
 
 
 def dialects_of(endpoint: Endpoint) -> list[Dialect]:
-    """Every dialect that may work, likeliest first: what the card says, then what it may mean."""
+    """Return the dialects to try, likeliest first: those that the card offers, then the rest."""
     # 1.0 comes first, since only it can find a task again by its context. Then JSON-RPC, since
     # 0.3's HTTP+JSON has no error codes.
     offers = sorted(

@@ -1,6 +1,6 @@
 """The server side of A2A, on a2a-sdk: JSON-RPC (1.0 and 0.3), HTTP+JSON (1.0) and the card.
 
-`routebook.serve` and the A2A gateway each give it a handler.
+`routebook.serve` and the A2A gateway each supply a handler.
 """
 
 import codecs
@@ -46,7 +46,7 @@ _is_question = re.compile(r'"state":"(input|auth)-required"').search
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """The SDK logs each bad request, with its text. The caller is told, and that is enough."""
+    """Filter out the SDK's logs of bad requests, which quote their text. The caller is told."""
     return not str(record.msg).lower().startswith(("failed to", "request error", "parse error"))
 
 
@@ -64,7 +64,7 @@ class A2aRequest(Request):
     def __init__(self, request: Request, data: bytes) -> None:
         super().__init__(request.scope, request.receive)
         self.passthrough = JsonPassthrough()
-        self.is_forbidden = False  # A2A has no error for this, and leaves it to HTTP
+        self.is_forbidden = False  # answered with HTTP 403, since A2A has no such error
         self._data = data.removeprefix(codecs.BOM_UTF8)
         self._rest_body: bytes | None = None
 

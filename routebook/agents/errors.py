@@ -32,11 +32,11 @@ _NUMBERS = {
     "INTERNAL": INTERNAL,
 }
 GATEWAY_STATUSES = (502, 503, 504)
-_AFTER_EXECUTION = (408, 424, 499)  # the 4xx statuses that a proxy gives once it has passed a call
+_MAY_HAVE_RUN = (408, 424, 499)  # 4xx statuses that a proxy gives after forwarding a call
 
 
 class CardProblem(RoutebookError):
-    """A card cannot be read. `down` says that the agent is not there to be asked."""
+    """A card cannot be read. `down` is true if the agent cannot be reached."""
 
     def __init__(self, message: str, *, down: bool = False) -> None:
         super().__init__(message)
@@ -118,7 +118,7 @@ def error_in(status: int, document: object, retry_after: str | None, address: st
         return NoEndpoint("no_endpoint", f"{summary}; check the path in the agent's url and card")
     if number is not None or (text and (status < 300 or status == 500)):
         return AgentError(INTERNAL if number is None else number, text)
-    if 400 <= status < 500 and status not in _AFTER_EXECUTION:
+    if 400 <= status < 500 and status not in _MAY_HAVE_RUN:
         return PermanentError("refused", summary)
     if status < 300:
         return AmbiguousError("bad_answer", f"{address} answered with something that is not A2A")

@@ -134,7 +134,7 @@ async def _in_own_thread(call: Callable[[], object], emit: Emit) -> object:
 
 
 def _parts_of(value: object, end: str = "") -> list[Json]:
-    """Text stays text, and bytes are a file. Other values are data, with their JSON as text."""
+    """Convert a value to parts: text, a file for bytes, or else both data and its JSON text."""
     if isinstance(value, bytes | bytearray | memoryview):
         return [{"raw": base64.b64encode(value).decode(), "mediaType": "application/octet-stream"}]
     # Through JSON, so that later changes to the value do not change the answer.

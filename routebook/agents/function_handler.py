@@ -26,7 +26,7 @@ from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.limits import MIB, RESULT_BYTES
 
 MOST_RUNNING = 1_000
-KEPT_TASKS = 10_000  # that have ended
+KEPT_TASKS = 10_000  # the number of ended tasks that can still be fetched
 _KEPT_BYTES = 256 * MIB
 
 logger = logging.getLogger("routebook")
@@ -61,9 +61,9 @@ class _Run:
         self.status = a2a.TaskStatus(state=f"TASK_STATE_{state.upper()}")
         self.status.timestamp.GetCurrentTime()
         if reason:
-            said = self.status.message
-            said.message_id, said.role = f"{self.id}-reason", a2a.Role.ROLE_AGENT
-            said.parts.add(text=reason)
+            message = self.status.message
+            message.message_id, message.role = f"{self.id}-reason", a2a.Role.ROLE_AGENT
+            message.parts.add(text=reason)
         self.ended.set()
         self.changed.set()
 
@@ -217,7 +217,10 @@ class FunctionHandler(BaseHandler):
             run.end("completed")
 
     def _report(self, error: BaseException) -> str:
-        """Log the error and return the caller's reason. Its message may hold a secret."""
+        """Log the error, and return a reason for the caller that omits the error's own message.
+
+        That message may hold a secret.
+        """
         if isinstance(error.__cause__, StopIteration):  # asyncio wraps it in a RuntimeError
             error = error.__cause__
         raised = f"{self._name} raised {type(error).__name__}"

@@ -1,4 +1,4 @@
-"""Runs an ASGI app on uvicorn inside a program's own event loop, and reads who calls it.
+"""Runs an ASGI app on uvicorn in a program's own event loop, and reads callers' headers.
 
 `routebook.serve` and Routebook's web server both use this.
 """
@@ -87,8 +87,8 @@ class HttpServer:
             if not timeout.expired():
                 raise
             if not started:
-                words = "The server is stopping. A task that this request sent may have run.\n"
-                await PlainTextResponse(words, 503)(scope, receive, send)
+                text = "The server is stopping. A task that this request sent may have run.\n"
+                await PlainTextResponse(text, 503)(scope, receive, send)
             elif more:
                 await send({"type": "http.response.body"})
         finally:
@@ -97,7 +97,7 @@ class HttpServer:
 
 class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Leave signals to the program. uvicorn has no option for this, so it is pinned."""
+        """Leave signals to the program. uvicorn has no option for this, so we pin its version."""
         return nullcontext()
 
 

@@ -58,7 +58,10 @@ class JsonPassthrough:
         return self.hide({name: value for name, value in part.items() if name != "parts"})
 
     def _placeholder(self, value: object) -> object:
-        """An object's placeholder stands for its members, since A2A 0.3 may add one to them."""
+        """Hold a value and return its placeholder.
+
+        An object's placeholder stands for its members only, since A2A 0.3 may add a member.
+        """
         if value == {}:
             return value
         self._held[number := next(self._numbers)] = value

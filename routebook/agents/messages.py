@@ -66,6 +66,6 @@ def _text_of(message: Json) -> str:
 
 
 def _meet_at_a_space(first: Json, second: Json) -> bool:
-    """Whether two messages with different ids are tokens of one text. Whole ones do not meet so."""
+    """Whether two messages with different ids join at a space, and so are tokens of one text."""
     different = first.get("messageId") != second.get("messageId") or "messageId" not in first
     return different and (_text_of(first).endswith(" ") or _text_of(second).startswith(" "))

@@ -23,7 +23,7 @@ _protected: list[tuple[list[Path], list[str]]] = []  # (folders, values)
 
 @contextmanager
 def protecting(folders: Iterable[Path], values: Iterable[str] = ()) -> Iterator[None]:
-    """While this lasts, the files in these folders and these values count as our own secrets."""
+    """Within the block, treat these values and the files in these folders as our own secrets."""
     entry = ([Path(os.path.realpath(folder)) for folder in folders], list(values))
     _protected.append(entry)
     try:
@@ -65,7 +65,7 @@ def check_names(owner: str, settings: object) -> None:
 
 
 def _is_key_folder(folder: Path) -> bool:
-    """A dispatcher that runs alone is not told where the coordinators' keys are."""
+    """Whether a folder looks like a key folder. A standalone dispatcher is not told its path."""
     return (folder / "secret").is_file() and any(folder.glob("signing-" + "[0-9a-f]" * 16))
 
 

@@ -15,7 +15,7 @@ from routebook.agents.memory import BUDGET
 from routebook.schemas import limits
 from routebook.schemas.free_json import is_nested_beyond
 
-NESTING = 2 * limits.NESTING  # room for any task's data, echoed inside an answer's envelope
+NESTING = 2 * limits.NESTING  # enough for any task's data, echoed inside an answer's envelope
 _IN_MEMORY_BYTES = 256 * limits.KIB
 
 # A decimal stays the text that the agent wrote, and is encoded again as just that.

@@ -8,7 +8,7 @@ from html.entities import html5
 from itertools import groupby
 from typing import Any
 
-MARK = "[secret]"
+PLACEHOLDER = "[secret]"
 _SHORTEST = 4  # a shorter value would match ordinary words
 _SHORTEST_IN_ANSWERS = 8  # a shorter one, such as a tenant's name, may belong in the answer
 _BACKSLASHES = 16  # four rounds of escaping
@@ -30,9 +30,9 @@ class Secret:
         if len(text) < len(self.value):
             return text
         if self._run in text:
-            text = self._escaped.sub(MARK, text)
+            text = self._escaped.sub(PLACEHOLDER, text)
         for encoding in self._encodings:
-            text = text.replace(encoding, MARK)
+            text = text.replace(encoding, PLACEHOLDER)
         return text
 
     def blank_in_file(self, content: str) -> str:
@@ -48,7 +48,7 @@ class Redactor:
         self._long: list[Secret] = []
 
     def learn(self, values: Iterable[str]) -> None:
-        """Add the secrets now in use. The ones before stay, as calls in flight still carry them."""
+        """Add the secrets now in use. Recent ones are kept, as calls in flight still carry them."""
         fresh = {part for value in values for part in _secret_parts(value)}
         known = {secret.value: secret for secret in self._secrets}
         kept = [*fresh, *[value for value in known if value not in fresh][: 2 * len(fresh)]]

@@ -153,8 +153,8 @@ class AgentServer:
         if self._token:
             if hmac.compare_digest(http_server.presented_token(headers), self._token):
                 return None
-            words = "Send this agent's token as a Bearer token.\n"
-            return PlainTextResponse(words, 401, {"WWW-Authenticate": "Bearer"})
+            text = "Send this agent's token as a Bearer token.\n"
+            return PlainTextResponse(text, 401, {"WWW-Authenticate": "Bearer"})
         # A web page can point a host name of its own at the loopback address.
         if self._is_local and not is_loopback(http_server.split_host(headers.get("host", ""))[0]):
             return PlainTextResponse(f"Call this agent at {self.url}, or give it a token.\n", 400)

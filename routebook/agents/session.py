@@ -14,14 +14,14 @@ from aiohttp.connector import Connection
 from routebook.schemas.hosts import is_loopback
 
 _CONNECT_S = 5
-# Shorter than any common server's own limit: a call that crosses the server's closing of an idle
-# connection cannot be told from one that ran.
+# How long an idle connection is kept. This is below any common server's limit: a call sent while
+# the server closes the connection cannot be told from one that ran.
 _IDLE_S = 1
 _CONNECTS_AT_ONCE = 64  # to one host; the usual listen backlog is 128
 
 
 def open_session() -> aiohttp.ClientSession:
-    """One session serves all agents. It keeps no cookies, and has no read timeout."""
+    """Open the HTTP session that all agents share. It keeps no cookies and has no read timeout."""
     return aiohttp.ClientSession(
         connector=_Connector(limit=0, keepalive_timeout=_IDLE_S, socket_factory=_socket),
         response_class=_Response,
@@ -44,7 +44,7 @@ def proxy_for(url: str) -> str | None:
 
 
 def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A stream may be silent for an hour; only TCP's probes tell that from a vanished host."""
+    """Make a socket with TCP keep-alive, which tells a silent stream from a vanished host."""
     made = socket.socket(*address[:3])
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
@@ -88,7 +88,7 @@ class _Connector(aiohttp.TCPConnector):
         host = self._hosts[req.url.raw_host, req.url.port]
         timeouts = host.timeouts
         async with host.slots:
-            # One timeout fails all who waited behind it, or each group would wait in its turn.
+            # After one timeout, fail every queued connection, or each group would time out in turn.
             if host.timeouts != timeouts:
                 raise TimeoutError
             try:

@@ -42,7 +42,7 @@ def is_thought(holder: Json) -> bool:
 
 
 def state_of(status: Json) -> str:
-    """Such as `input_required`, however the agent spells it."""
+    """Return the state's name in one spelling, such as `input_required`."""
     state = string(status.get("state")).lower().removeprefix("task_state_").replace("-", "_")
     return "canceled" if state == "cancelled" else state
 

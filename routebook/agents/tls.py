@@ -7,7 +7,7 @@ from routebook.schemas.agents import Access
 
 
 def tls_context(access: Access) -> ssl.SSLContext:
-    """Trust only the private CA, where one is named, and show the client certificate."""
+    """Build a context that trusts only `ca_file`, if set, and sends any client certificate."""
     try:
         context = ssl.create_default_context(cafile=access.ca_file)
     except OSError as error:

@@ -26,7 +26,7 @@ from routebook.agents.session import proxy_for
 from routebook.agents.tls import tls_advice, tls_context, wants_certificate
 from routebook.schemas.agents import Access
 
-MaySend = Callable[[], bool]  # asked just before a call's first byte leaves; False withholds it
+MaySend = Callable[[], bool]  # called just before a request is sent; False stops it
 
 _MAX_HOPS = 6
 _REDIRECTS = (301, 302, 307, 308)
@@ -116,7 +116,7 @@ class Transport:
         if response is None:
             raise Unreached("unreachable", f"{self.address} closes each connection at once")
         raise PermanentError(
-            "redirected", f"{self.address} redirects in a circle; check the agent's address"
+            "redirected", f"{self.address} redirects in a loop; check the agent's address"
         )
 
     def broken(self, error: BaseException) -> CallError:
@@ -131,7 +131,7 @@ class Transport:
     async def _start(
         self, url: str, request: HttpRequest, sign_in: SignIn, may_send: MaySend | None
     ) -> aiohttp.ClientResponse | None:
-        """Return None if the connection had closed before the request could leave on it."""
+        """Send the request and return its response, or None if the connection had closed."""
         body = None if request.body is None else _Body(request.body, may_send)
         method = "POST" if body else "GET"
         headers = request.headers | sign_in.headers if sign_in.headers else request.headers

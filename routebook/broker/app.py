@@ -67,9 +67,9 @@ class App:
     async def serving(
         self, endpoints: Iterable[Endpoint], *, drain: bool = False
     ) -> AsyncIterator[None]:
-        """Runs one subscriber for each endpoint.
+        """Run one subscriber for each endpoint.
 
-        Leaving the block cancels the requests in hand, or with `drain` waits for their answers.
+        Leaving the block cancels the requests in progress, or with `drain` waits for their replies.
         """
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._end_requests, drain)
@@ -102,7 +102,7 @@ class App:
                 await subscriber.stop()
 
     def take(self, message: StreamMessage[Msg], handle: Handler) -> None:
-        """Starts to answer a request once it is whole, so that a slow one holds up no other."""
+        """Answer a request in its own task once it is complete, so that it blocks no other."""
         request = message.raw_message
         # From another account, each part arrives with a reply subject of its own.
         sender = f"{request.subject} {request_id_of(request) or request.reply}"
@@ -177,7 +177,8 @@ async def open_app(settings: NatsSettings) -> AsyncIterator[App]:
         app.bus = await link.attach(connection)
         yield app
     finally:
-        # Closed first: FastStream would drain it, which waits long for a server that is gone.
+        # Close the connection first: FastStream would drain it, which is slow if the server is
+        # gone.
         await hang_up(connection)
         with suppress(nats.errors.Error):
             await faststream.stop()

@@ -206,7 +206,7 @@ class Bus:
         return msgspec.json.decode(reply)
 
     async def get(self, stream: str, at: int | str, next_on: str = "") -> Stored | None:
-        """The message at a sequence (or the next from there on a subject), or a subject's last.
+        """Return the message at a sequence, the next from there on `next_on`, or a subject's last.
 
         The stream's leader answers: a direct get can miss what was just acknowledged.
         """
@@ -238,7 +238,7 @@ class Bus:
     async def listening(
         self, subject: str, handler: Callable[[Msg], Awaitable[None]], queue: str = ""
     ) -> AsyncIterator[None]:
-        """A core subscription. The handler gets one message at a time."""
+        """Subscribe to a subject for the block. The handler gets one message at a time."""
         try:
             subscription = await self.connection.subscribe(subject, queue, handler)
         except nats.errors.Error as error:
@@ -259,7 +259,7 @@ class Bus:
             del self._guarded[future]
 
     def deny(self, subject: str) -> None:
-        """Fails what waits on a subject that the server has refused to carry."""
+        """Fail every request that is waiting on a subject which the server has denied."""
         waits = [*self._guarded.items(), *(waiting[:2] for waiting in self._waiting.values())]
         for future, wanted in waits:
             # nats-py lower-cases the server's error.
@@ -302,25 +302,33 @@ def abandon(replies: Iterable[asyncio.Future[Any]]) -> None:
             reply.exception()
 
 
-def backoff() -> Iterator[float]:
-    """Yield the pauses between tries, in seconds: short at first, and never over one second."""
+async def retry(
+    attempt: Callable[[], Awaitable[T]],
+    on_failure: Callable[[RoutebookError, float], Awaitable[None]],
+    errors: tuple[type[RoutebookError], ...] = (Unreachable,),
+) -> T:
+    """Repeat `attempt` while it raises one of `errors`, with pauses that grow to one second.
+
+    `on_failure` gets each error and the coming pause, and gives up by raising.
+    """
     pause_s = 0.02
     while True:
-        yield pause_s
+        try:
+            return await attempt()
+        except errors as error:
+            await on_failure(error, pause_s)
+        await asyncio.sleep(pause_s)
         pause_s = min(1.0, pause_s * 2)
 
 
 async def retry_forever(attempt: Callable[[], Awaitable[T]]) -> T:
     """Repeat a step that is safe to repeat, until NATS is back or has free storage."""
-    pauses, reported = backoff(), set()
-    while True:
-        try:
-            return await attempt()
-        except (Unreachable, NoRoom) as error:
-            cause = (
-                "JetStream does not answer" if isinstance(error, NoRespondersError) else str(error)
-            )
-            if (pause_s := next(pauses)) > 0.5 and cause not in reported:
-                reported.add(cause)
-                logger.warning("waiting for NATS: %s", cause)
-            await asyncio.sleep(pause_s)
+    reported = set()
+
+    async def report(error: RoutebookError, pause_s: float) -> None:
+        cause = "JetStream does not answer" if isinstance(error, NoRespondersError) else str(error)
+        if pause_s > 0.5 and cause not in reported:
+            reported.add(cause)
+            logger.warning("waiting for NATS: %s", cause)
+
+    return await retry(attempt, report, (Unreachable, NoRoom))

@@ -1,4 +1,4 @@
-"""Reaching NATS: the address, the credentials and TLS."""
+"""Connects to NATS: the address, the credentials and TLS."""
 
 import asyncio
 import logging
@@ -45,7 +45,7 @@ class NatsSettings:
     tls_ca: Path | str | None = None
     tls_cert: Path | str | None = None
     tls_key: Path | str | None = None
-    js_domain: str | None = None  # of the JetStream that holds the streams, from a leaf node
+    js_domain: str | None = None  # the JetStream domain, when connecting through a leaf node
 
     @property
     def servers(self) -> list[str]:
@@ -123,12 +123,13 @@ class Link:
             )
         if settings.creds:
             _check_credentials(Path(settings.creds))
-        self._owned = _address_without_sign_in(settings)  # that of this user's own `up`, if any
-        if self._owned and (password := find_password(*self._owned)):
-            url = f"nats://{SERVICE_USER}:{quote(password, safe='')}@{join_host(*self._owned)}"
+        # Without credentials, sign in to this user's own `routebook up` if it has this address.
+        self._local = _address_without_sign_in(settings)
+        if self._local and (password := find_password(*self._local)):
+            url = f"nats://{SERVICE_USER}:{quote(password, safe='')}@{join_host(*self._local)}"
             self.settings = replace(settings, url=url)
         else:
-            self._owned = None
+            self._local = None
 
     def options(self) -> dict[str, Any]:
         """Return the connection options that nats-py and FastStream both take."""
@@ -150,9 +151,10 @@ class Link:
 
     async def attach(self, connection: Client) -> Bus:
         connection.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.25)
-        if owned := self._owned:  # by a reconnect, another server may have taken the port
+        # Look the password up again: another server may have the port.
+        if local_address := self._local:
             connection.options.update(
-                user=SERVICE_USER, password=lambda: find_password(*owned) or "unknown"
+                user=SERVICE_USER, password=lambda: find_password(*local_address) or "unknown"
             )
         make_tolerant(connection)
         self.bus = Bus(connection, self.names, self.settings.js_domain)
@@ -164,11 +166,11 @@ class Link:
         fix = "is `routebook up` running?"
         if self.settings.tls() and not self.settings.tls_cert:  # such a server just hangs up
             fix = "is it running, and does it want a TLS client certificate (--tls-cert)?"
-        fix = next((better for sign, better in _FIXES.items() if sign in cause), fix)
+        fix = next((better for fragment, better in _FIXES.items() if fragment in cause), fix)
         return Unreachable(f"cannot reach NATS at {self.settings.address} ({cause}); {fix}")
 
     async def _on_error(self, error: Exception) -> None:
-        if "uthoriz" not in str(self._last_error):  # the next try may be reset without a word
+        if "uthoriz" not in str(self._last_error):  # keep this cause; a later try may just be reset
             self._last_error = error
         denied = re.search(r'(?i)permissions violation for \w+ to "([^"]*)"', str(error))
         if self.bus and denied:

@@ -21,7 +21,7 @@ _SILENCE_S = 2.5
 _SCAN_TRIES = 5
 _POLL_MESSAGES = 16
 _POLL_S = 0.2
-_ACK_WAIT_S = 10  # how long a durable reader that has died keeps its messages from the next
+_ACK_WAIT_S = 10  # after this, a dead reader's messages are delivered to the next
 _IN_PROGRESS_S = 3
 
 
@@ -38,16 +38,16 @@ class _PullConsumer:
             "max_bytes": max(8 * MIB, 2 * bus.connection.max_payload),
         }
         self._requested = 0  # messages that the open pull request may still bring
-        self._heard: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._received: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stack = AsyncExitStack()
 
     async def _create(self, config: dict[str, Any]) -> Any:
         path, body = f"{self._stream}.{self._name}", {"stream_name": self._stream, "config": config}
         created = await self._bus.api(f"CONSUMER.CREATE.{path}", body)
-        self._keep_within(created["config"])
+        self._apply_limits(created["config"])
         return created
 
-    def _keep_within(self, config: dict[str, Any]) -> None:
+    def _apply_limits(self, config: dict[str, Any]) -> None:
         request = self._request
         limits = {"batch": "max_batch", "expires": "max_expires", "max_bytes": "max_bytes"}
         for field, limit in limits.items():
@@ -60,14 +60,14 @@ class _PullConsumer:
 
     async def _pull(self) -> bool:
         """Ask for messages, and wait for one or for a status. Returns False if nothing comes."""
-        self._heard = heard = asyncio.get_running_loop().create_future()
-        with self._bus.failing_if_denied(self._pull_subject, heard):
+        self._received = received = asyncio.get_running_loop().create_future()
+        with self._bus.failing_if_denied(self._pull_subject, received):
             if self._requested <= 0:
                 self._requested = self._request["batch"]
                 request = msgspec.json.encode(self._request)
                 await self._bus.tell(self._pull_subject, request, reply=self._inbox)
-            await asyncio.wait([heard], timeout=_SILENCE_S)
-        return heard.done() and heard.result() is None
+            await asyncio.wait([received], timeout=_SILENCE_S)
+        return received.done() and received.result() is None
 
     async def _on_message(self, message: Msg) -> None:
         # Only the reply subject tells a stored message from a status: users can set any header.
@@ -85,11 +85,11 @@ class _PullConsumer:
                 self._requested = 0
             else:
                 self._on_status(status)
-        if not self._heard.done():
-            self._heard.set_result(None)
+        if not self._received.done():
+            self._received.set_result(None)
 
     def _on_stored(self, stored: Stored, ack_subject: str, number: int, pending: int) -> None:
-        """`number` counts the consumer's deliveries, and `pending` the messages after this one."""
+        """Handle a message. `number` counts deliveries, and `pending` the messages after it."""
         raise NotImplementedError
 
     def _on_status(self, status: dict[str, str]) -> None:
@@ -153,7 +153,7 @@ class _OrderedConsumer(_PullConsumer):
 
 
 class DurableConsumer(_PullConsumer):
-    """A named consumer, whose place NATS keeps. Readers that use one name share its messages.
+    """A named consumer, whose position NATS keeps. Readers that use one name share its messages.
 
     `start` holds the deliver policy, which applies only when the consumer is first made.
     """
@@ -210,7 +210,7 @@ class DurableConsumer(_PullConsumer):
     async def _declare(self) -> None:
         try:
             config = (await self._bus.api(f"CONSUMER.INFO.{self._stream}.{self._name}"))["config"]
-            self._keep_within(config)
+            self._apply_limits(config)
         except Refused:
             config = {
                 "durable_name": self._name,
@@ -244,9 +244,9 @@ class DurableConsumer(_PullConsumer):
         # The server may serve an open pull even after we have left, and a message sent there
         # would come again only later, and out of order.
         while self._requested > 0 and not self._failed:
-            self._heard = asyncio.get_running_loop().create_future()
-            await self._heard
-        # Waiting for the replies lets the next reader start only once these are first in line.
+            self._received = asyncio.get_running_loop().create_future()
+            await self._received
+        # Wait for the replies, so that the next reader gets these messages first.
         replies = [await self._bus.send(subject, b"-NAK") for _, subject in self._unacknowledged]
         await asyncio.gather(*replies, return_exceptions=True)
         await self._bus.connection.flush()
@@ -255,13 +255,13 @@ class DurableConsumer(_PullConsumer):
 class _Poller:
     """Reads by sequence, one request for each message, for a user who may not make consumers."""
 
-    is_drained = True  # it holds nothing back
+    is_drained = True  # it buffers no messages
 
     def __init__(self, bus: Bus, stream: str, after: int, subject: str | None) -> None:
         self._bus, self._stream, self._after, self._subject = bus, stream, after, subject or ">"
 
     async def close(self) -> None:
-        """The server holds nothing for this reader."""
+        """Do nothing: this reader has no state on the server."""
 
     async def read(self) -> list[Stored] | None:
         messages: list[Stored] = []
@@ -283,7 +283,7 @@ async def _open(
         with suppress(NoRespondersError):
             await consumer.open(after, subject)
             return consumer
-        await bus.info(stream)  # raises if it is JetStream that does not answer
+        await bus.info(stream)  # raises if JetStream itself does not answer
         with suppress(NoRespondersError):  # a user's consumers are made by a running `up`
             await consumer.open(after, subject)
             return consumer
@@ -321,7 +321,7 @@ async def scan(
         consumer = await _open(bus, stream, after, subject)
         try:
             while after < end:
-                # The stream's leader confirms it: a consumer on a replica may lag.
+                # Confirm the end with the stream's leader: a consumer on a replica may lag.
                 if consumer.is_drained and not await bus.get(stream, after + 1, subject or ">"):
                     return
                 if (messages := await consumer.read()) is None:

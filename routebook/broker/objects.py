@@ -1,8 +1,8 @@
 """Objects in the NATS object store's format, which any NATS client reads.
 
-Not nats-py's implementation: its reads take quadratic time, and it names chunks at random, so
-that an erasure could not find those of an upload that was cut short. Here a chunk's subject holds
-its object's name.
+nats-py's implementation is not used: its reads take quadratic time, and it names chunks at random,
+so an erasure could not find the chunks of an interrupted upload. Here a chunk's subject holds its
+object's name.
 """
 
 import base64
@@ -58,7 +58,10 @@ async def put_object(bus: Bus, bucket: str, prefix: str, data: bytes) -> str:
 
 
 async def get_object(bus: Bus, bucket: str, name: str) -> bytes | None:
-    """An object is written once, so a later message on its subjects is foreign, and is ignored."""
+    """Return an object's data, or None if there is no such object.
+
+    An object is written once, so any later message on its subjects is ignored.
+    """
     stream = object_stream(bucket)
     if not (stored := await bus.get(stream, 1, next_on=info_subject(bucket, name))):
         return None

@@ -42,7 +42,7 @@ def sharing_password(host: str, port: int, password: str) -> Iterator[None]:
 
 
 def find_password(host: str, port: int) -> str | None:
-    """None unless this user's `routebook up` is running a server at this address now."""
+    """Return the password if this user's `routebook up` is running at this address, else None."""
     with suppress(OSError), _file_for(host, port).open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -52,5 +52,8 @@ def find_password(host: str, port: int) -> str | None:
 
 
 def listening_host(host: str) -> str:
-    """`localhost` also stands for ::1, where another program could listen on the same port."""
+    """Return the one loopback address for a local host name, or else the name unchanged.
+
+    `localhost` also stands for ::1, where another program could listen on the same port.
+    """
     return LOOPBACK if host in ("localhost", "0.0.0.0") else "::1" if host == "::" else host

@@ -58,7 +58,7 @@ class RecentReplies:
         self._size_bytes = 0
 
     def begin(self, key: Hashable) -> bool:
-        """Returns False if the request is a repeat."""
+        """Note that a request has started. Return False if it is a repeat."""
         if key in self._replies:
             return False
         self._replies[key] = b""
@@ -91,7 +91,7 @@ async def respond(bus: Bus, reply: str, answer: object) -> None:
     try:
         parts = split(msgspec.json.encode(_on_the_wire(answer)))
     except errors.InvalidInput as error:
-        too_large = Problem("refused", f"it is done, but its answer of {error}")
+        too_large = Problem("refused", f"the request was carried out, but its answer of {error}")
         parts = split(msgspec.json.encode(_Envelope(too_large)))
     with suppress(errors.Unreachable):
         for data, headers in parts:
@@ -101,9 +101,10 @@ async def respond(bus: Bus, reply: str, answer: object) -> None:
 async def call(
     bus: Bus, subject: str, body: object, answer: type[T], timeout_s: float, request_id: str = ""
 ) -> T:
-    """Raises `NoRespondersError` if nothing listens, and `TimedOut` if the outcome is unknown.
+    """Send a request and return its decoded reply.
 
-    With a `request_id`, the request is repeated while it has no answer.
+    Raises `NoRespondersError` if nothing listens, and `TimedOut` if the outcome is unknown. With a
+    `request_id`, the request is repeated until it is answered.
     """
     named = {_REQUEST: request_id} if request_id else {}
     parts = [(data, headers | named) for data, headers in split(msgspec.json.encode(body))]
@@ -129,9 +130,9 @@ async def call(
 
 
 async def command(bus: Bus, verb: str, body: object, answer: type[T], timeout_s: float = 60) -> T:
-    """Calls a control verb, waiting out a change of leader, ours or a stream's."""
+    """Call a control verb, and retry while the coordinators or a stream elect a new leader."""
     clock, subject = asyncio.get_running_loop().time, bus.names.control(verb)
-    retry_until, vacant_until = clock() + min(timeout_s, _ELECTION_S), clock() + _TAKEOVER_S
+    retry_until, leaderless_until = clock() + min(timeout_s, _ELECTION_S), clock() + _TAKEOVER_S
     request_id = secrets.token_hex(8)
     while True:
         asked_at = clock()
@@ -140,8 +141,8 @@ async def command(bus: Bus, verb: str, body: object, answer: type[T], timeout_s:
         except errors.TimedOut as error:
             raise errors.Unreachable(f"{error}; the request may have taken effect") from None
         except NoRespondersError:
-            vacant_until += clock() - asked_at
-            if clock() > vacant_until:
+            leaderless_until += clock() - asked_at
+            if clock() > leaderless_until:
                 raise errors.Unreachable(
                     f"no coordinator leads the namespace {bus.names.namespace}; "
                     "start one with `routebook up`"
@@ -149,5 +150,5 @@ async def command(bus: Bus, verb: str, body: object, answer: type[T], timeout_s:
         except errors.Unreachable:
             if clock() > retry_until or bus.connection.is_closed:
                 raise
-            vacant_until = clock() + _TAKEOVER_S
+            leaderless_until = clock() + _TAKEOVER_S
         await asyncio.sleep(0.1)

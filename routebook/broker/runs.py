@@ -1,4 +1,4 @@
-"""Stores a run of messages at known sequences, with as few disk flushes as the server allows."""
+"""Stores a batch of messages at known sequences, with as few disk flushes as the server allows."""
 
 import secrets
 from collections.abc import Sequence
@@ -15,30 +15,33 @@ ONE_FLUSH_FROM = 32  # messages; a batch costs the server as much as about 15 si
 _FENCE = "Nats-Expected-Last-Sequence"
 
 
-async def store_run(bus: Bus, run: Sequence[Message], after: int, *, atomic: bool) -> None:
-    """Raises `Conflict` unless the stream ends at `after`. After an error, a part may be stored."""
+async def store_run(bus: Bus, messages: Sequence[Message], after: int, *, atomic: bool) -> None:
+    """Store the messages, or raise `Conflict` unless the stream ends at sequence `after`.
+
+    After an error, some of the messages may be stored.
+    """
     if atomic:
         with suppress(Refused):  # a server may set limits of its own on batches
-            return await _as_one_batch(bus, run, after)
-    return await _one_by_one(bus, run, after)
+            return await _as_one_batch(bus, messages, after)
+    return await _one_by_one(bus, messages, after)
 
 
-async def _as_one_batch(bus: Bus, run: Sequence[Message], after: int) -> None:
+async def _as_one_batch(bus: Bus, messages: Sequence[Message], after: int) -> None:
     batch = secrets.token_hex(8)
-    for number, (subject, data) in enumerate(run, 1):
+    for number, (subject, data) in enumerate(messages, 1):
         headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
         if number == 1:
             headers[_FENCE] = str(after)
-        if number < len(run):
+        if number < len(messages):
             await bus.tell(subject, data, headers)
         else:
             await bus.publish(subject, data, headers | {"Nats-Batch-Commit": "1"})
 
 
-async def _one_by_one(bus: Bus, run: Sequence[Message], after: int) -> None:
+async def _one_by_one(bus: Bus, messages: Sequence[Message], after: int) -> None:
     replies = []
     try:
-        for last, (subject, data) in enumerate(run, after):
+        for last, (subject, data) in enumerate(messages, after):
             replies.append(await bus.send(subject, data, {_FENCE: str(last)}))
         for reply in replies:
             bus.acknowledged(await reply)

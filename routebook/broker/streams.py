@@ -1,6 +1,6 @@
 """A namespace's streams and buckets.
 
-None has an age limit or discards old messages: that could remove an open task or an unread Result.
+No stream discards old messages, since that could remove an open task or an unread Result.
 """
 
 from contextlib import suppress
@@ -139,11 +139,11 @@ async def read_message(bus: Bus, stream: str, sequence: int) -> Stored | None:
 
 
 async def set_accepting(bus: Bus, accepting: bool) -> None:
-    """Open or close the task stream. While it is closed, a stream that refuses every message
-    has its subjects. It still takes the children of tasks that it has accepted.
+    """Open or close the task stream. This is safe to repeat from any point.
 
-    Lowering a limit would not do: each replica applies the change at a different moment, and
-    then drops tasks that the others keep. Safe to repeat from any point.
+    While it is closed, its subjects belong to another stream, which refuses every message. Lowering
+    a limit would not work: each replica applies the change at a different moment, and then drops
+    tasks that the others keep.
     """
     names = bus.names
     subjects = [names.tasks(), names.tasks(">")]

@@ -45,7 +45,7 @@ def _readable(headers: bytes) -> bytes:
 
 
 def make_tolerant(connection: Client) -> None:
-    """Call before the first subscription. nats-py has no public way to name a parser."""
+    """Install `TolerantParser`, before the first subscription. nats-py has no public API for it."""
     parser = TolerantParser(connection)
     parser.buf = connection._ps.buf
     connection._ps = parser

@@ -1,4 +1,4 @@
-"""The `routebook` command: the table of commands, and how each of them ends.
+"""The `routebook` command: the table of commands, and the exit status for each kind of error.
 
 A command is a function, plain or async, whose docstring is its help. It returns its exit status
 (None is 0) or raises a RoutebookError. Its module is imported only when it runs.
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # heading: {command: ("module:function" in this package, summary)}
 COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     "Start": {
-        "demo": ("demo:demo", "See the whole story on a throw-away server"),
+        "demo": ("demo:demo", "See Routebook at work on a throw-away server"),
         "init": ("init:init", "Write a first configuration from running agents"),
         "up": ("up:up", "Run the services, on a NATS server of their own or on yours"),
     },
@@ -72,7 +72,7 @@ Usage: routebook COMMAND [OPTIONS]
 
 Routes each task to the AI agent that fits it best, and can show why, years later.
 
-  routebook demo                            see the whole story on a throw-away server
+  routebook demo                            see Routebook at work on a throw-away server
   routebook init http://localhost:9002      write routebook.toml from running agents
   routebook up -c routebook.toml            run the services, and in another terminal:
   routebook send "Why is the VPN slow?"     route a task and print its answer
@@ -84,13 +84,13 @@ Exit status: 0 fine, 1 the check or the task failed, 2 wrong use or bad input, 3
 """
 
 
-def main(words: list[str] | None = None) -> None:
+def main(arguments: list[str] | None = None) -> None:
     # With the default of 700, new modules and tasks in flight are scanned over and over.
     gc.set_threshold(20_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        status = _run(sys.argv[1:] if words is None else words)
+        status = _run(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = 130
@@ -128,23 +128,26 @@ def build_app() -> "App":
     return app
 
 
-def _run(words: list[str]) -> int:
-    # The first page that anyone sees needs only the table, and so comes at once.
-    if words in ([], ["--help"], ["-h"], ["help"]):
+def _run(arguments: list[str]) -> int:
+    # The overview needs only the table, so print it without importing cyclopts.
+    if arguments in ([], ["--help"], ["-h"], ["help"]):
         print(_overview())
         return 0
 
     from cyclopts import CycloptsError
 
     app = build_app()
-    words = [words[0].replace("_", "-"), *words[1:]]  # as the Python client spells it
-    _import_nats_lightly(words)
+    arguments = [arguments[0].replace("_", "-"), *arguments[1:]]  # as the Python client spells it
+    _import_nats_without_aiohttp(arguments)
     try:
-        return int(app(words))
+        return int(app(arguments))
     except CycloptsError as error:
-        command = f"routebook {words[0]}" if words[0] in app else "routebook"
+        command = f"routebook {arguments[0]}" if arguments[0] in app else "routebook"
         cause = one_line(error).removesuffix(".")
-        if any(word.startswith("-") and " " in word and word in cause for word in words):
+        if any(
+            argument.startswith("-") and " " in argument and argument in cause
+            for argument in arguments
+        ):
             cause = "a text that starts with a hyphen goes last, after --"
         raise InvalidInput(f"{cause} (see `{command} --help`)") from None
 
@@ -169,9 +172,9 @@ def _exit_status(error: RoutebookError) -> int:
     return 3 if isinstance(error, Unreachable) else 1
 
 
-def _import_nats_lightly(words: list[str]) -> None:
-    """nats-py loads aiohttp in case of a WebSocket URL, which would double every start-up."""
-    given = " ".join([*words, os.environ.get("NATS_URL", "")]).lower()
+def _import_nats_without_aiohttp(arguments: list[str]) -> None:
+    """Import nats-py without aiohttp, unless a WebSocket URL needs it. That halves start-up."""
+    given = " ".join([*arguments, os.environ.get("NATS_URL", "")]).lower()
     if "ws://" in given or "wss://" in given or "aiohttp" in sys.modules:
         return
     sys.modules["aiohttp"] = None  # type: ignore[assignment]

@@ -15,24 +15,24 @@ _NEXT_STEP = {
 
 
 def succeeded(result: Result) -> bool:
-    """A question is an answer too: some agents end every turn with one."""
+    """Whether a task succeeded. A question counts, since some agents end every turn with one."""
     return result.status in ("completed", "input_required")
 
 
 def result_line(result: Result) -> str:
-    words = result.error.message if result.error else result.text
+    text = result.error.message if result.error else result.text
     return "  ".join(
         [
             one_line(result.full_id),
             f"{result.status:<14}",
             one_line(result.agent or "-"),
-            one_line(words[:2000], 200),
+            one_line(text[:2000], 200),
         ]
     )
 
 
 class AnswerPrinter:
-    """One task's answer goes to standard output, and all that is said about it to stderr."""
+    """Prints one task's answer to standard output, and its progress and status to stderr."""
 
     def __init__(self, *, json: bool) -> None:
         self._json = json
@@ -52,7 +52,7 @@ class AnswerPrinter:
             warn(one_line(f"{progress.agent}: {progress.text}"))
 
     def finish(self, result: Result) -> int:
-        """Returns the exit status."""
+        """Print the Result, and return the exit status."""
         self._end_line()
         if self._json:
             print_json(result)
@@ -60,7 +60,7 @@ class AnswerPrinter:
             if result.text and not (self._streams and "".join(self._chunks) == result.text):
                 say(result.text)
             _print_other_parts(result)
-            warn(_ending(result))
+            warn(_summary(result))
         return 0 if succeeded(result) else 1
 
     def _end_line(self) -> None:
@@ -86,7 +86,7 @@ def _print_other_parts(result: Result) -> None:
                 say(one_line(f"file {part.get('filename', '')}: {place}"))
 
 
-def _ending(result: Result) -> str:
+def _summary(result: Result) -> str:
     facts = [result.status, result.agent, f"task {result.task_id}"]
     if result.duration_ms is not None:
         facts.append(f"{result.duration_ms:,} ms")

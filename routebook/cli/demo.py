@@ -28,7 +28,7 @@ The demo matched on words alone, to need no download. `up` adds a small sentence
 
 
 async def demo(*, agents: bool = False, json: Json = False) -> int:
-    """Show the whole story on a throw-away server: route, deliver, explain and replay.
+    """Route, deliver, explain and replay some tasks on a throw-away server.
 
     It needs no API key and no network, and leaves nothing behind.
 
@@ -47,11 +47,11 @@ async def demo(*, agents: bool = False, json: Json = False) -> int:
     from routebook.services.demo.story import play
 
     story = await play()
-    (print_json if json else _tell)(story)
+    (print_json if json else _print_outcome)(story)
     return 0 if story.ok else 1
 
 
-def _tell(story: "Story") -> None:
+def _print_outcome(story: "Story") -> None:
     from routebook.services.demo.netops import AGENTS
 
     *_, routed, unrelated = story.requests

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from routebook.cli.files import refuse_hyphen
 from routebook.cli.options import Json
 from routebook.cli.printing import (
     json_line,
@@ -22,7 +21,7 @@ from routebook.client.evaluation import Evaluation
 from routebook.client.labelled import LabelledReader
 from routebook.client.local_registry import registry_of
 from routebook.client.local_routing import LocalRouting
-from routebook.replay.drafts import check_folder, draft_of
+from routebook.replay.drafts import check_folder, draft_of, refuse_hyphen
 from routebook.schemas.errors import InvalidInput, NotFound
 from routebook.schemas.subjects import DEFAULT_ROUTE
 
@@ -87,7 +86,7 @@ def evaluate(
             routing.learn(examples, advance)
         learned = {text for text, _ in examples}
         if seen := sum(case.text in learned for case in labelled):
-            warn(f"{seen:,} of the cases are also among the examples, which flatters the figures")
+            warn(f"{seen:,} of the cases are also among the examples, which inflates the figures")
     with progress_bar("Routing", len(labelled)) as advance:
         report, routed = evaluation.evaluate(routing, route, labelled, advance)
     if rows:

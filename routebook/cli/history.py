@@ -50,15 +50,15 @@ def _print_revision(revision: Revision) -> None:
     for change in revision.changes:
         say(f"  {_SIGNS[change.action]} {change.kind} {one_line(change.name)}")
         if change.action == "added":
-            for line in _sketch(change.edits):
+            for line in _summary(change.edits):
                 say(f"      {one_line(line)}")
             continue
         for edit in change.edits:
             say("      " + one_line(f"{edit.field}: {_shown(edit.before)} -> {_shown(edit.after)}"))
 
 
-def _sketch(edits: list[Edit]) -> list[str]:
-    """A new card shows by its skills alone; --json has all of it."""
+def _summary(edits: list[Edit]) -> list[str]:
+    """Describe a new agent or route. Of a card, only the skills are shown; --json has it all."""
     lines = [f"{e.field}: {_shown(e.after)}" for e in edits if not e.field.startswith("card.")]
     skills = [e.after for e in edits if e.field == f"card.skills.{e.after}.id"]
     return lines + [f"card.skills: {_shown(skills)}"] * bool(skills)

@@ -18,7 +18,7 @@ class Formatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": record.getMessage() if ours else _fixed_words(record),
+            "message": record.getMessage() if ours else _constant_prefix(record),
         }
         if record.exc_info and (error := record.exc_info[1]):
             frames = traceback.extract_tb(error.__traceback__)[-1:]
@@ -33,10 +33,10 @@ class Formatter(logging.Formatter):
         return json.dumps(entry)
 
 
-def _fixed_words(record: logging.LogRecord) -> str:
-    """Stops where a value may begin: asyncio, for one, writes a callback's arguments in."""
-    words = re.split(r"[^\w ]", record.msg)[0].strip() if isinstance(record.msg, str) else ""
-    return f"{words} ({record.filename}:{record.lineno})"
+def _constant_prefix(record: logging.LogRecord) -> str:
+    """Return a library's log message up to where a value may begin, since it could be a secret."""
+    prefix = re.split(r"[^\w ]", record.msg)[0].strip() if isinstance(record.msg, str) else ""
+    return f"{prefix} ({record.filename}:{record.lineno})"
 
 
 def start_logging(level: int = logging.INFO) -> None:

@@ -88,7 +88,7 @@ class Nats:
 
     @property
     def settings(self) -> NatsSettings:
-        """What `open_bus` and the services take."""
+        """These options as the settings that `open_bus` and the services take."""
         given = asdict(self) | {"url": self.url or DEFAULT_URL}
         return NatsSettings(creds=given.pop("credentials"), **given)
 

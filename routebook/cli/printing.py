@@ -1,4 +1,4 @@
-"""Printing in which the text of users and agents stays text: no escape codes, no markup.
+"""Prints the text of users and agents safely: no escape code or markup in it takes effect.
 
 Data goes to standard output. Warnings and progress go to standard error.
 """
@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.console import Console
 
-# What a terminal obeys instead of showing: controls, and marks that reorder a line.
+# Characters that a terminal acts on: control codes, and marks that reorder a line.
 _BEYOND_ASCII = r"\x7f-\x9f\u202a-\u202e\u2066-\u2069"
-_OBEYED = re.compile(rf"[\x00-\x08\x0b-\x1f\ud800-\udfff{_BEYOND_ASCII}]")
-_OBEYED_IN_JSON = re.compile(f"[{_BEYOND_ASCII}]")
+_CONTROL = re.compile(rf"[\x00-\x08\x0b-\x1f\ud800-\udfff{_BEYOND_ASCII}]")
+_CONTROL_IN_JSON = re.compile(f"[{_BEYOND_ASCII}]")
 
 
 def plain(text: object) -> str:
     """The text with its control characters spelled out. Line breaks and tabs stay."""
-    return _OBEYED.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
 
 
 def one_line(text: object, width: int | None = None) -> str:
@@ -46,7 +46,7 @@ def json_line(value: object) -> str:
     from routebook.schemas.free_json import encode_exactly
 
     line = encode_exactly(value).decode()
-    return _OBEYED_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
+    return _CONTROL_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -60,7 +60,7 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A cell that is None shows as a dash."""
+    """Print a table. A cell that is None shows as a dash."""
     from rich.table import Table
 
     table = Table(box=None, pad_edge=False)
@@ -73,7 +73,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 @contextmanager
 def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Yields `advance(steps)`. The bar shows only on a terminal, and is gone when done."""
+    """Show a progress bar on a terminal while the block runs, and yield `advance(steps)`."""
     if not sys.stderr.isatty():
         yield lambda steps: None
         return

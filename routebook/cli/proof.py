@@ -8,13 +8,13 @@ from cyclopts import Parameter
 
 from routebook.broker.connection import open_bus
 from routebook.broker.requests import command
-from routebook.cli.files import refuse_hyphen
 from routebook.cli.options import NATS, Json, Nats, person_in
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.sources import From, open_source, print_caveats, print_problems, reading
 from routebook.cli.tasks import warn_of_namesakes
 from routebook.replay import export as exporting
 from routebook.replay import verify as verifying
+from routebook.replay.drafts import refuse_hyphen
 from routebook.replay.receipts.reader import ReceiptFile
 from routebook.replay.receipts.save import save_receipt
 from routebook.replay.receipts.verify import ReceiptVerification, verify_receipt

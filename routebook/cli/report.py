@@ -6,13 +6,12 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from routebook.cli.files import refuse_hyphen
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, say
 from routebook.cli.sources import From, open_source, reading
 from routebook.cli.what_if import registry_for
 from routebook.client.configs import read_config
-from routebook.replay.drafts import check_folder, draft_of
+from routebook.replay.drafts import check_folder, draft_of, refuse_hyphen
 from routebook.replay.trusted import read_trusted
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id
@@ -84,7 +83,7 @@ async def report(
 
 
 def _check_output(path: Path) -> None:
-    """A slip such as `routebook report audit.jsonl` must not cost the audit file."""
+    """Refuse to replace a file that is not a report, such as an audit file named by mistake."""
     refuse_hyphen(path)
     check_folder(path)
     if path.is_file():

@@ -176,19 +176,21 @@ async def result(
 
 @asynccontextmanager
 async def _watching_services(book: Client, task_id: str | None = None) -> AsyncIterator[None]:
-    """Say why nothing happens: what the one task waits for, or what holds up a file of them."""
+    """While the block runs, print what a slow task, or a file of tasks, is waiting for."""
 
     async def watch() -> None:
-        pause_s, said = PATIENCE_S, set()
+        pause_s, reported = PATIENCE_S, set()
         with suppress(Refused):  # not every user may ask
             while True:
                 await asyncio.sleep(pause_s)
                 try:
-                    cause, reason = await (_wait_of(book, task_id) if task_id else _delay(book))
+                    cause, reason = await (
+                        _wait_of(book, task_id) if task_id else _wait_of_backlog(book)
+                    )
                 except Unreachable as error:
                     cause, reason = "coordinator", str(error)
-                if reason and cause not in said:
-                    said.add(cause)
+                if reason and cause not in reported:
+                    reported.add(cause)
                     warn(one_line(f"Waiting: {reason}."))
                 pause_s = min(60, 2 * pause_s)
 
@@ -200,7 +202,7 @@ async def _watching_services(book: Client, task_id: str | None = None) -> AsyncI
 
 
 async def _wait_of(book: Client, task_id: str) -> tuple[str, str]:
-    """Return the cause, and its words. An agent at work is no news, so that has none."""
+    """Return what a task waits for, as a cause and a message. A working agent needs no message."""
     try:
         waiting = await book.waiting_for(task_id)
     except NotFound:  # it is still being published
@@ -210,14 +212,16 @@ async def _wait_of(book: Client, task_id: str) -> tuple[str, str]:
     return waiting.cause, "" if waiting.cause in ("answer", "nothing") else waiting.reason
 
 
-async def _delay(book: Client) -> tuple[str, str]:
+async def _wait_of_backlog(book: Client) -> tuple[str, str]:
     system = await book.status()
     if not system.dispatchers:
         return "dispatcher", "no dispatcher runs; start one with `routebook up`"
-    away = [agent for agent in system.agents if agent.queued and agent.state != "up"]
-    if system.held_tasks and not away:
+    unavailable = [agent for agent in system.agents if agent.queued and agent.state != "up"]
+    if system.held_tasks and not unavailable:
         return "reviewer", f"{system.held_tasks:,} held for a reviewer; see `routebook review`"
-    return "agent", "; ".join(f"{a.name} is {a.state} with {a.queued:,} queued" for a in away[:3])
+    return "agent", "; ".join(
+        f"{a.name} is {a.state} with {a.queued:,} queued" for a in unavailable[:3]
+    )
 
 
 def _split(lists: list[str] | None) -> list[str] | None:

@@ -22,7 +22,7 @@ async def status(*, check: bool = False, json: Json = False, nats: Nats = NATS) 
     Parameters
     ----------
     check
-        Exit with 1 if there is no coordinator, no dispatcher or no room, or an agent is down.
+        Exit with 1 if there is no coordinator, dispatcher or free space, or an agent is down.
     """
     system: SystemStatus | None = None
     async with open_bus(nats.settings) as bus, aclosing(Client(bus)) as book:
@@ -82,7 +82,7 @@ def _problems(system: SystemStatus) -> list[str]:
     if not system.dispatchers:
         problems.append("no dispatcher runs; start one with `routebook up`")
     if not system.accepting:
-        problems.append("there is no room for new tasks; free disk, or raise storage.max_bytes")
+        problems.append("no space is left for new tasks; free disk, or raise storage.max_bytes")
     return problems
 
 
@@ -98,7 +98,7 @@ def _review_summary(system: SystemStatus) -> str:
 def _print(system: SystemStatus, durability: Durability) -> None:
     from rich.filesize import decimal
 
-    finished = ", ".join(f"{n:,} {ending}" for ending, n in system.finished.items() if n)
+    finished = ", ".join(f"{n:,} {status_name}" for status_name, n in system.finished.items() if n)
     facts = {
         "Namespace": f"{system.namespace}, revision {system.revision}",
         "Coordinator": f"{system.leader}, at log position {system.position:,}",

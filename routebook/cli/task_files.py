@@ -27,9 +27,9 @@ WINDOW = 1024  # tasks in flight
 def checked_tasks(
     path: Path, route: str | None, fields: Mapping[str, Any]
 ) -> Iterator[tuple[Iterator[Task], int]]:
-    """Checks every line, and then gives the tasks and their number.
+    """Check every line, and then yield the tasks and their number.
 
-    They wait in a temporary file: standard input can be read only once, and a file can change.
+    The tasks wait in a temporary file: standard input can be read only once, and a file can change.
     """
     prepare("check the options", route, fields)
 
@@ -63,9 +63,9 @@ async def send_all(
     wait: bool,
     json: bool,
 ) -> int:
-    """Returns the exit status."""
+    """Send the tasks, print their outcomes in order, and return the exit status."""
     numbered = enumerate(tasks)
-    endings: Counter[str] = Counter()
+    outcomes: Counter[str] = Counter()
     begun = failures = 0
 
     async def send_one(task: Task) -> str:
@@ -73,16 +73,16 @@ async def send_all(
         try:
             if not wait:
                 task_id = await book.publish(task, route=route, timeout=timeout)
-                endings["stored"] += 1
+                outcomes["stored"] += 1
                 return json_line({"task_id": task_id}) if json else one_line(task_id)
             result = await book.ask(task, route=route, timeout=timeout)
         except (IdConflict, TimedOut) as error:
             code = "timed_out" if isinstance(error, TimedOut) else "id_conflict"
-            endings[code] += 1
+            outcomes[code] += 1
             failures += 1
             problem = {"task_id": error.task_id, "error": {"code": code, "message": str(error)}}
             return json_line(problem) if json else one_line(f"{error.task_id} {code} {error}")
-        endings[result.status] += 1
+        outcomes[result.status] += 1
         failures += not succeeded(result)
         return json_line(result) if json else result_line(result)
 
@@ -104,8 +104,8 @@ async def send_all(
             output.print_rest()
             warn(f"Stopped. Of {count:,} tasks, none after the first {begun:,} was sent.")
             raise
-    tally = ", ".join(f"{number:,} {ending}" for ending, number in endings.most_common())
-    warn(tally or "The file has no tasks.")
+    summary = ", ".join(f"{number:,} {outcome}" for outcome, number in outcomes.most_common())
+    warn(summary or "The file has no tasks.")
     return 1 if failures else 0
 
 

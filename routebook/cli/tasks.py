@@ -62,7 +62,7 @@ async def retry(
     Parameters
     ----------
     status
-        Every task that ended so. An agent may already have acted on an `unknown` one.
+        Every task with this status. An agent may already have acted on an `unknown` one.
     wait
         Wait for the new Result of one task, and print it.
     """

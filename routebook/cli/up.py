@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 _LEASE_WAIT_S = 3.0
 _SERVER_CHECK_S = 0.25
 _SIGNAL_WAIT_S = 1.0
-_HURRIED_STOP_S = 3.0
+_FORCED_STOP_S = 3.0
 
 logger = logging.getLogger("routebook")
 
@@ -64,7 +64,7 @@ def up(
     routebook up --nats nats://broker:4222 --only dispatcher
 
     Given a URL, it starts no server. A second coordinator stands by.
-    It prints a line that starts with "ready" once it is.
+    Once everything runs, it prints a line that starts with "ready".
     Ctrl-C hands on running calls, or waits for them; a second Ctrl-C stops at once.
 
     Parameters
@@ -174,7 +174,7 @@ def _http_host(address: str | None, access: AccessFile | None) -> "Host":
 
 
 def _sign_in(nats: Nats, *, has_users: bool) -> dict[str, str]:
-    """The one token, or user and password, that the local server is to ask of every client."""
+    """Return the token, or user and password, that the local server requires of every client."""
     given = {"token": nats.token, "user": nats.user, "password": nats.password}
     sign_in = {name: value for name, value in given.items() if value}
     if sign_in and has_users:
@@ -232,7 +232,7 @@ class _Signals:
         if self.stop.is_set() and self._main:
             if dispatcher := self.system and self.system.dispatcher:
                 dispatcher.stop_waiting()
-            delay_s = _HURRIED_STOP_S if dispatcher else 0
+            delay_s = _FORCED_STOP_S if dispatcher else 0
             asyncio.get_running_loop().call_later(delay_s, self._main.cancel)
         self.stop.set()
 
@@ -257,7 +257,7 @@ async def _supervise(server: LocalServer, stop: asyncio.Event) -> None:
             logger.info("starting nats-server again, to store the answers of the running calls")
             await asyncio.to_thread(server.restart)
         elif server.needs_restart():
-            logger.warning("the disk was full and has room again: restarting nats-server")
+            logger.warning("the disk has free space again: restarting nats-server")
             await asyncio.to_thread(server.restart)
         await asyncio.sleep(_SERVER_CHECK_S)
 

@@ -14,7 +14,7 @@ from routebook.schemas.control import Apply
 
 
 async def registry_for(source: Source, config: Apply) -> Registry:
-    """Only an agent whose card is neither in the log nor in a file is asked for it."""
+    """Return the registry that `config` would give. Only cards in no log or file are fetched."""
     proposal = await propose(source, config)
     if not all(agent.card for agent in proposal.config.agents):
         config, unread = await with_live_cards(proposal.config, proposal.latest)

@@ -57,15 +57,15 @@ class Client(Controls):
         trace: Trace = None,
         **fields: Unpack[TaskFields],
     ) -> Result:
-        """Publishes a task and returns its Result, whatever its status.
+        """Publish a task and return its Result, whatever its status.
 
-        A used id gives the first Result, or IdConflict if that task had other content.
-        After `timeout` seconds it raises TimedOut, and the task goes on.
+        If the id has been used, this returns that task's Result, or raises IdConflict if that task
+        had other content. After `timeout` seconds it raises TimedOut, and the task goes on.
         """
         outgoing = prepare(task, route, fields)
         if on_progress is None:
             return await self._wait(outgoing.task_id, timeout, outgoing, trace)
-        async with self._hearing_progress(outgoing.task_id, on_progress):
+        async with self._subscribed_to_progress(outgoing.task_id, on_progress):
             return await self._wait(outgoing.task_id, timeout, outgoing, trace)
 
     async def publish(
@@ -77,7 +77,7 @@ class Client(Controls):
         trace: Trace = None,
         **fields: Unpack[TaskFields],
     ) -> str:
-        """Returns the task's id once NATS has stored the task."""
+        """Publish a task, and return its id once NATS has stored it."""
         outgoing = prepare(task, route, fields)
         try:
             async with asyncio.timeout(timeout):
@@ -87,7 +87,7 @@ class Client(Controls):
         return outgoing.task_id
 
     async def result(self, task_id: str, *, timeout: float | None = None) -> Result:
-        """The task's Result, however long ago it came. With `timeout=0` it only looks."""
+        """Wait for a task's Result, or return the stored one. With `timeout=0` it does not wait."""
         check_id(task_id)
         if timeout != 0:
             return await self._wait(task_id, timeout)
@@ -97,21 +97,21 @@ class Client(Controls):
         raise _timed_out(task_id, timeout, stored=None)
 
     async def late_answer(self, task_id: str) -> Result | None:
-        """The agent's answer, if it came after the task had ended without one, as `unknown`."""
+        """Return an answer that came after its task had ended without one, such as `unknown`."""
         return await find_late_answer(self._bus, check_id(task_id))
 
     async def progress(self, task_id: str) -> AsyncGenerator[Progress, None]:
-        """What the agent streams from now on. It ends when the task does."""
-        heard: asyncio.Queue[Progress | None] = asyncio.Queue()
-        async with self._hearing_progress(check_id(task_id), heard.put_nowait):
-            ending = asyncio.create_task(self.result(task_id))
-            ending.add_done_callback(lambda _: heard.put_nowait(None))
+        """Yield what the agent streams from now on, until the task ends."""
+        received: asyncio.Queue[Progress | None] = asyncio.Queue()
+        async with self._subscribed_to_progress(check_id(task_id), received.put_nowait):
+            finished = asyncio.create_task(self.result(task_id))
+            finished.add_done_callback(lambda _: received.put_nowait(None))
             try:
-                while progress := await heard.get():
+                while progress := await received.get():
                     yield progress
-                await ending
+                await finished
             finally:
-                ending.cancel()
+                finished.cancel()
 
     def decisions(
         self,
@@ -121,10 +121,10 @@ class Client(Controls):
         since: Since = None,
         count: int | None = None,
     ) -> AsyncGenerator[Decision, None]:
-        """Every stored Decision (or those `since` a time), then each new one, up to `count`.
+        """Yield every stored Decision (or those `since` a time), then each new one, up to `count`.
 
-        Under a `durable` name NATS keeps the place. A Decision counts as handled once the loop
-        asks for the next, so the last one before a crash or a `break` comes again.
+        Under a `durable` name NATS keeps the position. A Decision counts as handled once the loop
+        asks for the next, so the last one before a crash or a `break` is delivered again.
         """
 
         async def decode(message: Stored) -> Decision:
@@ -177,11 +177,11 @@ class Client(Controls):
             return await whole_result(self._bus, data)
         except DamagedLog:
             latest = await find_result(self._bus, decode_result(data).task_id, whole=False)
-            if latest and latest.status == "erased":  # between the message and its body
+            if latest and latest.status == "erased":  # it was erased after its message was read
                 return latest
             raise
 
-    def _hearing_progress(
+    def _subscribed_to_progress(
         self, task_id: str, handle: Callable[[Progress], object]
     ) -> AbstractAsyncContextManager[None]:
         async def on_message(message: Msg) -> None:

@@ -14,7 +14,7 @@ from routebook.schemas.errors import InvalidConfig
 
 
 def read_config(path: str | Path) -> Apply:
-    """An agent without a card file keeps `card=None`: its card is for the agent to give."""
+    """Load a configuration and its card files. An agent without a card file has `card=None`."""
     config = load_config(path)
     try:
         return replace(config, agents=tuple(map(with_card_file, config.agents)))

@@ -19,7 +19,7 @@ class Connection:
         self._blocking_clients: list[BlockingClient] = []
 
     def blocking(self) -> BlockingClient:
-        """A client that outlasts a notebook's cell. End it with `close()`."""
+        """Return a client that stays open across a notebook's cells. End it with `close()`."""
         return BlockingClient(self.settings)
 
     async def __aenter__(self) -> Client:
@@ -52,10 +52,10 @@ def connect(
     tls_key: str | Path | None = None,
     js_domain: str | None = None,
 ) -> Connection:
-    """Use as `async with routebook.connect(url) as book`, or with a plain `with` to block.
+    """Connect to a Routebook, as `async with routebook.connect(url) as book` or a plain `with`.
 
-    Without a URL, what is not given is read from the same variables as the command line reads.
-    With no credentials, it signs in to your own running `routebook up` as its owner.
+    Without a URL, missing options come from the environment variables that the commands read. With
+    no credentials, it signs in to your own running `routebook up` as its owner.
     """
     # The environment's credentials are meant for the environment's server, and go to no other.
     variable = ({} if url else os.environ).get

@@ -1,4 +1,4 @@
-"""The half of the client that steers a Routebook, and reads its log."""
+"""The client's methods that control a Routebook and read its log."""
 
 import os
 from collections.abc import Sequence
@@ -118,7 +118,7 @@ class Controls(ExampleControls, ReviewControls):
         return await replay(LiveLog(self._bus), task_id, since=since, until=until, rematch=rematch)
 
     async def explain(self, task_id: str) -> "Explanation":
-        """Why the task went where it did, and what became of it."""
+        """Explain why the task went where it did, and what became of it."""
         from routebook.replay.explain import explain
         from routebook.replay.sources import LiveLog
 

@@ -43,7 +43,9 @@ class RoutedCase(Struct, frozen=True):
 
     @property
     def chosen(self) -> str | None:
-        """A fallback takes what no agent fits, so it counts only where the case names it."""
+        """The selected agent. A fallback counts as a refusal, unless the case expects
+        that agent.
+        """
         is_refusal = self.method == "fallback" and self.selected_agent not in self.expected
         return None if is_refusal else self.selected_agent
 
@@ -71,7 +73,7 @@ class Threshold(Struct, frozen=True):
 
 
 class Evaluation(Struct, frozen=True):
-    """A share is None where there are no rows to take it over."""
+    """The figures of one evaluation. A share is None if no row counts towards it."""
 
     matcher: str
     rows: int
@@ -91,7 +93,7 @@ class Evaluation(Struct, frozen=True):
 
 
 def showing_near_ties(registry: Registry, name: str) -> Registry:
-    """Give the route a tiebreaker if it has none, for near ties only, so that they are counted."""
+    """Give the route a tiebreaker if it has none, so that near ties can be counted."""
     route = registry.routes[name]
     if not route.tiebreaker:
         on_unsure = route.on_unsure or "best"

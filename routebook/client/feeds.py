@@ -1,4 +1,4 @@
-"""Follows the stream of Decisions or of Results, from a time or from a saved place."""
+"""Follows the stream of Decisions or of Results, from a time or from a saved position."""
 
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -31,7 +31,7 @@ def _start(since: Since) -> dict[str, object]:
 
 
 async def sequence_before(bus: Bus, stream: str, since: Since) -> int:
-    """The last sequence that was stored before a time. A read-only user can ask this too."""
+    """Return the last sequence stored before a time. This works for a read-only user too."""
     try:
         await bus.get(stream, 1)
     except NoStream:

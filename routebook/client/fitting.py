@@ -11,10 +11,10 @@ from routebook.schemas.limits import MIB
 
 Notify = Callable[[str], None]  # takes a line for the operator
 
-TEXTS_AT_ONCE = 64  # that get their vectors between two reports of progress
+TEXTS_AT_ONCE = 64  # texts embedded between two reports of progress
 
 _SHORTEST_PAUSE_S = 2.0
-_PAUSE_IN_FITS = 9  # so that the LLM's choices take at most a tenth of a core
+_PAUSE_IN_FITS = 9  # a multiple of the fit's time: refits take a tenth of a core
 _REPORTED_BYTES = 5 * MIB
 
 
@@ -30,7 +30,7 @@ def inputs_of(
 
 
 def pause_after(fit_s: float) -> float:
-    """Return for how long the LLM's new choices are collected after a fit that took so long."""
+    """Return how long to collect the LLM's new choices, after a fit that took `fit_s`."""
     return max(_SHORTEST_PAUSE_S, _PAUSE_IN_FITS * fit_s)
 
 

@@ -36,7 +36,7 @@ class Case(msgspec.Struct, frozen=True):
 
 
 class LabelledReader:
-    """A bad row stops the reading, unless `on_bad_row` is there to be told of it."""
+    """Reads examples and cases. A bad row raises `InvalidInput`, or is passed to `on_bad_row`."""
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ _RETRY_S = 60.0
 
 
 class LocalMatcher:
-    """Loads its models when they are first needed. Threads may share it."""
+    """A matcher that loads its models when they are first needed. Threads may share it."""
 
     def __init__(self, settings: Matching, inputs: Inputs, notify: Notify) -> None:
         self._settings, self._inputs, self._notify = settings, inputs, notify

@@ -40,7 +40,7 @@ def by_name(agents: Agents) -> Mapping[str, AgentLike]:
 
 
 def config_of(agents: Mapping[str, AgentLike], sections: Mapping[str, Any]) -> Apply:
-    """`sections` are the other tables of `routebook.toml`."""
+    """Build a configuration from agents and `sections`, the other tables of `routebook.toml`."""
     tables = {name: _table_of(name, given) for name, given in agents.items()}
     descriptions = {
         name: table.pop("description", "")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from weakref import WeakValueDictionary
 
-from routebook.broker.bus import Bus, NoRespondersError, NoStream, backoff
+from routebook.broker.bus import Bus, NoRespondersError, NoStream, retry
 from routebook.client.outgoing import Outgoing
 from routebook.schemas.errors import Refused, RoutebookError, Unreachable
 from routebook.schemas.headers import carried
@@ -17,7 +17,7 @@ Trace = Mapping[str, str] | None
 # Beyond this many unacknowledged publishes, the last would time out while waiting for the disk.
 _WINDOW = 512
 _RETRY_S = 15.0
-_AT_ONCE = nullcontext()
+_NO_LOCK = nullcontext()
 
 
 def _trace_headers(trace: Trace) -> dict[str, str] | None:
@@ -35,48 +35,50 @@ class Publisher:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._window = asyncio.Semaphore(_WINDOW)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._failure: tuple[float, Unreachable] | None = None
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._failure: tuple[float, RoutebookError] | None = None
 
     async def publish(self, task: Outgoing, trace: Trace) -> None:
-        """Returns once the task is stored. Repeats are safe, since an id runs once."""
+        """Publish a task, and return once it is stored. Repeating is safe, since an id
+        runs once.
+        """
         await self.publish_with(task, _trace_headers(trace) or None)
 
     async def publish_with(self, task: Outgoing, headers: dict[str, str] | None) -> None:
         subject, asked_at = self._bus.names.tasks(task.route), time.monotonic()
         try:
-            async with self._turn(task.task.conversation), self._window:
-                # Those who queued behind a publish that gave up need not wait as long again.
+            async with self._lock_of(task.task.conversation), self._window:
+                # A publish that queued behind one that gave up fails at once.
                 if self._failure and self._failure[0] > asked_at:
                     raise Unreachable(str(self._failure[1]))
-                await self._persist(subject, task.data, headers)
+                await self._store(subject, task.data, headers)
         except RoutebookError as error:
             error.task_id = task.task_id
             raise
 
-    def _turn(self, conversation: str | None) -> AbstractAsyncContextManager[None]:
-        """A turn waits for the one before, or it could overtake one that has to be repeated."""
-        return self._turns.setdefault(conversation, asyncio.Lock()) if conversation else _AT_ONCE
+    def _lock_of(self, conversation: str | None) -> AbstractAsyncContextManager[None]:
+        """Return a conversation's lock, so that no turn overtakes one that is being retried."""
+        return self._locks.setdefault(conversation, asyncio.Lock()) if conversation else _NO_LOCK
 
-    async def _persist(self, subject: str, data: bytes, headers: dict[str, str] | None) -> None:
-        give_up = time.monotonic() + _RETRY_S
-        for pause_s in backoff():
-            try:
-                await self._bus.publish(subject, data, headers)
-                return
-            except Unreachable as error:
-                if isinstance(error, NoRespondersError):
-                    await self._fail_if_never_run()
-                if (now := time.monotonic()) > give_up:
-                    self._failure = now, error
-                    raise Unreachable(
-                        f"NATS did not confirm the task ({error}); it may be stored, "
-                        "so send it again only under the same id"
-                    ) from None
-            await asyncio.sleep(pause_s)
+    async def _store(self, subject: str, data: bytes, headers: dict[str, str] | None) -> None:
+        give_up_at = time.monotonic() + _RETRY_S
+
+        async def on_failure(error: RoutebookError, _: float) -> None:
+            if isinstance(error, NoRespondersError):
+                await self._fail_if_never_run()
+            if (now := time.monotonic()) > give_up_at:
+                self._failure = now, error
+                raise Unreachable(
+                    f"NATS did not confirm the task ({error}); it may be stored, "
+                    "so send it again only under the same id"
+                ) from None
+
+        await retry(lambda: self._bus.publish(subject, data, headers), on_failure)
 
     async def _fail_if_never_run(self) -> None:
-        """A stream is also silent while its server starts, or its cluster elects a leader."""
+        """Raise if the namespace has no streams. A silent stream may only be starting
+        or electing.
+        """
         try:
             with suppress(Refused):
                 await self._bus.get(self._bus.names.result_stream, 1)

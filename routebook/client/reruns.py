@@ -51,7 +51,7 @@ async def ended(bus: Bus, task_id: str) -> Result:
 
 async def copy_of(bus: Bus, result: Result, new_id: str, pin: str | None = None) -> Outgoing:
     if result.status == "invalid":
-        raise InvalidInput(f"{result.full_id!r} was not a valid task; mend it and send it anew")
+        raise InvalidInput(f"{result.full_id!r} was not a valid task; fix it and send it again")
     if result.status == "partial" and pin is None:
         failed = ", ".join(one.task_id for one in result.children if one.status != "completed")
         raise Refused(

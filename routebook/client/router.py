@@ -74,10 +74,10 @@ class Router:
         decided = routing.decide(outgoing.task, outgoing.task_id, outgoing.route, ask, is_child)
         if routing.changes != changes:
             routing.matcher.refit_later()
-        words, requests = answers[-1][1:] if answers else ("", ())
+        reasoning, requests = answers[-1][1:] if answers else ("", ())
         if decided.choice.children and not requests:
             requests = requests_in(text_of(outgoing.task), split_of(decided).spans)
-        return decision_of(decided, 0, self._registry, words), requests
+        return decision_of(decided, 0, self._registry, reasoning), requests
 
     async def aroute(
         self, task: TaskLike = None, /, *, route: str | None = None, **fields: Unpack[TaskFields]

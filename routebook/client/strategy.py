@@ -1,4 +1,4 @@
-"""What a custom strategy is written with."""
+"""The classes with which a custom strategy is written."""
 
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -53,7 +53,7 @@ class TaskText(str):
 
 @dataclass
 class Consultation:
-    """What the built-in stages need to know of the task in hand, and what they returned."""
+    """What the built-in stages need to know about the current task, and what they returned."""
 
     offered: dict[str, AgentCandidate]  # by URI
     relevant: list[str]
@@ -72,14 +72,15 @@ def _current() -> Consultation:
 
 
 class CoordinatorStrategy:
-    """Override any of the three stages. One that is left out, or returns None, is the built-in one.
+    """The base class of a custom strategy. Override any of `discover`, `score` and `decide`.
 
-    Whatever a strategy says, the coordinator still enforces required skills and trust domain.
+    A stage that is left out, or returns None, is the built-in one. Whatever a strategy says, the
+    coordinator still enforces required skills and trust domain.
     """
 
     @property
     def allowed_agents(self) -> list[AgentCandidate]:
-        """The agents that skills and trust allow for the task in hand, relevant to it or not."""
+        """The agents that the task's skills and trust domain allow, whether or not relevant."""
         return [replace(agent) for agent in _current().offered.values()]
 
     async def discover(
@@ -101,7 +102,7 @@ class CoordinatorStrategy:
         weights: dict[str, float],
         context: Any,
     ) -> Any:
-        """Returns them ranked. Built in: `composite` is the weighted mean of their `scores`."""
+        """Rank the candidates. Built in: `composite` is the weighted mean of their `scores`."""
         shares = {dimension: weights.get(dimension, 1.0) for dimension in _DIMENSIONS}
         total = sum(shares.values()) or 1
 
@@ -122,10 +123,10 @@ class CoordinatorStrategy:
         tiebreaker_model: str | None,
         context: Any,
     ) -> Any:
-        """Returns a Decision. Built in: one for the leader of `top_candidates`.
+        """Return a Decision. Built in: one for the first of `top_candidates`.
 
-        Return that with its choice unchanged, and the coordinator decides among them, with the
-        route's tiebreaker.
+        If a strategy returns the built-in Decision with its choice unchanged, the coordinator
+        decides among those candidates, with the route's tiebreaker.
         """
         leader = top_candidates[0].uri if top_candidates else None
         confidence = _current().confidences.get(leader or "", 0.0)

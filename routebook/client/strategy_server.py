@@ -24,9 +24,10 @@ logger = logging.getLogger("routebook")
 
 
 class StrategyServer:
-    """Takes the arguments of `routebook.connect`. Servers of one strategy share its tasks.
+    """Serves strategies. It takes the arguments of `routebook.connect`.
 
-    `run()` blocks. In async code, `await server.serve()`, or `async with server:`.
+    `run()` blocks. In async code, use `await server.serve()` or `async with server:`. Several
+    servers of one strategy share its tasks.
     """
 
     def __init__(self, url: str | None = None, **options: Any) -> None:
@@ -35,7 +36,7 @@ class StrategyServer:
         self._stack: AsyncExitStack | None = None
 
     def register(self, name: str, strategy: CoordinatorStrategy) -> None:
-        """A route with `strategy = name` will consult it."""
+        """Add a strategy, which the routes with `strategy = name` will consult."""
         if not is_subject_name(name):
             raise InvalidInput(
                 f"the strategy's name is {name!r}; "

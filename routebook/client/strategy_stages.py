@@ -21,7 +21,7 @@ _BUILT_IN = CoordinatorStrategy()
 
 
 async def answer(strategy: object, question: Question) -> Answer:
-    """Raises `Refused`, naming the stage, where the strategy raises or returns nonsense."""
+    """Run the stages. If one raises or returns an unusable value, raise `Refused` naming it."""
     current = _consultation(question)
     consultation.set(current)
     task = TaskText.of(text_of(question.task), question.task, question.route)
@@ -35,8 +35,8 @@ async def answer(strategy: object, question: Question) -> Answer:
             # `candidates[0]` or `max(candidates)` of none is a task that no agent fits, not a bug.
             if not (empty and isinstance(error, IndexError | ValueError)):
                 # The exception's own words may hold a secret, and a Decision is widely read.
-                words = f"{stage} raised {type(error).__name__}; see the strategy server's log"
-                raise Refused(words) from error
+                message = f"{stage} raised {type(error).__name__}; see the strategy server's log"
+                raise Refused(message) from error
             returned = None
         if returned is None:
             return await getattr(_BUILT_IN, stage)(task, *arguments, context)
@@ -93,7 +93,7 @@ def _consultation(question: Question) -> Consultation:
 
 
 def _field(entry: object, *names: str) -> Any:
-    """The first of these that a dict or an object has."""
+    """Return the first of the named fields that a dict or an object has."""
     values = (
         entry.get(n) if isinstance(entry, Mapping) else getattr(entry, n, None) for n in names
     )
@@ -101,7 +101,7 @@ def _field(entry: object, *names: str) -> Any:
 
 
 def _uri(entry: object, current: Consultation) -> str | None:
-    """Of a candidate, or of a URI or a name."""
+    """Return the URI of a candidate, which may also be given by its URI or name."""
     uri = entry if isinstance(entry, str) else _field(entry, "uri", "agent_uri", "agent")
     if not isinstance(uri, str):
         return None
@@ -142,7 +142,7 @@ def _number(value: Any, what: str) -> float:
 def _ranked(
     candidates: list[AgentCandidate], before: list[tuple[str, float]]
 ) -> list[AgentCandidate]:
-    """Best first, with composites from 0 to 1.
+    """Return the candidates best first, with composites from 0 to 1.
 
     Composites that the strategy set give the order. If it set none, its order gives the composites.
     """
@@ -160,12 +160,12 @@ def _ranked(
 
 
 def _by_place(candidates: list[AgentCandidate]) -> list[AgentCandidate]:
-    """1, 1/2, 1/3 and so on: the first has a clear lead however many follow."""
+    """Set the composites to 1, 1/2, 1/3 and so on, so that the first always has a clear lead."""
     return [replace(agent, composite=1 / place) for place, agent in enumerate(candidates, 1)]
 
 
 def _pick(decision: object, current: Consultation) -> str | None:
-    """From a Decision, something shaped like one, or a bare candidate."""
+    """Return the URI picked by a Decision, by an object shaped like one, or by a bare candidate."""
     if isinstance(decision, Mapping) or hasattr(decision, "selected_uri"):
         decision = _field(decision, "selected_uri", "selected_agent", "uri")
     if (uri := _uri(decision, current)) is None and decision is not None:

@@ -25,7 +25,7 @@ from routebook.store.results import find_result_message
 _OWN_SUBSCRIPTIONS = 16
 _TICK_S = 0.1
 _SWEEP_S = 2.0
-_LOSS_CHECK_SHARE = 0.02  # of the time, at most, goes into looking for lost tasks
+_LOSS_CHECK_SHARE = 0.02  # the largest share of time spent looking for lost tasks
 _LOOKUPS = 100  # at once, and in one sweep
 
 
@@ -46,7 +46,7 @@ class Waiters:
         self._must_poll = False  # this NATS user may not subscribe
         self._accepted: set[str] = set()  # keys of tasks that this client has published
         self._loss_check = asyncio.create_task(self._check_for_losses())
-        self._sweeper = asyncio.create_task(self._sweep_for_ever())
+        self._sweeper = asyncio.create_task(self._sweep_forever())
 
     async def add(self, key: str) -> asyncio.Future[bytes]:
         """Return a future for the Result's message. The caller must `remove` it."""
@@ -71,7 +71,9 @@ class Waiters:
         self._accepted.add(key)
 
     async def raise_if_lost(self, key: str) -> None:
-        """For a caller that has found no Result, and does not wait."""
+        """Raise `DamagedLog` if the task can never get a Result. This is for a caller
+        that polls.
+        """
         if (cause := (await self._causes_of_loss([key])).get(key)) and not (
             await find_result_message(self._bus, key)
         ):
@@ -125,7 +127,7 @@ class Waiters:
             else:
                 future.set_exception(outcome)
 
-    async def _sweep_for_ever(self) -> None:
+    async def _sweep_forever(self) -> None:
         reconnects, swept_at = self._bus.reconnects, time.monotonic()
         while True:
             await asyncio.sleep(_TICK_S)
@@ -180,7 +182,7 @@ class Waiters:
 
 
 def _is_result(key: str, data: bytes) -> bool:
-    """The server also repeats foreign messages. A producer's own keys lack its name."""
+    """Whether a message is this key's Result. A producer's own keys lack the producer's name."""
     try:
         return key.endswith(key_of(_decode_head(data).task_id))
     except (ValueError, RecursionError):

@@ -28,7 +28,7 @@ class _Variable(str):
 
 
 def local_accounts(names: Names, service_password: str, access: AccessFile | None) -> str:
-    """The configuration for the server that `up` starts. It holds the passwords themselves."""
+    """Return the configuration for the server that `up` starts, with the passwords in it."""
     service = {"user": SERVICE_USER, "password": service_password}
     if access:
         passwords = access.secrets()
@@ -39,7 +39,7 @@ def local_accounts(names: Names, service_password: str, access: AccessFile | Non
 
 
 def server_accounts(files: Iterable[tuple[Names, AccessFile]]) -> str:
-    """The configuration for any other server, which reads the passwords from its environment."""
+    """Return the configuration for another server, which reads passwords from its environment."""
     accounts: dict[str, Any] = {}
     namespace_of: dict[str, str] = {}  # by user
     for names, access in files:
@@ -86,8 +86,8 @@ def _accounts(
     users: Iterable[User],
     passwords: Mapping[str, str],
 ) -> dict[str, Any]:
-    """The account `home`, which holds the namespace, and an account for each user."""
-    # The server remembers a request that may get several replies for minutes, so few are such.
+    """Return the account `home`, which holds the namespace, and an account for each user."""
+    # Keep this list short: the server remembers such a request for minutes.
     several_replies = (names.control(">"), "$JS.API.CONSUMER.MSG.NEXT.>", "$JS.API.DIRECT.GET.>")
     one_reply = (
         *(names.tasks(), names.tasks(">"), names.jetstream_proxy("*", "*", ">")),
@@ -131,7 +131,9 @@ class _Imports:
         self.publish(f"{_IMPORTED_API}.{path}", arrives_on or f"$JS.API.{path}")
 
     def account(self, login: Mapping[str, str], may_publish: object) -> dict[str, object]:
-        """The permissions only turn a silent failure into an error. The imports are the limit."""
+        """Return the account. Its imports limit the user; permissions only make a
+        refusal visible.
+        """
         user = {**login, "permissions": {"publish": may_publish}}
         return {"users": [user], "mappings": self._mappings, "imports": self._imports}
 
@@ -158,7 +160,7 @@ def _user_imports(home: str, names: Names, user: User) -> _Imports:
 
 
 def _anonymous_account(names: Names) -> dict[str, object]:
-    """Clients without credentials may also talk to each other, on subjects of their own."""
+    """Return the account for clients without credentials, who may also use their own subjects."""
     imports = _Imports(LOCAL_ACCOUNT)
     for subject in (names.tasks(), names.tasks("*")):
         imports.publish(subject, subject)
@@ -191,19 +193,19 @@ def _import_reading(imports: _Imports, names: Names, role: str, user: str, right
 
 
 def _text(accounts: Mapping[str, Any]) -> str:
-    return f"accounts: {_spell(accounts, 0)}\n"
+    return f"accounts: {_format(accounts, 0)}\n"
 
 
-def _spell(value: object, depth: int) -> str:
-    """JSON, which NATS reads, with a line for each import and with variables unquoted."""
+def _format(value: object, depth: int) -> str:
+    """Format a value as JSON that NATS reads, with one import to a line and variables unquoted."""
     if isinstance(value, _Variable):
         return f"${value}"
     if isinstance(value, Mapping):
         opening, closing = "{}"
-        items = [f"{json.dumps(key)}: {_spell(each, depth + 1)}" for key, each in value.items()]
+        items = [f"{json.dumps(key)}: {_format(each, depth + 1)}" for key, each in value.items()]
     elif isinstance(value, list):
         opening, closing = "[]"
-        items = [_spell(each, depth + 1) for each in value]
+        items = [_format(each, depth + 1) for each in value]
     else:
         return json.dumps(value, ensure_ascii=False)
     if depth > 2:

@@ -1,4 +1,4 @@
-"""Checks and forwards the JetStream calls that are safe or not depending on their body.
+"""Checks and forwards the JetStream calls whose safety depends on their body.
 
 A NATS server limits subjects and never looks into a request. But a new consumer's body may tell the
 server to publish into the log, and a read's body may name another producer's Result. The users'
@@ -30,7 +30,7 @@ _is_plain_field = re.compile("[a-z_]+").fullmatch
 
 
 class JetStreamProxy:
-    """Every `routebook up` runs one, and NATS gives each call to one of them."""
+    """Answers users' proxied calls. Every `up` runs a proxy, and NATS gives each call to one."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus, self._names = bus, bus.names

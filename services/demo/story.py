@@ -19,7 +19,7 @@ from routebook.services.demo.netops import AGENTS, CONNECTIVITY, PERFORMANCE
 from routebook.services.local_server import local_server
 from routebook.services.system import open_system
 
-# Each request, and where it belongs. Routebook is sent the text alone; the name checks its choice.
+# Each request and its expected agent. Routebook is sent only the text.
 REQUESTS = {
     "check connectivity": CONNECTIVITY.name,
     "DNS resolution": CONNECTIVITY.name,
@@ -76,7 +76,7 @@ async def play() -> Story:
             await book.ask(text, id=f"task-{number}", timeout=_ANSWER_TIMEOUT_S)
             for number, text in enumerate(REQUESTS, 1)
         ]
-        while (await book.status()).open_tasks:  # the log hears of a Result just after we do
+        while (await book.status()).open_tasks:  # a Result is logged just after a client gets it
             await asyncio.sleep(0.01)
         requests = [
             DemoRequest(text, expected_agent, result, await book.explain(result.task_id))

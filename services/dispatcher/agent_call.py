@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from routebook.agents import errors
 from routebook.agents.answers import RUNNING, TERMINAL, AgentAnswer, state_in
-from routebook.agents.client import AgentClient, Heard
+from routebook.agents.client import AgentClient, OnEvent
 from routebook.agents.dialects import OutgoingMessage
 from routebook.agents.errors import (
     AgentError,
@@ -37,7 +37,7 @@ _DISPATCHER_LOST = AmbiguousError("dispatcher_lost", "a dispatcher stopped durin
 
 
 class AgentCall:
-    """`answer` holds what the agent has said so far, and `error` the latest failure."""
+    """Calls the agent. `answer` holds what it has said so far, and `error` the latest failure."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class AgentCall:
         client: AgentClient,
         session: LeaseSession,
         may_send: MaySend,
-        on_event: Heard,
+        on_event: OnEvent,
     ) -> None:
         self._assignment, self._client, self._session = assignment, client, session
         self._may_send, self._on_event = may_send, on_event
@@ -185,14 +185,14 @@ class AgentCall:
         return True
 
     async def _check_earlier_turn(self, task_id: str) -> bool:
-        """Read the task whose question this message answers. True if it needs no message.
+        """Read the task whose question this message answers. Return True if it needs no message.
 
         An agent that waited for authorization may go on by itself once the user has signed in.
         """
         try:
             task = await self._client.get(task_id)
         except CallError:
-            return False  # the send will meet the same problem
+            return False  # sending will fail in the same way, and report it
         state = state_in(task)
         if self._assignment.after_sign_in and (state == "completed" or state in RUNNING):
             return self.answer.take(task)
@@ -203,9 +203,9 @@ class AgentCall:
         return False
 
 
-def throttle_pause_s(throttled: int, retry_after_s: float | None) -> float:
-    """Return the pause after a call has been throttled `throttled` times before."""
-    backoff_s = 2 << min(throttled, 10)
+def throttle_pause_s(earlier_throttles: int, retry_after_s: float | None) -> float:
+    """Return the pause after a call has been throttled `earlier_throttles` times before."""
+    backoff_s = 2 << min(earlier_throttles, 10)
     if retry_after_s is None:
         pause_s = float(backoff_s)
     else:  # back off even from an agent that keeps saying "retry at once"

@@ -11,7 +11,7 @@ from routebook.agents.answers import (
     state_in,
     still_asks_the_old_question,
 )
-from routebook.agents.client import AgentClient, Heard
+from routebook.agents.client import AgentClient, OnEvent
 from routebook.agents.dialects import OutgoingMessage
 from routebook.agents.errors import AgentError, AmbiguousError, NotRun, Throttled, WrongDialect
 from routebook.agents.shapes import string
@@ -25,29 +25,31 @@ _SAME_QUESTION_S = 3.0
 
 
 async def follow(
-    client: AgentClient, answer: AgentAnswer, heard: Heard, session: LeaseSession
+    client: AgentClient, answer: AgentAnswer, on_event: OnEvent, session: LeaseSession
 ) -> None:
     """Poll until the answer is final, through any outage. A lost task raises `AmbiguousError`."""
-    began = time.monotonic()
+    started_at = time.monotonic()
     lost_since: float | None = None
     slow = False
     try:
         while True:
             lost, pause_s = await _poll(client, answer)
             now = time.monotonic()
-            if answer.stale and answer.replied and now > began + _SAME_QUESTION_S:
+            if answer.stale and answer.replied and now > started_at + _SAME_QUESTION_S:
                 answer.stale = False  # the agent has really asked the same thing again
-            await heard()
+            await on_event()
             if answer.final:
                 return
             lost_since = (lost_since or now) if lost else None
             if lost_since and now > lost_since + _LOST_S:
                 raise AmbiguousError("task_lost", f"the agent took the task, and {lost}")
-            if not slow and now > began + _SLOW_S:
+            if not slow and now > started_at + _SLOW_S:
                 slow = True
                 session.slow_polls += 1
             # Polling delays an answer by a small share of the time that the agent took.
-            pause_s = max(pause_s, min((now - began) / (8 if slow else 3) + 0.005, _MAX_PAUSE_S))
+            pause_s = max(
+                pause_s, min((now - started_at) / (8 if slow else 3) + 0.005, _MAX_PAUSE_S)
+            )
             await asyncio.sleep(max(pause_s, slow * session.slow_polls / _SLOW_POLLS_PER_S))
     finally:
         session.slow_polls -= slow
@@ -79,7 +81,7 @@ async def find_task(client: AgentClient, message: OutgoingMessage, answer: Agent
             if still_asks_the_old_question(task, message.message_id):
                 answer.continue_from(task)
             return answer.take(task)
-        if state_in(task) in RUNNING:  # turns run in order, so nothing else can have woken it
+        if state_in(task) in RUNNING:  # turns run in order, so it runs for this message
             return answer.take(task)
     if not message.context_id:
         return False

@@ -1,4 +1,4 @@
-"""Asks the dispatcher that lost an attempt what became of it, before it is ended `unknown`.
+"""Asks the dispatcher that lost an attempt what became of it, before the task ends `unknown`.
 
 A dispatcher whose lease lapsed may only have been frozen or cut off. It then knows that it never
 sent the message, or it is still waiting for the agent's answer.
@@ -20,14 +20,14 @@ _ASK_EVERY_S = 1.0
 async def ask_first_holder(bus: Bus, assignment: Assignment) -> Signal:
     """Wait for as long as the first holder is, or may be, waiting for the agent."""
     assert assignment.first_holder
-    heard_at = time.monotonic()
+    answered_at = time.monotonic()
     while True:
         answer = await _ask(bus, *assignment.first_holder)
         if await retry_forever(lambda: find_result(bus, assignment.task_id, whole=False)):
             return Signal.RESULT_EXISTS
         if answer == "waiting":
-            heard_at = time.monotonic()
-        if signal := signal_from_holder(answer, time.monotonic() - heard_at > _SILENCE_S):
+            answered_at = time.monotonic()
+        if signal := signal_from_holder(answer, time.monotonic() - answered_at > _SILENCE_S):
             return signal
         await asyncio.sleep(_ASK_EVERY_S)
 

@@ -1,4 +1,4 @@
-"""A dispatcher's time under one name: its lease, its heartbeats and the reports that they carry."""
+"""A dispatcher's session under one name: its lease, its heartbeats and their reports."""
 
 import asyncio
 import secrets
@@ -21,11 +21,11 @@ from routebook.schemas.dispatch import (
 from routebook.schemas.errors import Unreachable
 from routebook.schemas.messages import Remote
 
-_SAFETY_S = 2.0  # the end of a lease, in which nothing is sent
+_SAFETY_S = 2.0  # nothing is sent this close to the end of a lease
 _REPLY_S = 2.0
 _RETRY_S = 0.05
 _REPORTS_PER_BEAT = 250  # at their longest, these fit in one message
-# A monotonic clock that also runs while the machine sleeps, as the leader's clock does meanwhile.
+# This clock keeps running while the machine sleeps, as the leader's clock does.
 _LEASE_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 _decode_lease = msgspec.json.Decoder(Lease).decode

@@ -1,4 +1,4 @@
-"""Publishes an agent's status changes and chunks live. They are not stored: the Result has them."""
+"""Publishes an agent's status changes and chunks live. Only the Result is stored."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -16,21 +16,23 @@ _ERROR_CODES = {"failed": "agent_failed", "rejected": "declined"}
 def from_answer(assignment: Assignment, answer: AgentAnswer) -> Result:
     result = _result(assignment, cast(Status, answer.state), answer)
     if code := _ERROR_CODES.get(answer.state):
-        words = answer.remark or f"the agent {answer.state} the task, and gave no reason"
-        result.error = Problem(code, words)
+        message = answer.remark or f"the agent {answer.state} the task, and gave no reason"
+        result.error = Problem(code, message)
     return result
 
 
 def from_error(
     assignment: Assignment, answer: AgentAnswer, phase: Phase, error: CallError
 ) -> Result:
-    """`phase` is FAILED, UNDELIVERABLE or UNKNOWN, and gives the status."""
-    words = error.message
+    """Build the Result of a failure. `phase` (FAILED, UNDELIVERABLE or UNKNOWN) is its status."""
+    message = error.message
     if isinstance(error, Throttled):
-        words = f"the agent did not take the task within max_wait: {words}"
+        message = f"the agent did not take the task within max_wait: {message}"
     if phase is Phase.UNKNOWN:
-        words = f"the agent may have acted, so check before retrying: {words}"
-    return _result(assignment, cast(Status, phase.name.lower()), answer, Problem(error.code, words))
+        message = f"the agent may have acted, so check before retrying: {message}"
+    return _result(
+        assignment, cast(Status, phase.name.lower()), answer, Problem(error.code, message)
+    )
 
 
 def from_stop(
@@ -41,15 +43,18 @@ def from_stop(
     *,
     confirmed: bool,
 ) -> Result:
-    """`confirmed`: the agent never had the task, or has said that it stopped."""
-    doubt = "" if confirmed else "; the agent has not confirmed that it stopped"
+    """Build the Result of an attempt that was canceled, or ran out of time.
+
+    `confirmed` means that the agent never had the task, or has said that it stopped.
+    """
+    caveat = "" if confirmed else "; the agent has not confirmed that it stopped"
     if reason == "timeout":
-        words = f"the agent did not finish within its timeout of {timeout_ms / 1000:g} s{doubt}"
-        return _result(assignment, "failed", answer, Problem("timeout", words))
+        message = f"the agent did not finish within its timeout of {timeout_ms / 1000:g} s{caveat}"
+        return _result(assignment, "failed", answer, Problem("timeout", message))
     if reason == "deadline":
-        problem = Problem("deadline", f"the deadline passed{doubt}")
+        problem = Problem("deadline", f"the deadline passed{caveat}")
         return _result(assignment, "expired", answer, problem)
-    unconfirmed = Problem("cancel_unconfirmed", f"the task was canceled{doubt}")
+    unconfirmed = Problem("cancel_unconfirmed", f"the task was canceled{caveat}")
     return _result(assignment, "canceled", answer, None if confirmed else unconfirmed)
 
 
@@ -76,8 +81,8 @@ def remote_of(assignment: Assignment, answer: AgentAnswer) -> Remote:
 def _result(
     assignment: Assignment, status: Status, answer: AgentAnswer, error: Problem | None = None
 ) -> Result:
-    """Include whatever the agent had produced, even if the status is not the agent's own."""
-    heard_from = answer.task_id or answer.state
+    """Build a Result with whatever the agent had produced, even if it did not finish."""
+    has_replied = answer.task_id or answer.state
     return Result(
         task_id=assignment.task_id,
         status=status,
@@ -87,5 +92,5 @@ def _result(
         artifacts=answer.artifacts,
         message=answer.message,
         error=error,
-        remote=remote_of(assignment, answer) if heard_from else None,
+        remote=remote_of(assignment, answer) if has_replied else None,
     )

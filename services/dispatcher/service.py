@@ -26,7 +26,7 @@ logger = logging.getLogger("routebook")
 
 DEFAULT_CAPACITY = 10_000
 _FINISH_S = 1.0  # a task that is nearly done is not worth handing over
-_STORE_S = 20.0  # how long a stop waits for NATS to take the answers in hand
+_STORE_S = 20.0  # how long a stop waits for NATS to store the answers already received
 _LEAVE_S = 3.0
 _ANSWER_HOLDERS_S = 600.0  # how long after a lapse a successor can still ask about its tickets
 _SPARE_FILES = 256
@@ -42,7 +42,9 @@ _decode_assignments = msgspec.json.Decoder(Assignments).decode
 
 
 class Dispatcher:
-    """Keeps nothing on disk, and never reads the log. Any number may run."""
+    """Delivers assignments. It keeps nothing on disk and never reads the log; any
+    number may run.
+    """
 
     def __init__(self, bus: Bus, capacity: int = DEFAULT_CAPACITY) -> None:
         self.ready = asyncio.Event()
@@ -59,7 +61,7 @@ class Dispatcher:
         self._serving: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        """Return after `drain`. Cancelling this is like a crash: nothing is handed back."""
+        """Serve until `drain` ends. Cancelling this acts like a crash: nothing is handed back."""
         async with open_session() as http:
             self._serving = serving = asyncio.create_task(self._serve(http))
             try:
@@ -136,7 +138,7 @@ class Dispatcher:
             session, lapsed = self._session, asyncio.Event()
             self._start(self._answer_successors(session, lapsed))
             subject = self._bus.names.orders(session.name)
-            async with self._bus.listening(subject, partial(self._take, http, session)):
+            async with self._bus.listening(subject, partial(self._on_assignments, http, session)):
                 while (lease := await session.beat()).granted:
                     self.ready.set()
                     self._cancel_and_recall(session, lease)
@@ -152,7 +154,9 @@ class Dispatcher:
         self._background.add(task := asyncio.create_task(job))
         task.add_done_callback(self._background.discard)
 
-    async def _take(self, http: aiohttp.ClientSession, session: LeaseSession, message: Msg) -> None:
+    async def _on_assignments(
+        self, http: aiohttp.ClientSession, session: LeaseSession, message: Msg
+    ) -> None:
         # An assignment that was never taken counts as never sent.
         if not self._takes_assignments or not (batch := self._decode(message.data)):
             return
@@ -172,7 +176,9 @@ class Dispatcher:
         self._cancel_and_recall(session, batch)
 
     def _decode(self, data: bytes) -> Assignments | None:
-        """Skip a foreign message. Stop at assignments that cannot be read in full."""
+        """Decode assignments. Skip a foreign message, and stop the dispatcher at an
+        unreadable one.
+        """
         try:
             return _decode_assignments(data)
         except (ValueError, RecursionError) as error:
@@ -210,7 +216,7 @@ class Dispatcher:
         async def answer(message: Msg) -> None:
             with suppress(ValueError, RoutebookError):
                 ticket = int(message.data)
-                session.abandon()  # the question shows a lapse, and "not_sent" must stay true
+                session.abandon()  # being asked means a lapse; "not_sent" must stay true
                 held = self._held.get((session, ticket))
                 unsent = ticket > session.seen or ticket in session.unsent
                 reply = holder_answer(held[0].attempt if held else None, unsent)

@@ -21,7 +21,7 @@ class HttpSettings:
     host: str = LOOPBACK
     port: int = 0  # 0 takes a free one
     token: str | None = field(default=None, repr=False)
-    further_hosts: frozenset[str] = frozenset()
+    extra_hosts: frozenset[str] = frozenset()
     users: tuple[User, ...] = ()  # each has a token of its own
 
     @property
@@ -38,14 +38,14 @@ class HttpSettings:
         if not (token.isascii() and token.isprintable()):
             raise InvalidInput(f"{TOKEN_VARIABLE} must be printable ASCII, to fit in a header")
         listed = os.environ.get(HOSTS_VARIABLE, "").replace(",", " ").split()
-        further = frozenset(split_host(name)[0] for name in listed)
-        if "" in further or any("*" in name for name in further):
+        extra = frozenset(split_host(name)[0] for name in listed)
+        if "" in extra or any("*" in name for name in extra):
             raise InvalidInput(f"{HOSTS_VARIABLE} must list whole host names, with commas between")
-        return cls(host or LOOPBACK, port, token or None, further, tuple(users))
+        return cls(host or LOOPBACK, port, token or None, extra, tuple(users))
 
     def answers_to(self, host: str) -> bool:
-        """Whether a request may name this host. A web page can point its own name at us."""
-        if host in ("localhost", self.host) or host in self.further_hosts:
+        """Whether a request's Host header may name this host. This stops DNS rebinding."""
+        if host in ("localhost", self.host) or host in self.extra_hosts:
             return True
         try:
             return ipaddress.ip_address(host).is_loopback or self.needs_token

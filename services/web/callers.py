@@ -1,4 +1,4 @@
-"""The one place where an HTTP request gets its caller's way into Routebook."""
+"""Gives each HTTP request a client that is signed in to NATS as the request's caller."""
 
 import asyncio
 from collections.abc import Awaitable, Sequence
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Caller:
-    """All that the HTTP API and the A2A gateway use on behalf of one user.
+    """The connections that the HTTP API and the A2A gateway use on behalf of one user.
 
     `own_bus`, `client` and `publisher` are signed in as that user, so NATS enforces its role and
     names it in the log. `bus` is the server's own connection, and may read everything.
@@ -85,11 +85,11 @@ class Callers:
 async def while_connected(request: Request, waiting: Awaitable[T]) -> T:
     """Await `waiting`, or raise ClientDisconnect if the caller hangs up first."""
 
-    async def hang_up() -> None:
+    async def disconnected() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    answer, gone = asyncio.ensure_future(waiting), asyncio.create_task(hang_up())
+    answer, gone = asyncio.ensure_future(waiting), asyncio.create_task(disconnected())
     try:
         await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
         if not answer.done():

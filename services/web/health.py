@@ -1,4 +1,4 @@
-"""`/healthz`: can a task sent now be stored and routed?"""
+"""Serves `/healthz`, which says whether a task sent now can be stored and routed."""
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response

@@ -1,4 +1,4 @@
-"""`/metrics`. It reads only the log and the `status` verb, so any process can serve it."""
+"""Serves `/metrics` from the log and the `status` verb, so that any process can do so."""
 
 import asyncio
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ class Metrics:
             *(_from_status(status) if status else ()),
             *self._counts.metrics(self._projection.state),
         ]
-        # In a thread: with thousands of agents it would hold up a coordinator in this process.
+        # Format in a thread: thousands of agents would hold up a coordinator in this process.
         text = await asyncio.to_thread(generate_latest, _Scrape(metrics))
         return Response(text, media_type=_MEDIA_TYPE)
 

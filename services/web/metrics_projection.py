@@ -1,6 +1,6 @@
 """Counts and times what the log records.
 
-Plain numbers, turned into metrics only for a scrape: prometheus_client's own counters take a lock
+The counts are plain numbers until a scrape, because prometheus_client's own counters take a lock
 and look up their labels for each event.
 """
 
@@ -23,7 +23,9 @@ from routebook.schemas import events
 from routebook.schemas.messages import HoldReason, Method, Status
 
 _BOUNDS_MS = (5, 10, 25, 50, 100, 250, 500, 1e3, 2.5e3, 5e3, 1e4, 3e4, 6e4, 3e5, 9e5, 3.6e6)
-_TOKEN_KINDS = [(by, way) for by in ("tiebreaker", "strategy") for way in ("input", "output")]
+_TOKEN_KINDS = [
+    (by, direction) for by in ("tiebreaker", "strategy") for direction in ("input", "output")
+]
 
 
 class _Timing:
@@ -42,7 +44,7 @@ class _Timing:
 
 
 class MetricsProjection:
-    """Labels are codes and configured names, so no task can add a series."""
+    """The counters and histograms. Labels are codes and configured names, never a task's text."""
 
     def __init__(self) -> None:
         self._plain = Counter[str]()
@@ -56,10 +58,10 @@ class MetricsProjection:
         self._agent_calls, self._agent_ms = Counter[str](), Counter[str]()
         self._routing = _Timing("routebook_routing_seconds", "From stored to first decided.")
         self._waiting = _Timing("routebook_wait_seconds", "From stored to first dispatched.")
-        self._lasting = _Timing("routebook_task_seconds", "From stored to finished.")
+        self._duration = _Timing("routebook_task_seconds", "From stored to finished.")
 
     def count(self, state: State, event: events.Event) -> None:
-        """`state` is the one before the event."""
+        """Count an event. `state` is the state before the event."""
         match event:
             case events.Received(request=request):
                 self._received[request.route if request else ""] += 1
@@ -81,13 +83,13 @@ class MetricsProjection:
         self._methods[event.choice.method] += 1
         if event.attempt == 1:
             self._routing.add(event.at - state.tasks[event.task].received_at)
-        seen = event.observed
+        observed = event.observed
         if event.choice.held:
             self._holds[event.choice.held] += 1
-        if seen.review and (hold := state.tasks[event.task].hold):
-            reviewer = seen.review.by if seen.review.authenticated else ""
-            self._reviews[reviewer, outcome_of(seen.review.agent, hold.agent)] += 1
-        for by, answer in (("tiebreaker", seen.verdict), ("strategy", seen.advice)):
+        if observed.review and (hold := state.tasks[event.task].hold):
+            reviewer = observed.review.by if observed.review.authenticated else ""
+            self._reviews[reviewer, outcome_of(observed.review.agent, hold.agent)] += 1
+        for by, answer in (("tiebreaker", observed.verdict), ("strategy", observed.advice)):
             if answer and answer.tokens:
                 self._tokens[by, "input"] += answer.tokens.input
                 self._tokens[by, "output"] += answer.tokens.output
@@ -95,7 +97,7 @@ class MetricsProjection:
     def _finished(self, state: State, event: events.Finished) -> None:
         task = state.tasks[event.task]
         self._statuses[event.status] += 1
-        self._lasting.add(event.at - task.received_at)
+        self._duration.add(event.at - task.received_at)
         if task.agent:
             self._agent_statuses[task.agent, event.status] += 1
             if task.holder:
@@ -103,7 +105,9 @@ class MetricsProjection:
                 self._agent_ms[task.agent] += max(0, event.at - task.started_at)
 
     def metrics(self, state: State) -> Iterator[Metric]:
-        """Series start at 0 where they can, since a rate misses the step from nothing to 1."""
+        """Yield the metrics. Series start at 0 where they can, or a rate would miss the first
+        event.
+        """
         agents = state.registry.agents
         routes = {route: self._received[route] for route in ("", *state.registry.routes)}
         yield _counter("tasks", "Tasks read. One that is not valid has no route.", "route", routes)
@@ -124,7 +128,7 @@ class MetricsProjection:
             ("dispatcher_lapses", "Dispatchers that fell silent."),
         ):
             yield CounterMetricFamily(f"routebook_{name}", meaning, self._plain[name])
-        yield from (timing.metric() for timing in (self._routing, self._waiting, self._lasting))
+        yield from (timing.metric() for timing in (self._routing, self._waiting, self._duration))
         calls = SummaryMetricFamily(
             "routebook_agent_seconds", "From dispatched to finished.", labels=["agent"]
         )

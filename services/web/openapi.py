@@ -119,7 +119,7 @@ def _content(schema: str) -> Json:
 
 
 def _errors(*left_out: str) -> Json:
-    """A request that is refused before it reaches the API gets plain text."""
+    """Describe the error responses. A request refused before it reaches the API gets plain text."""
     content = _content("Failure") | {"text/plain": {"schema": _STRING}}
     return {
         status: {"description": meaning, "content": content}

@@ -16,7 +16,7 @@ from routebook.schemas.subjects import full_id
 from routebook.services.web.state_projection import StateProjection
 from routebook.store.results import find_result
 
-_FEW = 16  # messages that are quicker to ask for one by one than through a consumer
+_FEW_MESSAGES = 16  # messages that are quicker to ask for one by one than through a consumer
 
 
 class _Identified(msgspec.Struct):
@@ -35,7 +35,7 @@ class FoundTask:
 
 class TaskFinder:
     def __init__(self, bus: Bus, projection: StateProjection, producer: str | None) -> None:
-        """With a `producer`, it takes that producer's own ids, and finds no other's task."""
+        """With a `producer`, ids are that producer's own, and no other producer's task is found."""
         self._bus, self._projection, self._producer = bus, projection, producer
         # The ids and sequences of the tasks that no coordinator has read yet.
         self._unread = OrderedDict[str, int]()
@@ -43,7 +43,7 @@ class TaskFinder:
         self._indexing = asyncio.Lock()
 
     async def find(self, task_id: str) -> FoundTask | None:
-        """Look in the order of a task's life, so that one that moves on meanwhile is not missed."""
+        """Look for an unread, then an open, then a finished task, so that none slips past."""
         task_id = full_id(self._producer, task_id)
         unread = await self._find_unread(task_id)
         opened = self._projection.state.tasks.get(task_id)
@@ -86,7 +86,7 @@ class TaskFinder:
 
     async def _messages(self, after: int, end: int) -> AsyncGenerator[list[Stored], None]:
         bus, stream = self._bus, self._bus.names.task_stream
-        if end - after <= _FEW:
+        if end - after <= _FEW_MESSAGES:
             found = await asyncio.gather(*(bus.get(stream, at + 1) for at in range(after, end)))
             yield [stored for stored in found if stored]
             return

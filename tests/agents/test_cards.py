@@ -168,7 +168,7 @@ async def test_the_dialect_that_works_is_remembered(desk, start_agent):
         (lambda: web.Response(status=401), "wants credentials", False),
         (lambda: web.Response(text="<!doctype html>"), "a web page", False),
         (lambda: web.Response(body=b" " * limits.MIB * 4), "over 512 KiB", False),
-        (lambda: web.Response(status=302, headers={"Location": "/x"}), "in a circle", False),
+        (lambda: web.Response(status=302, headers={"Location": "/x"}), "in a loop", False),
     ],
 )
 async def test_a_failed_fetch_says_why(start_agent, response, words, down):

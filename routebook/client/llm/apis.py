@@ -11,7 +11,7 @@ from routebook.client.llm.prompt import Prompt
 from routebook.schemas.choices import Tokens
 from routebook.schemas.rules import Tiebreaker
 
-# Room for a model that thinks before it answers; the answer itself takes about fifty.
+# Enough for a model that thinks before it answers; the answer itself takes about fifty.
 _OUTPUT_TOKENS = 2_048
 _ANTHROPIC = "api.anthropic.com"
 
@@ -41,7 +41,7 @@ class Reply(Struct, frozen=True):
 
 
 class NoCredentials(Exception):
-    """The message says what to set."""
+    """The provider's credentials are missing. The message says what to set."""
 
 
 class AnthropicModel(Struct, frozen=True):
@@ -54,7 +54,9 @@ class AnthropicModel(Struct, frozen=True):
         return "anthropic" if self.provider == "anthropic" else f"'anthropic[{self.provider}]'"
 
     def connect(self) -> Any:
-        """Blocks for about a second, on the import. The SDK finds the credentials."""
+        """Return the SDK's client, which finds its own credentials. The import blocks
+        for a second.
+        """
         import anthropic
 
         options: dict[str, Any] = {"base_url": self.base_url, "max_retries": 0}
@@ -99,7 +101,7 @@ class OpenAIModel(Struct, frozen=True):
     provider = install = "openai"
 
     def connect(self) -> Any:
-        """Blocks for about a second, on the import."""
+        """Return the SDK's client. The import blocks for about a second."""
         if not os.environ.get("OPENAI_API_KEY"):
             raise NoCredentials("needs a key; set OPENAI_API_KEY")
         from openai import AsyncOpenAI
@@ -134,7 +136,7 @@ Model = AnthropicModel | OpenAIModel
 
 
 def models_of(tiebreaker: Tiebreaker) -> list[Model]:
-    """Return the models in the order of asking, and none of a vendor that the route left out."""
+    """Return the models to ask, in order. A vendor that the route leaves out is never asked."""
     root = tiebreaker.base_url and tiebreaker.base_url.rstrip("/").removesuffix("/v1")
     first = AnthropicModel(tiebreaker.model, root, tiebreaker.provider)
     # One private server may speak both APIs, and its users' tasks are not meant to leave it.

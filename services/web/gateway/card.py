@@ -34,7 +34,7 @@ def gateway_card(skills: list[Skill], identity: str, url: str, *, needs_token: b
 
 
 def skills_of(registry: Registry, identity: str, route: str = DEFAULT_ROUTE) -> list[Skill]:
-    """Return the skills that the route reaches. Of too many, each agent keeps its first."""
+    """Return the skills that the route reaches. If there are too many, keep each agent's first."""
     limits = Limits(registry.routes[route], Request(), ())
     names = [name for name in sorted(registry.agents) if limits.permit(registry, name)]
     rounds = zip_longest(*(_offered(registry.agents[name], identity) for name in names))

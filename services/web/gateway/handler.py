@@ -43,7 +43,7 @@ class _Operation:
 
     request: A2aRequest
     caller: Caller
-    headers: dict[str, str]  # those that go on to the agent
+    headers: dict[str, str]  # the headers that are passed on to the agent
     task_id: str = ""  # once it is known
 
     async def find(self, task_id: str) -> tuple[View, list[Turn]]:

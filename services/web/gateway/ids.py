@@ -30,7 +30,7 @@ class TaskIds:
         return await self.prefix_of(context_id) + digest[-14:], context_id
 
     async def prefix_of(self, context_id: str) -> str:
-        """Return how the ids of a context's tasks start, by which the task index finds them."""
+        """Return the prefix of a context's task ids, by which the task index finds those tasks."""
         return ID_PREFIX + (await self._digest(f"context {context_id}".encode()))[:10]
 
     async def _digest(self, data: bytes) -> str:
@@ -39,9 +39,8 @@ class TaskIds:
 
     async def _load_secret(self) -> bytes:
         names = self._bus.names
-        subject = names.notes(
-            "=gateway", "secret"
-        )  # no task has this key; the first message counts
+        # No task has this key. Only the first message on the subject counts.
+        subject = names.notes("=gateway", "secret")
         if not (stored := await self._bus.get(names.note_stream, 1, next_on=subject)):
             with suppress(Conflict):  # another gateway came first
                 create_once = {"Nats-Expected-Last-Subject-Sequence": "0"}

@@ -16,7 +16,7 @@ from routebook.services.web.gateway.turns import abandoned_at
 from routebook.services.web.gateway.views import a2a_state
 from routebook.store.task_index import OPEN, TaskRow
 
-LISTED_TURNS = 10_000  # the latest ones, so that the cost of a page does not grow with history
+LISTED_TURNS = 10_000  # the latest turns, so that a page's cost does not grow with history
 
 # Each of these conditions has an index. A row's owner is what precedes "a2a-" in its id.
 OF_OWNER = """instr(task_id, 'a2a-') AND substr(task_id, 1, instr(task_id, 'a2a-') - 1) = ?
@@ -57,7 +57,7 @@ async def find_page(caller: Caller, ids: TaskIds, params: a2a.ListTasksRequest) 
 
 
 async def _last_turns(caller: Caller, ids: TaskIds, context_id: str) -> dict[str, TaskRow]:
-    """Return the row of each of the caller's A2A tasks' last turn, by the task's id."""
+    """Return the last turn's row for each of the caller's A2A tasks, by task id."""
     owner = full_id(caller.producer, "")
     if context_id:
         condition, key = OF_CONTEXT, owner + await ids.prefix_of(context_id)

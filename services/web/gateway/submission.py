@@ -66,7 +66,10 @@ class Submission:
 async def read_submission(
     caller: Caller, ids: TaskIds, message: Json, options: object, url_route: str | None
 ) -> Submission:
-    """`options` is the request's `metadata.routebook`; `url_route` is the route in its path."""
+    """Check a message, and work out whether it starts a task, answers one or is a resend.
+
+    `options` is the request's `metadata.routebook`; `url_route` is the route in its path.
+    """
     fields = _content_of(message) | _checked(options)
     route = _chosen_route(fields.pop("route", None), url_route)
     if task_id := message.get("taskId"):
@@ -90,7 +93,7 @@ async def read_submission(
 async def _answer(
     caller: Caller, task_id: str, message: Json, fields: Json, route: str | None
 ) -> Submission:
-    """An answer goes to the agent that asked, under the same limits unless it sets its own."""
+    """Prepare an answer for the agent that asked. It keeps the task's limits unless it sets any."""
     if not (turns := await read_turns(caller, task_id)):
         raise TaskNotFoundError("there is no such task; to start one, leave taskId out")
     last, message_id = turns[-1], message["messageId"]

@@ -1,4 +1,4 @@
-"""Reads an A2A task from NATS. It is a series of turns, each of them one Routebook task.
+"""Reads an A2A task from NATS as a series of turns. Each turn is one Routebook task.
 
 The ids are derived from the first message, so the gateway needs no store of its own.
 """

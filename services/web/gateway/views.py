@@ -15,7 +15,8 @@ from routebook.services.web.gateway.turns import Turn
 
 P = TypeVar("P", a2a.Message, a2a.Artifact)
 
-# The other statuses are A2A's own. It has a state "unknown" too, but clients wait for that to pass.
+# The A2A state for each status that A2A lacks. A2A's own "unknown" is not used, since clients wait
+# for it to change.
 _STATES = {
     "unroutable": "rejected",
     "invalid": "rejected",
@@ -56,8 +57,8 @@ class View:
         artifacts, history = artifacts_of(turns) if with_artifacts else {}, []
         for turn in turns:
             parts = [{"text": turn.task.text}] if turn.task.text else []
-            said = {"parts": parts + (turn.task.parts or []), "metadata": turn.task.metadata}
-            history.append(self._message(said, turn.message_id, a2a.Role.ROLE_USER))
+            fields = {"parts": parts + (turn.task.parts or []), "metadata": turn.task.metadata}
+            history.append(self._message(fields, turn.message_id, a2a.Role.ROLE_USER))
             if (turn is not turns[-1] or turn.abandoned_at) and (
                 question := self._status_message(turn)
             ):
@@ -106,22 +107,22 @@ class View:
         if turn.started_at:
             return _status("working", turn.started_at)
         if turn.is_held:
-            said = {"parts": [{"text": "The task is held for a reviewer."}]}
-            return _status("submitted", turn.received_at, self._message(said, f"{turn.id}-held"))
+            fields = {"parts": [{"text": "The task is held for a reviewer."}]}
+            return _status("submitted", turn.received_at, self._message(fields, f"{turn.id}-held"))
         return _status("submitted", turn.received_at)
 
     def _status_message(self, turn: Turn) -> a2a.Message | None:
         """Return the agent's last message, after the reason if Routebook ended the turn."""
         assert turn.result
-        said = turn.result.message or {}
+        fields = turn.result.message or {}
         if reason := _reason(turn.result):
-            said = {"parts": [{"text": reason}, *objects(said.get("parts"))]}
-        return self._message(said, f"{turn.id}-answer") if said.get("parts") else None
+            fields = {"parts": [{"text": reason}, *objects(fields.get("parts"))]}
+        return self._message(fields, f"{turn.id}-answer") if fields.get("parts") else None
 
     def _message(
-        self, said: Json, default_id: str, role: a2a.Role = a2a.Role.ROLE_AGENT
+        self, fields: Json, default_id: str, role: a2a.Role = a2a.Role.ROLE_AGENT
     ) -> a2a.Message:
-        message = self._fill(said, a2a.Message())
+        message = self._fill(fields, a2a.Message())
         message.message_id = message.message_id or default_id
         message.task_id, message.context_id, message.role = self._task_id, self._context_id, role
         message.ClearField("reference_task_ids")  # the agent's ids, which mean nothing here
