@@ -12,6 +12,7 @@ from routebook.schemas.agents import Endpoint
 from routebook.schemas.config_values import SubjectName
 from routebook.schemas.limits import DISPATCHER_CAPACITY
 from routebook.schemas.messages import Remote
+from routebook.schemas.turns import PastTurn
 
 LEASE_MS = 10_000
 HEARTBEAT_MS = 1_000
@@ -49,6 +50,7 @@ class Assignment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     elapsed_ms: int = 0  # since the attempt was first dispatched, by a monotonic clock
     first_holder: tuple[str, int] | None = None  # (dispatcher, ticket) whose lapse left the doubt
     after_sign_in: bool = False  # the task in `continues` was waiting for authorization
+    handoff: tuple[PastTurn, ...] = ()  # earlier turns to give the agent
     parent: str | None = None  # the task that this one was split from
 
 

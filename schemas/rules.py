@@ -27,6 +27,7 @@ from routebook.schemas.config_values import (
     Weight,
 )
 from routebook.schemas.config_values import ONE as ONE
+from routebook.schemas.limits import HANDOFF_TURNS
 from routebook.schemas.strict import Strict
 
 RULES_VERSION = 2  # routing/versions.py says how the versions differ
@@ -81,6 +82,7 @@ class Route(Strict, frozen=True):
     # None: llm with a tiebreaker, and else best
     on_unsure: Literal["best", "llm", "review", "fallback", "unroutable"] | None = None
     learn: bool = True  # the LLM's and reviewers' choices become examples
+    handoff_turns: Annotated[int, Meta(ge=0, le=HANDOFF_TURNS)] = 0  # given to a new agent
     split: bool = False  # a task with several requests becomes one child task for each
 
     def mistake(self) -> str | None:

@@ -8,9 +8,10 @@ from routebook.replay.receipts.format import Inputs, RecordedConversation
 from routebook.routing.fold import fold
 from routebook.routing.history import History, Record
 from routebook.routing.registry import Registry
-from routebook.routing.state import Conversation, PastTurn, State
+from routebook.routing.state import Conversation, State
 from routebook.schemas import events
 from routebook.schemas.messages import Remote
+from routebook.schemas.turns import PastTurn
 
 TAKEN_AS_RECORDED = (
     "each agent's success rate",

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from routebook.client.fitting import Notify, inputs_of
 from routebook.client.labelled import Labelled
-from routebook.client.llm.prompt import TURN_CHARS, Turn, clip
+from routebook.client.llm.prompt import TURN_CHARS, clip
 from routebook.client.local_matcher import Advance, LocalMatcher
 from routebook.matching.examples import Example
 from routebook.routing.conversations import recent_turns
@@ -35,6 +35,7 @@ from routebook.schemas.examples import ExampleSet
 from routebook.schemas.limits import EXAMPLE_CHARS
 from routebook.schemas.messages import Remote, Status, Task
 from routebook.schemas.tasks import text_of
+from routebook.schemas.turns import Turn
 
 AskLlm = Callable[[NeedsVerdict], Verdict]
 

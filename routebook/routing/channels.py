@@ -10,6 +10,7 @@ from itertools import islice
 import msgspec
 
 from routebook.routing.children import follows_a_siblings_question
+from routebook.routing.conversations import turns_to_hand_off
 from routebook.routing.inputs import NoResponders
 from routebook.routing.machine import Machine
 from routebook.schemas import events
@@ -235,7 +236,8 @@ class Channels:
             self._lifecycle.running_ms(task_id),
             task.first_holder,
             after_sign_in,
-            task.parent,
+            parent=task.parent,
+            handoff=turns_to_hand_off(state, task) if request.conversation else (),
         )
 
 

@@ -1,13 +1,16 @@
 """Whether a turn stays with the agent of its conversation."""
 
+from itertools import takewhile
 from math import isqrt
 from typing import NamedTuple
 
 from routebook.routing.discover import relevant
 from routebook.routing.ranking import CandidateRanking
-from routebook.routing.state import Conversation, PastTurn, State
+from routebook.routing.state import Conversation, OpenTask, State
 from routebook.schemas.choices import Request
+from routebook.schemas.limits import RECENT_TURNS
 from routebook.schemas.rules import ONE
+from routebook.schemas.turns import PastTurn
 
 _DOUBTFUL_LEAD = 1_400  # within about this of the margin, staying and leaving are both plausible
 _DETOUR_TURNS = 2
@@ -28,8 +31,28 @@ def of_task(state: State, request: Request, allowed: frozenset[str]) -> Conversa
 def recent_turns(state: State, request: Request) -> list[PastTurn]:
     """Return the last turns that took the task's route: another route may not allow this LLM."""
     conversation = state.conversations.get(request.conversation or "")
-    recent = conversation.recent if conversation else ()
-    return [turn for turn in recent if turn.route == request.route]
+    recent = conversation.recent[-RECENT_TURNS:] if conversation else ()
+    return _not_erased(state, [turn for turn in recent if turn.route == request.route])
+
+
+def turns_to_hand_off(state: State, task: OpenTask) -> tuple[PastTurn, ...]:
+    """Return the last turns since the task's agent had one, within its route and trust domain."""
+    route = state.registry.routes.get(task.request.route)
+    agent = state.registry.agents.get(task.agent or "")
+    if not (task.request.conversation and route and route.handoff_turns and agent):
+        return ()
+    newest_first = reversed(state.conversations[task.request.conversation].recent)
+    missed = takewhile(lambda turn: turn.agent != agent.name, newest_first)
+    allowed = [t for t in missed if (t.route, t.trust_domain) == (route.name, agent.trust_domain)]
+    return tuple(reversed(_not_erased(state, allowed[: route.handoff_turns])))
+
+
+def _not_erased(state: State, turns: list[PastTurn]) -> list[PastTurn]:
+    """Leave out the turns whose erasure is logged, but whose content may still be there."""
+    if not turns:
+        return turns
+    erased = {sequence for event in state.erasing.values() for sequence in event.sequences}
+    return [turn for turn in turns if turn.task_sequence not in erased]
 
 
 def staying(conversation: Conversation, request: Request, ranking: CandidateRanking) -> Stay | None:

@@ -6,7 +6,7 @@ from typing import Any
 from routebook.routing import children
 from routebook.routing.examples import TaskLabel
 from routebook.routing.registry import Registry
-from routebook.routing.state import Conversation, Hold, OpenTask, PastTurn, State
+from routebook.routing.state import Conversation, Hold, OpenTask, State
 from routebook.routing.tiebreak import is_sampled
 from routebook.routing.versions import behavior_of
 from routebook.schemas import events
@@ -16,6 +16,7 @@ from routebook.schemas.limits import EARLIER_AGENTS, LLM_EXAMPLES, RECENT_TURNS,
 from routebook.schemas.messages import Remote, Status
 from routebook.schemas.rules import ONE, Route, Rules, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE
+from routebook.schemas.turns import PastTurn
 from routebook.schemas.upgrades import check_format, route_of_format_1
 
 _DAY_MS = 86_400_000
@@ -288,6 +289,8 @@ def _dispatched(state: State, event: events.Dispatched) -> None:
     state.tickets = event.ticket
     if not task.may_have_run:
         task.started_at = event.at
+        if task.request.conversation and (agent := state.registry.agents.get(task.agent or "")):
+            task.trust_domain = agent.trust_domain
     _note_possible_resend(state, task)
 
 
@@ -349,6 +352,18 @@ def _finished(state: State, event: events.Finished) -> None:
             children.return_to_question(conversation, task.split)
         elif reached or event.remote:
             _turn_answered(conversation, task, event)
+            _remember_turn(state, conversation, task, event.sequence)
+
+
+def _remember_turn(
+    state: State, conversation: Conversation, task: OpenTask, result_sequence: int
+) -> None:
+    request, route = task.request, state.registry.routes.get(task.request.route)
+    turn = PastTurn(
+        request.route, task.agent or "", task.sequence, result_sequence, task.trust_domain
+    )
+    kept = max(RECENT_TURNS, len(conversation.recent), route.handoff_turns if route else 0)
+    conversation.recent = (*conversation.recent, turn)[-kept:]
 
 
 def _turn_answered(conversation: Conversation, task: OpenTask, event: events.Finished) -> None:
@@ -360,8 +375,6 @@ def _turn_answered(conversation: Conversation, task: OpenTask, event: events.Fin
         conversation.context_id = earlier.pop(agent, Remote()).context_id
         if len(earlier) > EARLIER_AGENTS:
             del earlier[next(iter(earlier))]
-    turn = PastTurn(task.request.route, agent, task.sequence, event.sequence)
-    conversation.recent = (*conversation.recent, turn)[-RECENT_TURNS:]
     conversation.confidence = task.confidence
     conversation.question, conversation.awaits_sign_in = None, event.status == "auth_required"
     if event.remote:

@@ -13,6 +13,7 @@ from routebook.schemas.choices import Note, Request
 from routebook.schemas.events import LOG_FORMAT, Change, Corrected, Erased, Fault
 from routebook.schemas.messages import HoldReason, Remote, Status
 from routebook.schemas.rules import ONE
+from routebook.schemas.turns import PastTurn
 
 # Raise this with any change to what a State holds: snapshots of other formats are passed over.
 SNAPSHOT_FORMAT = 2
@@ -63,6 +64,7 @@ class OpenTask(Struct, array_like=True, gc=False):
     cancel_requested: bool = False
     closed: tuple[Status, str] | None = None  # the Result that the coordinator owes, and why
     confidence: int = ONE  # that `agent` is right
+    trust_domain: str | None = None  # of `agent` when a turn was sent to it
     hold: Hold | None = None
     is_approved: bool = False  # a reviewer chose `agent` for this attempt
     reviews: tuple[str, ...] = ()  # each Review.request so far
@@ -72,15 +74,6 @@ class OpenTask(Struct, array_like=True, gc=False):
     @property
     def may_have_run(self) -> bool:
         return self.in_doubt or self.accepted is not None
-
-
-class PastTurn(Struct, frozen=True, array_like=True, gc=False):
-    """Where the text and the answer of a finished turn are."""
-
-    route: str
-    agent: str
-    task_sequence: int
-    result_sequence: int
 
 
 class Conversation(Struct, array_like=True):

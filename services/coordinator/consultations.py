@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from routebook.broker.streams import read_task
 from routebook.client.llm.tiebreaker import LlmCall, LlmTiebreaker
+from routebook.routing.conversations import recent_turns
 from routebook.routing.inputs import Observation
 from routebook.routing.needs import NeedsAdvice, NeedsVerdict
 from routebook.schemas.choices import Advice, Note, Verdict
@@ -23,10 +24,10 @@ from routebook.schemas.limits import AWAITING_ADVICE
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.past_turns import read_turns
 from routebook.services.coordinator.strategies import QUESTIONS_IN_FLIGHT, Strategies
 from routebook.services.tracing import is_exporting, record_llm_call
 from routebook.store.keys import Keys
+from routebook.store.past_turns import read_turns
 from routebook.store.results import store_note
 
 _RETRY_S = 0.25
@@ -109,7 +110,9 @@ class Consultations:
         state, task_id, needs = self._state, question.task_id, question.needs
         waited_s = time.monotonic() - question.queued_at
         if isinstance(needs, NeedsVerdict):
-            turns = await read_turns(self._leader.bus, state, task_id)
+            open_task = state.tasks.get(task_id)
+            past = recent_turns(state, open_task.request) if open_task else []
+            turns = await read_turns(self._leader.bus, past)
             on_call = await self._llm_tracer(task_id) if is_exporting() else None
             return await self._tiebreaker.ask(
                 needs, task, route, state.registry, waited_s, turns, on_call

@@ -11,6 +11,7 @@ from routebook.agents.answers import AgentAnswer
 from routebook.agents.client import AgentClient
 from routebook.agents.dialects import OutgoingMessage
 from routebook.agents.errors import CallError, PermanentError
+from routebook.agents.shapes import Json
 from routebook.broker.bus import Bus, retry_forever
 from routebook.broker.streams import read_task
 from routebook.routing.attempt import FINAL, REPORTS, Attempt, Phase, Signal, StopReason
@@ -22,11 +23,13 @@ from routebook.schemas.subjects import own_id
 from routebook.schemas.tasks import parse_task
 from routebook.services.dispatcher import results
 from routebook.services.dispatcher.agent_call import AgentCall
+from routebook.services.dispatcher.handoff import handoff_part
 from routebook.services.dispatcher.holders import ask_first_holder
 from routebook.services.dispatcher.lease_session import LeaseSession
 from routebook.services.dispatcher.progress import relay
 from routebook.services.tracing import Span, start_attempt_span
 from routebook.store.late_answers import store_late_answer
+from routebook.store.past_turns import read_turns
 from routebook.store.results import (
     find_result,
     stamp,
@@ -162,7 +165,12 @@ class Delivery:
                 raise LookupError("the task's message is no longer in its stream")
             data, headers = stored.data, stored.headers or {}
         self._task = task = parse_task(data)
-        parts = [{"text": task.text}] if task.text else []
+        parts: list[Json] = [{"text": task.text}] if task.text else []
+        parts += task.parts or ()
+        if assignment.handoff and (
+            turns := await retry_forever(lambda: read_turns(self._bus, assignment.handoff))
+        ):
+            parts.append(handoff_part(turns))  # last, since some agents read only the first part
         trace = carried(headers)
         if assignment.via:
             trace[VIA] = f"{trace[VIA]},{assignment.via}" if VIA in trace else assignment.via
@@ -170,7 +178,7 @@ class Delivery:
         return OutgoingMessage(
             assignment.message_id,
             assignment.context_id,
-            parts + task.parts if task.parts else parts,
+            parts,
             task.metadata,
             assignment.continues,
             trace,

@@ -3,12 +3,13 @@
 import pytest
 
 from routebook.routing.decide import NeedsVerdict, decide
-from routebook.routing.state import Conversation, PastTurn
+from routebook.routing.state import Conversation
 from routebook.routing.tiebreak import is_sampled
 from routebook.routing.wording import makes_request
 from routebook.schemas.choices import Advice, Fit, Match, Observations, Request, Verdict
 from routebook.schemas.messages import Remote
 from routebook.schemas.rules import ONE, Rules, Tiebreaker
+from routebook.schemas.turns import PastTurn
 from tests.routing.worlds import agent, world
 
 LLM = Tiebreaker()

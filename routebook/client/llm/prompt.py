@@ -12,6 +12,7 @@ from routebook.schemas.agents import Agent
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
 from routebook.schemas.tasks import text_of
+from routebook.schemas.turns import Turn
 
 NONE = "none"
 
@@ -43,14 +44,6 @@ _TURNS = (
 _REFUSAL = f' If no candidate can do the task, give "{NONE}" as its uri.'
 
 _STRING = {"type": "string"}
-
-
-class Turn(msgspec.Struct, frozen=True):
-    """An earlier turn of the task's conversation."""
-
-    text: str
-    agent: str
-    reply: str
 
 
 class Prompt(msgspec.Struct, frozen=True):

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from routebook.client.llm.apis import Model, NoCredentials, Reply, models_of
-from routebook.client.llm.prompt import NONE, Prompt, Turn, clip, prompt_for
+from routebook.client.llm.prompt import NONE, Prompt, clip, prompt_for
 from routebook.routing.decide import NeedsVerdict
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Tokens, Verdict
@@ -18,6 +18,7 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.limits import CHILDREN, WORDS_CHARS
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
+from routebook.schemas.turns import Turn
 
 CALLS_IN_FLIGHT = 32
 _RECONNECT_S = 5

@@ -1,24 +1,21 @@
-"""Reads the earlier turns of a task's conversation from the task and result streams."""
+"""Reads finished turns of a conversation from the task and result streams."""
 
 import asyncio
+from collections.abc import Iterable
 
 import msgspec
 
 from routebook.broker.bus import Bus
-from routebook.client.llm.prompt import Turn
-from routebook.routing.conversations import recent_turns
-from routebook.routing.state import PastTurn, State
 from routebook.schemas.tasks import parse_task, text_of
+from routebook.schemas.turns import PastTurn, Turn
 
 
 class _Reply(msgspec.Struct):
     text: str = ""
 
 
-async def read_turns(bus: Bus, state: State, task_id: str) -> list[Turn]:
-    """Return the turns that the LLM may see, oldest first. An erased turn is left out."""
-    task = state.tasks.get(task_id)
-    past = recent_turns(state, task.request) if task else []
+async def read_turns(bus: Bus, past: Iterable[PastTurn]) -> list[Turn]:
+    """Return what was said in these turns. One whose content is gone is left out."""
     turns = await asyncio.gather(*(_read_turn(bus, turn) for turn in past))
     return [turn for turn in turns if turn]
 
