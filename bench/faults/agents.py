@@ -22,6 +22,7 @@ TOPICS = {
     "network": "The router drops packets",
     "parcels": "Track that parcel delivery",
     "travel": "Book a flight to Lisbon",
+    "payouts": "Wire the quarterly bonus",
 }
 DECLINE = "(not you)"
 ERRORS = {
@@ -38,6 +39,7 @@ class Role:
     domain: str
     topic: str
     manner: str  # answers at once, is polled, declines some, or is an a2a-sdk server that streams
+    approval: bool = False
 
 
 ROLES = {
@@ -45,6 +47,7 @@ ROLES = {
     "billing-spare": Role("internal", "refunds", "prompt"),
     "network": Role("internal", "network", "polled"),
     "parcels": Role("internal", "parcels", "prompt"),
+    "payouts": Role("internal", "payouts", "prompt", approval=True),
     "partner-billing": Role("partner", "refunds", "prompt"),
     "partner-network": Role("partner", "network", "prompt"),
     "partner-travel": Role("partner", "travel", "sdk"),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bench.faults.agents import ROLES
+from bench.faults.reviewer import is_to_be_denied
 from routebook.broker.bus import retry_forever
 from routebook.broker.connection import open_bus
 from routebook.broker.consumer import scan
@@ -15,7 +16,7 @@ from routebook.replay.recompute import replay
 from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify
 
-NEVER_RAN = {"undeliverable", "unroutable", "invalid"}
+NEVER_RAN = {"undeliverable", "unroutable", "invalid", "denied"}
 
 
 class Run(NamedTuple):
@@ -51,6 +52,7 @@ def judge(accepted, results, decisions, runs):
     for task_id, sent in accepted.items():
         found.require(len(results_of[task_id]) == 1, "one Result for each task", task_id)
         _judge_routing(found, task_id, sent, decisions_of[task_id], runs_of[task_id])
+        _judge_review(found, task_id, decisions_of[task_id], runs_of[task_id])
         for result in results_of[task_id][:1]:
             _judge_ending(found, task_id, result, decisions_of[task_id], runs_of[task_id])
     return found
@@ -66,6 +68,16 @@ def _judge_routing(found, task_id, sent, decisions, runs):
     for role in map(ROLES.get, chosen | reached):
         found.require(sent.domain in (None, role.domain), "trust domains hold", task_id)
         found.require(sent.topic == role.topic, "no task is misrouted", task_id)
+
+
+def _judge_review(found, task_id, decisions, runs):
+    reviewed = [each["selected_agent"] for each in decisions if each.get("method") == "review"]
+    holds = sum(bool(each.get("held")) for each in decisions)
+    found.require(len(reviewed) == holds, "one review for each hold", task_id)
+    as_chosen = all((agent is None) == is_to_be_denied(task_id) for agent in reviewed)
+    found.require(as_chosen, "a reviewer's choice stands", task_id)
+    guarded = {run.agent for run in runs if ROLES[run.agent].approval}
+    found.require(guarded <= set(reviewed), "no task runs without its approval", task_id)
 
 
 def _judge_ending(found, task_id, result, decisions, runs):

@@ -21,6 +21,7 @@ _MIX = {
     ("travel", None, None): 4,
     ("travel", "internal", None): 1,  # unroutable
 }
+WITH_HELD = _MIX | {("payouts", None, None): 5}  # these need a reviewer
 _STEP_S = 0.02
 
 
@@ -54,8 +55,8 @@ class Load:
     async def ask(self, topic, domain=None):
         return await self.book.result(await self.send(topic, domain), timeout=PATIENCE_S)
 
-    async def send_mix(self, count, per_s):
-        kinds = self._random.choices(list(_MIX), list(_MIX.values()), k=count)
+    async def send_mix(self, count, per_s, mix=_MIX):
+        kinds = self._random.choices(list(mix), list(mix.values()), k=count)
         step = max(1, round(per_s * _STEP_S))
         async with asyncio.TaskGroup() as group:
             for start in range(0, count, step):

@@ -184,6 +184,7 @@ class Site:
         agents = "".join(
             f'[agents.{name}]\nurl = "http://127.0.0.1:{self._ports[name]}"\n'
             f'trust_domain = "{role.domain}"\n'
+            f"approval = {str(role.approval).lower()}\n"
             f'cost_class = "{"low" if role.domain == "partner" else "high"}"\n'
             for name, role in ROLES.items()
         )

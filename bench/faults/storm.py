@@ -8,6 +8,8 @@ from contextlib import suppress
 
 from bench.faults.agents import ILLNESSES, ROLES
 from bench.faults.invariants import check
+from bench.faults.load import WITH_HELD
+from bench.faults.reviewer import review_forever
 from tests.support.waiting import eventually
 
 TARGETS = ("leader", "leader", "standby", "dispatcher", "nats", "nats", "agents")
@@ -50,11 +52,15 @@ class Storm:
 
     async def run(self, load, rounds, tasks):
         each = -(-tasks // len(rounds))
-        for number, faults in enumerate(rounds, 1):
-            self._say(f"round {number} of {len(rounds)}: {faults}")
-            await asyncio.gather(load.send_mix(each, each / _SENDING_S), self._round(load, faults))
-        with suppress(TimeoutError):  # the check then names the tasks that are stuck
-            await load.drained()
+        async with asyncio.TaskGroup() as group:
+            reviewing = group.create_task(review_forever(load.book))
+            for number, faults in enumerate(rounds, 1):
+                self._say(f"round {number} of {len(rounds)}: {faults}")
+                sending = load.send_mix(each, each / _SENDING_S, WITH_HELD)
+                await asyncio.gather(sending, self._round(load, faults))
+            with suppress(TimeoutError):  # the check then names the tasks that are stuck
+                await load.drained()
+            reviewing.cancel()
         found = await check(self._site, load)
         found.require(not self.deaths, "no process dies by itself", self.deaths)
         return found

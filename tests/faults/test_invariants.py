@@ -33,6 +33,8 @@ def test_a_sound_history_passes():
         ({"runs": [RUN._replace(agent="network")]}, "no task is misrouted"),
         ({"results": [RESULT | {"status": "undeliverable"}]}, '"never ran" is true'),
         ({"results": [RESULT | {"text": "#ab"}]}, "an answer is the task's own"),
+        ({"runs": [RUN._replace(agent="payouts")]}, "no task runs without its approval"),
+        ({"decisions": [DECISION | {"held": "approval"}]}, "one review for each hold"),
         ({"accepted": {}}, "only accepted tasks exist"),
     ],
 )

@@ -66,5 +66,5 @@ async def test_a_short_storm_breaks_no_invariant(site, load):
     ]
     found = await Storm(site, freezes_s=[4]).run(load, rounds, tasks=900)
     assert not found.broken
-    assert found.endings["completed"] > 0
+    assert found.endings["completed"] > found.endings["denied"] > 0
     assert (await load.book.status()).dispatchers >= 2
