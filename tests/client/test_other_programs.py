@@ -134,7 +134,8 @@ async def test_the_faststream_app(office):
     answers = await connection.subscribe("tickets.answered")
     await broker.start()
     try:
-        await broker.connection.flush()
+        for _ in range(2):  # nats-py's first ping can overtake a subscription that it has queued
+            await broker.connection.flush()
         ticket = json.dumps({"number": 7, "body": REFUND}).encode()
         assert (await connection.request("tickets.opened", ticket, timeout=30)).data == b"ticket-7"
         answer = json.loads((await answers.next_msg(timeout=30)).data)

@@ -147,7 +147,8 @@ async def test_odd_ids_and_deadlines_go_all_the_way(running):
         assert (await book.cancel(task_id)).outcome == "already_finished"
         await book.feedback(task_id, "billing", teach=True, rerun=True)
         assert (await book.result(await book.retry(task_id))).status == "completed"
-        assert (await book.erase(task_id)).task_ids == [task_id]
+        erased = (await book.erase(task_id)).task_ids
+        assert (erased[0], len(erased)) == (task_id, 3)  # with its rerun and its retry
         assert (await book.replay(task_id)).matched == 1
     for deadline, status in [
         ("0001-01-01T00:00:00Z", "expired"),

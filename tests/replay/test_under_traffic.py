@@ -56,9 +56,10 @@ async def test_a_task_whose_result_is_stored_is_not_called_open(desk, bus, verb)
         """The ending is logged only once the log has been read."""
 
         async def pages(self, after):
+            is_first_pass = not after.position
             async for page in super().pages(after):
                 yield page
-            if not after:
+            if is_first_pass:
                 await bus.publish(subject, ending)
 
     if verb == "explain":
