@@ -16,6 +16,7 @@ from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.state import State
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.errors import Unreachable
+from routebook.schemas.events import LOG_FORMAT
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.snapshots import EVERY_EVENTS
@@ -179,10 +180,11 @@ class Coordinator:
             pass
 
     async def _get_ready(self, state: State) -> None:
-        if first := self._first:
-            self.applied = await retry_forever(lambda: command(self._bus, "apply", first, Applied))
-            self._first = None
         while True:
+            # A leader of an older version cannot read the request, so the file waits for the next.
+            if self._first and not 0 < state.format < LOG_FORMAT:
+                apply = partial(command, self._bus, "apply", self._first, Applied)
+                self.applied, self._first = await retry_forever(apply), None
             self._check_keys(state)
             if state.registry.agents:
                 await self._matchers.warm_up(state)
