@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from routebook.replay.wording import fraction, listing
 from routebook.routing.decide import Needs, decide
 from routebook.routing.discover import Limits, share_fits
-from routebook.routing.history import History, Record
+from routebook.routing.history import History, SuccessRate
 from routebook.routing.state import OpenTask, State
 from routebook.schemas.agents import Grade
 from routebook.schemas.choices import UNKNOWN_NAME, Choice, Fit, Match, Observations, Reason
@@ -164,7 +164,9 @@ class _Trials:
         was = history.rate(self._rival)
 
         def trial(rate: int) -> Outcome:
-            return self._decide(history=History(history.records | {self._rival: Record(rate=rate)}))
+            return self._decide(
+                history=History(history.records | {self._rival: SuccessRate(rate=rate)})
+            )
 
         if (least := self._least(_steps_above(was, ONE), trial)) is not None:
             yield (

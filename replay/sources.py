@@ -21,7 +21,7 @@ from routebook.store.audit_file import PAGE_BYTES, AuditReader, Content, Kind
 from routebook.store.batches import Chain
 from routebook.store.examples import StoredSets, read_sets
 from routebook.store.reader import read_past_damage
-from routebook.store.results import decode_result, ending_in, find_result
+from routebook.store.results import decode_result, find_result, result_head_in
 from routebook.store.states import load_state, nearest_state
 
 _KEYS_AT_ONCE = 2_000
@@ -197,7 +197,7 @@ class LiveLog:
         names = self.bus.names
         for sequence in range(state.results_read + 1, last_result + 1)[::-1][:_FEW]:
             stored = await self._get(names.result_stream, sequence) if state.tasks else None
-            if stored and (ending := ending_in(names, stored)) and ending.task_id in state.tasks:
+            if stored and (head := result_head_in(names, stored)) and head.task_id in state.tasks:
                 return True
         return False
 

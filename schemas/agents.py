@@ -38,7 +38,7 @@ class Interface(Strict, frozen=True, omit_defaults=True):
 
     url: Url
     binding: Literal["JSONRPC", "HTTP+JSON"]
-    version: Literal["0.3", "1.0"]  # 0.2 is spoken like 0.3
+    version: Literal["0.3", "1.0"]  # 0.2 counts as 0.3
     tenant: Label = ""
 
 
@@ -69,7 +69,7 @@ class OAuth(Strict, frozen=True, omit_defaults=True):
 
 
 class Access(Strict, frozen=True, omit_defaults=True):
-    """Where an agent's credentials are found. Secrets are named, never held."""
+    """Where an agent's credentials are found. It holds the names of secrets, never their values."""
 
     token_env: Variable | None = None
     token_file: File | None = None

@@ -25,7 +25,7 @@ class Request(Strict, frozen=True, omit_defaults=True, gc=False):
     conversation: str | None = None  # a keyed digest of its name
     deadline: int | None = None  # milliseconds since 1970
     media_types: tuple[str, ...] = ()  # of its parts, each as some card lists it
-    makes_request: bool = False  # a turn that is worded as a question, an order or a wish
+    makes_request: bool = False  # a turn that is worded as a question, a command or a wish
     is_child: bool = False  # of a split task; it is never split again
 
 
@@ -59,12 +59,12 @@ class Match(Strict, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def used_a_model(self) -> bool:
-        """A matcher's name is such as `words/2`, or `words/2+<model>`."""
+        """Whether a sentence model took part. The name is then `words/2+<model>`, not `words/2`."""
         return "+" in self.matcher
 
 
 class Note(Strict, frozen=True):
-    """Points to words that are kept in the note stream."""
+    """Points to text that is kept in the note stream."""
 
     sequence: int
     digest: str
@@ -76,7 +76,7 @@ class Tokens(Strict, frozen=True):
 
     @classmethod
     def of(cls, input: int | None, output: int | None) -> "Tokens":
-        """From counts that an outsider reported."""
+        """Build it from the counts that an LLM or a strategy reported, limited to a sane range."""
         return cls(*(min(max(0, int(count or 0)), 10**9) for count in (input, output)))
 
 

@@ -47,12 +47,12 @@ def load_config(path: str | Path) -> Apply:
 
 
 def parse_config(tables: Mapping[str, Any]) -> Apply:
-    """`tables` are those of a whole file."""
+    """Parse the tables of a whole configuration file."""
     return _parse(tables, Path.cwd())
 
 
 def parse_agent(name: str, options: Mapping[str, Any]) -> Agent:
-    """`options` are the keys of an `[agents.<name>]` table."""
+    """Parse an agent from the keys of its `[agents.<name>]` table."""
     return _parse({"agents": {name: options}}, Path.cwd()).agents[0]
 
 
@@ -64,7 +64,7 @@ def parse_agent_change(name: str, options: Mapping[str, Any]) -> tuple[Agent, tu
 
 
 def parse_route(name: str, options: Mapping[str, Any]) -> Route:
-    """`options` are the keys of a `[routes.<name>]` table."""
+    """Parse a route from the keys of its `[routes.<name>]` table."""
     return _parse({"routes": {name: options}}, Path.cwd()).routes[0]
 
 

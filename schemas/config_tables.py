@@ -90,7 +90,7 @@ def fields_by_key(kind: type[Struct]) -> dict[str, str]:
 
 
 def key_at(*place: object) -> str:
-    """Spell a place as a dotted key, such as `agents.billing.skills[0]`."""
+    """Format a place as a dotted key, such as `agents.billing.skills[0]`."""
     steps = (
         f"[{step}]" if isinstance(step, int) else f".{step if is_plain(str(step)) else shown(step)}"
         for step in place
@@ -99,7 +99,7 @@ def key_at(*place: object) -> str:
 
 
 def shown(value: object) -> str:
-    """Spell a value for a message: short, and safe to print."""
+    """Format a value for a message: short, and safe to print."""
     if isinstance(value, Mapping | list):
         return "a list" if isinstance(value, list) else "a table"
     text = json.dumps(value, default=str, ensure_ascii=not str(value).isprintable())
@@ -129,7 +129,7 @@ class _Shape(NamedTuple):
 
 @cache
 def _shape(kind: Any, is_table: bool = False) -> _Shape:
-    """Of a union such as `Model | Remote`, take the struct for a table, or else the other."""
+    """Unwrap a type. From a union, take the struct if the value is a table, and else the other."""
     if get_origin(kind) is Annotated:
         inner, *annotations = get_args(kind)
         base, more = _shape(inner, is_table)

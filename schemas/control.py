@@ -16,7 +16,7 @@ from routebook.schemas.subjects import DEFAULT_ROUTE
 
 
 class Command(Struct, frozen=True, forbid_unknown_fields=True):
-    """A mistyped field is refused."""
+    """The base of every request. An unknown field is refused."""
 
 
 class Apply(Command, frozen=True):
@@ -254,7 +254,7 @@ class SystemStatus(Struct, frozen=True, kw_only=True):
     finished: dict[str, int]  # by status
     agents: list[AgentStatus]
     stored_bytes: int
-    accepting: bool  # False: there is no room for new tasks
+    accepting: bool  # False: there is no free space for new tasks
     held_tasks: int = 0
     oldest_held_ms: int = 0
     reviews: dict[str, int] = {}  # by reviewer

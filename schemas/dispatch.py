@@ -55,7 +55,10 @@ class Assignment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
 
 
 class Assignments(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Take these only if ticket `after` has been seen, and skip any ticket that has."""
+    """A batch for one dispatcher, which takes it only once it has seen the ticket `after`.
+
+    The dispatcher skips any ticket that it has already seen.
+    """
 
     after: int
     assignments: list[Assignment] = field(default_factory=list, name="orders")

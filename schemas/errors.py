@@ -32,7 +32,7 @@ class TimedOut(RoutebookError, TimeoutError):
 
 
 class Refused(RoutebookError):
-    """The request was understood, and cannot be met: no room, no permission, the wrong moment."""
+    """The request is valid, but cannot be met now, as when space or a permission is lacking."""
 
 
 class DamagedLog(RoutebookError):

@@ -38,13 +38,13 @@ class FormatUpgraded(Happened, frozen=True):
 
 
 class LeaderChanged(Happened, frozen=True):
-    """Also drops a revision that the last leader had not finished."""
+    """A new coordinator leads. Any revision that the last leader had not finished is dropped."""
 
     leader: str
 
 
 class Signed(Happened, frozen=True):
-    """Vouches for the batch at `position`, whose hash is `head`, and so for all before it."""
+    """Signs the batch at `position`, whose hash is `head`, and so all batches before it."""
 
     position: int
     head: str
@@ -185,7 +185,7 @@ class Withdrawn(Happened, frozen=True):
 class Dispatched(Happened, frozen=True):
     task: str
     dispatcher: str
-    ticket: int  # counts every Dispatched; names this hold on the attempt
+    ticket: int  # a serial number, which names this assignment
 
 
 class Accepted(Happened, frozen=True):
@@ -215,7 +215,7 @@ class CancelRequested(Happened, frozen=True):
 
 
 class Closed(Happened, frozen=True):
-    """The coordinator ends a task that no dispatcher holds, and owes it a Result."""
+    """The coordinator ends a task that no dispatcher holds, and will write its Result."""
 
     task: str
     status: Status
@@ -268,7 +268,7 @@ class ExamplesForgotten(Happened, frozen=True):
 
 
 class Erased(Happened, frozen=True):
-    """The task's content is to be overwritten. That is owed until Wiped."""
+    """The task's content is to be overwritten. Wiped follows once that is done."""
 
     task: str
     sequences: tuple[int, ...]  # in the task stream: the task and its duplicates
@@ -331,7 +331,7 @@ class DispatcherJoined(Happened, frozen=True):
 
 
 class DispatcherLeft(Happened, frozen=True):
-    """Whatever it still held may have been sent."""
+    """A dispatcher stopped, or its lease lapsed. Any attempt that it held may have been sent."""
 
     dispatcher: str
     lapsed: bool

@@ -20,7 +20,7 @@ def float_if_exact(number: str, otherwise: Callable[[str], object] = msgspec.Raw
 
 
 def float_or_decimal(number: str) -> object:
-    """For values that a caller reads, and not only passes on."""
+    """Parse a JSON number as a float if that is exact, and otherwise as a Decimal."""
     return float_if_exact(number, otherwise=Decimal)
 
 
@@ -29,7 +29,7 @@ encode_exactly = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def is_nested_beyond(value: object, most_levels: int) -> bool:
-    """Of decoded JSON, where each list or object is a level."""
+    """Whether decoded JSON has more than `most_levels` levels of lists and objects."""
     level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(most_levels):
         if not level:

@@ -72,7 +72,7 @@ class _Keyed(Struct, frozen=True):
 
 
 class Score(_Keyed, frozen=True):
-    """One candidate's marks, each from 0 to 1."""
+    """One candidate's scores, each from 0 to 1."""
 
     agent: str
     composite: float
@@ -150,7 +150,7 @@ class BodyRef(Struct, frozen=True):
 
 
 class Remote(Strict, frozen=True, omit_defaults=True):
-    """The agent's own names for a piece of work."""
+    """The agent's own ids for a task and its context."""
 
     task_id: str = ""
     context_id: str = ""
@@ -188,7 +188,7 @@ class Result(Struct, AboutTask, kw_only=True):
 
 
 class Progress(Struct, AboutTask, omit_defaults=True):
-    """A live word from the agent at work: a change of status, or a chunk of its answer."""
+    """A live update from a working agent: a change of status, or a chunk of its answer."""
 
     task_id: str
     agent: str

@@ -101,9 +101,9 @@ class Rules(Strict, frozen=True):
     """Every constant that a decision depends on."""
 
     version: Annotated[int, NOT_IN_FILE] = RULES_VERSION
-    floor: Fraction = 3_000  # a lower fit is not relevant
-    margin: Fraction = 200  # nor is one this far below the best
-    stay_margin: Fraction = 1_000  # the lead that takes a conversation from its agent
+    floor: Fraction = 3_000  # an agent with a lower fit is not relevant
+    margin: Fraction = 200  # an agent whose fit is more than this below the best is not relevant
+    stay_margin: Fraction = 1_000  # the lead in fit that moves a conversation to another agent
     question_margin: Fraction = 2_000  # the same, while that agent waits for an answer
     clear_lead: Fraction = 1_000  # the composite lead that gives full confidence
     low_fit: Fraction = ONE

@@ -47,7 +47,7 @@ def own_id(task_id: str | None) -> str | None:
 
 
 def is_subject_name(name: str) -> bool:
-    """Whether it can name a route, a strategy or a durable reader."""
+    """Whether the name is valid for a route, a strategy or a durable reader."""
     return len(name) <= NAME_CHARS and bool(is_plain(name))
 
 
@@ -81,7 +81,7 @@ class Names:
         self.log_stream = f"{prefix}_LOG"
         self.note_stream = f"{prefix}_NOTES"
         self.example_stream = f"{prefix}_EXAMPLES"
-        self.shut_stream = f"{prefix}_SHUT"  # holds nothing; refuses tasks while room is short
+        self.shut_stream = f"{prefix}_SHUT"  # empty; refuses tasks while space is short
         self.body_bucket = f"{prefix}_BODIES"
         self.snapshot_bucket = f"{prefix}_SNAPSHOTS"
         self.log = f"{namespace}.log"
@@ -113,14 +113,14 @@ class Names:
         return f"{self.namespace}.results.{key}"
 
     def stored(self, key: str) -> str:
-        """Where the server repeats a Result once it is stored; a refused one is not heard here."""
+        """Where the server repeats each Result that it has stored."""
         return f"{self.namespace}.stored.{key}"
 
     def progress(self, key: str) -> str:
         return f"{self.namespace}.progress.{key}"
 
     def notes(self, key: str, kind: str) -> str:
-        """Words about a task that may not enter the log: an LLM's, a strategy's, a refusal."""
+        """Text about a task that must stay out of the log, such as reasoning or a refusal."""
         return f"{self.namespace}.notes.{key}.{kind}"
 
     def examples(self, tokens: str) -> str:
@@ -131,7 +131,7 @@ class Names:
         return f"{self.namespace}.control.{verb}"
 
     def for_producer(self, producer: str, subject: str) -> str:
-        """Where a message is published for that producer alone to hear it on `subject`."""
+        """Where to publish so that only this producer receives the message, on `subject`."""
         return f"{self.namespace}.internal.producers.{producer}.{subject}"
 
     def jetstream_proxy(self, role: str, user: str, path: str) -> str:
@@ -139,7 +139,7 @@ class Names:
         return f"{self.namespace}.internal.jetstream.{role}.{user}.{path}"
 
     def pushed(self, user: str, subject: str) -> str:
-        """Where a push consumer delivers for that user alone to hear it on `subject`."""
+        """Where a push consumer delivers so that only this user receives it, on `subject`."""
         return f"{self.namespace}.internal.pushed.{user}.{subject}"
 
     def strategy(self, name: str) -> str:

@@ -24,7 +24,7 @@ class InvalidTask(InvalidInput):
 
 
 def parse_task(data: bytes) -> Task:
-    """Raises InvalidTask, and nothing else, whatever the bytes are.
+    """Parse a task's message. Whatever the bytes are, the only error is InvalidTask.
 
     A number that a float would round stays a `msgspec.Raw`, which encodes as it was written.
     """
@@ -37,7 +37,7 @@ def parse_task(data: bytes) -> Task:
 
 
 def check_id(task_id: str) -> str:
-    """For an id that a caller names, such as one to cancel."""
+    """Check and return an id that a caller names, such as one to cancel."""
     if not _id("the id", split_id(task_id)[1]) or re.search("[\ud800-\udfff]", task_id):
         raise InvalidTask("the id is empty or not UTF-8 text")
     return task_id
@@ -54,7 +54,7 @@ def resolve_id(task_id: str, producers: Iterable[str], exists: Callable[[str], o
 
 
 def text_of(task: Task) -> str:
-    """The words that a task is routed by: its text, and then its text parts."""
+    """Return the text that a task is routed by: its `text`, and then its text parts."""
     if not task.parts:
         return task.text or ""
     texts = [task.text, *(part.get("text") for part in task.parts)]
@@ -68,7 +68,7 @@ def requests_in(text: str, spans: Sequence[tuple[int, int]]) -> list[str]:
 
 
 def task_sha256(task: Task, route: str) -> str:
-    """Tells a repeat of a parsed task from another use of its id.
+    """Return a digest that tells a repeat of a parsed task from another use of its id.
 
     The deadline is left out, because a caller who repeats a task computes it afresh.
     """
@@ -115,7 +115,9 @@ def _check_nesting(fields: dict[str, Any]) -> None:
 
 
 def _check_repeats(fields: dict[str, Any], data: bytes) -> None:
-    """A decoder keeps the last of two equal keys, which could drop the first one's limit."""
+    """Refuse a field that is given twice. Decoding keeps only the last, which could
+    drop a limit.
+    """
     suspect = any(data.count(_SPELLINGS[name]) > 1 for name in fields if name in _SPELLINGS)
     if not suspect and not _has_escaped_letter(data):
         return
@@ -244,7 +246,7 @@ def salvage_conversation(data: bytes) -> str | None:
         return None
 
 
-class _Concerning(msgspec.Struct):
+class _WithUser(msgspec.Struct):
     user_id: str | int
 
 
@@ -253,7 +255,7 @@ def salvage_user_id(data: bytes) -> str | None:
     written = _written_user_id(data)
     for source in (data, b"{%b}" % written[0]) if written else (data,):
         with suppress(ValueError, RecursionError):
-            found = msgspec.json.decode(source.removeprefix(codecs.BOM_UTF8), type=_Concerning)
+            found = msgspec.json.decode(source.removeprefix(codecs.BOM_UTF8), type=_WithUser)
             return str(found.user_id) or None
         if _is_json(source):  # so a "user_id" in it is part of another field
             break
@@ -289,9 +291,9 @@ def _wrong(where: str, value: object, wanted: str) -> InvalidTask:
 
 def _unknown(owner: str, name: str, known: Collection[str]) -> InvalidTask:
     if name == "route":
-        mend = "the subject picks the route: use <namespace>.tasks.<route>, or over HTTP ?route="
+        fix = "the subject picks the route: use <namespace>.tasks.<route>, or over HTTP ?route="
     elif nearest := get_close_matches(name[:60].lower(), known, n=1):
-        mend = f'did you mean "{nearest[0]}"?'
+        fix = f'did you mean "{nearest[0]}"?'
     else:
-        mend = f"its fields are {', '.join(known)}"
-    return InvalidTask(f"{owner} has no field {_quote(name)}; {mend}")
+        fix = f"its fields are {', '.join(known)}"
+    return InvalidTask(f"{owner} has no field {_quote(name)}; {fix}")

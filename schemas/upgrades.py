@@ -29,7 +29,7 @@ class _Versioned(msgspec.Struct):
 
 
 def decode_batch(data: bytes) -> Batch:
-    """Raises `NewerFormat`, or `ValueError` if the bytes are not a batch of a known format."""
+    """Decode a batch. Raises `NewerFormat`, or `ValueError` if the bytes are not a batch."""
     try:
         batch = _decode(data)
     except msgspec.ValidationError:

@@ -6,7 +6,7 @@ from msgspec.structs import astuple, replace
 
 from routebook.replay.receipts.format import Inputs, RecordedConversation
 from routebook.routing.fold import fold
-from routebook.routing.history import History, Record
+from routebook.routing.history import History, SuccessRate
 from routebook.routing.registry import Registry
 from routebook.routing.state import Conversation, State
 from routebook.schemas import events
@@ -49,7 +49,9 @@ def _record_conversation(conversation: Conversation) -> RecordedConversation | N
 
 
 def restore_inputs(state: State, task_id: str, inputs: Inputs) -> None:
-    state.history = History({name: Record(*each) for name, each in inputs.success_rates.items()})
+    state.history = History(
+        {name: SuccessRate(*each) for name, each in inputs.success_rates.items()}
+    )
     state.down, state.paused = dict.fromkeys(inputs.down, 0), dict.fromkeys(inputs.paused, 0)
     state.load = dict(inputs.load)
     task, recorded = state.tasks.get(task_id), inputs.conversation

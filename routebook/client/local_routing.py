@@ -51,7 +51,7 @@ class _Turn:
 
 
 class LocalRouting:
-    """No strategy is asked, and no agent has a success rate. Threads may share it."""
+    """Routes without strategies or success rates. Threads may share it."""
 
     def __init__(self, registry: Registry, notify: Notify) -> None:
         configured = (ExampleSet(a.examples) for a in registry.agents.values() if a.examples)
@@ -141,7 +141,7 @@ class LocalRouting:
             return event  # it changes nothing that a later decision reads
         changes, key = self.changes, self._key_for(task_id, number)
         if request.conversation:
-            self._end_turn(request.conversation)  # another thread's
+            self._end_turn(request.conversation)  # a turn that another thread began
         fold(state, events.Received(now, key, number, "", request))
         # There is no reviewer here, so a conversation goes on with the proposed agent.
         fold(state, replace(event, task=key, choice=replace(choice, held=None)))
@@ -159,7 +159,7 @@ class LocalRouting:
         return event
 
     def _key_for(self, task_id: str, number: int) -> str:
-        """Here a caller may use an id again while its first task is still open."""
+        """Return a unique key for the task, since a caller may reuse an id that is still open."""
         return f"{task_id}#{number}" if task_id in self._state.tasks else task_id
 
     def _end_turn(self, conversation: str) -> None:

@@ -28,7 +28,7 @@ class Phase(IntEnum):
     ASKING = auto()  # asking the dispatcher that lost this attempt what became of it
     PAUSING = auto()  # before sending again to an idempotent agent
     STOPPING = auto()  # told to stop, and waiting for the task id that a cancel needs
-    LINGERING = auto()  # the same, but the Result is already written
+    LINGERING = auto()  # like STOPPING, but the Result is already written
     CANCELING = auto()  # asking the agent to stop
 
     # Final phases that write the Result
@@ -67,7 +67,7 @@ class Signal(IntEnum):
     LEASE_LOST = auto()
     CRASH = auto()  # a bug in the dispatcher
 
-    # The same, with proof that the call did not run
+    # From the work of the current phase, with proof that the call did not run
     TRY_AGAIN = auto()
     THROTTLE = auto()
     NO_CONNECTION = auto()
@@ -216,7 +216,7 @@ def doubt_is_unlogged(attempt: Attempt) -> bool:
 Condition = Callable[[Attempt], bool]
 Rule = tuple[Phase | tuple[Phase, ...], Signal | tuple[Signal, ...], Condition, Phase]
 
-# In this phase, on this signal, if this holds: go to that phase. The first rule that fits applies.
+# Each rule is (phase, signal, condition, next phase). The first rule that fits applies.
 TRANSITIONS: list[Rule] = [
     # Starting
     (P.LOADING, S.RESULT_EXISTS, always, P.DONE),
@@ -262,7 +262,7 @@ TRANSITIONS: list[Rule] = [
     (P.LINGERING, (*NOT_RUN, S.DRAIN), always, P.DONE),
     (_ACTIVE, (*_ANSWERS[1:], S.AGENT_ERROR, S.NOT_CONFIRMED, S.CRASH), has_result, P.DONE),
     (P.CANCELING, (S.NOT_CONFIRMED, S.AGENT_ERROR), always, P.STOP_UNCONFIRMED),
-    # The agent's last word. A real answer stands, even after a stop.
+    # The agent's final answer, which stands even after a stop
     (_ACTIVE, (S.ANSWER_REJECTED, S.ANSWER_CANCELED), stopped, P.STOPPED),
     (_ACTIVE, S.ANSWER_REJECTED, always, P.DECLINED),
     (_ACTIVE, _ANSWERS, always, P.ANSWERED),
@@ -289,14 +289,14 @@ def holder_answer(attempt: Attempt | None, is_unsent: bool) -> HolderAnswer:
     return "waiting"
 
 
-def signal_from_holder(answer: str | None, out_of_patience: bool) -> Signal | None:
+def signal_from_holder(answer: str | None, silent_too_long: bool) -> Signal | None:
     """Return what the first holder's answer means, or None to ask it again.
 
     `answer` is a `HolderAnswer`, or None if the holder is connected but silent.
     """
     if answer == "not_sent":
         return S.NOT_SENT_BEFORE
-    if answer == "waiting" or (answer is None and not out_of_patience):
+    if answer == "waiting" or (answer is None and not silent_too_long):
         return None
     return S.LOST
 

@@ -10,7 +10,7 @@ from typing import cast, get_args
 from routebook.schemas.events import Fault
 from routebook.schemas.messages import Status
 
-FAULTS_TO_OPEN = 5  # in a row; fewer for an agent with a lower concurrency, but never one
+FAULTS_TO_OPEN = 5  # faults in a row; fewer if the concurrency is lower, but at least two
 
 _FAULTS = frozenset(get_args(Fault))
 _ANSWERED = frozenset({"completed", "failed", "input_required", "auth_required", "rejected"})
@@ -40,7 +40,7 @@ class Breaker:
     faults_in_a_row: int = 0
     lost_slots: int = 0  # faults since a task that started after them was answered
     last_fault_ticket: int = 0  # the newest ticket of any task, at the last fault
-    first_ticket: int = 0  # outcomes of earlier tickets are about an outage that is over
+    first_ticket: int = 0  # faults up to this ticket belong to an outage that is over
     times_opened: int = 0  # since the last answer
     opened_at: int = 0
     probe_has_failed: bool = False
@@ -72,7 +72,7 @@ class Breaker:
             self.on_trial, self.trial = False, None
 
     def note_fault(self, ticket: int, newest_ticket: int, concurrency: int) -> bool:
-        """Return whether the agent should be marked down."""
+        """Count a fault, and return whether the agent should be marked down."""
         if ticket <= self.first_ticket:
             return False
         self.faults_in_a_row += 1
@@ -85,9 +85,10 @@ class Breaker:
         self.opened_at, self.probe_has_failed = now, False
 
     def note_probe(self, passed: bool, now: int, can_wait: bool) -> bool:
-        """Return whether to try one task now. `can_wait`: an equal agent does the work meanwhile.
+        """Note a probe's outcome, and return whether to try one task now.
 
-        A probe that passed all through the outage says little, so the pause is then longer.
+        `can_wait` means that an equal agent does the work meanwhile. A probe that passed all
+        through the outage says little, so the pause is then longer.
         """
         self.probe_has_failed |= not passed
         pause_ms = _SHORT_PAUSE_MS << min(max(0, self.times_opened - 1), 10)

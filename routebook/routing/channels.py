@@ -44,7 +44,7 @@ class _Channel:
     returning: int = 0  # NoResponders on their way into the log; nothing is sent meanwhile
     cancel: dict[int, str] = field(default_factory=dict)  # ticket: task
     recall: dict[int, str] = field(default_factory=dict)
-    has_news: bool = False  # in `cancel` or `recall`
+    has_stops_to_send: bool = False  # `cancel` or `recall` has grown
 
 
 class Channels:
@@ -79,14 +79,14 @@ class Channels:
         """Yield each message that is due, with its dispatcher. It then counts as sent."""
         for dispatcher, channel in list(self._channels.items()):
             while not channel.returning and (
-                channel.sent < len(channel.unacknowledged) or channel.has_news
+                channel.sent < len(channel.unacknowledged) or channel.has_stops_to_send
             ):
                 yield dispatcher, *self._next_message(channel)
 
     def undelivered(
         self, dispatcher: str, message: Assignments
     ) -> tuple[NoResponders, AfterCommit] | None:
-        """NATS had nobody to give a message to. Return the input that takes its attempts back.
+        """Return the input that takes back the attempts of a message that no dispatcher received.
 
         Without this, whatever is sent to a dispatcher that was just killed would be in doubt.
         """
@@ -105,7 +105,9 @@ class Channels:
 
     @staticmethod
     def answer_awaits_commit(heartbeat: Heartbeat) -> bool:
-        """A plain renewal waits for no append, so that a slow disk lapses no lease."""
+        """Whether the reply waits for a commit. A plain renewal does not, so a slow disk is
+        harmless.
+        """
         return bool(heartbeat.reports) or heartbeat.phase != "working"
 
     def answer(self, heartbeat: Heartbeat) -> tuple[Lease, bool]:
@@ -122,7 +124,7 @@ class Channels:
         return Lease(granted=False), heartbeat.phase != "gone" or heartbeat.seen > state.tickets
 
     def _assign(self, task_id: str) -> AfterCommit:
-        """The assignment is made now, under the revision that allowed it."""
+        """Build the task's assignment under the current revision, and return what queues it."""
         task = self._state.tasks[task_id]
         agent = self._state.registry.agents.get(task.agent or "")
         # If the agent has since been removed, only the attempt's holder knew its address.
@@ -145,19 +147,22 @@ class Channels:
 
         def queue() -> None:
             self._channels[holder].cancel[ticket] = task_id
-            self._channels[holder].has_news = True
+            self._channels[holder].has_stops_to_send = True
 
         return queue
 
     def _recall(self) -> AfterCommit:
-        """A throttled call must not go on after a pause, an outage or a change of trust."""
-        tasks, barred = self._state.tasks, self._lifecycle.held_and_barred()
-        held = [(tasks[task_id].holder or "", tasks[task_id].ticket, task_id) for task_id in barred]
+        """Recall the unsent attempts that a pause, an outage or a change of trust now forbids."""
+        tasks, not_permitted = self._state.tasks, self._lifecycle.held_and_barred()
+        held = [
+            (tasks[task_id].holder or "", tasks[task_id].ticket, task_id)
+            for task_id in not_permitted
+        ]
 
         def queue() -> None:
             for holder, ticket, task_id in held:
                 self._channels[holder].recall[ticket] = task_id
-                self._channels[holder].has_news = True
+                self._channels[holder].has_stops_to_send = True
 
         return queue
 
@@ -199,7 +204,7 @@ class Channels:
             channel.sent_at = self._lifecycle.monotonic
         channel.sent += len(entries)
         channel.after = entries[-1][0].ticket if entries else channel.after
-        channel.has_news = False
+        channel.has_stops_to_send = False
         return message, data
 
     def _assignment_for(self, task_id: str) -> Assignment:
@@ -242,5 +247,5 @@ class Channels:
 
 
 def _as_uuid(digits: str) -> str:
-    """Some agents insist on this form for their ids."""
+    """Format 32 hex digits as a UUID, which some agents require for ids."""
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"

@@ -17,7 +17,7 @@ def split_of(event: Decided) -> Split:
 
 
 def children_of(state: State, parent_id: str | None) -> list[ChildState]:
-    """Empty unless that task is open and split."""
+    """Return a task's children; none unless the task is open and split."""
     parent = state.tasks.get(parent_id or "")
     return parent.split.children if parent and parent.split else []
 
@@ -28,7 +28,7 @@ def note_arrival(state: State, event: Received) -> None:
 
 
 def take_turn(conversation: Conversation, event: Received) -> None:
-    """Children take their turns one by one, in the place of their parent, which ends after them."""
+    """Queue a child as a turn of the conversation, just ahead of its parent, which ends last."""
     turns = conversation.turns
     turns.insert(turns.index(event.parent) if event.parent in turns else len(turns), event.task)
 
@@ -69,6 +69,8 @@ def return_to_question(conversation: Conversation, split: Split) -> None:
 
 
 def follows_a_siblings_question(state: State, task: OpenTask) -> bool:
-    """Whether the agent's open question is from this same split. The task is no answer to it."""
+    """Whether the agent's open question came from a sibling, so that this task does not
+    answer it.
+    """
     siblings = children_of(state, task.parent)
     return any(one.agent == task.agent and one.status in ASKING for one in siblings)

@@ -34,7 +34,7 @@ class CompiledRequest:
         self._order: Order = []
 
     def permits(self, agent: str) -> bool:
-        """Whether the limits allow the agent. Unlike the pool's members, it needs no card."""
+        """Whether the limits allow the agent, even if its card has not been read."""
         return self._pin is None and self.limits.permit(self._registry, agent)
 
     def pool_ranking(self, history: History) -> tuple[Order, dict[str, Scores]]:
@@ -53,7 +53,9 @@ class CompiledRequest:
     def rejections(
         self, entered: Collection[str], fits: Mapping[str, int], why: Reason
     ) -> Rejections:
-        """`list_rejections`. Most tasks leave out the same agents as an earlier one did."""
+        """Return `list_rejections`, cached: most tasks leave out the same agents as an
+        earlier one.
+        """
         if len(entered) + len(fits) > _NAMES_IN_A_KEY:
             return list_rejections(self.pool, entered, [], fits, why)
         cache: dict[object, Rejections] = self._registry.rejections_memo
@@ -68,7 +70,7 @@ class CompiledRequest:
 def compile_request(
     registry: Registry, request: Request, declined: tuple[str, ...] = ()
 ) -> CompiledRequest | None:
-    """Return None if the request's route has been removed."""
+    """Return the request's cached pool and scorer, or None if its route has been removed."""
     key = (
         request.route,
         request.required_skills,

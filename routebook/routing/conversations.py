@@ -14,7 +14,7 @@ from routebook.schemas.turns import PastTurn
 
 _DOUBTFUL_LEAD = 1_400  # within about this of the margin, staying and leaving are both plausible
 _DETOUR_TURNS = 2
-_AFTER_DETOUR = 7_000  # the turn may also follow up the detour
+_AFTER_DETOUR = 7_000  # the confidence on returning from a detour to another agent
 
 
 class Stay(NamedTuple):

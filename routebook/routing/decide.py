@@ -45,7 +45,8 @@ def decide(
             return ranking.choose(None, "no_candidates", 0)
         ranking.bind(request.pin, "pinned", ONE)
     else:
-        # Among copies of one card the text can only say "none of these", which these overrule.
+        # If all agents share one card, a match could only say that none fits. Required skills, a
+        # conversation or a task without text overrule that, so the matcher is not asked.
         any_will_do = pool.one_card and bool(
             compiled.limits.skills or conversation or not request.has_text
         )
@@ -76,7 +77,7 @@ def decide(
 
 
 def _may_split(ranking: CandidateRanking, request: Request, advice: Advice | None) -> bool:
-    """The route's strategy sees the whole task first, and a split must not get round its no."""
+    """Whether the task may be split. A split must not bypass a strategy's refusal or failure."""
     if request.is_child or ranking.match is None or ranking.is_refused:
         return False
     has_failed = advice and _failure_of(advice, ranking)
@@ -91,7 +92,7 @@ def _choose(ranking: CandidateRanking, verdict: Verdict | None) -> Choice | Need
         match route.on_unsure or ("llm" if route.tiebreaker else "best"):
             case "llm":
                 return tiebreak.ask_openly(ranking, best, verdict)
-            case "review" if best:  # as a proposal, for which no LLM is paid
+            case "review" if best:  # the reviewer gets it as a proposal; no LLM is asked
                 return ranking.choose(best, ranking.bound_by or "structured")
             case "fallback":
                 ranking.reject_all("unsure")
@@ -116,7 +117,7 @@ def _choose(ranking: CandidateRanking, verdict: Verdict | None) -> Choice | Need
 def _with_strategy(ranking: CandidateRanking, observed: Observations) -> Choice | Needs:
     """Let the route's strategy narrow or reorder the candidates, pick one, or refuse the task."""
     advice = observed.advice
-    # If its pick went down while it thought, it is asked again.
+    # Ask the strategy again if its pick went down in the meantime.
     if advice is None or (advice.pick and not advice.insists and advice.pick in ranking.outages()):
         return _question_for_strategy(ranking)
 

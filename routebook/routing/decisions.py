@@ -29,14 +29,21 @@ REASONS = {
 
 def note_of(observed: Observations) -> Note | None:
     """Return the reference to the LLM's reasoning, or else the strategy's."""
-    notes = (said.note for said in (observed.verdict, observed.advice) if said and said.note)
+    notes = (
+        answer.note for answer in (observed.verdict, observed.advice) if answer and answer.note
+    )
     return next(notes, None)
 
 
 def decision_of(event: Decided, position: int, registry: Registry, words: str = "") -> Decision:
-    """`words` are the LLM's or the strategy's own, which the log does not hold."""
+    """Build the public Decision of a logged event.
+
+    `words` is the LLM's or the strategy's own reasoning, which the log does not hold.
+    """
     choice, observed = event.choice, event.observed
-    spent = [said.tokens for said in (observed.advice, observed.verdict) if said and said.tokens]
+    spent = [
+        answer.tokens for answer in (observed.advice, observed.verdict) if answer and answer.tokens
+    ]
     tokens = None
     if spent:
         tokens = {"input": sum(t.input for t in spent), "output": sum(t.output for t in spent)}
@@ -79,14 +86,14 @@ def score_of(scores: Scores) -> Score:
 
 
 def _with_words(choice: Choice, words: str) -> str:
-    heeded = choice.method in ("llm_tiebreaker", "strategy")
-    if heeded:
+    was_followed = choice.method in ("llm_tiebreaker", "strategy")
+    if was_followed:
         return _hold_of(choice) + words + _other_requests(choice)
     return f"{reasoning_of(choice)} {words}"
 
 
 def reasoning_of(choice: Choice) -> str:
-    return _hold_of(choice) + _by_its_method(choice) + _other_requests(choice)
+    return _hold_of(choice) + _reasoning_by_method(choice) + _other_requests(choice)
 
 
 def _other_requests(choice: Choice) -> str:
@@ -109,7 +116,7 @@ def _hold_of(choice: Choice) -> str:
     return f"Held for a reviewer, because {hold_in_words(choice.held, choice.agent)}. "
 
 
-def _by_its_method(choice: Choice) -> str:
+def _reasoning_by_method(choice: Choice) -> str:
     agent = choice.agent
     match choice.method:
         case "review":
@@ -133,22 +140,22 @@ def _by_its_method(choice: Choice) -> str:
         case "fallback":
             return f"No agent fits, so the route's fallback, {agent}, takes it."
         case "tiebreaker_failed" if choice.cause == "rate_limited":
-            return f"The LLM was not asked (max_calls_per_minute). {_by_the_scores(choice)}"
+            return f"The LLM was not asked (max_calls_per_minute). {_reasoning_by_scores(choice)}"
         case "tiebreaker_failed":
-            return f"The tiebreaker failed ({choice.cause}). {_by_the_scores(choice)}"
+            return f"The tiebreaker failed ({choice.cause}). {_reasoning_by_scores(choice)}"
         case "strategy_failed" if choice.ends_task:
             return f"The strategy failed ({choice.cause}). No agent may take the task."
         case "strategy_failed":
-            return f"The strategy failed ({choice.cause}). {_by_the_scores(choice)}"
+            return f"The strategy failed ({choice.cause}). {_reasoning_by_scores(choice)}"
         case _:
-            return _by_the_scores(choice)
+            return _reasoning_by_scores(choice)
 
 
 def _counted(choice: Choice) -> str:
     return ", ".join(f"{count} {REASONS[why]}" for why, count in choice.rejected_counts)
 
 
-def _by_the_scores(choice: Choice) -> str:
+def _reasoning_by_scores(choice: Choice) -> str:
     if choice.agent is None:
         if [why for why, _ in choice.rejected_counts] == ["not_pinned"]:
             return "No agent fits: the task is pinned to a name that no agent has."

@@ -48,11 +48,15 @@ def _compare(before: Registry, after: Registry) -> Iterator[tuple[Action, Kind, 
         ("route", before.routes, after.routes),
         ("settings", asdict(before.settings), asdict(after.settings)),
     ]
-    for kind, olds, news in groups:
-        for name, new in news.items():
-            if (old := olds.get(name)) is not new and old != new:
+    for kind, old_items, new_items in groups:
+        for name, new in new_items.items():
+            if (old := old_items.get(name)) is not new and old != new:
                 yield "changed" if old else "added", kind, name, old, new
-        yield from (("removed", kind, name, olds[name], None) for name in olds if name not in news)
+        yield from (
+            ("removed", kind, name, old_items[name], None)
+            for name in old_items
+            if name not in new_items
+        )
 
 
 def _as_logged(registry: Registry) -> dict[str, Agent]:
@@ -73,7 +77,7 @@ def _edits(before: Struct | None, after: Any) -> list[Edit]:
 
 
 def _leaves(struct: Struct, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value under a dotted name, in the units of `routebook.toml`. Empty ones are left out."""
+    """Yield each value that is set, under a dotted name and in the units of `routebook.toml`."""
     for field, value in asdict(struct).items():
         if isinstance(value, Struct):
             yield from _leaves(value, prefix if isinstance(value, Access) else f"{prefix}{field}.")

@@ -12,7 +12,7 @@ Rejection = tuple[str, Reason]
 
 
 class Limits:
-    """A route's limits, narrowed by a task's. Nothing that observes or advises can lift them."""
+    """A route's limits, narrowed by a task's. No matcher, strategy or LLM can lift them."""
 
     def __init__(self, route: Route, request: Request, declined: tuple[str, ...]) -> None:
         self.skills = frozenset(map(str.casefold, route.required_skills + request.required_skills))
@@ -20,7 +20,7 @@ class Limits:
         self._declined = declined
 
     def narrow(self, registry: Registry, names: frozenset[str]) -> tuple[frozenset[str], ...]:
-        """Those with the skills; of them, those in the domain; and those that have not declined."""
+        """Return the agents left after each filter: by skills, by trust domain, by who declined."""
         skilled = _having(self.skills, registry.by_label, names)
         trusted = _having(self.domains, registry.by_domain, skilled)
         return skilled, trusted, trusted.difference(self._declined) if self._declined else trusted
@@ -40,13 +40,13 @@ def _having(
 class Pool:
     """The agents that the limits allow, whatever the text; and why the others are out.
 
-    Made by set operations: among thousands of agents, each task may bring limits of its own.
+    Set operations keep this quick when there are thousands of agents and each task has its limits.
     """
 
     def __init__(self, registry: Registry, limits: Limits, pin: str | None) -> None:
         considered = registry.names if pin is None else registry.names & {pin}
-        carded = registry.described if pin is None else considered
-        skilled, trusted, self.members = limits.narrow(registry, carded)
+        with_cards = registry.described if pin is None else considered
+        skilled, trusted, self.members = limits.narrow(registry, with_cards)
         self.names = sorted(self.members)
         self.allowed = None if len(self.members) == len(registry.agents) else self.members
         self.counts: dict[Reason, int] = {}
@@ -56,16 +56,19 @@ class Pool:
         listed = self.listed = registry.settings.rules.rejections_listed
         nearest_first: list[tuple[Reason, frozenset[str], frozenset[str]]] = [
             ("declined", trusted, self.members),
-            ("no_card", considered, carded),
+            ("no_card", considered, with_cards),
             ("trust_domain", skilled, trusted),
-            ("missing_skill", carded, skilled),
+            ("missing_skill", with_cards, skilled),
         ]
         for reason, before, after in nearest_first:
             if count := len(before) - len(after):
                 self.counts[reason] = count
                 in_order = filter(before.__contains__, registry.sorted_names)
-                out, room = filterfalse(after.__contains__, in_order), listed - len(self.rejected)
-                self.rejected += [(name, reason) for name in islice(out, min(count, room))]
+                out, unfilled = (
+                    filterfalse(after.__contains__, in_order),
+                    listed - len(self.rejected),
+                )
+                self.rejected += [(name, reason) for name in islice(out, min(count, unfilled))]
         copies = registry.copies
         self.one_card = all(copies[name] is copies[self.names[0]] for name in self.names)
         offering = (registry.offering.get(skill, ()) for skill in limits.skills)
@@ -73,7 +76,7 @@ class Pool:
 
 
 def share_fits(registry: Registry, match: Match, members: frozenset[str]) -> dict[str, int]:
-    """Each agent's fit, best first. The text picks a skill, and all who offer it share the fit."""
+    """Return each agent's fit, best first. All agents that offer a matched skill share its fit."""
     fits: dict[str, int] = {}
     offering, copies = registry.offering, registry.copies
     for fit in match.fits:

@@ -12,7 +12,7 @@ from routebook.schemas.events import ExamplesForgotten, ExamplesImported
 from routebook.schemas.examples import ExampleSet, Labeller
 from routebook.schemas.subjects import split_id
 
-# So many of an agent's configured examples are read as part of its card; the rest, as an import.
+# This many of an agent's configured examples count as part of its card; the rest, as an import.
 _CARD_EXAMPLES = 100
 
 Kind = Literal["imported", "person", "llm", "sample"]  # how the matcher weighs an example
@@ -38,7 +38,7 @@ class TaskLabel(Struct, frozen=True, array_like=True, gc=False):
 
 
 class ExampleIndex(Struct):
-    """Each collection is in order, oldest first."""
+    """Which imports and tasks are examples. Each collection is ordered oldest first."""
 
     imports: list[ExamplesImported] = []
     by_people: dict[str, TaskLabel] = {}  # by task
@@ -58,7 +58,7 @@ class ExampleIndex(Struct):
         yield from self.by_people.items()
 
     def add_import(self, event: ExamplesImported) -> None:
-        """An import that replaces another takes its place, since a later label outranks it."""
+        """Add an import. A replacement keeps the old one's position, since later labels win."""
         if event.replaces:
             self.imports = [event if old.digest == event.replaces else old for old in self.imports]
         else:
@@ -71,14 +71,14 @@ class ExampleIndex(Struct):
         self._changed(by_person=True)
 
     def add_by_reviewer(self, task_id: str, label: TaskLabel, kept: int) -> None:
-        """Keep at most `kept` from people. Only a reviewer's label makes room, the oldest first."""
+        """Add a reviewer's label. Past `kept` labels from people, drop the oldest reviewer's."""
         self.add_by_person(task_id, label)
         if len(self.by_people) > kept:
             labels = self.by_people.items()
             del self.by_people[next(task for task, one in labels if one.labeller == "reviewer")]
 
     def add_by_llm(self, task_id: str, label: TaskLabel, kept: int) -> None:
-        """Keep at most `kept`. The producer with the most loses its oldest, so none crowds out."""
+        """Add an LLM's label. Past `kept`, the producer with the most labels loses its oldest."""
         self.by_llm.setdefault(_producer_of(task_id), {})[task_id] = label
         while sum(map(len, self.by_llm.values())) > kept:
             largest = max(self.by_llm.values(), key=len)
@@ -98,7 +98,7 @@ class ExampleIndex(Struct):
         self._changed(by_person=True)
 
     def remove(self, task_id: str, *, by_person: bool = True) -> bool:
-        """Return whether the task was an example."""
+        """Remove a task's label, and return whether it had one."""
         of_producer = self.by_llm.get(_producer_of(task_id), {})
         if removed := bool(self.by_people.pop(task_id, None) or of_producer.pop(task_id, None)):
             self._changed(by_person)

@@ -26,11 +26,7 @@ _ALTERNATIVES = 3  # offered to a reviewer
 _PLAIN_REQUEST = Request()
 _SUCCEEDED = {"completed": True, "input_required": True, "failed": False}
 _REACHED_AGENT = {"completed", "failed", "input_required", "auth_required", "rejected"}
-_CONFIRMED = {
-    "llm_tiebreaker",
-    "strategy",
-    "review",
-}  # by one who knows better than the matcher
+_CONFIRMED = {"llm_tiebreaker", "strategy", "review"}  # methods that outrank the matcher
 _BOUND = {"pinned", "conversation", "fallback", "review"}
 
 
@@ -106,8 +102,8 @@ def _revised(state: State, event: events.Revised) -> None:
         state.sources.append(event.source)
     for name in before.agents.keys() - state.registry.agents.keys():
         state.history.forget(name)
-        for marks in (state.down, state.faults, state.paused, state.failing_since):
-            marks.pop(name, None)
+        for by_agent in (state.down, state.faults, state.paused, state.failing_since):
+            by_agent.pop(name, None)
 
 
 def _track_files(state: State, event: events.Revised) -> None:
@@ -167,7 +163,7 @@ def _use(state: State, task_id: str) -> None:
 
 
 def _forget_idle_conversations(state: State, now: int) -> None:
-    """Sweeps once a day, or once there are a quarter too many."""
+    """Drop idle conversations once a day, or when there are a quarter more than the limit."""
     rules, known = state.registry.settings.rules, state.conversations
     crowded = len(known) - len(state.tasks) > rules.conversations_kept * 5 // 4
     if crowded or now - state.conversations_swept_at > _DAY_MS:
@@ -193,7 +189,7 @@ def _decided(state: State, event: events.Decided) -> None:
     elif choice.children:
         task.split = children.split_of(event)
     elif choice.agent is None:
-        task.closed = _ending_without_agent(choice, state.registry.routes.get(event.route))
+        task.closed = _status_without_agent(choice, state.registry.routes.get(event.route))
     else:
         task.confidence = ONE if choice.method in _CONFIRMED else choice.confidence
         advice = event.observed.advice
@@ -212,7 +208,7 @@ def _alternatives(choice: Choice) -> tuple[str, ...]:
 def _reviewed(state: State, event: events.Decided, task: OpenTask, review: Review) -> None:
     """Count the review, and make it an example if the reviewer chose between agents.
 
-    To approve the agent that a sure router proposed is no such choice.
+    Approving an agent that the router was sure of does not count as choosing.
     """
     state.reviews[review.by] = state.reviews.get(review.by, 0) + 1
     if review.request:
@@ -248,7 +244,7 @@ def _learn_from_llm(state: State, event: events.Decided, task: OpenTask) -> None
         state.examples.add_by_llm(event.task, label, LLM_EXAMPLES)
 
 
-def _ending_without_agent(choice: Choice, route: Route | None) -> tuple[Status, str]:
+def _status_without_agent(choice: Choice, route: Route | None) -> tuple[Status, str]:
     if choice.method == "review":
         return "denied", "denied"
     if choice.method == "strategy_failed" and route and route.on_strategy_failure != "builtin":
@@ -270,7 +266,7 @@ def _release_load(state: State, task: OpenTask) -> None:
 
 def _equals(choice: Choice) -> tuple[str, ...]:
     """Return the agents that may take the task if the chosen one goes down."""
-    equals = [marks.agent for marks in choice.scores if marks.agent != choice.agent]
+    equals = [scores.agent for scores in choice.scores if scores.agent != choice.agent]
     if choice.unsure and choice.method == "llm_tiebreaker":  # it ruled the others out
         equals = [name for name in equals if (name, "tiebreak") not in choice.rejected]
     for reason, _ in choice.rejected_counts:
@@ -295,7 +291,7 @@ def _dispatched(state: State, event: events.Dispatched) -> None:
 
 
 def _note_possible_resend(state: State, task: OpenTask) -> None:
-    """A holder that inherits a doubt may send to an idempotent agent, and to no other."""
+    """Forget the first holder if the agent is idempotent, since a later holder may resend."""
     agent = task.first_holder and state.registry.agents.get(task.agent or "")
     if agent and agent.idempotent:
         task.first_holder = None

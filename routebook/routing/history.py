@@ -6,21 +6,21 @@ from msgspec import Struct
 
 from routebook.schemas.rules import ONE
 
-_JOURNAL = 4096
+_JOURNAL_NAMES = 4096
 
 
-class Record(Struct, array_like=True, gc=False):
-    """Outcomes, each worth `ONE` when new and less as others follow."""
+class SuccessRate(Struct, array_like=True, gc=False):
+    """One agent's decaying counts. An outcome weighs `ONE` when new, and less as others follow."""
 
     successes: int = 0
     outcomes: int = 0
     rate: int = ONE // 2
 
 
-_NO_RECORD = Record()
+_NO_OUTCOMES = SuccessRate()
 
 
-class Journal:
+class ChangeJournal:
     """The agents whose rate changed lately, so that a cached ranking can be updated in place."""
 
     def __init__(self) -> None:
@@ -30,33 +30,33 @@ class Journal:
     def note(self, name: str) -> None:
         self.count += 1
         self._names.append(name)
-        if len(self._names) > 2 * _JOURNAL:
-            del self._names[:_JOURNAL]
+        if len(self._names) > 2 * _JOURNAL_NAMES:
+            del self._names[:_JOURNAL_NAMES]
 
     def since(self, count: int) -> list[str] | None:
-        """None if that is further back than the journal goes."""
+        """Return the agents changed since change `count`, or None if that is too far back."""
         start = len(self._names) - (self.count - count)
         return self._names[start:] if start >= 0 else None
 
 
 class History(Struct, dict=True):
-    records: dict[str, Record] = {}
+    records: dict[str, SuccessRate] = {}
 
     @cached_property
-    def journal(self) -> Journal:
-        return Journal()
+    def journal(self) -> ChangeJournal:
+        return ChangeJournal()
 
     def rate(self, name: str) -> int:
-        return self.records.get(name, _NO_RECORD).rate
+        return self.records.get(name, _NO_OUTCOMES).rate
 
     def add(self, name: str, succeeded: bool, kept: int) -> None:
-        record = self.records.get(name) or self.records.setdefault(name, Record())
-        record.successes = record.successes * kept // ONE + ONE * succeeded
-        record.outcomes = record.outcomes * kept // ONE + ONE
+        counts = self.records.get(name) or self.records.setdefault(name, SuccessRate())
+        counts.successes = counts.successes * kept // ONE + ONE * succeeded
+        counts.outcomes = counts.outcomes * kept // ONE + ONE
         # One success and one failure are assumed, so that the first outcome does not decide all.
-        rate = (record.successes + ONE) * ONE // (record.outcomes + 2 * ONE)
-        if rate != record.rate:
-            record.rate = rate
+        rate = (counts.successes + ONE) * ONE // (counts.outcomes + 2 * ONE)
+        if rate != counts.rate:
+            counts.rate = rate
             self.journal.note(name)
 
     def forget(self, name: str) -> None:

@@ -77,17 +77,17 @@ class Cancellation(Struct, frozen=True):
 
 
 class NoResponders(Struct, frozen=True):
-    """NATS had nobody to give these assignments to, and they were sent only once."""
+    """No dispatcher received these assignments, and they were sent only once."""
 
     dispatcher: str
     assignments: list[tuple[int, str]]  # (ticket, task)
 
 
 class Tick(Struct, frozen=True):
-    stalled: bool = False  # we could not have heard a heartbeat, so no lease may lapse yet
+    stalled: bool = False  # the leader could not receive heartbeats, so no lease may lapse
 
 
-# An Event is an input where the fact needs no judgement: it is logged, and its consequences follow.
+# An Event is an input where there is nothing to decide: it is logged as it is, and then acted on.
 Input = (
     Arrival
     | Outcome

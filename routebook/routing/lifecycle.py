@@ -40,7 +40,7 @@ _NOTHING_OBSERVED = Observations()
 
 
 class Lifecycle:
-    """`advance` takes a task as far as it can go now. It is always safe to call.
+    """Moves tasks forward. `advance` takes one as far as it can go now, and is always safe to call.
 
     `now` is the wall clock, for deadlines and logged times. Every duration uses `monotonic`.
     """
@@ -49,20 +49,20 @@ class Lifecycle:
         self, state: State, emit: Callable[[Event], None], now: int, monotonic: int
     ) -> None:
         self._state, self._emit, self.now, self.monotonic = state, emit, now, monotonic
-        self.wants: list[tuple[str, Needs]] = []
+        self.needs: list[tuple[str, Needs]] = []
         self.queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
         self.in_flight = InFlight()
-        self.last_ticket: int | None = None  # storage has room for the answers up to this one
+        self.last_ticket: int | None = None  # storage has space for answers up to this ticket
         self.leases = {
             name: DispatcherLease(capacity, monotonic)
             for name, capacity in state.dispatchers.items()
         }
         self.breakers: defaultdict[str, Breaker] = defaultdict(Breaker)
-        self.to_reread = OrderedSet()  # each is owed a Reread
+        self.to_reread = OrderedSet()  # tasks that wait for a Reread
         self.awaiting_cards: dict[str, None] = {}
         self.held = HeldTasks()
         self._observing: dict[str, Observations] = {}
-        self._to_recover = OrderedSet()  # may have run, and need a dispatcher to find out
+        self._to_recover = OrderedSet()  # tasks that may have run; a dispatcher must find out
         self._woken = OrderedSet()  # agents that may be able to start a task
         self._deadlines: list[tuple[int, str]] = []
         self._card_waits: list[tuple[int, str]] = []
@@ -109,8 +109,8 @@ class Lifecycle:
             self._recover(task_id, task)
         elif task.split:
             self._follow_children(task_id, task, task.split)
-        elif ending := self._reason_to_end(task):
-            self.close(task_id, *ending)
+        elif final_status := self._reason_to_end(task):
+            self.close(task_id, *final_status)
         elif task.hold:
             return
         elif task.agent is None:
@@ -174,7 +174,7 @@ class Lifecycle:
             self._record(task_id, task, choice, observed)
 
     def max_wait_ms(self, route: str) -> int:
-        """A task may outlast its route, and then the default applies."""
+        """Return the route's max_wait, or the default if the route has been removed."""
         return (self._state.registry.routes.get(route) or Route(route)).max_wait_ms
 
     def close(self, task_id: str, status: Status, code: str) -> None:
@@ -228,7 +228,7 @@ class Lifecycle:
         return self.monotonic - self._started_at.get(task_id, self.monotonic)
 
     def note_outage(self, agent: str) -> None:
-        """Call this before an AgentWentDown is emitted."""
+        """Note when an agent began to fail. Call this before emitting its AgentWentDown."""
         if agent not in self._state.failing_since:
             self._failing_since[agent] = self.monotonic
 
@@ -279,7 +279,7 @@ class Lifecycle:
                 self.close(task_id, "undeliverable", "not_reviewed")
 
     def _follow_children(self, task_id: str, task: OpenTask, split: Split) -> None:
-        """A split task ends only after all its children, which have its deadline too."""
+        """Pass a cancel on to a split task's children, and close it once they have all ended."""
         for child in split.children if task.cancel_requested else ():
             self.cancel(child.task)
         if status := joined_status(split):
@@ -358,7 +358,7 @@ class Lifecycle:
         choice = decide(state, task_id, task.request, observed, task.declined)
         if not isinstance(choice, Choice):
             self._observing[task_id] = observed
-            return self.wants.append((task_id, choice))
+            return self.needs.append((task_id, choice))
         if task.declined and choice.ends_task:
             return self.close(task_id, "rejected", "declined")
         if self._awaits_a_card(task_id, task, choice):
@@ -394,9 +394,9 @@ class Lifecycle:
         return self._enqueue(task_id, task, choice.agent, first=False)
 
     def _awaits_a_card(self, task_id: str, task: OpenTask, choice: Choice) -> bool:
-        """A task that fits nobody may be for an agent that has not been reached yet.
+        """Hold back a task that fits no agent while some agent's card is still unread.
 
-        Return whether the task now waits for one, or has ended waiting.
+        Return whether the task now waits for that card, or has been closed after waiting.
         """
         registry = self._state.registry
         if not registry.has_unread_card or task.request.pin is not None:
@@ -422,7 +422,7 @@ class Lifecycle:
         self._woken[agent] = None
 
     def _recover(self, task_id: str, task: OpenTask) -> None:
-        """An attempt that may have run stays with its agent, whatever happens."""
+        """Queue an attempt that may have run for recovery. It always stays with its agent."""
         agent = self._state.registry.agents.get(task.agent or "")
         if agent is None:
             self.close(task_id, "unknown", "agent_removed")
@@ -432,8 +432,8 @@ class Lifecycle:
             self.queues[agent.name].discard(task.request.route, task_id)
             self.in_flight.add(task_id, agent.name)
             self._to_recover[task_id] = None
-        elif ending := self._reason_to_end(task):
-            self.close(task_id, *ending)
+        elif final_status := self._reason_to_end(task):
+            self.close(task_id, *final_status)
         else:
             self.release(task_id, task)
             self._enqueue(task_id, task, agent.name, first=True)

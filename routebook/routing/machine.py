@@ -30,13 +30,13 @@ from routebook.schemas.dispatch import Heartbeat, Report
 from routebook.schemas.events import Event
 from routebook.schemas.limits import OPEN_TURNS
 
-# A change that touches a million waiting tasks is worked off over many steps.
+# A change that affects many waiting tasks is spread over many steps.
 _ADVANCES_PER_STEP = 100
-_ENDINGS_PER_TICK = 2_000
+_CLOSES_PER_TICK = 2_000
 
 
 class Machine:
-    """Any prefix of the events that it emits leaves a state from which a new Machine goes on."""
+    """Turns inputs into events. A new Machine can resume after any prefix of those events."""
 
     def __init__(
         self,
@@ -74,10 +74,9 @@ class Machine:
         }
 
     def step(self, given: Input, now: int, monotonic: int | None = None) -> list[Event]:
-        """Return the events, which are already folded into `state`.
+        """Handle one input, and return its events, which are already folded into `state`.
 
-        `now` is the wall clock. It also stands in for `monotonic` where it cannot be set back or
-        forward, as in a script.
+        `now` is the wall clock. It is also used for `monotonic` if that is not given, as in a test.
         """
         self.lifecycle.now, self.lifecycle.monotonic = now, now if monotonic is None else monotonic
         self._handlers.get(type(given), self._emit)(given)
@@ -87,9 +86,9 @@ class Machine:
         return emitted
 
     def take_needs(self) -> list[tuple[str, Needs]]:
-        """The observations asked for since the last call. Each is owed an Observation."""
-        wants, self.lifecycle.wants = self.lifecycle.wants, []
-        return wants
+        """Return the observations asked for since the last call. Each must get an Observation."""
+        needs, self.lifecycle.needs = self.lifecycle.needs, []
+        return needs
 
     @property
     def is_behind(self) -> bool:
@@ -101,7 +100,7 @@ class Machine:
         self._events.append(event)
 
     def _on_takeover(self, event: events.LeaderChanged) -> None:
-        """A new leader first moves an older log to today's format and rules."""
+        """Log a new leader, and upgrade an older log to today's format and rules."""
         self._emit(event)
         if self.state.format < events.LOG_FORMAT:
             self._emit(events.FormatUpgraded(event.at, events.LOG_FORMAT))
@@ -113,7 +112,7 @@ class Machine:
         if sequence <= self.state.tasks_read:
             return
         producer, user = arrival.producer, arrival.user
-        # Before validity, so that a bad message cannot take the Result of the task with its id.
+        # Check for a used id first, so that an invalid message cannot take another task's Result.
         if task_id in self._used_ids:
             self._emit(events.Duplicated(at, task_id, sequence, digest, producer, user))
             return
@@ -176,10 +175,10 @@ class Machine:
     def _on_review(self, given: ReviewGiven) -> None:
         self.lifecycle.review(given.task, given.review)
 
-    def _on_unanswerable(self, want: Unanswerable) -> None:
-        task = self.state.tasks.get(want.task)
+    def _on_unanswerable(self, unanswerable: Unanswerable) -> None:
+        task = self.state.tasks.get(unanswerable.task)
         if task and not (task.closed or task.agent or task.split):
-            self.lifecycle.close(want.task, "undeliverable", want.code)
+            self.lifecycle.close(unanswerable.task, "undeliverable", unanswerable.code)
 
     def _on_cancellation(self, cancellation: Cancellation) -> None:
         self.lifecycle.cancel(cancellation.task)
@@ -203,11 +202,11 @@ class Machine:
                     self._on_report(name, Report(ticket, task_id, "stopping"))
             self._remove_dispatcher(name, lapsed=False)
 
-    def _on_no_responders(self, unheard: NoResponders) -> None:
-        if lease := self.lifecycle.leases.get(unheard.dispatcher):
+    def _on_no_responders(self, undelivered: NoResponders) -> None:
+        if lease := self.lifecycle.leases.get(undelivered.dispatcher):
             lease.heard_at = None
-            for ticket, task_id in reversed(unheard.assignments):
-                self._on_report(unheard.dispatcher, Report(ticket, task_id, "stopping"))
+            for ticket, task_id in reversed(undelivered.assignments):
+                self._on_report(undelivered.dispatcher, Report(ticket, task_id, "stopping"))
 
     def _on_report(self, dispatcher: str, report: Report) -> None:
         task_id, now = report.task_id, self.lifecycle.now
@@ -248,7 +247,7 @@ class Machine:
             self.lifecycle.advance(task_id)
 
     def _on_apply(self, apply: Apply) -> None:
-        """Raises `InvalidConfig`, and then has changed nothing."""
+        """Log a revision, or raise `InvalidConfig` without changing anything."""
         registry, now = self.state.registry, self.lifecycle.now
         changes, settings = plan(registry, apply, now)
         is_new = apply.source is not None and apply.source not in self.state.sources
@@ -295,8 +294,8 @@ class Machine:
                 lease.renew(lifecycle.monotonic)
             elif lease.lease_ends < lifecycle.monotonic:
                 self._remove_dispatcher(name, lapsed=True)
-        lifecycle.end_long_waits(_ENDINGS_PER_TICK)
-        for task_id in lifecycle.overdue(_ENDINGS_PER_TICK):
+        lifecycle.end_long_waits(_CLOSES_PER_TICK)
+        for task_id in lifecycle.overdue(_CLOSES_PER_TICK):
             lifecycle.advance(task_id)
         for task_id in self._rebalancer.tasks_to_move():
             lifecycle.withdraw(events.Withdrawn(lifecycle.now, task_id, "busy"))

@@ -37,7 +37,7 @@ def without_strategies(registry: Registry) -> Registry:
 
 
 def unaided(choice: Choice) -> Choice:
-    """Name the method by which the choice was made, if the LLM was needed and not asked."""
+    """Give a choice the method that really made it, if the LLM was needed but not asked."""
     if choice.cause != NOT_ASKED:
         return choice
     if choice.agent is None:
@@ -48,7 +48,7 @@ def unaided(choice: Choice) -> Choice:
 def preview(
     state: State, task_id: str, request: Request, now: int, match: Match | None = None
 ) -> Previewed | NeedsMatch:
-    """Return the preview, or the need for a match, with which it is then called again."""
+    """Return the preview, or a `NeedsMatch`. In that case, call this again with the match."""
     route, registry = state.registry.routes[request.route], without_strategies(state.registry)
     built_in, observed = replace(state, registry=registry), Observations(match)
     outcome = decide(built_in, task_id, request, observed)

@@ -14,55 +14,55 @@ OrderedSet = OrderedDict[str, None]  # an ordered set, quick at both ends
 class FairQueue:
     """Tasks that wait for one agent, or the matcher.
 
-    Each producer has a line on each route, and the lines take turns, so that none is starved.
+    Each producer has a queue on each route, and the queues take turns, so that none is starved.
     """
 
     def __init__(self) -> None:
-        self._lines: OrderedDict[tuple[str, str | None], OrderedSet] = OrderedDict()
+        self._queues: OrderedDict[tuple[str, str | None], OrderedSet] = OrderedDict()
         self._count = 0
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[str]:
-        for line in self._lines.values():
-            yield from line
+        for queue in self._queues.values():
+            yield from queue
 
     def add(self, route: str, task_id: str, first: bool = False) -> None:
         key = route, split_id(task_id)[0]
-        line = self._lines.get(key) or self._lines.setdefault(key, OrderedSet())
-        if task_id not in line:
-            line[task_id] = None
+        queue = self._queues.get(key) or self._queues.setdefault(key, OrderedSet())
+        if task_id not in queue:
+            queue[task_id] = None
             self._count += 1
             if first:
-                line.move_to_end(task_id, last=False)
+                queue.move_to_end(task_id, last=False)
 
     def discard(self, route: str, task_id: str) -> None:
-        line = self._lines.get(key := (route, split_id(task_id)[0]))
-        if line and task_id in line:
-            del line[task_id]
+        queue = self._queues.get(key := (route, split_id(task_id)[0]))
+        if queue and task_id in queue:
+            del queue[task_id]
             self._count -= 1
-            if not line:
-                del self._lines[key]
+            if not queue:
+                del self._queues[key]
 
     def pop(self) -> str:
-        key, line = self._lines.popitem(last=False)
-        task_id, _ = line.popitem(last=False)
+        key, queue = self._queues.popitem(last=False)
+        task_id, _ = queue.popitem(last=False)
         self._count -= 1
-        if line:
-            self._lines[key] = line
+        if queue:
+            self._queues[key] = queue
         return task_id
 
     def newest_first(self) -> Iterator[str]:
-        for line in self._lines.values():
-            yield from reversed(line)
+        for queue in self._queues.values():
+            yield from reversed(queue)
 
     def has_route(self, route: str, producer: str | None = None) -> bool:
-        return (route, producer) in self._lines
+        return (route, producer) in self._queues
 
     def heads(self) -> list[str]:
-        """The longest-waiting task of each line."""
-        return [next(iter(line)) for line in self._lines.values()]
+        """Return the task that has waited longest in each queue."""
+        return [next(iter(queue)) for queue in self._queues.values()]
 
 
 class DispatcherLease:
@@ -79,7 +79,7 @@ class DispatcherLease:
         self.lease_ends = now + LEASE_MS
 
     def free_slots(self, now: int) -> int:
-        """Return 0 if the dispatcher is draining or has missed heartbeats."""
+        """Return the free slots; 0 if the dispatcher is draining or has missed heartbeats."""
         silent = self.heard_at is None or now - self.heard_at > _SILENCE_MS
         return 0 if self.draining or silent else self.capacity - len(self.held)
 
@@ -97,7 +97,7 @@ class InFlight:
             self.counts[agent] += 1
 
     def discard(self, task_id: str) -> str | None:
-        """Return the agent that now has a free slot."""
+        """Remove an attempt, and return the agent that now has a free slot."""
         if agent := self._agents.pop(task_id, None):
             self.counts[agent] -= 1
         return agent

@@ -18,7 +18,7 @@ from routebook.schemas.choices import Advice, Choice, Match, Part, Reason, Reque
 from routebook.schemas.messages import Method
 from routebook.schemas.rules import ONE
 
-_WEIGHED_FOR_LOAD = 16  # in a large pool: this many of the best, and as many by lot
+_WEIGHED_FOR_LOAD = 16  # in a large pool: this many of the best, and as many at random
 
 
 def lot_of(task_id: str, purpose: bytes = b"") -> int:
@@ -52,7 +52,7 @@ class CandidateRanking:
         self._state, self._compiled, self.task_id = state, compiled, task_id
         self.registry, self.route, self.pool = state.registry, compiled.route, compiled.pool
         self.rules = state.registry.settings.rules
-        self.scores: dict[str, Scores] = {}  # of all who have been candidates
+        self.scores: dict[str, Scores] = {}  # of every agent that has been a candidate
         self._order: Order = []
         self._dropped: list[Rejection] = []
 
@@ -131,14 +131,15 @@ class CandidateRanking:
             self._order = rank(self.scores)
 
     def skip_unavailable(self) -> None:
-        """Drop those that are down or paused, unless all are: then the task waits for the best."""
+        """Drop candidates that are down or paused. If all are, the task waits for the best."""
         if self._state.down or self._state.paused:
             self._drop_unless_all(self.outages())
 
     def skip_unsuited(self, media_types: tuple[str, ...]) -> None:
-        """Drop those whose cards do not take the task's files, if another candidate's does.
+        """Drop candidates whose cards do not take the task's files, if another's does.
 
-        Frameworks' default cards say "text" whatever the agent takes, so a card alone bars nobody.
+        Frameworks' default cards say "text" whatever the agent takes, so a card alone is not enough
+        to leave a task without an agent.
         """
         cards = {name: self.registry.agents[name].card for _, name in self._order}
         unsuited = [n for n, card in cards.items() if card and not _takes(card, media_types)]
@@ -162,7 +163,7 @@ class CandidateRanking:
     def _bound_agent(self) -> str:
         return next(iter(self.scores))  # it was the first to be scored
 
-    # Questions about them
+    # Questions about the candidates
 
     def score(self, name: str) -> Scores:
         fit = None if self.fits is None else self.fits.get(name, 0)
@@ -170,7 +171,7 @@ class CandidateRanking:
 
     @property
     def requires_skills(self) -> bool:
-        """If so, every agent in the pool can do the task, and "none of these" is no answer."""
+        """Whether skills are required. If so, every agent in the pool can do the task."""
         return bool(self._compiled.limits.skills)
 
     def outages(self) -> dict[str, Reason]:
@@ -187,7 +188,7 @@ class CandidateRanking:
         return (name, "input_mode") not in self._dropped
 
     def in_order(self) -> Iterator[str]:
-        """Best first. A hash of the task's id says which of those tied at the top leads."""
+        """Yield the candidates, best first. A hash of the task's id breaks a tie at the top."""
         order = self._order
         tied = bisect_left(order, (order[0][0] + 1, "")) if order else 0
         first = lot_of(self.task_id) % tied if tied > 1 else 0
@@ -224,7 +225,7 @@ class CandidateRanking:
         one_in = self.rules.explore_one_in
         if len(self._order) < 2 or not one_in or self.has_followed_strategy:
             return None
-        if (lot := lot_of(self.task_id, b"explore")) % one_in:
+        if (draw := lot_of(self.task_id, b"explore")) % one_in:
             return None
         winner = self.scores[best]
         equals = [
@@ -234,7 +235,8 @@ class CandidateRanking:
             and (one.cost_fit, one.latency_fit) == (winner.cost_fit, winner.latency_fit)
             and one.capability_fit + self.rules.margin >= winner.capability_fit
         ]
-        if self.registry.behavior.equal_agents_share_load:  # those that share need no help
+        # Agents that share load get tasks anyway.
+        if self.registry.behavior.equal_agents_share_load:
             sharing = most_reliable(self._state, [best, *equals]) + self.registry.with_share
             equals = [
                 name
@@ -245,7 +247,7 @@ class CandidateRanking:
                     and not are_equal(self.scores[name], winner)
                 )
             ]
-        return equals[lot // one_in % len(equals)] if equals else None
+        return equals[draw // one_in % len(equals)] if equals else None
 
     def _is_tied(self) -> bool:
         order = self._order
@@ -286,7 +288,9 @@ class CandidateRanking:
         return probability
 
     def _uncalibrated_confidence(self, agent: str) -> int:
-        """The text's fit: halved at a tie with a different card, and whole at a clear lead."""
+        """Return the text's fit: halved at a tie with a different card, and whole at a
+        clear lead.
+        """
         fit = ONE if self.fits is None else self.fits.get(agent, 0)
         copies, clear = self.registry.copies, max(1, self.rules.clear_lead)
         own = self.scores.get(agent) or self.score(agent)

@@ -8,7 +8,7 @@ from routebook.routing.lifecycle import Lifecycle
 from routebook.routing.sharing import most_reliable
 from routebook.routing.state import State
 
-_PATIENCE_MS = 500  # a move costs a second Decision, so a brief imbalance is left alone
+_MOVE_DELAY_MS = 500  # a move costs a second Decision, so a brief imbalance is left alone
 _LONGEST_PAUSE_MS = 60_000
 _AGENTS_PER_TICK = 16
 _MOST_MOVES = 256  # from one queue at a time
@@ -18,13 +18,13 @@ _MOST_MOVES = 256  # from one queue at a time
 class _Backlog:
     due_at: int = 0
     has_idle_equal: bool = False  # at the last look
-    batch: int = 1  # doubles while moves succeed
-    pause_ms: int = _PATIENCE_MS  # doubles while they do not
+    batch: int = 1  # grows while moves succeed
+    pause_ms: int = _MOVE_DELAY_MS  # grows while they fail
     moving: tuple[str, ...] = ()
 
 
 class Rebalancer:
-    """`decide` has the last word, and may choose the same agent. So moves start with one task."""
+    """Picks tasks to decide again. It starts with one, as `decide` may choose the same agent."""
 
     def __init__(self, state: State, lifecycle: Lifecycle) -> None:
         self._state, self._lifecycle = state, lifecycle
@@ -49,7 +49,7 @@ class Rebalancer:
             if any(not (task.agent or task.closed or task.split) for task in moved) and (
                 backlog.has_idle_equal
             ):
-                backlog.has_idle_equal, backlog.due_at = False, now + _PATIENCE_MS
+                backlog.has_idle_equal, backlog.due_at = False, now + _MOVE_DELAY_MS
                 return ()  # they are still being decided
             if all(task.agent == name for task in moved):
                 pause_ms = min(4 * backlog.pause_ms, _LONGEST_PAUSE_MS)
@@ -62,7 +62,7 @@ class Rebalancer:
         if idle and had_idle_equal:
             backlog.moving = self._movable(name, idle, backlog.batch)
         if not backlog.moving:
-            backlog.due_at = now + _PATIENCE_MS
+            backlog.due_at = now + _MOVE_DELAY_MS
         return backlog.moving
 
     def _idle_equals(self, name: str) -> set[str]:

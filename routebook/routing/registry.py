@@ -44,7 +44,7 @@ class Registry(Struct, frozen=True, dict=True):
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
-        """Room for what `compile_request` works out, which holds as long as the revision does."""
+        """A cache for `compile_request`, which is valid as long as the revision is."""
         return {}
 
     @cached_property
@@ -53,7 +53,7 @@ class Registry(Struct, frozen=True, dict=True):
 
     @cached_property
     def rejections_memo(self) -> dict[Any, Any]:
-        """The same, for a `CandidateRanking`'s lists of who is out."""
+        """A cache for `CompiledRequest.rejections`."""
         return {}
 
     @cached_property
@@ -79,7 +79,7 @@ class Registry(Struct, frozen=True, dict=True):
 
     @cached_property
     def described(self) -> frozenset[str]:
-        """The agents of which anything is known."""
+        """The agents that have a card, skills or examples."""
         return frozenset(n for n, a in self.agents.items() if a.card or a.skills or a.examples_id)
 
     @cached_property
@@ -102,7 +102,7 @@ class Registry(Struct, frozen=True, dict=True):
 
     @cached_property
     def copies(self) -> dict[str, list[str]]:
-        """For each agent, all that show the same card. Copies share one sorted list."""
+        """For each agent, all agents with the same card. Copies share one sorted list."""
         by_profile: dict[object, list[str]] = {}
         copies = {name: by_profile.setdefault(a.profile, []) for name, a in self.agents.items()}
         for name in sorted(copies):

@@ -1,4 +1,4 @@
-"""From a task to what it asks of routing, with none of the user's own text."""
+"""Turns a task into a `Request`: what it asks of routing, with none of the user's own text."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +16,7 @@ from routebook.schemas.tasks import text_of
 def request_of(
     task: Task, route: str, registry: Registry, conversation: str | None = None
 ) -> Request:
-    """`conversation` is the digest of the task's conversation."""
+    """Build the task's request. `conversation` is the digest of the task's conversation."""
 
     def known(name: str) -> str:
         return name if name in registry.vocabulary else UNKNOWN_NAME
@@ -68,7 +68,7 @@ def with_names_of(request: Request, task: Task, registry: Registry) -> Request:
 
 
 def unknown_names(task: Task, registry: Registry) -> list[str]:
-    """The names that `request_of` hides, as the task wrote them."""
+    """Return the names that `request_of` replaces with `UNKNOWN_NAME`, as the task wrote them."""
     context = task.context if isinstance(task.context, dict) else {}
     lists = (task.required_skills, task.preferred_skills, context.get("preferred_reasoning_modes"))
     listed = [name for names in lists for name in names or ()]

@@ -30,7 +30,10 @@ from routebook.schemas.upgrades import with_new_defaults
 
 
 def resolve(state: State, apply: Apply) -> Apply | None:
-    """Spell out what the request means in this state. None: `up -c` has applied it already."""
+    """Return the request with its merges and removals made explicit for this state.
+
+    Return None if `up -c` has already applied this file.
+    """
     if apply.only_fields is not None:
         agents = tuple(_merged(state.registry, agent, apply.only_fields) for agent in apply.agents)
         apply = replace(apply, agents=agents, only_fields=None)
@@ -54,7 +57,7 @@ def resolve(state: State, apply: Apply) -> Apply | None:
 
 
 def _file_name(apply: Apply) -> str | None:
-    """`up -c` knows its file by name, since the folder differs between machines."""
+    """Return the name under which the file is logged. `up -c` omits the folder, which may vary."""
     return f"up -c {PurePath(apply.file).name}" if apply.file and apply.only_if_new else apply.file
 
 

@@ -26,8 +26,10 @@ class Scorer:
         self._fixed: dict[str, tuple[int, int, int, int, int, int]] = {}
 
     def score(self, name: str, fit: int | None, history: History) -> Scores:
-        """`fit` is None where the text plays no part."""
-        coverage, modes, cost, latency, trust, weighted = self._fixed.get(name) or self._fix(name)
+        """Score one agent. `fit` is None where the text plays no part."""
+        coverage, modes, cost, latency, trust, weighted = self._fixed.get(
+            name
+        ) or self._score_fixed(name)
         capability = coverage if fit is None else (coverage + fit) // 2 if self._skills else fit
         if share := self._modes_share:
             capability = (capability * (ONE - share) + modes * share) // ONE
@@ -36,7 +38,7 @@ class Scorer:
         composite = (weighted + self._total_weight // 2) // self._total_weight
         return Scores(name, composite, capability, cost, latency, trust, rate)
 
-    def _fix(self, name: str) -> tuple[int, int, int, int, int, int]:
+    def _score_fixed(self, name: str) -> tuple[int, int, int, int, int, int]:
         """Compute the scores that depend on neither the text nor the success rate."""
         agent, rules = self._registry.agents[name], self._registry.settings.rules
         grades = {"low": rules.low_fit, "medium": rules.medium_fit, "high": rules.high_fit}

@@ -30,13 +30,13 @@ def pick_among_equals(
 ) -> tuple[str, Literal["share", "load"]]:
     """Return the agent that gets the task, and the rule that chose it."""
     agents, equals = state.registry.agents, sorted(equals)
-    lot = int.from_bytes(blake2b(task_id.encode(), digest_size=8, person=b"sharing").digest())
+    draw = int.from_bytes(blake2b(task_id.encode(), digest_size=8, person=b"sharing").digest())
     shares = {name: share for name in equals if (share := agents[name].share) is not None}
     others = [name for name in equals if name not in shares]
     if total := sum(shares.values()):
         # Multiples of the golden ratio spread more evenly than random numbers do. Without a log
         # there is no count of decisions, and the task's id stands in for it.
-        fraction = (state.decisions or lot) * _GOLDEN_RATIO % 2**64
+        fraction = (state.decisions or draw) * _GOLDEN_RATIO % 2**64
         point = fraction * (max(total, ONE) if others else total) >> 64
         for name, share in shares.items():
             if (point := point - share) < 0:
@@ -45,7 +45,7 @@ def pick_among_equals(
     loads = [state.load.get(name, 0) * ONE // agents[name].concurrency for name in reliable]
     lowest = min(loads)
     freest = [name for name, load in zip(reliable, loads, strict=True) if load == lowest]
-    return freest[lot % len(freest)], "share" if shares and len(others) == 1 else "load"
+    return freest[draw % len(freest)], "share" if shares and len(others) == 1 else "load"
 
 
 def most_reliable(state: State, names: list[str]) -> list[str]:
@@ -55,8 +55,8 @@ def most_reliable(state: State, names: list[str]) -> list[str]:
     """
     rates = []
     for name in names:
-        record = state.history.records.get(name)
-        successes, outcomes = (record.successes, record.outcomes) if record else (0, 0)
+        counts = state.history.records.get(name)
+        successes, outcomes = (counts.successes, counts.outcomes) if counts else (0, 0)
         rates.append((successes + _ASSUMED_SUCCESSES) * ONE // (outcomes + _ASSUMED_SUCCESSES))
     lowest = max(rates) - _RELIABILITY_MARGIN
     return [name for name, rate in zip(names, rates, strict=True) if rate >= lowest]

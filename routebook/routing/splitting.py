@@ -12,8 +12,8 @@ def split_if_due(
 ) -> Choice | Needs:
     """Return a split, or else `whole`, which is the outcome for the task in one piece.
 
-    The matcher's parts stand if it is sure of them. Otherwise an LLM that is asked about the
-    unsure task is also asked for its requests, and the matcher's parts stand if it gives none.
+    The matcher's parts are used if it is sure of them. Otherwise, if an LLM is asked about the
+    task, it is also asked for the requests. If it gives none, the matcher's parts are used.
     """
     if isinstance(whole, NeedsAdvice):
         return whole

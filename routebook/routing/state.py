@@ -52,7 +52,7 @@ class OpenTask(Struct, array_like=True, gc=False):
     request: Request
     attempt: int = 0
     agent: str | None = None  # None until it is decided, and while it is held
-    revision: int = 0  # under which it was
+    revision: int = 0  # the revision under which it was decided
     equals: tuple[str, ...] | None = None  # who else may take it; None if it is bound to `agent`
     declined: tuple[str, ...] = ()
     holder: str | None = None  # a dispatcher
@@ -62,7 +62,7 @@ class OpenTask(Struct, array_like=True, gc=False):
     in_doubt: bool = False  # a holder that is gone may have sent it
     first_holder: tuple[str, int] | None = None  # (that holder, its ticket), if no other has sent
     cancel_requested: bool = False
-    closed: tuple[Status, str] | None = None  # the Result that the coordinator owes, and why
+    closed: tuple[Status, str] | None = None  # the status and code of the Result to write
     confidence: int = ONE  # that `agent` is right
     trust_domain: str | None = None  # of `agent` when a turn was sent to it
     hold: Hold | None = None
@@ -123,8 +123,8 @@ class State(Struct, dict=True):
     faults: dict[str, Fault] = {}  # agent: why its circuit breaker is open
     load: dict[str, int] = {}  # agent: its open tasks, waiting or in flight
     paused: dict[str, int] = {}
-    failing_since: dict[str, int] = {}  # outlasts a probe's success, until a task gets through
-    dispatchers: dict[str, int] = {}  # capacity
+    failing_since: dict[str, int] = {}  # agent: since when; cleared only by an answered task
+    dispatchers: dict[str, int] = {}  # dispatcher: capacity
 
     tasks_read: int = 0
     last_task_at: int = 0
@@ -143,7 +143,7 @@ class State(Struct, dict=True):
     def used(self) -> dict[str, None]:
         """The used ids that the fold has met. Not a field, since it would grow with history.
 
-        A service moves them to its task index, so ask `LogWriter.is_used` there.
+        A service moves them to its task index, so there, ask `UsedIds`.
         """
         return {}
 
@@ -152,10 +152,6 @@ class State(Struct, dict=True):
         right, _ = self.corrected.get(event.task, (None, False))
         label = self.examples.by_people.get(event.task)
         return right == event.right and (not event.taught or bool(label and label.agent == right))
-
-    @property
-    def taught(self) -> dict[str, tuple[str, int]]:
-        return {task: (one.agent, one.sequence) for task, one in self.examples.by_people.items()}
 
     def outage(self, agent: str) -> Literal["down", "paused"] | None:
         return "paused" if agent in self.paused else "down" if agent in self.down else None

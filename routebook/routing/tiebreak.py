@@ -59,7 +59,7 @@ def ask_openly(
 
 
 def _nearest(ranking: CandidateRanking) -> tuple[str, ...]:
-    """The best fits. One that is down or paused is left out if an available agent fits as well."""
+    """Return the best fits, without a down or paused agent if an available one fits as well."""
     fits, outages = ranking.fits or {}, ranking.outages()
     covered = {fit for name, fit in fits.items() if name not in outages}
     names = (
@@ -96,7 +96,7 @@ def _near_misses(ranking: CandidateRanking, threshold: int) -> list[str]:
 def _settle_tie(
     ranking: CandidateRanking, best: str, verdict: Verdict, near_misses: list[str]
 ) -> Choice:
-    # Success rates may have moved while the LLM thought, so the tie is the one that it was shown.
+    # Use the tie that the LLM was shown: success rates may have changed since.
     if verdict.pick not in verdict.among:
         return ranking.choose_among_equals(
             best, "tiebreaker_failed", cause=verdict.failure or "outside_tie"

@@ -27,7 +27,7 @@ _BEHAVIORS = {
 
 
 def behavior_of(version: int) -> Behavior:
-    """Raises `NewerFormat` for a version that this Routebook does not know."""
+    """Return a version's behavior, or raise `NewerFormat` if this Routebook does not know it."""
     if version not in _BEHAVIORS:
         raise NewerFormat(f"rules version {version}")
     return _BEHAVIORS[version]

@@ -40,7 +40,7 @@ def waiting_for(state: State, lifecycle: Lifecycle, task_id: str) -> Waiting:
 
 
 def _for_children(state: State, lifecycle: Lifecycle, split: Split) -> Waiting:
-    """A split task waits for what its first open child does, or one that is held."""
+    """Return what a split task waits for: what a held child does, or else its first open child."""
     tasks = state.tasks
     names = [one.task for one in split.children if one.task in tasks and not tasks[one.task].closed]
     if not names:
@@ -67,5 +67,5 @@ def _after_its_decision(state: State, lifecycle: Lifecycle, task: OpenTask, name
     ):
         return Waiting("agent_busy", f"{name} is busy {queued}", name)
     if lifecycle.last_ticket is not None and state.tickets >= lifecycle.last_ticket:
-        return Waiting("storage", "storage has no room for its answer", name)
+        return Waiting("storage", "storage has no free space for its answer", name)
     return Waiting("dispatcher", "no dispatcher has a free slot", name)

@@ -101,22 +101,22 @@ class AuditReader:
         self._file, self._name = file, name
         if not file.seekable():
             raise InvalidInput(f"{name} is a pipe, and is read more than once; save it as a file")
-        self.damage: list[tuple[int | None, str]] = []  # with the position, where one is to blame
+        self.damage: list[tuple[int | None, str]] = []  # each with its position, if it has one
         self.resaved: set[str] = set()  # changes that a text editor made; reading ignores them
         self.sums_every_byte = False  # check the end line's SHA-256, which takes longer
         self.unclaimed = 0  # content lines that no event refers to
         self.header = self._read_header()
         self.length = self._read_length()
-        self._run: dict[Place, tuple[int, int]] = {}  # the latest run of content: offset and size
+        self._group: dict[Place, tuple[int, int]] = {}  # the latest content lines: offset and size
         self._claimed: set[Place] = set()
         self._index: dict[Place, tuple[int, int]] | None = None
 
     def pages(self) -> Iterator[list[bytes]]:
         """Yield the batches in pages. `content` serves the page that was yielded last."""
-        self.damage, self.unclaimed, self._run = [], 0, {}
+        self.damage, self.unclaimed, self._group = [], 0, {}
         page: list[bytes] = []
         total, size_bytes = hashlib.sha256(), 0
-        count, last, in_run = 0, b"", False
+        count, last, in_group = 0, b"", False
         unnamed: set[bytes] = set()  # digests of examples that no batch has had yet
         lines = self._lines()
         for number, (offset, line) in enumerate(lines):
@@ -140,22 +140,22 @@ class AuditReader:
                 yield page
                 page, size_bytes = [], 0
             if found:
-                if not in_run:
-                    self._end_run()
+                if not in_group:
+                    self._end_group()
                 place = found[1].decode(), int(found[2])
-                self.unclaimed += place in self._run
-                self._run[place] = offset, len(line)
+                self.unclaimed += place in self._group
+                self._group[place] = offset, len(line)
             else:
                 page.append(line)
                 if unnamed and (b'"examples_digest":"' in line or b'"ExamplesImported"' in line):
                     unnamed = {digest for digest in unnamed if digest not in line}
                 size_bytes, count, last = size_bytes + len(line), count + 1, line
-            in_run = bool(found)
+            in_group = bool(found)
         else:
             self.damage.append((count + 1, "the file is cut off: it has no end line"))
         if page:
             yield page
-        self._end_run()
+        self._end_group()
         self.unclaimed += len(unnamed)
         if not self.header:
             self.damage.append((None, "the file's header is damaged, or from a newer Routebook"))
@@ -163,11 +163,11 @@ class AuditReader:
     def content(self, place: Place) -> Content | None:
         """Return a message from the content lines just before the current page."""
         self._claimed.add(place)
-        return self._read_content(self._run.get(place))
+        return self._read_content(self._group.get(place))
 
     def content_anywhere(self, place: Place) -> Content | None:
-        if place in self._run:
-            return self._read_content(self._run[place])
+        if place in self._group:
+            return self._read_content(self._group[place])
         if self._index is None:
             resume = self._file.tell()
             self._index = {
@@ -191,9 +191,9 @@ class AuditReader:
         except (ValueError, RecursionError):
             return None
 
-    def _end_run(self) -> None:
-        self.unclaimed += len(self._run.keys() - self._claimed)
-        self._run, self._claimed = {}, set()
+    def _end_group(self) -> None:
+        self.unclaimed += len(self._group.keys() - self._claimed)
+        self._group, self._claimed = {}, set()
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         self._file.seek(0)

@@ -25,7 +25,7 @@ from routebook.store.keys import has_led, has_led_unnamed, has_secret, missing_k
 from routebook.store.reader import read_log
 from routebook.store.results import decode_result
 
-_LOOKS = 3  # a cluster that is choosing a leader can answer wrongly for a moment
+_TRIES = 3  # a cluster that is choosing a leader can answer wrongly for a moment
 
 _decode_decision = msgspec.json.Decoder(Decision).decode
 
@@ -45,7 +45,7 @@ def journal_stream(names: Names) -> str:
 
 async def refuse_if_damaged(bus: Bus, check: Callable[[], Awaitable[list[str]]]) -> None:
     """Raise `NeedsRepair` if `check` finds something several times in a row."""
-    for _ in range(_LOOKS):
+    for _ in range(_TRIES):
         if not (findings := await check()):
             return
         await asyncio.sleep(0.05 if is_single_server(bus) else 0.5)
@@ -112,7 +112,7 @@ async def unfinished_repair(bus: Bus) -> list[str]:
 
 
 async def deleted_streams(bus: Bus) -> list[str]:
-    """Only the streams that cannot be rebuilt from the log count."""
+    """Find deleted streams, among those that cannot be rebuilt from the log."""
     names = bus.names
     bodies = object_stream(names.body_bucket)
     streams = (names.log_stream, names.task_stream, names.result_stream, names.note_stream, bodies)
@@ -151,9 +151,11 @@ async def lost_messages(bus: Bus, state: State, chain: Chain) -> list[str]:
 
 
 async def signs_of_lost_events(bus: Bus, state: State, chain: Chain) -> list[str]:
-    """Find what only a longer log can have caused."""
+    """Find signs that the log has lost events: gaps, or Results and Decisions from
+    after its end.
+    """
     findings = await _beyond_the_log(bus, state, chain)
-    # If the log has grown meanwhile, another coordinator leads, and ours cannot append.
+    # If the log has grown meanwhile, these are another leader's work, and not damage.
     return findings if findings and not await _has_batches(bus, chain) else []
 
 

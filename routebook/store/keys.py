@@ -32,7 +32,7 @@ def has_led(folder: Path, namespace: str) -> bool:
 
 
 def has_led_unnamed(folder: Path) -> bool:
-    """Whether the first release has led with this folder. It did not record the namespace."""
+    """Whether Routebook 0.1.0, which did not record the namespace, has led with this folder."""
     return not (folder / _NAMESPACES).exists() and any(folder.glob(_signing_file("*")))
 
 
@@ -45,7 +45,7 @@ def missing_keys(folder: Path) -> WrongKeys:
 
 
 class Keys:
-    """Makes the folder and its secret if they do not exist."""
+    """The keys of one namespace. The folder and its secret are made if they do not exist."""
 
     def __init__(self, folder: Path, namespace: str) -> None:
         self.folder, self._namespace = folder, namespace
@@ -116,7 +116,9 @@ class Keys:
         return key
 
     def _create(self, name: str, key: bytes) -> None:
-        """Links a finished file into place, so that coordinators that start together agree."""
+        """Write a key unless it exists. The step is atomic, so coordinators starting together
+        agree.
+        """
         with tempfile.NamedTemporaryFile("w", dir=self.folder) as draft:
             print(key.hex(), file=draft, flush=True)
             os.fsync(draft.fileno())

@@ -94,7 +94,7 @@ def halves(span: Span) -> tuple[Span, Span]:
 
 @dataclass
 class Frontier:
-    """The least that lets a tree grow: its size, and the hashes of its `peak_spans`."""
+    """All that is needed to extend a tree: its size, and the hashes of its `peak_spans`."""
 
     size: int = 0
     peaks: list[bytes] = field(default_factory=list)

@@ -18,7 +18,7 @@ from routebook.schemas.events import Batch
 from routebook.store.batches import BrokenChain, Chain, batch_start, hash_of
 
 FENCE = "Nats-Expected-Last-Sequence"  # the header of every append
-_REMEMBERED = 64  # foreign messages in a row
+_REMEMBERED = 64  # how many consecutive foreign messages are kept
 
 logger = logging.getLogger("routebook")
 
@@ -53,7 +53,7 @@ def _link_of(data: bytes) -> _Link | None:
 
 
 class ForeignFilter:
-    """Judges the messages of the log stream that come after `chain`. The caller advances it."""
+    """Tells batches from foreign messages and from damage. The caller advances `chain`."""
 
     def __init__(self, bus: Bus, chain: Chain) -> None:
         self._bus, self._chain = bus, chain

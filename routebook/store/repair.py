@@ -58,7 +58,7 @@ class RepairReport(Struct, frozen=True):
 class _Plan(Struct, frozen=True):
     findings: list[str]
     actions: list[str]
-    events_lost: bool  # the log once went further
+    events_lost: bool  # the log has lost events at its end
     replicas: int
     evidence: str = ""  # the stream for a copy of the log, if the log has to be rebuilt
     sound_messages: int = 0  # how many of the log's messages the rebuilt log keeps
@@ -200,7 +200,7 @@ def _subject(bus: Bus, name: str) -> str:
 
 
 async def _rebuild_log(bus: Bus, plan: _Plan) -> None:
-    """A stream cannot be cut short, so the log is copied, deleted, and its sound start put back."""
+    """Copy the log, delete it and put back its intact start, since a stream cannot be truncated."""
     names, subject = bus.names, _subject(bus, plan.evidence)
     if plan.stage == "planned":
         await delete_stream(bus, plan.evidence)
@@ -346,11 +346,11 @@ def _events(
 
 
 def _erasures(log: LogContents, losses: Losses, now: int) -> Iterator[events.Erased]:
-    """The next leader carries these out, which also finishes one that the damage cut short."""
+    """Yield the erasures that the log lacks. The next leader carries them out in full."""
     decisions: dict[str, list[int]] = {task_id: [] for task_id in losses.unlogged_erasures}
     for number, task_id in (log.decisions | losses.later_decisions).items():
         decisions.get(task_id, []).append(number)
-    # With a retention, most are by age, and the state must not grow by an entry for each.
+    # With a retention period, count them as by age, so that the state keeps no entry for each.
     by_age = log.state.registry.settings.storage.content_retention_ms is not None
     reason: Literal["request", "retention"] = "retention" if by_age else "request"
     for task_id, numbers in sorted(decisions.items()):

@@ -26,7 +26,7 @@ class _ErrorCode(msgspec.Struct, gc=False):
     code: str = ""
 
 
-class Ending(msgspec.Struct, gc=False):
+class ResultHead(msgspec.Struct, gc=False):
     """The fields of a Result that the coordinator needs."""
 
     task_id: Annotated[str, msgspec.Meta(max_length=ID_CHARS)]
@@ -39,7 +39,7 @@ class Ending(msgspec.Struct, gc=False):
         self.task_id = full_id(self.producer, self.task_id)
 
 
-_decode_ending = msgspec.json.Decoder(Ending).decode
+_decode_head = msgspec.json.Decoder(ResultHead).decode
 decode_result = msgspec.json.Decoder(Result, float_hook=float_or_decimal).decode
 
 
@@ -73,12 +73,14 @@ async def as_message(bus: Bus, result: Result) -> bytes:
 
 
 async def store_result(bus: Bus, result: Result) -> bool:
-    """Return once the task has a stored Result: True if this call is known to have stored it."""
+    """Store the Result unless the task has one. Return True if this call is known to
+    have done so.
+    """
     subject, data = bus.names.results(key_of(result.full_id)), await as_message(bus, result)
     while True:
         try:
             await retry_forever(lambda: bus.publish(subject, data, _CREATE_ONCE))
-            await _tell_producer(bus, result, data)
+            await _notify_producer(bus, result, data)
             return True
         except Conflict:
             if not await retry_forever(lambda: _wipe_foreign(bus, subject)):
@@ -86,27 +88,27 @@ async def store_result(bus: Bus, result: Result) -> bool:
                 return False
 
 
-async def _tell_producer(bus: Bus, result: Result, data: bytes) -> None:
-    """A producer cannot hear the server's own `stored` messages, which hold everyone's Results."""
+async def _notify_producer(bus: Bus, result: Result, data: bytes) -> None:
+    """Send a Result to its producer, who may not subscribe to everyone's `stored` messages."""
     if result.producer:
         subject = bus.names.stored(key_of(result.task_id))
         with suppress(Unreachable):
             await bus.tell(bus.names.for_producer(result.producer, subject), data)
 
 
-def ending_in(names: Names, message: Stored) -> Ending | None:
-    """None if the message is not the Result that belongs on its subject."""
+def result_head_in(names: Names, message: Stored) -> ResultHead | None:
+    """Return the Result's head, or None if the message is not the Result for its subject."""
     try:
-        ending = _decode_ending(message.data)
+        head = _decode_head(message.data)
     except (ValueError, RecursionError):
         return None
-    return ending if message.subject == names.results(key_of(ending.task_id)) else None
+    return head if message.subject == names.results(key_of(head.task_id)) else None
 
 
 async def _wipe_foreign(bus: Bus, subject: str) -> bool:
     """Delete a foreign message on a Result's subject, which would keep its task open for ever."""
     stored = await bus.get(bus.names.result_stream, subject)
-    if stored is None or ending_in(bus.names, stored):
+    if stored is None or result_head_in(bus.names, stored):
         return False
     await wipe_message(bus, bus.names.result_stream, stored.sequence)
     return True
@@ -135,10 +137,10 @@ async def find_result_message(bus: Bus, key: str) -> Stored | None:
     """Return the Result's message, ignoring foreign messages that came after it."""
     stream, subject = bus.names.result_stream, bus.names.results(key)
     last = await bus.get(stream, subject)
-    if not last or ending_in(bus.names, last):
+    if not last or result_head_in(bus.names, last):
         return last
     first = await bus.get(stream, 1, next_on=subject)
-    return first if first and ending_in(bus.names, first) else None
+    return first if first and result_head_in(bus.names, first) else None
 
 
 async def find_result(bus: Bus, task_id: str, *, whole: bool = True) -> Result | None:

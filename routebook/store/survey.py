@@ -29,7 +29,7 @@ class LoggedResult(NamedTuple):
 
 @dataclass
 class LogContents:
-    """The sound start of the log, and where it says that each message is."""
+    """The undamaged start of the log, and where it says that each message is."""
 
     state: State = field(default_factory=State)
     chain: Chain = field(default_factory=Chain)
@@ -108,7 +108,7 @@ async def read_sound_log(bus: Bus) -> LogContents:
 
 
 async def find_losses(bus: Bus, log: LogContents, keys: Keys | None) -> Losses:
-    """`keys` may be None only if the log is empty."""
+    """Compare every stream with the log. `keys` may be None only if the log is empty."""
     losses = Losses()
     answered = await _compare_results(bus, log, keys, losses)
     unread = await _compare_tasks(bus, log, losses)
@@ -122,7 +122,7 @@ async def find_losses(bus: Bus, log: LogContents, keys: Keys | None) -> Losses:
 async def _compare_results(
     bus: Bus, log: LogContents, keys: Keys | None, losses: Losses
 ) -> set[int]:
-    """Returns the sequences of the tasks that have a Result."""
+    """Add lost Results to `losses`, and return the sequences of the tasks that have a Result."""
     answered, intact, readable = set(), set(), set()
     async with aclosing(each_message(bus, bus.names.result_stream)) as messages:
         async for message in messages:
@@ -151,7 +151,7 @@ async def _compare_results(
 
 
 async def _compare_tasks(bus: Bus, log: LogContents, losses: Losses) -> set[int]:
-    """Returns the sequences of the stored tasks that the log has not read."""
+    """Add lost tasks to `losses`, and return the sequences of those that the log has not read."""
     names, read = bus.names, log.state.tasks_read
     end, intact, unread = await _end_of(bus, names.task_stream), set(), set()
     async with aclosing(each_message(bus, names.task_stream)) as messages:
@@ -186,7 +186,7 @@ async def _compare_notes(bus: Bus, log: LogContents, losses: Losses) -> None:
 
 
 async def _compare_decisions(bus: Bus, log: LogContents, losses: Losses) -> None:
-    """Decisions past the stream's end are not lost: the coordinator publishes them again."""
+    """Add lost Decisions to `losses`. Those past the stream's end are just published again."""
     end = losses.last_decision = await _end_of(bus, bus.names.decision_stream)
     erased = log.erased | losses.unlogged_erasures
     wanted = {n for n, task_id in log.decisions.items() if n <= end and task_id not in erased}

@@ -6,7 +6,7 @@ from routebook.store.task_index import TaskIndex
 
 
 class UsedIds:
-    """The index has the ids that are committed, and `state.used` the few that are not yet."""
+    """The used ids: the committed ones in the index, and the rest in `state.used`."""
 
     def __init__(self, state: State, index: TaskIndex) -> None:
         self._state, self._index = state, index

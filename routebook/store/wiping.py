@@ -13,7 +13,7 @@ from routebook.schemas.messages import Result
 from routebook.schemas.subjects import key_of
 
 
-class _Marked(msgspec.Struct):
+class _ResultStatus(msgspec.Struct):
     status: str
     task_sequence: int = 0
 
@@ -48,9 +48,9 @@ async def _replace_result(bus: Bus, erased: Erased) -> None:
     """
     stream, subject = bus.names.result_stream, bus.names.results(key_of(erased.task))
     last = await bus.get(stream, subject)
-    known = _Marked("")
+    known = _ResultStatus("")
     with suppress(ValueError, RecursionError):
-        known = msgspec.json.decode(last.data if last else b"", type=_Marked)
+        known = msgspec.json.decode(last.data if last else b"", type=_ResultStatus)
     if known.status != "erased":
         marker = Result(
             task_id=erased.task,

@@ -31,7 +31,7 @@ class Appender:
         bus, chain = self._bus, self._chain
         data = encode_batch(chain.position + 1, chain.head, self._writer, events)
 
-        # An append that timed out often lands, so each try sends the same bytes.
+        # An append that timed out may have been stored, so each try sends the same bytes.
         async def attempt() -> int:
             while True:
                 end = self._end

@@ -22,7 +22,7 @@ from routebook.services.coordinator.children import origin_of
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
-from routebook.store.results import ending_in
+from routebook.store.results import result_head_in
 
 _REREAD_S = 0.1
 _TURN_S = 0.05  # a page of costly tasks must not keep the leader from answering its standbys
@@ -145,15 +145,15 @@ class Intake:
         return found
 
     def _outcome(self, message: Stored) -> Outcome | None:
-        if not (ending := ending_in(self._bus.names, message)):
+        if not (head := result_head_in(self._bus.names, message)):
             logger.warning("message %d of the result stream is not a Result", message.sequence)
             return None
-        if task := self._state.tasks.get(ending.task_id):
+        if task := self._state.tasks.get(head.task_id):
             self._contents.drop(task.sequence)
-        remote = ending.remote if ending.remote and ending.remote.fits_in_log else None
-        digest = self._keys.digest(ending.task_id, message.data)
-        code = ending.error.code if ending.error else None
-        return Outcome(ending.task_id, message.sequence, digest, ending.status, remote, code)
+        remote = head.remote if head.remote and head.remote.fits_in_log else None
+        digest = self._keys.digest(head.task_id, message.data)
+        code = head.error.code if head.error else None
+        return Outcome(head.task_id, message.sequence, digest, head.status, remote, code)
 
 
 def _size_bytes(page: list[Stored]) -> int:

@@ -83,7 +83,7 @@ class Delivery:
             self._stop_timers()
             if self._span:
                 self._span.end()
-            del self._call  # it refers back here, and that cycle would keep a large answer alive
+            del self._call  # breaks a reference cycle that would keep a large answer alive
 
     def stop(self, reason: StopReason) -> None:
         before = self.attempt.phase
@@ -185,7 +185,9 @@ class Delivery:
         )
 
     def _may_send(self) -> bool:
-        """Called just before the message's first byte leaves. False withholds it."""
+        """Return whether the message may be sent. This is called just before its first
+        byte leaves.
+        """
         if not (self.attempt.may_send and self._session.may_send()):
             return False
         self.attempt.continues_task = bool(self._call.message.task_id)
@@ -196,7 +198,7 @@ class Delivery:
         return True
 
     async def _on_event(self) -> None:
-        """Called after each reply, stream event or poll that added to the answer."""
+        """Handle a reply, stream event or poll that added to the answer."""
         answer = self._call.answer
         if answer.task_id and not answer.final:
             if self.attempt.phase in _AWAITS_TASK_ID:
@@ -212,7 +214,7 @@ class Delivery:
         self._stop_timer("report")
         answer = self._call.answer
         remote = results.remote_of(self._assignment, answer)
-        # While `stale`, a successor would take the last turn's question for this turn's answer.
+        # Do not report a stale task: a successor would take the old question for the new answer.
         if remote.task_id and remote.fits_in_log and not answer.stale:
             self.attempt.task_id_reported = True
             if remote.task_id != self._reported_task_id:

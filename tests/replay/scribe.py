@@ -235,7 +235,8 @@ class Scribe:
         from routebook.matching.examples import Example
         from routebook.matching.matcher import Matcher
 
-        taught = self.state.taught.items()
+        labels = self.state.examples.by_people.items()
+        taught = [(task, (label.agent, label.sequence)) for task, label in labels]
         examples = [Example(self._taught[task], agent, "person") for task, (agent, _) in taught]
         matcher = Matcher(self.state.registry.agents.values(), examples=examples)
         return matcher.match_many([text], [allowed])[0]

@@ -237,7 +237,7 @@ class Delivery:
                 return pick([Signal.TASK_ID, Signal.LOST]) if has_run else Signal.LOST
             case Phase.ASKING:
                 reply = world.ask_holder(*assignment.first_holder)
-                return signal_from_holder(reply, out_of_patience=world.random.random() < 0.3)
+                return signal_from_holder(reply, silent_too_long=world.random.random() < 0.3)
             case Phase.CANCELING:
                 outcomes = [answer, Signal.ANSWER_CANCELED] if has_run else []
                 return pick([*outcomes, Signal.NOT_CONFIRMED])

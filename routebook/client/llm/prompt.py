@@ -88,7 +88,7 @@ def prompt_for(
 
 
 def clip(text: str, chars: int) -> str:
-    """Keeps both ends: a long task often asks its question last."""
+    """Shorten a text by cutting its middle, since a long task often asks its question last."""
     if len(text) <= chars:
         return text
     tail = chars // 4

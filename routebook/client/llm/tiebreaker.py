@@ -59,15 +59,15 @@ class LlmAnswer(NamedTuple):
     """A verdict, with the words that the log may not hold."""
 
     verdict: Verdict
-    words: str = ""  # the LLM's reasoning, or the cause of its failure
+    cause: str = ""  # the LLM's reasoning, or the cause of its failure
     requests: Sequence[str] = ()  # each rewritten to stand alone, if the text has several
 
 
 class _Failure(Exception):
     """A failed call. The message is our own, because a server's may quote the key."""
 
-    def __init__(self, code: str, model: Model, words: str) -> None:
-        super().__init__(f"{model.name} {words}.")
+    def __init__(self, code: str, model: Model, cause: str) -> None:
+        super().__init__(f"{model.name} {cause}.")
         self.code = code
 
 
@@ -140,7 +140,7 @@ class LlmTiebreaker:
             await self._clients.popitem()[1].close()
 
     async def _connect(self, model: Model) -> None:
-        """Runs before the timeout starts, so that the SDK's slow import fails no task."""
+        """Make the model's client. This runs before the timeout starts, as the import is slow."""
         if model in self._clients:
             return
         async with self._connecting:
@@ -221,11 +221,13 @@ def _completed(
         if len(requests) > 1:
             return LlmAnswer(verdict, reasoning, requests)
     # Models do not always keep the letter case of a URI.
-    said = answer.selected_uri
-    alike = [uri for uri in picks if uri and said and uri.casefold() == said.casefold()]
-    if said not in picks and len(alike) != 1:
+    selected = answer.selected_uri
+    alike = [uri for uri in picks if uri and selected and uri.casefold() == selected.casefold()]
+    if selected not in picks and len(alike) != 1:
         raise _Failure("outside_tie", model, "picked an agent that it was not offered")
-    return LlmAnswer(replace(verdict, pick=picks[said if said in picks else alike[0]]), reasoning)
+    return LlmAnswer(
+        replace(verdict, pick=picks[selected if selected in picks else alike[0]]), reasoning
+    )
 
 
 def _added(spent: Tokens | None, more: Tokens | None) -> Tokens | None:
