@@ -1,6 +1,7 @@
 """The client's methods for review: list the held tasks, approve one, deny one."""
 
-import os
+import getpass
+from contextlib import suppress
 
 from routebook.broker.bus import Bus
 from routebook.broker.requests import command
@@ -57,4 +58,6 @@ class ReviewControls:
 
 
 def _reviewer(by: str | None) -> str:
-    return os.environ.get("USER", "")[:NAME_CHARS] if by is None else by
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return getpass.getuser()[:NAME_CHARS] if by is None else by
+    return ""

@@ -296,3 +296,17 @@ async def test_a_task_id_cannot_confirm_a_guess_at_the_message(bus, nats_url):
         guessed = await TaskIds(elsewhere).for_message(request, "c")
     assert await ids.for_message(request, "c") == await TaskIds(bus).for_message(request, "c")
     assert await ids.for_message(request, "c") != guessed
+
+
+async def test_a_held_task_says_so_and_a_denied_one_is_rejected(web, book, agent):
+    await book.add_agent("billing", approval=True)
+    task_id = (await web.ask(wait=False))["id"]
+
+    async def held():
+        return "message" in (task := await web.task(task_id))["status"] and task
+
+    task = await eventually(held)
+    assert (state_of(task), remark_of(task)) == ("submitted", "The task is held for a reviewer.")
+    await book.deny(task_id)
+    assert remark_of(await web.reaches(task_id, "rejected")) == "denied: a reviewer denied the task"
+    assert agent.texts == []
