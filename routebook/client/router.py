@@ -15,7 +15,7 @@ from routebook.client.loop_thread import LoopThread
 from routebook.client.outgoing import Outgoing, TaskFields, TaskLike, prepare
 from routebook.routing.children import split_of
 from routebook.routing.decide import NeedsVerdict
-from routebook.routing.decisions import decision_of
+from routebook.routing.decisions import decision_of, hold_in_words
 from routebook.schemas.choices import Verdict
 from routebook.schemas.control import Apply, Previewed
 from routebook.schemas.errors import NotFound, Refused
@@ -98,7 +98,8 @@ class Router:
         """Route the text, call the chosen function with it, and return what that returns.
 
         If the route splits the text, return a list with the answer to each request. Raises
-        `NotFound` if no agent fits, and then has called nothing.
+        `NotFound` if no agent fits, or `Refused` if the task needs a reviewer, and then has called
+        nothing.
         """
         decision, requests = self._route(prepare(text, route, {"conversation": conversation}))
         if not requests:
@@ -108,6 +109,9 @@ class Router:
         return [function(each) for function, each in zip(functions, requests, strict=True)]
 
     def _function_for(self, decision: Decision) -> Callable[[str], Any]:
+        if decision.held:
+            why = hold_in_words(decision.held, decision.selected_agent)
+            raise Refused(f"the task needs a reviewer, because {why}; use `route`, and ask one")
         if decision.selected_agent is None:
             raise NotFound(decision.reasoning)
         if decision.selected_agent not in self._functions:

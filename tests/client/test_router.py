@@ -36,6 +36,15 @@ def test_it_calls_the_function_that_fits():
     assert router.call(ZEBRA) == f"billing got {ZEBRA}"
 
 
+def test_it_calls_nothing_that_needs_a_reviewer():
+    routes = {"default": {"on_unsure": "review", "fallback": "billing"}}
+    router = routebook.Router([billing, shipping], matcher=WORDS, routes=routes)
+    decision = router.route(ZEBRA, conversation="c")
+    assert (decision.held, decision.selected_agent) == ("unsure", "billing")
+    with pytest.raises(routebook.Refused, match="needs a reviewer, because the router is unsure"):
+        router.call(ZEBRA)
+
+
 async def test_agents_are_urls_descriptions_or_tables_also_inside_an_event_loop():
     with routebook.serve(billing, port=0, background=True) as served:
         agents = {
