@@ -27,7 +27,7 @@ from routebook.store.results import find_result
 from routebook.store.signatures import content_digest
 
 _FURTHER_PASSES = 100
-_ENDINGS_WAIT_S = 2
+_FINISHED_WAIT_S = 2
 _POLL_S = 0.02
 _NAMES = {"task": "message", "result": "Result", "note": "note", "decision": "stored Decision"}
 
@@ -53,7 +53,7 @@ class ContentCheck:
         self._walk, self._on_content, self._on_page = walk, on_content, on_page
         self.counts = ContentCounts()
         self.before_counting: list[Callable[[], None]] = []  # these may still call `is_gone`
-        self._wanted: list[Digest] = []
+        self._to_check: list[Digest] = []
         self._gone: dict[str, list[Digest]] = {}  # until an Erased accounts for them
         self._erased: set[str] = set()
         self._erased_duplicates: set[int] = set()  # their sequences
@@ -84,7 +84,7 @@ class ContentCheck:
             self.want(Digest("note", note.sequence, event.task, note.digest, self._walk.position))
 
     def want(self, digest: Digest) -> None:
-        self._wanted.append(digest)
+        self._to_check.append(digest)
 
     def is_gone(self, digest: Digest) -> None:
         if digest.task in self._erased or self._is_erased_duplicate(digest):
@@ -120,7 +120,7 @@ class ContentCheck:
                 del self._gone[task_id]
 
     async def _after_page(self) -> None:
-        wanted, self._wanted = self._wanted, []
+        wanted, self._to_check = self._to_check, []
         if wanted:
             async with aclosing(self._walk.source.contents(wanted)) as contents:
                 async for digest, content in contents:
@@ -146,8 +146,8 @@ class ContentCheck:
         last_result = await live.last_result() if live else 0
         await walk.run(watchers, until=until, progress=progress)
         if live and walk.at_end:
-            # A client hears of a Result a moment before the coordinator logs it.
-            give_up_at = time.monotonic() + _ENDINGS_WAIT_S
+            # A Result is stored a moment before the coordinator logs it.
+            give_up_at = time.monotonic() + _FINISHED_WAIT_S
             while (
                 wants_endings()
                 and time.monotonic() < give_up_at
@@ -165,7 +165,9 @@ class ContentCheck:
         self.counts.missing = sum(map(len, self._gone.values()))
 
     def complain_of_missing(self) -> None:
-        """Report each missing message as a problem. `replay` does not: it needs no content."""
+        """Report each missing message as a problem. `replay` does not, since it needs
+        no content.
+        """
         while self._gone:
             for each in self._gone.popitem()[1]:
                 message = f"{_name(each)} is gone, and no erasure is logged"

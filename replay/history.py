@@ -48,7 +48,7 @@ class ControlCall(Struct, frozen=True):
         )
 
 
-class History(Struct, frozen=True):
+class RevisionHistory(Struct, frozen=True):
     ok: bool
     revisions: list[Revision]
     problems: list[Problem]
@@ -56,7 +56,7 @@ class History(Struct, frozen=True):
     requests: list[ControlCall] = []
 
 
-async def history(source: Source, progress: Progress | None = None) -> History:
+async def history(source: Source, progress: Progress | None = None) -> RevisionHistory:
     walk = await Walk.begin(source)
     revisions: list[Revision] = []
     requests: list[ControlCall] = []
@@ -71,4 +71,4 @@ async def history(source: Source, progress: Progress | None = None) -> History:
 
     await walk.run({Revised: revised, Requested: requested}, progress=progress)
     caveats = [] if all(each.authenticated for each in revisions) else [SELF_DECLARED]
-    return History(not walk.problems, revisions, walk.problems, caveats, requests)
+    return RevisionHistory(not walk.problems, revisions, walk.problems, caveats, requests)

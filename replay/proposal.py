@@ -19,7 +19,7 @@ class Proposal(Struct, frozen=True):
 
     @property
     def registry(self) -> Registry:
-        """The file's agents and routes replace all others, unless the file names no agent.
+        """The registry to try. The file replaces all agents and routes, unless it names no agent.
 
         A section of settings that the file leaves out stays as it is.
         """

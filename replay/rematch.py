@@ -49,15 +49,15 @@ class Rematcher:
 
     async def _check(self, event: Decided, task: OpenTask, logged: Match) -> None:
         state, report = self._walk.state, self.report
-        want = decide(state, event.task, task.request, Observations(), task.declined)
-        if not isinstance(want, NeedsMatch):
+        needs = decide(state, event.task, task.request, Observations(), task.declined)
+        if not isinstance(needs, NeedsMatch):
             return
         if not (content := await self.texts.task(task.sequence)):
             report.no_text += 1
             return
         # A coordinator that cannot load the configured model goes on with words alone.
         model = None if logged.used_a_model else "none"
-        if not (match := await self.texts.match(content, want.allowed, state, model)):
+        if not (match := await self.texts.match(content, needs.allowed, state, model)):
             report.no_text += self.texts.lacks_examples
             report.no_model += not self.texts.lacks_examples
             return

@@ -17,7 +17,7 @@ from routebook.schemas.choices import UNKNOWN_NAME, Choice, Fit, Match, Observat
 from routebook.schemas.events import Decided
 from routebook.schemas.rules import ONE, Weights
 
-_HEAVIEST = 100 * ONE
+_MAX_WEIGHT = 100 * ONE
 _STEP = ONE // 1000
 
 Outcome = Choice | Needs
@@ -34,7 +34,8 @@ class RunnerUp(Struct, frozen=True):
             return f"{self.agent} was not scored. It would first have needed {self.barred}."
         if not self.would_have_won:
             return (
-                f"No one change of fit, class, record or weight would have sent it to {self.agent}."
+                f"No single change of fit, class, success rate or weight would have sent it "
+                f"to {self.agent}."
             )
         return f"{self.agent} would have won if any one of these had held:"
 
@@ -49,12 +50,14 @@ def runner_up(state: State, event: Decided) -> RunnerUp | None:
     name = next(iter([*others, *absent, *reasons]), None)
     if name is None or task.request.pin is not None or event.observed.review:
         return None
-    if barred := _bar(state, task, name, reasons.get(name)):
+    if barred := _missing_requirement(state, task, name, reasons.get(name)):
         return RunnerUp(name, barred, [])
     return RunnerUp(name, None, list(_Trials(state, event, name).claims()))
 
 
-def _bar(state: State, task: OpenTask, name: str, reason: Reason | None) -> str | None:
+def _missing_requirement(
+    state: State, task: OpenTask, name: str, reason: Reason | None
+) -> str | None:
     registry = state.registry
     limits = Limits(registry.routes[task.request.route], task.request, task.declined)
     match reason:
@@ -101,7 +104,7 @@ class _Trials:
         for name in filter(None, (self._rival, self._winner)):
             yield from self._classes(name)
         if any(scores.agent == self._rival for scores in self._event.choice.scores):
-            yield from self._record()
+            yield from self._success_rate()
             yield from self._weights()
 
     def _circumstances(self) -> Iterator[str]:
@@ -130,7 +133,7 @@ class _Trials:
             settings = state.registry.settings
             settings = replace(settings, rules=replace(settings.rules, explore_one_in=0))
             if self._wins(self._decide(registry=replace(state.registry, settings=settings))):
-                yield "the task's id had not drawn the lot for exploring"
+                yield "the task had not been picked at random for exploring"
 
     def _fit(self) -> Iterator[str]:
         rival, match = self._rival, self._observed.match
@@ -144,7 +147,7 @@ class _Trials:
 
         if (least := self._least(_steps_above(was, ONE + 1), trial)) is not None:
             before = f"it was {fraction(was):.3f}" if was else "it was not among the best fits"
-            yield f"the text had fitted it {fraction(least):.3f} or better ({before})"
+            yield f"its text fit had been {fraction(least):.3f} or more ({before})"
 
     def _classes(self, name: str) -> Iterator[str]:
         registry, grades = self._state.registry, get_args(Grade)
@@ -159,7 +162,7 @@ class _Trials:
                     yield f"{whose} {field} had been {grade} (it was {was})"
                     break
 
-    def _record(self) -> Iterator[str]:
+    def _success_rate(self) -> Iterator[str]:
         history = self._state.history
         was = history.rate(self._rival)
 
@@ -188,7 +191,7 @@ class _Trials:
                 return self._decide(registry=replace(registry, routes=routes))
 
             was, step = getattr(route.weights, field), ONE // 10
-            if least := self._least(range(was + step, _HEAVIEST, step), trial):
+            if least := self._least(range(was + step, _MAX_WEIGHT, step), trial):
                 yield (
                     f"the route had weighted {field} {fraction(least):g} (it was {fraction(was):g})"
                 )

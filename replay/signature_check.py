@@ -104,7 +104,9 @@ class SignatureCheck:
             self._cover(event.position, point.events)
 
     def _check_root(self, point: _Point, signed: Signed | Checkpoint) -> None:
-        """After damage, which is already reported, every root would differ."""
+        """Check a signed root, unless damage is already reported, after which every
+        root differs.
+        """
         if not (self._walk.has_problems or point.has_root_of(signed)):
             wrong = "the root that was signed here is not that of the log's events"
             self._walk.complain(wrong, signed.position)

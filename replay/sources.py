@@ -1,4 +1,4 @@
-"""The two places that a log is read from: the live system, and an audit file."""
+"""The two sources that a log is read from: the live system, and an audit file."""
 
 from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress

@@ -29,7 +29,9 @@ _decode_decision = msgspec.json.Decoder(Decision).decode
 
 
 class StreamCheck:
-    """Call `begin` before the log is read: what is stored by then, the log must know of."""
+    """Compares the streams. Call `begin` before reading the log, to fix what it must
+    account for.
+    """
 
     def __init__(self, walk: Walk, log: LiveLog, content: ContentCheck) -> None:
         self._walk, self._log, self._content = walk, log, content
@@ -104,7 +106,9 @@ class StreamCheck:
         await self._check_unread_tasks(last_task)
 
     def _settle_decisions(self) -> None:
-        """Call when the log has been read, so that no event can still move a Decision."""
+        """Report the unmatched Decisions. Call this after the log is read, when none can still
+        move.
+        """
         while self._unmatched:
             number, (logged, fields) = self._unmatched.popitem()
             if fields:
@@ -218,7 +222,7 @@ class StreamCheck:
 
 
 def _differing(logged: Decision, data: bytes) -> Iterator[str]:
-    """Prose is not compared: it may hold an LLM's words, which the log does not."""
+    """Yield the fields that differ. `reasoning` is skipped: the log lacks an LLM's words."""
     try:
         stored = replace(_decode_decision(data), reasoning=logged.reasoning)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Tasks' content, and the matcher that a past moment would have had, for asking it anew."""
+"""Reads past tasks' content, and rebuilds the matcher of that time to match them again."""
 
 import asyncio
 from typing import TYPE_CHECKING
@@ -43,7 +43,7 @@ class Texts:
     async def match(
         self, task: Task, allowed: frozenset[str] | None, state: State, model: str | None = None
     ) -> Match | None:
-        """None if a set of examples, or the model (by default the configured one), is missing."""
+        """Match a task. Return None if examples, or the model (the configured one), are missing."""
         setting = Matching(model) if model else state.registry.settings.matcher
         text, index = text_of(task), state.examples
         batch = index.changes_by_people, index.changes // _LLM_CHOICES_PER_FIT
@@ -94,7 +94,9 @@ class Texts:
         return setting not in self.unavailable
 
     async def _read_sets(self, state: State) -> None:
-        """An erased task is left out, as it would be now. A whole set is too much to leave out."""
+        """Read the examples in use. An erased task is skipped; a missing set sets
+        `lacks_examples`.
+        """
         for agent in state.registry.agents.values():
             if agent.examples and agent.examples_digest:  # of a file that is being tried
                 self._sets[SetKey("set", agent.examples_digest)] = ExampleSet(agent.examples)

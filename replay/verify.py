@@ -63,7 +63,7 @@ class Verification(Struct, kw_only=True, frozen=True):
             "Checkpoints": self.checkpoints and f"{self.checkpoints:,} compared",
             "Tasks": f"{tasks.received:,} received: {tasks.finished:,} finished, "
             f"{tasks.open:,} open, {tasks.duplicate:,} duplicate",
-            "Endings": ", ".join(f"{n:,} {status}" for status, n in tasks.by_status.items()),
+            "Statuses": ", ".join(f"{n:,} {status}" for status, n in tasks.by_status.items()),
             "Not read yet": tasks.unread and count(tasks.unread, "task"),
             "Erased": tasks.erased and count(tasks.erased, "task"),
             "Content": content.checked and f"{content.checked:,} matching their digests",

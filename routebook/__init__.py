@@ -54,7 +54,7 @@ __all__ = [
 ]
 
 # Every command imports this package, so a name is loaded only when it is used.
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(__all__, "schemas.errors"),
     **dict.fromkeys(("Decision", "Progress", "Result", "Task"), "schemas.messages"),
     **dict.fromkeys(("AgentCandidate", "CoordinatorStrategy"), "client.strategy"),
@@ -69,9 +69,9 @@ _HOMES = {
 if not TYPE_CHECKING:  # so that a type checker still reports a mistyped name
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'routebook' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"routebook.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(import_module(f"routebook.{_MODULES[name]}"), name)
         return value
 
     def __dir__():

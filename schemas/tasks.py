@@ -230,18 +230,20 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
 _SPELLINGS = {name: f'"{name}"'.encode() for name in _CHECKS}
 
 
-class _Identified(msgspec.Struct):
+class WithId(msgspec.Struct):
     id: str
 
 
-class _Turn(msgspec.Struct):
+class _WithConversation(msgspec.Struct):
     conversation: str
 
 
 def salvage_conversation(data: bytes) -> str | None:
     """The conversation that a message names, even if it is not a task."""
     try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_Turn).conversation
+        return msgspec.json.decode(
+            data.removeprefix(codecs.BOM_UTF8), type=_WithConversation
+        ).conversation
     except (ValueError, msgspec.DecodeError, RecursionError):
         return None
 
@@ -273,7 +275,7 @@ def _salvage_id(data: bytes) -> str | None:
     leading = _leading_id(data)
     for source in (data, b'{"id":%b}' % leading[1]) if leading else (data,):
         try:
-            return _id("id", msgspec.json.decode(source, type=_Identified).id) or None
+            return _id("id", msgspec.json.decode(source, type=WithId).id) or None
         except (ValueError, msgspec.DecodeError, RecursionError):
             continue
     return None

@@ -48,7 +48,7 @@ def is_receipt(path: Path) -> bool:
 
 
 class ReceiptFile:
-    """A `Source` and an `Excerpt`. Raises `DamagedLog` if the bytes cannot be read at all."""
+    """A receipt, as a `Source` and an `Excerpt`. Raises `DamagedLog` if it cannot be parsed."""
 
     def __init__(self, data: bytes) -> None:
         lines = [line for line in data.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip()]
@@ -194,7 +194,7 @@ class ReceiptFile:
 
 
 def _intact_content(digest: Digest, line: bytes) -> Content | None:
-    """The seal does not cover content, so a line is accepted in one spelling only."""
+    """Return a line's content if it is intact and in canonical form: the seal does not cover it."""
     try:
         content = msgspec.json.decode(line, type=Content)
         is_canonical = msgspec.json.encode(content) == line

@@ -23,7 +23,7 @@ from routebook.schemas.events import (
 from routebook.store.merkle import peak_spans
 from routebook.store.signatures import is_valid_checkpoint
 
-_Sequel = Decided | Dispatched | Accepted | Returned | Declined  # each follows from another event
+_FollowUp = Decided | Dispatched | Accepted | Returned | Declined  # each follows from another event
 
 
 class Comparison(Struct, frozen=True):
@@ -86,7 +86,7 @@ async def verify_receipt(
 ) -> ReceiptVerification:
     """Check a receipt. `key` is a trusted public key; by default, the checkpoints' keys."""
     receipt, walk = file.receipt, await Walk.begin(file)
-    await walk.run(dict.fromkeys(get_args(_Sequel), partial(_check_for_gap, walk)))
+    await walk.run(dict.fromkeys(get_args(_FollowUp), partial(_check_for_gap, walk)))
     problems = walk.problems
     if file.is_resaved:
         resaved = "the file was saved again, with other line ends, blank lines or a byte-order mark"
@@ -140,7 +140,7 @@ async def verify_receipt(
     )
 
 
-def _check_for_gap(walk: Walk, event: _Sequel) -> None:
+def _check_for_gap(walk: Walk, event: _FollowUp) -> None:
     """Notice an event that the key's holder left out, where a later one depends on it."""
     if not (task := walk.state.tasks.get(event.task)):
         return  # the walk reports this
@@ -167,7 +167,7 @@ def _contradiction(file: ReceiptFile, checkpoint: Checkpoint) -> str | None:
 
 
 def _compare(file: ReceiptFile, checkpoint: Checkpoint) -> Comparison:
-    """An event is in the checkpoint's log if the proof leads from it to one of the peaks."""
+    """Count the events in the checkpoint's log: those whose proof leads to one of its peaks."""
     spans = list(peak_spans(checkpoint.leaves))
     shared = [span for span in spans if span in file.subtrees]
     numbers = [entry.number for entry in file.receipt.events]

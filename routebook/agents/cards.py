@@ -51,7 +51,7 @@ class _CardReply(NamedTuple):
 
 
 @dataclass
-class _Source:
+class _CardSource:
     """Where one agent's card comes from, and the reply that last held it."""
 
     settings: Agent  # without its card
@@ -68,7 +68,7 @@ class CardFetcher:
 
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
-        self._sources: dict[str, _Source] = {}
+        self._sources: dict[str, _CardSource] = {}
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -161,7 +161,7 @@ class CardFetcher:
             source.client = AgentClient(self._session, agent.endpoint)
         return source.client
 
-    def _source(self, agent: Agent) -> _Source:
+    def _source(self, agent: Agent) -> _CardSource:
         settings, source = replace(agent, card=None), self._sources.get(agent.name)
         if source and source.settings == settings:
             return source
@@ -170,11 +170,11 @@ class CardFetcher:
             headers = headers | AgentClient(self._session, settings.endpoint).session_headers
         else:
             access = Access(ca_file=access.ca_file)  # secrets go only to the agent's own origin
-        source = _Source(settings, Transport(self._session, url, access), headers)
+        source = _CardSource(settings, Transport(self._session, url, access), headers)
         self._sources[agent.name] = source
         return source
 
-    async def _public_card(self, source: _Source) -> object:
+    async def _public_card(self, source: _CardSource) -> object:
         """Return the card's JSON, from where it last was or else from the first place with one."""
         agent, problems = source.settings, []
         places = {agent.card_url: "certain"} if agent.card_url else addresses.card_places(agent.url)
@@ -225,7 +225,7 @@ class CardFetcher:
         card = _parsed(place, _verified(place, card_shapes.plain_json(document), agent))
         return card if card.interfaces else replace(card, interfaces=agent.endpoint.interfaces)
 
-    async def _get(self, source: _Source, place: str) -> _CardReply:
+    async def _get(self, source: _CardSource, place: str) -> _CardReply:
         cached = source.reply if place == source.place else None
         condition = {"If-None-Match": cached.etag} if cached and cached.etag else {}
         transport = source.transport

@@ -72,7 +72,7 @@ class _Response(aiohttp.ClientResponse):
 
 
 @dataclass
-class _Host:
+class _HostSlots:
     slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CONNECTS_AT_ONCE))
     timeouts: int = 0
 
@@ -82,7 +82,7 @@ class _Connector(aiohttp.TCPConnector):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._hosts: defaultdict[object, _Host] = defaultdict(_Host)
+        self._hosts: defaultdict[object, _HostSlots] = defaultdict(_HostSlots)
 
     async def connect(self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any) -> Connection:
         host = self._hosts[req.url.raw_host, req.url.port]

@@ -21,7 +21,7 @@ from faststream.security import BaseSecurity, SASLPlaintext
 from nats.aio.msg import Msg
 
 from routebook.broker.bus import Bus
-from routebook.broker.connection import Link, NatsSettings, hang_up
+from routebook.broker.connection import ConnectionSetup, NatsSettings, close_connection
 from routebook.broker.parts import Assembler
 from routebook.broker.requests import RecentReplies, request_id_of, respond
 from routebook.schemas.errors import InvalidInput, Refused, RoutebookError, Unreachable
@@ -160,25 +160,25 @@ def _decoder(request_type: Any) -> Handler:
 
 @asynccontextmanager
 async def open_app(settings: NatsSettings) -> AsyncIterator[App]:
-    link, tls = Link(settings), settings.tls()
+    setup, tls = ConnectionSetup(settings), settings.tls()
     security = (
         SASLPlaintext(settings.user, settings.password or "", ssl_context=tls, use_ssl=bool(tls))
         if settings.user
         else BaseSecurity(tls, use_ssl=bool(tls))
     )
-    app = App(link.options(), security)
+    app = App(setup.options(), security)
     faststream = FastStream(app.broker, logger=None)
     try:
         await faststream.start()
     except (nats.errors.Error, OSError) as error:
-        raise link.failure(error) from None
+        raise setup.failure(error) from None
     connection = await app.broker.connect()
     try:
-        app.bus = await link.attach(connection)
+        app.bus = await setup.attach(connection)
         yield app
     finally:
         # Close the connection first: FastStream would drain it, which is slow if the server is
         # gone.
-        await hang_up(connection)
+        await close_connection(connection)
         with suppress(nats.errors.Error):
             await faststream.stop()

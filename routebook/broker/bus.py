@@ -96,7 +96,7 @@ class _ApiError(msgspec.Struct):
         return Refused(f"JetStream refused: {text}")
 
 
-class _Message(msgspec.Struct):
+class _ApiMessage(msgspec.Struct):
     subject: str
     seq: int
     time: datetime
@@ -104,16 +104,16 @@ class _Message(msgspec.Struct):
     hdrs: bytes = b""
 
 
-class _Reply(msgspec.Struct):
+class _ApiReply(msgspec.Struct):
     seq: int = 0
-    message: _Message | None = None
+    message: _ApiMessage | None = None
     error: _ApiError | None = None
 
 
-_decode_reply = msgspec.json.Decoder(_Reply).decode
+_decode_reply = msgspec.json.Decoder(_ApiReply).decode
 
 
-def _checked(data: bytes) -> _Reply:
+def _checked(data: bytes) -> _ApiReply:
     reply = _decode_reply(data)
     if reply.error:
         raise reply.error.exception()

@@ -106,7 +106,7 @@ def _check_credentials(file: Path) -> None:
         )
 
 
-class Link:
+class ConnectionSetup:
     """One connection's options, and the callbacks that tie it to its Bus."""
 
     def __init__(self, settings: NatsSettings) -> None:
@@ -184,19 +184,19 @@ class Link:
 
 @asynccontextmanager
 async def open_bus(settings: NatsSettings) -> AsyncIterator[Bus]:
-    link, connection = Link(settings), Client()
+    setup, connection = ConnectionSetup(settings), Client()
     try:
         await connection.connect(
-            **link.options(), user=settings.user, password=settings.password, tls=settings.tls()
+            **setup.options(), user=settings.user, password=settings.password, tls=settings.tls()
         )
     except (nats.errors.Error, OSError) as error:
-        raise link.failure(error) from None
+        raise setup.failure(error) from None
     try:
-        yield await link.attach(connection)
+        yield await setup.attach(connection)
     finally:
-        await hang_up(connection)
+        await close_connection(connection)
 
 
-async def hang_up(connection: Client) -> None:
+async def close_connection(connection: Client) -> None:
     # Just after the server has gone, nats-py raises a cancellation that nobody asked for.
     await asyncio.gather(connection.close(), return_exceptions=True)

@@ -12,7 +12,7 @@ Message = tuple[str, bytes]  # its subject and its data
 ONE_FLUSH_SINCE = (2, 15)  # earlier servers flush each message of an atomic batch
 ONE_FLUSH_FROM = 32  # messages; a batch costs the server as much as about 15 single ones
 
-_FENCE = "Nats-Expected-Last-Sequence"
+FENCE = "Nats-Expected-Last-Sequence"  # also marks every append to the log
 
 
 async def store_run(bus: Bus, messages: Sequence[Message], after: int, *, atomic: bool) -> None:
@@ -31,7 +31,7 @@ async def _as_one_batch(bus: Bus, messages: Sequence[Message], after: int) -> No
     for number, (subject, data) in enumerate(messages, 1):
         headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
         if number == 1:
-            headers[_FENCE] = str(after)
+            headers[FENCE] = str(after)
         if number < len(messages):
             await bus.tell(subject, data, headers)
         else:
@@ -42,7 +42,7 @@ async def _one_by_one(bus: Bus, messages: Sequence[Message], after: int) -> None
     replies = []
     try:
         for last, (subject, data) in enumerate(messages, after):
-            replies.append(await bus.send(subject, data, {_FENCE: str(last)}))
+            replies.append(await bus.send(subject, data, {FENCE: str(last)}))
         for reply in replies:
             bus.acknowledged(await reply)
     finally:

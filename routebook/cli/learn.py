@@ -9,6 +9,7 @@ from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, print_table, progress_bar, say, warn
 from routebook.client.asynchronous import Client
 from routebook.client.labelled import LabelledReader
+from routebook.replay.wording import count
 from routebook.schemas.control import ExampleStatus, Forgotten
 from routebook.schemas.errors import InvalidInput
 
@@ -58,7 +59,11 @@ async def learn(
             return print_json(status) if json else _print_sources(status)
         if forget:
             forgotten = await _forget(book, file, text_column)
-            return print_json(forgotten) if json else say(f"Forgot {_count(forgotten.removed)}.")
+            return (
+                print_json(forgotten)
+                if json
+                else say(f"Forgot {count(forgotten.removed, 'example')}.")
+            )
         with progress_bar("Reading the file", None):
             learned = await book.learn(
                 file,
@@ -73,7 +78,7 @@ async def learn(
         return print_json(learned)
     known = f"; {learned.known:,} more were known already" if learned.known else ""
     verb = "Stored" if no_wait else "Learned"
-    return say(one_line(f"{verb} {_count(learned.added)} from {learned.source}{known}."))
+    return say(one_line(f"{verb} {count(learned.added, 'example')} from {learned.source}{known}."))
 
 
 async def _forget(book: Client, file: str, text_column: str) -> Forgotten:
@@ -101,14 +106,10 @@ def _print_sources(status: ExampleStatus) -> None:
     else:
         say("There are no examples yet; import some with `routebook learn FILE`.")
     if status.expired:
-        say(f"content_retention has erased {_count(status.expired)} with their tasks.")
+        say(f"content_retention has erased {count(status.expired, 'example')} with their tasks.")
     if status.learning:
         say("The matcher is still learning the latest change.")
     for lost in (each for each in status.sources if each.lost):
         warn(one_line(f"Examples from {lost.source} are missing from NATS; import them again."))
     if status.problem:
         warn(status.problem)
-
-
-def _count(examples: int) -> str:
-    return f"{examples:,} example{'' if examples == 1 else 's'}"

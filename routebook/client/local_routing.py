@@ -43,7 +43,7 @@ _OPEN_TURNS = 10_000  # past this, the oldest counts as answered
 
 
 @dataclass
-class _Turn:
+class _OpenTurn:
     """A conversation's latest turn. It stays open until the next, so that a reply can be added."""
 
     key: str  # its name in the state
@@ -60,7 +60,7 @@ class LocalRouting:
         self.registry = replace(registry, agents=agents)
         self.matcher = LocalMatcher(registry.settings.matcher, self._inputs, notify)
         self._state = State(registry=without_strategies(self.registry))
-        self._turns: OrderedDict[str, _Turn] = OrderedDict()  # by conversation
+        self._turns: OrderedDict[str, _OpenTurn] = OrderedDict()  # by conversation
         self._texts: OrderedDict[int, Turn] = OrderedDict()  # of recent turns, by number
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
@@ -148,9 +148,9 @@ class LocalRouting:
         if self.changes != changes:
             self._sets[SetKey("task", key)] = ExampleSet((text_of(task)[:EXAMPLE_CHARS],))
         if request.conversation is None:
-            self._finish(_Turn(key))
+            self._finish(_OpenTurn(key))
         else:
-            self._turns[request.conversation] = _Turn(key)
+            self._turns[request.conversation] = _OpenTurn(key)
             self._texts[number] = Turn(clip(text_of(task), TURN_CHARS), choice.agent or "", "")
             if len(self._texts) > _OPEN_TURNS:
                 self._texts.popitem(last=False)
@@ -166,7 +166,7 @@ class LocalRouting:
         if turn := self._turns.pop(conversation, None):
             self._finish(turn)
 
-    def _finish(self, turn: _Turn) -> None:
+    def _finish(self, turn: _OpenTurn) -> None:
         state = self._state
         remote = Remote(turn.key) if state.tasks[turn.key].agent else None
         answered: Status = "input_required" if turn.asks else "completed"

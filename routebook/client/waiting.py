@@ -29,12 +29,12 @@ _LOSS_CHECK_SHARE = 0.02  # the largest share of time spent looking for lost tas
 _LOOKUPS = 100  # at once, and in one sweep
 
 
-class _ResultHead(msgspec.Struct, gc=False):
+class _WithIdAndStatus(msgspec.Struct, gc=False):
     task_id: str
     status: Status
 
 
-_decode_head = msgspec.json.Decoder(_ResultHead).decode
+_decode_head = msgspec.json.Decoder(_WithIdAndStatus).decode
 
 
 class Waiters:

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
-from hashlib import blake2b
 from itertools import chain, islice
 
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from routebook.routing.compiled import CompiledRequest
 from routebook.routing.discover import Rejection, share_fits, share_probabilities
 from routebook.routing.rejections import list_rejections
 from routebook.routing.score import Order, rank
-from routebook.routing.sharing import are_equal, most_reliable, pick_among_equals
+from routebook.routing.sharing import are_equal, most_reliable, pick_among_equals, pseudo_random
 from routebook.routing.state import State
 from routebook.schemas.agents import Card
 from routebook.schemas.choices import Advice, Choice, Match, Part, Reason, Request, Scores
@@ -19,11 +18,6 @@ from routebook.schemas.messages import Method
 from routebook.schemas.rules import ONE
 
 _WEIGHED_FOR_LOAD = 16  # in a large pool: this many of the best, and as many at random
-
-
-def lot_of(task_id: str, purpose: bytes = b"") -> int:
-    """Return a number that is as good as random, and that replay can recompute."""
-    return int.from_bytes(blake2b(task_id.encode(), digest_size=8, person=purpose).digest())
 
 
 def _takes(card: Card, media_types: tuple[str, ...]) -> bool:
@@ -191,7 +185,7 @@ class CandidateRanking:
         """Yield the candidates, best first. A hash of the task's id breaks a tie at the top."""
         order = self._order
         tied = bisect_left(order, (order[0][0] + 1, "")) if order else 0
-        first = lot_of(self.task_id) % tied if tied > 1 else 0
+        first = pseudo_random(self.task_id) % tied if tied > 1 else 0
         for place in chain(range(first, tied), range(first), range(tied, len(order))):
             yield order[place][1]
 
@@ -225,7 +219,7 @@ class CandidateRanking:
         one_in = self.rules.explore_one_in
         if len(self._order) < 2 or not one_in or self.has_followed_strategy:
             return None
-        if (draw := lot_of(self.task_id, b"explore")) % one_in:
+        if (draw := pseudo_random(self.task_id, b"explore")) % one_in:
             return None
         winner = self.scores[best]
         equals = [
@@ -346,7 +340,7 @@ class CandidateRanking:
         if not registry.behavior.equal_agents_share_load:
             return []
         if len(order) > 2 * _WEIGHED_FOR_LOAD:  # so that the cost does not grow with the pool
-            first, step = lot_of(self.task_id, b"equals"), len(order) // _WEIGHED_FOR_LOAD
+            first, step = pseudo_random(self.task_id, b"equals"), len(order) // _WEIGHED_FOR_LOAD
             drawn = (order[(first + n * step) % len(order)] for n in range(_WEIGHED_FOR_LOAD))
             order = [*order[:_WEIGHED_FOR_LOAD], *drawn]
         names, own = {best, *registry.with_share, *(name for _, name in order)}, scores[best]

@@ -16,6 +16,11 @@ _RELIABILITY_MARGIN = 1_500  # an agent further below the most reliable one gets
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # as a fraction of 2**64
 
 
+def pseudo_random(task_id: str, purpose: bytes = b"") -> int:
+    """Return a number that is as good as random, and that replay can recompute."""
+    return int.from_bytes(blake2b(task_id.encode(), digest_size=8, person=purpose).digest())
+
+
 def are_equal(one: Scores, other: Scores) -> bool:
     return (
         one.capability_fit == other.capability_fit
@@ -30,7 +35,7 @@ def pick_among_equals(
 ) -> tuple[str, Literal["share", "load"]]:
     """Return the agent that gets the task, and the rule that chose it."""
     agents, equals = state.registry.agents, sorted(equals)
-    draw = int.from_bytes(blake2b(task_id.encode(), digest_size=8, person=b"sharing").digest())
+    draw = pseudo_random(task_id, b"sharing")
     shares = {name: share for name in equals if (share := agents[name].share) is not None}
     others = [name for name in equals if name not in shares]
     if total := sum(shares.values()):

@@ -3,7 +3,8 @@
 from itertools import chain, takewhile
 
 from routebook.routing.needs import NeedsVerdict
-from routebook.routing.ranking import CandidateRanking, lot_of
+from routebook.routing.ranking import CandidateRanking
+from routebook.routing.sharing import pseudo_random
 from routebook.schemas.choices import Choice, Verdict
 from routebook.schemas.limits import LLM_CANDIDATES
 from routebook.schemas.rules import Rules, Tiebreaker
@@ -14,7 +15,9 @@ def is_sampled(task_id: str, rules: Rules) -> bool:
 
     Without the sample, calibration would see only hard cases, and drift would go unnoticed.
     """
-    return bool(rules.sample_one_in) and lot_of(task_id, b"sample") % rules.sample_one_in == 0
+    return (
+        bool(rules.sample_one_in) and pseudo_random(task_id, b"sample") % rules.sample_one_in == 0
+    )
 
 
 def ask_if_due(

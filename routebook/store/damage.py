@@ -96,12 +96,17 @@ async def is_folder_used(bus: Bus, keys_folder: Path) -> bool:
 
 async def is_led(bus: Bus) -> bool:
     """Whether a leader is connected, even one that does not answer."""
+    return await ping_leader(bus) is not False
+
+
+async def ping_leader(bus: Bus, timeout_s: float = 1) -> bool | None:
+    """Return whether there is a leader, or None if one is connected but does not answer."""
     try:
-        await bus.request(bus.names.leader, b"", timeout_s=1)
+        await bus.request(bus.names.leader, b"", timeout_s=timeout_s)
     except NoRespondersError:
         return False
     except Unreachable:
-        pass
+        return None
     return True
 
 

@@ -10,7 +10,7 @@ from routebook.schemas.tasks import parse_task, text_of
 from routebook.schemas.turns import PastTurn, Turn
 
 
-class _Reply(msgspec.Struct):
+class _ResultText(msgspec.Struct):
     text: str = ""
 
 
@@ -25,5 +25,5 @@ async def _read_turn(bus: Bus, past: PastTurn) -> Turn | None:
     result = await bus.get(bus.names.result_stream, past.result_sequence)
     if task is None or result is None:
         return None
-    reply = msgspec.json.decode(result.data, type=_Reply).text
+    reply = msgspec.json.decode(result.data, type=_ResultText).text
     return Turn(text_of(parse_task(task.data)), past.agent, reply)

@@ -14,10 +14,10 @@ import msgspec
 
 from routebook.broker import consumer
 from routebook.broker.bus import Bus, Stored
+from routebook.broker.runs import FENCE
 from routebook.schemas.events import Batch
 from routebook.store.batches import BrokenChain, Chain, batch_start, hash_of
 
-FENCE = "Nats-Expected-Last-Sequence"  # the header of every append
 _REMEMBERED = 64  # how many consecutive foreign messages are kept
 
 logger = logging.getLogger("routebook")
@@ -28,7 +28,7 @@ class _EventHead(msgspec.Struct):
     position: int = 0
 
 
-class _Link(msgspec.Struct):
+class _ChainLink(msgspec.Struct):
     """The fields that place a batch of any format in its chain."""
 
     position: int
@@ -45,9 +45,9 @@ class _Link(msgspec.Struct):
         return any(each.type == "Signed" and each.position >= position for each in events)
 
 
-def _link_of(data: bytes) -> _Link | None:
+def _link_of(data: bytes) -> _ChainLink | None:
     try:
-        return msgspec.json.decode(data, type=_Link)
+        return msgspec.json.decode(data, type=_ChainLink)
     except (ValueError, RecursionError):
         return None
 
@@ -94,7 +94,7 @@ class ForeignFilter:
             raise BrokenChain(self._chain.position + 1)
         self.skipped.append(message)
 
-    async def _belongs_to_log(self, link: _Link) -> bool:
+    async def _belongs_to_log(self, link: _ChainLink) -> bool:
         """Whether a batch that does not continue the chain shows that the log once went on."""
         if link.previous in self._ahead:
             return True

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from routebook.broker.bus import Bus, NoStream, Stored
 from routebook.broker.consumer import each_message, scan
+from routebook.broker.runs import FENCE
 from routebook.broker.streams import (
     PADDING,
     create_stream,
@@ -37,7 +38,6 @@ from routebook.schemas.messages import Problem, Result
 from routebook.schemas.subjects import key_of, split_id
 from routebook.store import damage
 from routebook.store.keys import Keys, has_secret, missing_keys
-from routebook.store.reader import FENCE
 from routebook.store.signatures import head_statement
 from routebook.store.survey import LogContents, Losses, as_ranges, find_losses, read_sound_log
 from routebook.store.wiping import wipe_message

@@ -49,7 +49,7 @@ _decode_leaf = msgspec.msgpack.Decoder(Leaf).decode
 
 
 class TreeIndex:
-    """`query` writes what `changes` yields, and then runs an SQL query."""
+    """The Merkle tree in SQLite. `query` must write what `changes` yields, then run its SQL."""
 
     def __init__(self, query: Callable[..., list[Any]]) -> None:
         self._query = query

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from routebook.broker.bus import Bus, Conflict, Stored, retry_forever
+from routebook.broker.runs import FENCE
 from routebook.schemas.errors import RoutebookError, Unreachable
 from routebook.store.batches import BrokenChain, Chain, encode_batch
-from routebook.store.reader import FENCE, ForeignFilter, warn_of_foreign
+from routebook.store.reader import ForeignFilter, warn_of_foreign
 
 _APPEND_TIMEOUT_S = 2.0
 

@@ -78,7 +78,9 @@ class AssignmentSender:
         await respond(self._leader.bus, reply, lease)
 
     def _on_reply(self, dispatcher: str, message: Assignments, reply: asyncio.Future[Msg]) -> None:
-        """Only NATS ever replies, to say that the dispatcher is not there."""
+        """Handle the reply to assignments, which only ever says that the dispatcher is
+        not there.
+        """
         if isinstance(reply.exception(), NoRespondersError):
             self._undelivered.put_nowait((dispatcher, message))
 

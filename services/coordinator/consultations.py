@@ -36,10 +36,10 @@ _AFTER_FAILURE = {"wait": "wait", "review": "are held for review", "builtin": "g
 
 logger = logging.getLogger("routebook")
 
-_QueueName = tuple[str, type]  # a route, and whom it asks
+_QueueName = tuple[str, type]  # (route, kind of question)
 
 
-class _Question(NamedTuple):
+class _QueuedQuestion(NamedTuple):
     task_id: str
     route: str
     needs: NeedsVerdict | NeedsAdvice
@@ -48,7 +48,7 @@ class _Question(NamedTuple):
 
 
 class Consultations:
-    """A task's content is loaded only when its turn comes, so a long queue takes little memory."""
+    """The queues of questions. A task's content is loaded only when it is asked about."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Consultations:
     ) -> None:
         self._leader, self._state, self._keys, self._load = leader, leader.state, keys, load
         self._tiebreaker, self._strategies, self._group = tiebreaker, Strategies(leader.bus), group
-        self._queues = defaultdict[_QueueName, deque[_Question]](deque)
+        self._queues = defaultdict[_QueueName, deque[_QueuedQuestion]](deque)
         self._workers = Counter[_QueueName]()
         self._failing: dict[str, str] = {}  # by route: why its strategy last failed
 
@@ -68,9 +68,9 @@ class Consultations:
         if len(self._queues[route, type(needs)]) >= AWAITING_ADVICE:
             self._group.create_task(self._submit(task_id, _failed(needs, "busy")))
         else:
-            self._enqueue(_Question(task_id, route, needs, time.monotonic(), 0))
+            self._enqueue(_QueuedQuestion(task_id, route, needs, time.monotonic(), 0))
 
-    def _enqueue(self, question: _Question) -> None:
+    def _enqueue(self, question: _QueuedQuestion) -> None:
         name = question.route, type(question.needs)
         self._queues[name].append(question._replace(queued_at=time.monotonic()))
         if self._workers[name] < QUESTIONS_IN_FLIGHT:
@@ -84,7 +84,7 @@ class Consultations:
             await asyncio.sleep(0)  # a failure may not have waited for anything
         self._workers[name] -= 1
 
-    async def _handle(self, question: _Question) -> None:
+    async def _handle(self, question: _QueuedQuestion) -> None:
         await self._leader.committed()  # no task leaves the process before it is in the log
         if (task := await self._load(question.task_id)) is None:
             return
@@ -105,7 +105,7 @@ class Consultations:
         await self._submit(question.task_id, answer, words)
 
     async def _ask(
-        self, question: _Question, task: Task, route: Route
+        self, question: _QueuedQuestion, task: Task, route: Route
     ) -> tuple[Verdict | Advice, str, Sequence[str]]:
         state, task_id, needs = self._state, question.task_id, question.needs
         waited_s = time.monotonic() - question.queued_at
@@ -118,8 +118,10 @@ class Consultations:
                 needs, task, route, state.registry, waited_s, turns, on_call
             )
         needs = replace(needs, strategy=route.strategy or needs.strategy)
-        said = await self._strategies.consult(needs, task_id, task, route, state.registry, waited_s)
-        return *said, ()
+        advice_and_words = await self._strategies.consult(
+            needs, task_id, task, route, state.registry, waited_s
+        )
+        return *advice_and_words, ()
 
     async def _llm_tracer(self, task_id: str) -> Callable[[LlmCall], None]:
         """Return a function that records an LLM call in the trace that the task came with."""
@@ -128,7 +130,7 @@ class Consultations:
             message = await read_task(self._leader.bus, task.sequence) if task else None
         return partial(record_llm_call, task_id, carried(message.headers if message else None))
 
-    async def _ask_again_later(self, question: _Question, route: Route, failure: str) -> bool:
+    async def _ask_again_later(self, question: _QueuedQuestion, route: Route, failure: str) -> bool:
         """Keep a task waiting for a strategy that failed. Return False if it may not wait."""
         waited_s = time.monotonic() - question.first_queued_at
         left_s = route.max_wait_ms / 1000 - waited_s
@@ -143,7 +145,7 @@ class Consultations:
             self._group.create_task(self._enqueue_after(pause_s, question))
         return True
 
-    async def _enqueue_after(self, pause_s: float, question: _Question) -> None:
+    async def _enqueue_after(self, pause_s: float, question: _QueuedQuestion) -> None:
         await asyncio.sleep(pause_s)
         self._enqueue(question)
 
@@ -166,7 +168,7 @@ class Consultations:
         self._leader.submit(Observation(task_id, answer, self._state.registry.revision))
 
     async def _store(self, task_id: str, kind: str, data: bytes) -> Note | None:
-        """Store words before the log names them, so that a later leader finds them."""
+        """Store a note before the log names it, so that a later leader finds it."""
         if task_id not in self._state.tasks:
             return None
         sequence = await store_note(self._leader.bus, task_id, kind, data)

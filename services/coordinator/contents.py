@@ -1,4 +1,4 @@
-"""The messages of open tasks. Recent ones are at hand; the rest are read from their stream."""
+"""The messages of open tasks. Recent ones are cached; the rest are read from their stream."""
 
 from collections import OrderedDict
 
@@ -30,7 +30,7 @@ class Contents:
             return kept[0]
         return None
 
-    def at_hand(self, sequence: int) -> Task | None:
+    def cached(self, sequence: int) -> Task | None:
         kept = self._kept.get(sequence)
         return kept[1] if kept else None
 
@@ -40,7 +40,7 @@ class Contents:
         return await retry_forever(lambda: read_task(self._bus, sequence))
 
     async def task(self, sequence: int) -> Task | None:
-        if task := self.at_hand(sequence):
+        if task := self.cached(sequence):
             return task
         message = await self.message(sequence)
         try:

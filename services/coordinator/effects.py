@@ -20,7 +20,7 @@ logger = logging.getLogger("routebook")
 
 
 class Effects:
-    """Make it before the leader's first input: its parts start from what the log still owes."""
+    """Maps events to effects. Make it before the first input, so that it finds unfinished work."""
 
     def __init__(
         self,
@@ -77,10 +77,10 @@ class Effects:
             self._group.create_task(part.run())
         self.eraser.resume()
 
-    async def room(self) -> None:
-        """Wait while too many effects are owed."""
-        await self.decisions.room()
-        await self.results.room()
+    async def wait_for_capacity(self) -> None:
+        """Wait while too many effects are pending."""
+        await self.decisions.wait_for_capacity()
+        await self.results.wait_for_capacity()
 
 
 def _both(first: Effect, second: Effect | None) -> Effect:

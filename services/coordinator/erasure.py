@@ -111,7 +111,7 @@ class Eraser:
         """
         task_ids, seen = list(originals), set(originals)
         pins: list[str | None] = []
-        for task_id in task_ids:  # which grows
+        for task_id in task_ids:  # the list grows during the loop
             relatives = [each for each in self._relatives_of(task_id) if each not in seen]
             task_ids += relatives
             seen.update(relatives)
@@ -127,7 +127,9 @@ class Eraser:
         return task_ids
 
     def _relatives_of(self, task_id: str) -> list[str]:
-        """A parent holds the text and the answer of each child, so they are erased together."""
+        """Return a task's parent or children. A parent holds their text, so they are erased
+        together.
+        """
         row = self._index.find(task_id)
         if row and row.method == "split":
             return [child.task_id for child in self._index.select("parent = ?", task_id)]
@@ -168,7 +170,10 @@ class Eraser:
             self._note_resent(each for each in page if self._index.duplicates_of(each))
 
     async def _erase_older(self, until_ms: int) -> bool:
-        """Erase a page of tasks that ended by that time, or else of later duplicates of such."""
+        """Erase a page of tasks that ended by that time, or else their later duplicates.
+
+        Return whether there were any.
+        """
         index, duplicates = self._index, {}
         for row in index.select(_DUE_BY_AGE, until_ms, _PAGE_TASKS):
             duplicates[row.task_id] = self._duplicates_until(row.task_id, row.finished_at or 0)

@@ -23,7 +23,7 @@ class CachedSet:
 
 
 class ExampleCache:
-    """A standby fills it too. Only the leader stores what the example stream lacks."""
+    """The cache. A standby fills it too, but only the leader writes to the example stream."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus, self._tasks = bus, Contents(bus)
@@ -38,7 +38,7 @@ class ExampleCache:
         return cached.examples if cached else None
 
     def add(self, key: SetKey, examples: ExampleSet, stored: Collection[int] = ()) -> CachedSet:
-        """`stored` are the texts whose vectors the stream has for this set."""
+        """Cache a set. `stored` holds the indexes of the texts whose vectors the stream has."""
         texts = enumerate(examples.texts)
         shared = {index for index, text in texts if text in self.vectors and index not in stored}
         self.sets[key] = CachedSet(examples, unstored_vectors=shared)

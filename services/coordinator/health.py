@@ -129,7 +129,7 @@ class CardWatcher:
         return True
 
     async def _is_worth_a_revision(self, agent: Agent, card: Card, hold_is_over: bool) -> bool:
-        """Whether a second fetch confirms the change. A time or a counter in a card is none."""
+        """Whether a second fetch confirms the change. A timestamp or a counter does not count."""
         if agent.card is None:
             return True
         restarted_elsewhere = (

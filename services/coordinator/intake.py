@@ -25,7 +25,7 @@ from routebook.store.keys import Keys
 from routebook.store.results import result_head_in
 
 _REREAD_S = 0.1
-_TURN_S = 0.05  # a page of costly tasks must not keep the leader from answering its standbys
+_YIELD_EVERY_S = 0.05  # a page of costly tasks must not keep the leader from answering its standbys
 
 logger = logging.getLogger("routebook")
 
@@ -63,13 +63,13 @@ class Intake:
             if task.closed == ("unknown", "log_lost"):
                 self._leader.submit(Closed(now_ms(), task_id, *task.closed))
 
-    async def read_tasks(self, room: Callable[[], Awaitable[None]]) -> None:
-        """Tasks wait in their stream while there is no `room` for them here."""
+    async def read_tasks(self, wait_for_capacity: Callable[[], Awaitable[None]]) -> None:
+        """Read tasks for ever. They stay in their stream while `wait_for_capacity` waits."""
         pages = follow(self._bus, self._bus.names.task_stream, self._state.tasks_read)
         async with aclosing(pages):
             async for page in pages:
                 await self._take_tasks(page)
-                await room()
+                await wait_for_capacity()
                 await asyncio.sleep(0)
 
     async def read_results(self) -> None:
@@ -87,18 +87,18 @@ class Intake:
                     *(state.tasks_read + 1, message.sequence - 1),
                 )
             self._leader.submit(self._arrival(message))
-            if time.monotonic() - since > _TURN_S:
+            if time.monotonic() - since > _YIELD_EVERY_S:
                 await asyncio.sleep(0)
                 since = time.monotonic()
         self._admission.spend(_size_bytes(page), tasks=len(page))
-        await self._leader.log.room()
+        await self._leader.log.wait_for_capacity()
 
     async def _take_results(self, page: list[Stored]) -> None:
         for message in page:
             if outcome := self._outcome(message):
                 self._leader.submit(outcome)
         self._admission.spend(_size_bytes(page))
-        await self._leader.log.room()
+        await self._leader.log.wait_for_capacity()
 
     async def reread_requests(self) -> None:
         """Read again each undecided task that names something which was unknown when it came.

@@ -17,7 +17,7 @@ _ERROR_CHARS = 400  # of each child
 
 async def join(bus: Bus, task_id: str, status: Status, children: list[ChildState]) -> Result:
     joined, texts, problems = Result(task_id=task_id, status=status), [], []
-    said: list[Any] = []
+    message_parts: list[Any] = []
     free_bytes = RESULT_BYTES
     for number, child in enumerate(children, 1):
         assert child.status
@@ -34,12 +34,12 @@ async def join(bus: Bus, task_id: str, status: Status, children: list[ChildState
         texts.append(result.text)
         joined.artifacts += _artifacts_of(result, number)
         if child.status != "completed":
-            said += _parts_said(result)
+            message_parts += _message_parts(result)
         if child.status not in ("completed", *ASKING):
             cause = f": {result.error.message[:_ERROR_CHARS]}" if result.error else ""
             problems.append(f"{name} ended {child.status}{cause}")
     joined.text = "\n\n".join(filter(None, texts))
-    joined.message = {"role": "ROLE_AGENT", "parts": said} if said else None
+    joined.message = {"role": "ROLE_AGENT", "parts": message_parts} if message_parts else None
     joined.error = Problem("incomplete", "\n".join(problems)) if problems else None
     return joined
 
@@ -52,15 +52,17 @@ async def _read(bus: Bus, task_id: str) -> Result | None:
 
 
 def _artifacts_of(result: Result, number: int) -> list[dict[str, Any]]:
-    """An answer that is only a message becomes an artifact, so that all answers are in order."""
+    """Return a child's artifacts. A bare message becomes one, so that all answers keep
+    their order.
+    """
     artifacts = result.artifacts
-    if not artifacts and result.status == "completed" and (parts := _parts_said(result)):
+    if not artifacts and result.status == "completed" and (parts := _message_parts(result)):
         artifacts = [{"parts": parts}]
     return [
         one | {"artifactId": f"{number}-{one.get('artifactId', 'answer')}"} for one in artifacts
     ]
 
 
-def _parts_said(result: Result) -> list[Any]:
+def _message_parts(result: Result) -> list[Any]:
     parts = (result.message or {}).get("parts")
     return parts if isinstance(parts, list) else []

@@ -90,7 +90,7 @@ class Learning:
                 raise Refused(
                     f"that would be {total:,} examples in {len(imports) + 1:,} imports, and the "
                     f"limits are {limits.IMPORTED_EXAMPLES:,} and {limits.IMPORTS:,}; "
-                    "make room with `routebook learn --forget`"
+                    "drop some with `routebook learn --forget`"
                 )
             if new:
                 await self._import(request.source, new, request.by)
@@ -184,7 +184,7 @@ class Learning:
     async def _import(
         self, source: str, examples: ExampleSet, by: str, replaces: str | None = None
     ) -> None:
-        """One event puts all the rows in use, so an import that is cut short leaves none."""
+        """Store an import and log it as one event, so that an interrupted import adds no row."""
         async with self._writing:
             digest, count = await self._put(examples), len(examples.texts)
             self._leader.submit(ExamplesImported(now_ms(), source, digest, count, by, replaces))
@@ -237,9 +237,8 @@ class Learning:
                 return
             in_use = keys_in_use(state.registry, state.examples)
             if unused := stored - set(map(place_of, in_use)):
-                await retry_forever(
-                    self._leader.log.confirm_leading
-                )  # and the removal is in the log
+                # This also waits until the removal is in the log.
+                await retry_forever(self._leader.log.confirm_leading)
             for place in unused:
                 await retry_forever(partial(wipe_set, self._bus, place))
                 stored.discard(place)

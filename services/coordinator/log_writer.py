@@ -35,7 +35,7 @@ class LogWriter:
         self.writer = secrets.token_hex(8)  # this leader's name in the log
         self.appender = Appender(bus, chain, self.writer)
         self.emitted = 0  # events queued so far
-        self.last_news = 0  # the last position that holds more than a signature
+        self.last_to_sign = 0  # the last position that holds more than a signature
         self._committed = 0
         self._pending: deque[tuple[Event, bytes, Effect | None]] = deque()
         self._pending_bytes = 0
@@ -48,7 +48,7 @@ class LogWriter:
         return self._committed == self.emitted
 
     def queue(self, event: Event, effect: Effect | None) -> None:
-        """An event that nothing waits for lingers a moment, to share the next disk flush."""
+        """Queue an event. One without an effect waits a moment, to share the next disk flush."""
         data = _encode(event)
         self._pending.append((event, data, effect))
         self._pending_bytes += len(data)
@@ -79,11 +79,11 @@ class LogWriter:
         return batch
 
     async def append(self, batch: PendingBatch) -> None:
-        """Commit the batch. Those who await `committed` go on once the caller yields."""
+        """Commit the batch. Callers of `committed` resume once this method's caller yields."""
         await self.appender.append(batch.encoded)
         self._committed += len(batch.events)
         if any(not isinstance(event, Signed) for event in batch.events):
-            self.last_news = self.chain.position
+            self.last_to_sign = self.chain.position
         while self._waiters and self._waiters[0][0] <= self._committed:
             _, waiter = self._waiters.popleft()
             if not waiter.done():
@@ -96,7 +96,7 @@ class LogWriter:
             self._due.set()
             await waiter
 
-    async def room(self) -> None:
+    async def wait_for_capacity(self) -> None:
         """Wait while too much is queued."""
         if self._pending_bytes > _BACKLOG_BYTES:
             await self.committed()

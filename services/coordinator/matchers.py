@@ -30,10 +30,10 @@ from routebook.services.coordinator.example_cache import ExampleCache
 from routebook.services.coordinator.model_loader import ModelLoader, in_own_thread
 
 _THREADS = min(4, os.cpu_count() or 1)  # past this, the work between the model's calls is the limit
-_QUICK_CHARS = 8_000  # words alone read so much in a few milliseconds
-_GRACE_S = 0.5  # for which tasks wait after a change, since most fits are done by then
+_QUICK_CHARS = 8_000  # matching so much text on words alone takes a few milliseconds
+_GRACE_S = 0.5  # how long tasks wait after a change; most fits are done by then
 _HOLD_S = 120.0  # the longest that a task waits for a model
-_START_S = 3.0  # for which a start waits for the examples
+_START_S = 3.0  # how long a start waits for the examples
 _SURE = 8_000  # a stopgap matcher's probability at which a task does not wait for a better one
 _POLL_S = 0.25
 _TRIES_BEFORE_FAILING = 3
@@ -48,7 +48,7 @@ class Unmatched(Enum):
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _FittedMatcher:
     """A matcher, and what it was built from."""
 
     matcher: Matcher
@@ -60,7 +60,7 @@ class _Fit:
 
 
 class Matchers:
-    """Outlives a change of role, so that a standby takes over with its matcher built."""
+    """The matcher and its jobs. A standby keeps them too, so it takes over with a matcher ready."""
 
     def __init__(self, bus: Bus, notify: Notify) -> None:
         self.examples = ExampleCache(bus)
@@ -69,13 +69,13 @@ class Matchers:
         self._loader = ModelLoader(notify)
         self._threads = ThreadPoolExecutor(_THREADS, "matcher")
         self._jobs: list[asyncio.Task[None]] = []
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._state, self._registry = State(), Registry()
         self._cards, self._cards_read = 0, (0, NO_MODELS)
         self._changed_at = 0.0
         self._build_failures = 0
         self._hold_until = 0.0
-        self._fit = _Fit(Matcher([]), frozenset(), 0, NO_MODELS, (0, 0))
+        self._fit = _FittedMatcher(Matcher([]), frozenset(), 0, NO_MODELS, (0, 0))
         self._fitted_at, self._fit_s = 0.0, 0.0
 
     @property
@@ -95,7 +95,9 @@ class Matchers:
         """Take note of the state's cards and examples. Quick when nothing has changed."""
         if state is self._state and state.registry is self._registry:
             return
-        if state is not self._state or _studied(state.registry) != _studied(self._registry):
+        if state is not self._state or _inputs_of_matcher(state.registry) != _inputs_of_matcher(
+            self._registry
+        ):
             self.start_over()
         if state.registry.settings.matcher != self._registry.settings.matcher:
             self._loader.has_failed, self._hold_until = False, time.monotonic() + _HOLD_S
@@ -122,7 +124,7 @@ class Matchers:
             await self._until(lambda: self._knows_an_agent() or self._has_failed())
 
     async def warm_up(self, state: State) -> None:
-        """Wait for all that a start can have quickly: no download, and no long fit."""
+        """At a start, wait for the quick steps, but not for a download or a long fit."""
         self.follow(state)
         await self._until(lambda: self._loader.is_downloading or not self._is_stopgap())
         await self.caught_up(state, _START_S)
@@ -149,7 +151,9 @@ class Matchers:
     async def match(
         self, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
     ) -> Sequence[Match | Unmatched]:
-        """A text that makes the matcher raise fails alone; it would else kill each leader."""
+        """Match the texts. One that makes the matcher raise fails alone, and cannot stop the
+        leader.
+        """
         if self._has_failed():
             return [Unmatched.FAILED] * len(texts)
         fit, is_stopgap = self._fit, self._is_stopgap()
@@ -181,7 +185,7 @@ class Matchers:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _match_all(
-        self, fit: _Fit, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
+        self, fit: _FittedMatcher, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
     ) -> list[Match]:
         match_many, has_model = fit.matcher.match_many, fit.models.main is not None
         if not texts or (not has_model and sum(map(len, texts)) <= _QUICK_CHARS):
@@ -233,7 +237,7 @@ class Matchers:
         lacks_agent = self._lacks_a_card() and not self._registry.names <= self._fit.agents
         return (self._is_loading() or lacks_model or lacks_agent) and not self._keeps_failing()
 
-    def _is_whole(self, fit: _Fit) -> bool:
+    def _is_whole(self, fit: _FittedMatcher) -> bool:
         return self._registry.names <= fit.agents and fit.models.main is self._models.main
 
     def _has_other_cards_than(self, cards: int) -> bool:
@@ -282,7 +286,7 @@ class Matchers:
             is_all = not (examples or self._state.examples.count)
             changes = _changes_of(self._state.examples) if is_all else None
             matcher = await in_own_thread(partial(Matcher, agents, models))
-            self._serve(_Fit(matcher, registry.names, cards, models, changes))
+            self._serve(_FittedMatcher(matcher, registry.names, cards, models, changes))
         self._cards_read = cards, models
         return True
 
@@ -298,7 +302,7 @@ class Matchers:
         matcher = await in_own_thread(partial(Matcher, agents, models, examples))
         self._fitted_at = time.monotonic()
         self._fit_s = self._fitted_at - began
-        fit = _Fit(matcher, registry.names, cards, models, changes, bool(examples))
+        fit = _FittedMatcher(matcher, registry.names, cards, models, changes, bool(examples))
         if self._is_whole(fit):  # else an agent or a model came meanwhile
             self._serve(fit)
         return True
@@ -318,23 +322,23 @@ class Matchers:
         self.unread = 0
         return [each._replace(vectors=vectors.get(each.text, each.vectors)) for each in examples]
 
-    def _serve(self, fit: _Fit) -> None:
+    def _serve(self, fit: _FittedMatcher) -> None:
         self._fit, self._build_failures, self.problem = fit, 0, None
 
     def _announce(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     async def _until(self, condition: Callable[[], bool], timeout_s: float = math.inf) -> None:
         give_up = time.monotonic() + timeout_s
         while not condition() and (left_s := give_up - time.monotonic()) > 0:
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(left_s, _POLL_S)):
-                    await self._news.wait()
+                    await self._changed.wait()
             self.follow(self._state)
 
 
-def _studied(registry: Registry) -> object:
+def _inputs_of_matcher(registry: Registry) -> object:
     """What a matcher is built from, apart from the examples."""
     profiles = {name: agent.profile for name, agent in registry.agents.items()}
     return profiles, registry.settings.matcher

@@ -54,7 +54,7 @@ class ModelLoader:
 
 
 async def in_own_thread(work: Callable[[], T]) -> T:
-    """Unlike a pool's, this thread neither holds up matching nor delays the program's exit."""
+    """Run `work` in a daemon thread, which neither holds up matching nor delays the exit."""
     outcome = Future[T]()
     outcome.set_running_or_notify_cancel()
 

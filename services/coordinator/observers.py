@@ -40,7 +40,7 @@ class Observers:
         self._held: list[str] = []  # tasks that wait for a model or a card to be read
         self._group = group
         self._has_work = asyncio.Event()
-        self._has_room = asyncio.Event()
+        self._batch_matched = asyncio.Event()
         self._hurry_to = 0  # a sequence in the task stream
         self._looked_at = 0.0
 
@@ -52,17 +52,17 @@ class Observers:
         else:
             self._consultations.ask(task_id, route, needs)
 
-    async def room(self) -> None:
-        """Holds the reader back while the matcher is behind, unless another route waits for it."""
+    async def wait_for_capacity(self) -> None:
+        """Wait while the matcher is behind, unless an unread task is of a route with no backlog."""
         while len(self._unmatched) > _MATCH_BACKLOG and self._state.tasks_read >= self._hurry_to:
-            self._has_room.clear()
+            self._batch_matched.clear()
             if time.monotonic() - self._looked_at > _LOOK_AHEAD_S:
                 with suppress(Unreachable):
                     await self._look_ahead()
                 self._looked_at = time.monotonic()
             else:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._has_room.wait(), _LOOK_AHEAD_S)
+                    await asyncio.wait_for(self._batch_matched.wait(), _LOOK_AHEAD_S)
 
     async def _look_ahead(self) -> None:
         """Finds an unread task of a route, or a producer, that has no part in the backlog."""
@@ -89,11 +89,11 @@ class Observers:
             while self._unmatched:
                 count = min(len(self._unmatched), _MATCH_BATCH)
                 await self._match([self._unmatched.pop() for _ in range(count)])
-                self._has_room.set()
+                self._batch_matched.set()
                 await asyncio.sleep(0)
 
     async def _match(self, task_ids: list[str]) -> None:
-        registry = self._state.registry  # should it change from here on, the tasks ask again
+        registry = self._state.registry  # if it changes from here on, the tasks are matched again
         await self._matchers.prepare(self._state)
         found, texts, allowed = [], [], []
         for task_id in task_ids:

@@ -76,7 +76,7 @@ class DecisionPublisher:
         self._due.set()
 
     def recheck(self) -> None:
-        """Call when the server may have lost Decisions."""
+        """Ask the stream again where it ends. Call this when the server may have lost Decisions."""
         self._published = None
         self._due.set()
 
@@ -84,7 +84,7 @@ class DecisionPublisher:
         async with self._progress:
             await self._progress.wait_for(lambda: (self._published or 0) >= number)
 
-    async def room(self) -> None:
+    async def wait_for_capacity(self) -> None:
         await self.published(self._logged - _PENDING_IN_MEMORY // 2)
 
     async def run(self) -> None:
@@ -165,15 +165,15 @@ class DecisionPublisher:
     async def _send_after(self, done: int) -> None:
         """Publish what has been logged. Raises `Conflict` if the stream holds something else."""
         last = self._logged
-        run: list[_Pending] = []
+        group: list[_Pending] = []
         try:
             async with aclosing(self._between(done, last)) as decisions:
                 async for pending in decisions:
-                    if run and (len(run) == _WINDOW or pending.number != run[-1].number + 1):
-                        done, run = await self._send(run, done), []
-                    run.append(pending)
-            if run:
-                done = await self._send(run, done)
+                    if group and (len(group) == _WINDOW or pending.number != group[-1].number + 1):
+                        done, group = await self._send(group, done), []
+                    group.append(pending)
+            if group:
+                done = await self._send(group, done)
             if done < last:
                 await self._skip_through(last)
                 self._confirm(last)
@@ -181,18 +181,18 @@ class DecisionPublisher:
             self._published = None
             raise
 
-    async def _send(self, run: list[_Pending], done: int) -> int:
+    async def _send(self, group: list[_Pending], done: int) -> int:
         """Store Decisions with consecutive numbers, and return the last number."""
-        first, last, messages = run[0].number, run[-1].number, []
+        first, last, messages = group[0].number, group[-1].number, []
         if done < first - 1:
             await self._skip_through(first - 1)
-        for _, event, position, registry in run:
+        for _, event, position, registry in group:
             decision = decision_of(event, position, registry, await self._reasoning(event))
             messages.append((self._bus.names.decisions(event.route), _encode(decision)))
-        atomic = self._takes_batches and len(run) >= ONE_FLUSH_FROM
+        atomic = self._takes_batches and len(group) >= ONE_FLUSH_FROM
         await store_run(self._bus, messages, first - 1, atomic=atomic)
         self._confirm(last)
-        # So many at once mean a burst, in which the next are worth gathering for one flush too.
+        # This is a burst, so wait a moment for the next Decisions to share one flush too.
         if atomic and self._logged - last < _WINDOW:
             await asyncio.sleep(_GATHER_S)
         return last

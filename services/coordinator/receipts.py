@@ -11,7 +11,7 @@ from routebook.store.results import find_result
 
 _PAGE_BYTES = 64 * KIB  # of the log; routing goes on between pages
 _AT_ONCE = 2  # each holds a state of its own
-_ENDING_WAIT_S = 2.0
+_FINISHED_WAIT_S = 2.0
 _POLL_S = 0.01
 
 
@@ -21,12 +21,12 @@ class ReceiptIssuer:
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     async def issue(self, request: AskReceipt) -> SealedReceipt:
-        """The task's id must be a used one."""
+        """Return the sealed receipt of a task, whose id must be known."""
         from routebook.replay.receipts.issue import issue_receipt
         from routebook.replay.sources import LiveLog
 
         bus, index, task_id = self._leader.bus, self._leader.index, request.task_id
-        await self._await_ending(task_id)
+        await self._await_finished(task_id)
         async with self._slots:
             head = await self._signer.checkpoint()
             sequences = {task_id: index.sequence_of(task_id) or 0}
@@ -35,10 +35,10 @@ class ReceiptIssuer:
             sealed = await issue_receipt(request, log, index.tree, head, key)
         return SealedReceipt(sealed.decode())
 
-    async def _await_ending(self, task_id: str) -> None:
-        """A client hears of a Result a moment before the leader logs it."""
+    async def _await_finished(self, task_id: str) -> None:
+        """If the task's Result is stored, wait briefly for the leader to log it."""
         open_tasks, clock = self._leader.state.tasks, asyncio.get_running_loop().time
         if task_id in open_tasks and await find_result(self._leader.bus, task_id, whole=False):
-            give_up_at = clock() + _ENDING_WAIT_S
+            give_up_at = clock() + _FINISHED_WAIT_S
             while task_id in open_tasks and clock() < give_up_at:
                 await asyncio.sleep(_POLL_S)

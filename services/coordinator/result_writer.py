@@ -46,26 +46,26 @@ _MESSAGES = {
 class ResultWriter:
     def __init__(self, leader: Leader, contents: Contents) -> None:
         self._bus, self._state, self._contents = leader.bus, leader.state, contents
-        self._owed: asyncio.Queue[str] = asyncio.Queue()
+        self._pending: asyncio.Queue[str] = asyncio.Queue()
         for task_id, task in self._state.tasks.items():
             if task.closed:
-                self._owed.put_nowait(task_id)
+                self._pending.put_nowait(task_id)
 
     def write(self, task_id: str) -> Effect:
-        return lambda _: self._owed.put_nowait(task_id)
+        return lambda _: self._pending.put_nowait(task_id)
 
-    async def room(self) -> None:
-        while self._owed.qsize() > _BACKLOG:
+    async def wait_for_capacity(self) -> None:
+        while self._pending.qsize() > _BACKLOG:
             await asyncio.sleep(0.01)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             for _ in range(_WRITERS):
-                group.create_task(self._write_owed())
+                group.create_task(self._write_pending())
 
-    async def _write_owed(self) -> None:
+    async def _write_pending(self) -> None:
         while True:
-            task_id = await self._owed.get()
+            task_id = await self._pending.get()
             if task := self._state.tasks.get(task_id):
                 await store_result(self._bus, await self._result(task_id, task))
 
@@ -84,7 +84,7 @@ class ResultWriter:
                 problem = Problem(code, _why_unroutable(self._state.registry, route, content))
             elif status != "invalid":
                 problem = Problem(code, _MESSAGES[code].format(agent=agent))
-            elif problem is None:  # a sound task is invalid only by its route
+            elif problem is None:  # a well-formed task can only have an unknown route
                 known = ", ".join(sorted(self._state.registry.routes)[:20])
                 problem = Problem("unknown_route", f'there is no route "{route}"; use {known}')
             result = Result(task_id=task_id, status=status, agent=agent, error=problem)
@@ -106,7 +106,7 @@ class ResultWriter:
 
 
 def _why_unroutable(registry: Registry, route_name: str, task: Task) -> str:
-    """Names what the sender can mend. The Decision cannot: no unknown name enters the log."""
+    """Say what the sender can fix. The Decision cannot, as no unknown name enters the log."""
     route = registry.routes.get(route_name, Route(route_name))
     if task.agent and task.agent not in registry.agents and task.agent not in registry.by_uri:
         return f'there is no agent "{task.agent[:NAME_CHARS]}"; routebook agents lists them'

@@ -9,13 +9,12 @@ from typing import Literal
 
 from routebook.agents.cards import CardFetcher
 from routebook.broker.app import App
-from routebook.broker.bus import NoRespondersError, retry_forever
+from routebook.broker.bus import retry_forever
 from routebook.broker.requests import command
 from routebook.broker.streams import declare
 from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.state import State
 from routebook.schemas.control import Applied, Apply
-from routebook.schemas.errors import Unreachable
 from routebook.schemas.events import LOG_FORMAT
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.matchers import Matchers
@@ -47,10 +46,11 @@ def _first_of(failure: Exception) -> Exception:
 
 
 class Coordinator:
-    """`first` is applied before any task is read. `notify` gets lines meant for the operator.
+    """One coordinator, which leads or stands by.
 
-    `disk` is a folder on the NATS server's disk, where that is on this machine.
-    `index_folder` keeps the task index between runs; without it, each start rebuilds the index.
+    `first` is applied before any task is read. `notify` gets lines meant for the operator. `disk`
+    is a folder on the NATS server's disk, where that is on this machine. `index_folder` keeps the
+    task index between runs; without it, each start rebuilds the index.
     """
 
     def __init__(
@@ -149,7 +149,7 @@ class Coordinator:
         """Return when no leader answers. If NATS was slow too, it may be the cause: ask again."""
         clock = asyncio.get_running_loop().time
         while True:
-            if await self._leader_answers() is not False:
+            if await damage.ping_leader(self._bus, _PING_TIMEOUT_S) is not False:
                 await self._stand_by(state, chain, index)
             silent_at = clock()
             check = partial(damage.deleted_streams, self._bus)
@@ -167,7 +167,7 @@ class Coordinator:
         self.ready.set()
 
     async def _stand_by(self, state: State, chain: Chain, index: TaskIndex) -> None:
-        """Returns when the leader has fallen silent."""
+        """Follow the log as a standby, and return when the leader has fallen silent."""
         self.role = "standby"
         logger.info("standing by")
         try:
@@ -192,24 +192,14 @@ class Coordinator:
             await asyncio.sleep(1)
 
     async def _await_silence(self) -> None:
-        """A leader that is gone is known at once; one that is frozen, only by waiting."""
+        """Wait until the leader has disconnected, or has not answered for `_SILENCE_S`."""
         clock, absences = asyncio.get_running_loop().time, 0
-        heard_at = clock()
-        while absences < 2 and clock() - heard_at < _SILENCE_S:
+        answered_at = clock()
+        while absences < 2 and clock() - answered_at < _SILENCE_S:
             await asyncio.sleep(_PING_S)
-            asked_at, answer = clock(), await self._leader_answers()
+            asked_at, answer = clock(), await damage.ping_leader(self._bus, _PING_TIMEOUT_S)
             absences = absences + 1 if answer is False else 0
             # Our own freeze, or that of NATS, says nothing about the leader.
             we_stalled = clock() - asked_at > 2 * _PING_TIMEOUT_S
             if answer or we_stalled or not self._bus.connection.is_connected:
-                heard_at = clock()
-
-    async def _leader_answers(self) -> bool | None:
-        """Return None if a leader is connected but does not answer."""
-        try:
-            await self._bus.request(self._bus.names.leader, b"", timeout_s=_PING_TIMEOUT_S)
-        except NoRespondersError:
-            return False
-        except Unreachable:
-            return None
-        return True
+                answered_at = clock()

@@ -21,7 +21,7 @@ class Signer:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_INTERVAL_S)
-            if self._leader.log.last_news > self._signed:
+            if self._leader.log.last_to_sign > self._signed:
                 self._sign()
 
     async def checkpoint(self) -> Checkpoint:
@@ -32,7 +32,7 @@ class Signer:
         return checkpoint
 
     def rotate_key(self, request_id: str) -> None:
-        """Does nothing if this request has already rotated the key, under any leader."""
+        """Rotate the signing key, unless this request has already done so under any leader."""
         if request_id in self._state.rotation_requests:
             return
         public_key = self._keys.new_signing_key()

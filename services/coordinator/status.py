@@ -58,7 +58,7 @@ async def system_status(
 def agent_status(leader: Leader, cards: CardWatcher, name: str) -> AgentStatus:
     state, lifecycle = leader.state, leader.machine.lifecycle
     agent, queue = state.registry.agents[name], lifecycle.queues[name]
-    carded: Literal["up", "no_card"] = "up" if agent.card else "no_card"
+    card_state: Literal["up", "no_card"] = "up" if agent.card else "no_card"
     now = now_ms()
     oldest = min((state.tasks[task_id].received_at for task_id in queue.heads()), default=now)
     problem = str(cards.problems[name]) if name in cards.problems else None
@@ -67,7 +67,7 @@ def agent_status(leader: Leader, cards: CardWatcher, name: str) -> AgentStatus:
     return AgentStatus(
         name=name,
         url=agent.url,
-        state=state.outage(name) or carded,
+        state=state.outage(name) or card_state,
         queued=len(queue),
         in_flight=lifecycle.in_flight.counts[name],
         concurrency=agent.concurrency,

@@ -22,7 +22,7 @@ QUESTIONS_IN_FLIGHT = 64  # for each strategy
 
 
 class Strategies:
-    """A burst of tasks waits its turn here, where the wait does not count against the strategy."""
+    """Asks strategies. A burst of tasks queues here, where the wait is not part of the timeout."""
 
     def __init__(self, bus: Bus, in_flight: int = QUESTIONS_IN_FLIGHT) -> None:
         self._bus = bus
@@ -38,7 +38,7 @@ class Strategies:
         registry: Registry,
         waited_s: float = 0,
     ) -> tuple[Advice, str]:
-        """The advice, and the strategy's reasoning or the cause of its failure."""
+        """Return the advice, and the strategy's reasoning or the cause of its failure."""
         name, now = needs.strategy, asyncio.get_running_loop().time
         arrived = now() - waited_s
         async with self._slots[name]:
@@ -125,7 +125,7 @@ def _question(needs: NeedsAdvice, task: Task, route: Route, registry: Registry) 
 
 
 def _advice(answer: Answer, needs: NeedsAdvice, registry: Registry) -> Advice:
-    """Holds configured names and bounded numbers alone, since it enters the log."""
+    """Turn an answer into Advice, with only configured names and bounded numbers, for the log."""
 
     def name_of(uri: str) -> str:
         return registry.by_uri.get(uri) or (uri if uri in registry.agents else UNKNOWN_NAME)

@@ -51,7 +51,9 @@ class Dependencies:
 
 
 class Term:
-    """Its jobs run in `group`. The first of them to fail, as with `Deposed`, ends them all."""
+    """One term. Its jobs run in `group`, and the first to fail, as with `Deposed`, ends
+    them all.
+    """
 
     def __init__(self, deps: Dependencies, leader: Leader, group: asyncio.TaskGroup) -> None:
         self._deps, self._leader, self._group = deps, leader, group
@@ -116,7 +118,11 @@ class Term:
     async def _start_inputs(self) -> None:
         intake = self._intake
         await retry_forever(intake.catch_up)
-        self._start(intake.read_results(), intake.read_tasks(self._room), intake.reread_requests())
+        self._start(
+            intake.read_results(),
+            intake.read_tasks(self._wait_for_capacity),
+            intake.reread_requests(),
+        )
         self._start(self._watchdog.tick(), self._observers.run(), self._control.learning.run())
         self._start(self._cards.run(), probe_failing_agents(self._leader, self._deps.fetcher))
         self._start(self._effects.snapshots.run(), self._effects.eraser.run())
@@ -125,9 +131,9 @@ class Term:
         for job in jobs:
             self._group.create_task(job)
 
-    async def _room(self) -> None:
-        await self._observers.room()
-        await self._effects.room()
+    async def _wait_for_capacity(self) -> None:
+        await self._observers.wait_for_capacity()
+        await self._effects.wait_for_capacity()
 
     async def _on_ping(self, message: Msg) -> None:
         await respond(self._leader.bus, message.reply, self._leader.log.writer)

@@ -19,7 +19,7 @@ _PAGE_MESSAGES = 1_000
 
 
 class Users:
-    """A `user_id` belongs to a producer, as a task's id does: two may mean different people."""
+    """Finds users' tasks. A `user_id` is scoped to its producer, as a task's id is."""
 
     def __init__(self, leader: Leader, keys: Keys, eraser: Eraser) -> None:
         self._eraser = eraser

@@ -17,7 +17,9 @@ _STALL_S = 3.0
 
 
 class Watchdog:
-    """It also notices a stall of NATS or of this process, during which no lease may lapse."""
+    """Ticks and checks. It also notices a stall of NATS or this process, so that no
+    lease lapses.
+    """
 
     def __init__(self, leader: Leader, on_reconnect: Callable[[], None]) -> None:
         self._leader, self._bus, self._state = leader, leader.bus, leader.state
@@ -31,7 +33,7 @@ class Watchdog:
             stalled = self._stalled or time.monotonic() - self._checked_at > _STALL_S
             self._stalled = False
             self._leader.submit(Tick(stalled))
-            await self._leader.log.room()
+            await self._leader.log.wait_for_capacity()
             await asyncio.sleep(0 if self._leader.machine.is_behind else _TICK_S)
 
     async def watch(self) -> None:
@@ -44,7 +46,9 @@ class Watchdog:
                 await self.check()
 
     async def check(self) -> None:
-        """Raises `NeedsRepair`, or `Deposed` if another coordinator has written to the log."""
+        """Check the streams. Raises `NeedsRepair`, or `Deposed` if another coordinator
+        has written.
+        """
         await refuse_if_damaged(self._bus, self._find_damage)
         now = time.monotonic()
         self._stalled |= now - self._checked_at > _STALL_S
@@ -54,8 +58,7 @@ class Watchdog:
         bus, leader = self._bus, self._leader
         with suppress(NoStream):
             log_end = await bus.last_sequence(bus.names.log_stream)
-            if (
-                leader.log.is_idle
-            ):  # an idle leader makes no append that would tell it that it is deposed
+            # An idle leader makes no append that would tell it that it is deposed.
+            if leader.log.is_idle:
                 await leader.log.appender.check_last_writer(log_end)
         return await lost_messages(bus, self._state, leader.log.chain)

@@ -13,17 +13,14 @@ from routebook.broker.bus import Bus, Stored
 from routebook.broker.consumer import scan
 from routebook.schemas.messages import HoldReason, Result
 from routebook.schemas.subjects import full_id
+from routebook.schemas.tasks import WithId
 from routebook.services.web.state_projection import StateProjection
 from routebook.store.results import find_result
 
 _FEW_MESSAGES = 16  # messages that are quicker to ask for one by one than through a consumer
 
 
-class _Identified(msgspec.Struct):
-    id: str
-
-
-_decode_id = msgspec.json.Decoder(_Identified).decode
+_decode_id = msgspec.json.Decoder(WithId).decode
 
 
 @dataclass

@@ -2,11 +2,11 @@
 
 import pytest
 
+from routebook.broker.runs import FENCE
 from routebook.broker.streams import declare, delete_stream
 from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify
 from routebook.store.damage import NeedsRepair
-from routebook.store.reader import FENCE
 from tests.support.rig import REFUND
 
 IDS = [f"t{number}" for number in range(6)]

@@ -56,7 +56,7 @@ async def test_every_attempt_is_told(source):
         ("outage", "it had not been down"),
         ("explored", "the lot for exploring"),
         ("advised", "the strategy had picked it"),
-        ("nobody", "the text had fitted it"),
+        ("nobody", "its text fit had been"),
         ("new-skill", "the skill (a name that is not configured)"),
         ("secret", "the skill accounts"),
     ],

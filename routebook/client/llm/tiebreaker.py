@@ -49,7 +49,7 @@ class LlmCall(msgspec.Struct):
     failure: str | None = None  # a code
 
 
-class _Answer(msgspec.Struct):
+class _LlmAnswer(msgspec.Struct):
     selected_uri: str | None
     reasoning: str = ""
     requests: list[str] | None = None
@@ -63,7 +63,7 @@ class LlmAnswer(NamedTuple):
     requests: Sequence[str] = ()  # each rewritten to stand alone, if the text has several
 
 
-class _Failure(Exception):
+class _LlmFailure(Exception):
     """A failed call. The message is our own, because a server's may quote the key."""
 
     def __init__(self, code: str, model: Model, cause: str) -> None:
@@ -76,7 +76,7 @@ class LlmTiebreaker:
         self._slots = asyncio.Semaphore(calls_in_flight)
         self._connecting = asyncio.Lock()
         self._clients: dict[Model, Any] = {}
-        self._connect_failures: dict[Model, tuple[_Failure, float]] = {}
+        self._connect_failures: dict[Model, tuple[_LlmFailure, float]] = {}
         self._calls = defaultdict[str, deque[float]](deque)  # by route: when each was made
 
     async def ask(
@@ -90,13 +90,13 @@ class LlmTiebreaker:
         on_call: Callable[[LlmCall], None] | None = None,
     ) -> LlmAnswer:
         """`on_call` is told of each request to a model, once it has ended."""
-        failures: list[_Failure] = []
+        failures: list[_LlmFailure] = []
         models = []
         for model in models_of(needs.tiebreaker):
             try:
                 await self._connect(model)
                 models.append(model)
-            except _Failure as failure:
+            except _LlmFailure as failure:
                 failures.append(failure)
         if not models:
             return _failed(needs, failures)
@@ -107,7 +107,7 @@ class LlmTiebreaker:
             async with asyncio.timeout(timeout_s * _QUEUE_SHARE - waited_s):
                 await self._slots.acquire()
         except TimeoutError:
-            return _failed(needs, [_Failure("busy", models[0], "has too many tasks waiting")])
+            return _failed(needs, [_LlmFailure("busy", models[0], "has too many tasks waiting")])
         try:
             if not self._is_within_rate(route.name, needs.tiebreaker.max_calls_per_minute):
                 return LlmAnswer(Verdict(needs.among, failure="rate_limited"))
@@ -125,7 +125,7 @@ class LlmTiebreaker:
                     tokens = _added(tokens, reply.tokens)
                     verdict = Verdict(needs.among, model=model.name, tokens=tokens)
                     return _completed(verdict, _read(reply, model), model, prompt, picks)
-                except _Failure as failure:
+                except _LlmFailure as failure:
                     call.failure = failure.code
                     failures.append(failure)
                 finally:
@@ -171,39 +171,41 @@ class LlmTiebreaker:
             async with asyncio.timeout(timeout_s):
                 return await model.complete(self._clients[model], prompt)
         except TimeoutError:
-            raise _Failure("timeout", model, f"did not answer in {timeout_s:.1f} s") from None
+            raise _LlmFailure("timeout", model, f"did not answer in {timeout_s:.1f} s") from None
         except Exception as error:  # the SDKs pass on a malformed body as it is
             raise _explained(error, model) from None
 
 
-def _explained(error: Exception, model: Model) -> _Failure:
+def _explained(error: Exception, model: Model) -> _LlmFailure:
     kind = type(error).__name__
     if isinstance(error, NoCredentials):
-        return _Failure("no_key", model, str(error))
+        return _LlmFailure("no_key", model, str(error))
     if isinstance(error, ImportError):
-        return _Failure("not_installed", model, f"needs its SDK; run pip install {model.install}")
+        return _LlmFailure(
+            "not_installed", model, f"needs its SDK; run pip install {model.install}"
+        )
     if status := getattr(error, "status_code", None):
         fix = f"; {_FIXES[status]}" if status in _FIXES else ""
-        return _Failure(f"http_{status}", model, f"answered with HTTP {status}{fix}")
+        return _LlmFailure(f"http_{status}", model, f"answered with HTTP {status}{fix}")
     if kind in ("APIConnectionError", "APITimeoutError"):
-        return _Failure("unreachable", model, "could not be reached")
-    return _Failure("error", model, f"could not be asked, or its reply not read ({kind})")
+        return _LlmFailure("unreachable", model, "could not be reached")
+    return _LlmFailure("error", model, f"could not be asked, or its reply not read ({kind})")
 
 
-def _read(reply: Reply, model: Model) -> _Answer:
+def _read(reply: Reply, model: Model) -> _LlmAnswer:
     if reply.fault:
-        raise _Failure(reply.fault, model, _FAULTS[reply.fault])
+        raise _LlmFailure(reply.fault, model, _FAULTS[reply.fault])
     # Where a server does not enforce the schema, a model tends to fence its JSON as Markdown.
     try:
         text = reply.text.strip().removeprefix("```json").strip("`")
-        return msgspec.json.decode(text, type=_Answer)
+        return msgspec.json.decode(text, type=_LlmAnswer)
     except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, AttributeError):
-        raise _Failure("not_json", model, _FAULTS["not_json"]) from None
+        raise _LlmFailure("not_json", model, _FAULTS["not_json"]) from None
 
 
 def _completed(
     verdict: Verdict,
-    answer: _Answer,
+    answer: _LlmAnswer,
     model: Model,
     prompt: Prompt,
     picks: Mapping[str | None, str | None],
@@ -216,7 +218,7 @@ def _completed(
         if len(requests) > CHILDREN:
             requests[CHILDREN - 1 :] = ["\n".join(requests[CHILDREN - 1 :])]
         if sum(map(len, requests)) > _REQUESTS_CHARS:
-            raise _Failure("cut_off", model, "rewrote the requests at too great a length")
+            raise _LlmFailure("cut_off", model, "rewrote the requests at too great a length")
         verdict = replace(verdict, requests=len(requests) or 1)
         if len(requests) > 1:
             return LlmAnswer(verdict, reasoning, requests)
@@ -224,7 +226,7 @@ def _completed(
     selected = answer.selected_uri
     alike = [uri for uri in picks if uri and selected and uri.casefold() == selected.casefold()]
     if selected not in picks and len(alike) != 1:
-        raise _Failure("outside_tie", model, "picked an agent that it was not offered")
+        raise _LlmFailure("outside_tie", model, "picked an agent that it was not offered")
     return LlmAnswer(
         replace(verdict, pick=picks[selected if selected in picks else alike[0]]), reasoning
     )
@@ -238,7 +240,7 @@ def _added(spent: Tokens | None, more: Tokens | None) -> Tokens | None:
 
 def _failed(
     needs: NeedsVerdict,
-    failures: list[_Failure],
+    failures: list[_LlmFailure],
     model: str | None = None,
     tokens: Tokens | None = None,
 ) -> LlmAnswer:
