@@ -172,7 +172,7 @@ def verify_log(path, checkpoint_path=None):
                 contents.add(digest_of(json.loads(line), len(log.heads)))
             elif line.startswith(b'{"examples"'):
                 contents.add(("examples", 0, None, sha256(json.loads(line)["text"].encode())))
-            else:
+            elif len(log.heads) > 1 or not line.startswith(b'{"late_answer"'):
                 log.add(line.removesuffix(b"\n"))
         last = len(log.heads) - 1
         end = f'{{"end":{last},"head":"{log.heads[-1]}","sha256":"{total.hexdigest()}"}}\n'

@@ -20,6 +20,7 @@ from routebook.schemas.errors import DamagedLog, InvalidInput, RoutebookError, U
 from routebook.schemas.examples import ExampleSet
 from routebook.store.audit_file import AuditWriter, Content, End
 from routebook.store.batches import Chain
+from routebook.store.late_answers import all_late_answers
 from routebook.store.states import load_state
 
 _SIGNING_TIMEOUT_S = 3
@@ -100,6 +101,9 @@ async def _write(
 
     for examples in await _sets_in_use(log):
         writer.add_examples(examples)
+    async with aclosing(all_late_answers(log.bus)) as answers:
+        async for answer in answers:
+            writer.add_late_answer(answer)
     walk = Walk(log, State(), Chain())
     check = ContentCheck(walk, add, writer.add_batches)
     await check.run(check.watchers, progress, wants_endings=lambda: True)

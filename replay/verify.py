@@ -131,6 +131,7 @@ async def verify(
         repairs=len(repairs),
         caveats=[_describe_repair(event) for event in repairs]
         + content.caveats()
+        + _late_answers_in(source)
         + (streams.caveats() if streams else [])
         + _unchecked(key, checkpoints),
     )
@@ -175,6 +176,12 @@ class _TaskCheck:
 
     def _erased(self, event: Erased) -> None:
         self._erased_ids.add(event.task)
+
+
+def _late_answers_in(source: Source) -> list[str]:
+    if not (isinstance(source, AuditFile) and (found := source.reader.late_answers)):
+        return []
+    return [f"The file has {count(found, 'late answer')}, which the log does not vouch for."]
 
 
 def _check_file(walk: Walk, file: AuditFile) -> None:

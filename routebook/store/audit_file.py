@@ -16,7 +16,9 @@ from msgspec import Struct
 
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.examples import ExampleSet
+from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.limits import KIB, MIB, RESULT_BYTES
+from routebook.schemas.messages import Result
 from routebook.store.batches import hash_of
 
 FILE_FORMAT = 1
@@ -67,6 +69,13 @@ class ExamplesLine(Struct, frozen=True, forbid_unknown_fields=True):
     text: str
 
 
+class LateAnswerLine(Struct, frozen=True, forbid_unknown_fields=True):
+    """An answer that came after its task had ended. The log holds no digest of it."""
+
+    late_answer: str  # the task's id
+    text: str
+
+
 class AuditWriter:
     def __init__(self, file: BinaryIO, namespace: str, with_content: bool) -> None:
         self._file, self._sum = file, hashlib.sha256()
@@ -75,6 +84,9 @@ class AuditWriter:
 
     def add_examples(self, examples: ExampleSet) -> None:
         self._write(_encode(ExamplesLine(examples.digest(), examples.encode().decode())))
+
+    def add_late_answer(self, answer: Result) -> None:
+        self._write(_encode(LateAnswerLine(answer.full_id, encode_exactly(answer).decode())))
 
     def add_content(self, content: Content) -> None:
         self._write(_encode(content))
@@ -105,6 +117,7 @@ class AuditReader:
         self.resaved: set[str] = set()  # changes that a text editor made; reading ignores them
         self.sums_every_byte = False  # check the end line's SHA-256, which takes longer
         self.unclaimed = 0  # content lines that no event refers to
+        self.late_answers = 0  # their lines, which come before all batches
         self.header = self._read_header()
         self.length = self._read_length()
         self._group: dict[Place, tuple[int, int]] = {}  # the latest content lines: offset and size
@@ -113,7 +126,7 @@ class AuditReader:
 
     def pages(self) -> Iterator[list[bytes]]:
         """Yield the batches in pages. `content` serves the page that was yielded last."""
-        self.damage, self.unclaimed, self._group = [], 0, {}
+        self.damage, self.unclaimed, self.late_answers, self._group = [], 0, 0, {}
         page: list[bytes] = []
         total, size_bytes = hashlib.sha256(), 0
         count, last, in_group = 0, b"", False
@@ -134,6 +147,9 @@ class AuditReader:
                 unnamed.add(digest[1])
                 if _read_examples(line) is None:
                     self.damage.append((None, "a set of examples does not match its digest"))
+                continue
+            if not count and line.startswith(b'{"late_answer"'):
+                self.late_answers += 1
                 continue
             found = _content_start(line)
             if page and (found or size_bytes > PAGE_BYTES):

@@ -1,6 +1,11 @@
 """Keeps an agent's answer that came after its task had ended without one."""
 
-from routebook.broker.bus import Bus, retry_forever
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from routebook.broker.bus import Bus, NoStream, retry_forever
+from routebook.broker.consumer import scan
+from routebook.schemas.errors import DamagedLog
 from routebook.schemas.messages import Result
 from routebook.schemas.subjects import key_of
 from routebook.store.results import as_message, find_result, store_note, whole_result
@@ -35,3 +40,13 @@ async def store_late_answer(bus: Bus, answer: Result) -> None:
 async def find_late_answer(bus: Bus, task_id: str) -> Result | None:
     stored = await bus.get(bus.names.note_stream, bus.names.notes(key_of(task_id), _KIND))
     return await whole_result(bus, stored.data) if stored else None
+
+
+async def all_late_answers(bus: Bus) -> AsyncGenerator[Result, None]:
+    names = bus.names
+    with suppress(NoStream):
+        async with aclosing(scan(bus, names.note_stream, subject=names.notes("*", _KIND))) as pages:
+            async for page in pages:
+                for stored in page:
+                    with suppress(ValueError, RecursionError, DamagedLog):  # foreign, or erased
+                        yield await whole_result(bus, stored.data)

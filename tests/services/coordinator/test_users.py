@@ -7,7 +7,12 @@ import pytest
 
 import routebook
 from routebook.cli.options import Nats, person_in
+from routebook.replay.export import export
+from routebook.replay.sources import LiveLog, open_file
+from routebook.replay.verify import verify
 from routebook.schemas.tasks import salvage_user_id
+from routebook.store.late_answers import store_late_answer
+from routebook.store.results import store_result
 from tests.services.coordinator.test_erasure import (  # noqa: F401, three are fixtures
     assert_still_sound,
     data,
@@ -18,6 +23,7 @@ from tests.services.coordinator.test_erasure import (  # noqa: F401, three are f
 from tests.store.test_reader import verify_as_outsider
 from tests.support.rig import REFUND
 from tests.support.system import run_routebook
+from tests.support.waiting import eventually
 
 # ruff: noqa: F811
 ADA = "ada@example.com"
@@ -86,6 +92,33 @@ async def test_a_persons_tasks_are_exported_and_erased_and_nobody_elses(rig, dat
     verify_as_outsider(tmp_path / "audit.jsonl")
     with pytest.raises(routebook.NotFound):
         await book.erase(user=ADA.upper())
+
+
+async def test_a_late_answer_is_exported_and_erased(rig, data, tmp_path):
+    await rig.coordinator()  # and no dispatcher: the test ends the task as one would
+
+    async def is_decided():
+        return (await rig.book.status()).decisions
+
+    await rig.book.publish(REFUND, id="slow", user_id=ADA)
+    await eventually(is_decided)
+    await store_result(rig.bus, routebook.Result(task_id="slow", status="unknown"))
+    late = routebook.Result(task_id="slow", status="completed", text="A late zebra")
+    await store_late_answer(rig.bus, late)
+
+    await rig.book.export(tmp_path / "ada.jsonl", user=ADA)
+    assert (
+        lines_of(tmp_path / "ada.jsonl")[1]["slow", "unknown"]["late_answer"]["text"] == late.text
+    )
+    await export(LiveLog(rig.bus), audit := tmp_path / "audit.jsonl", with_content=True)
+    assert late.text in audit.read_text()
+    with open_file(audit) as source:
+        report = await verify(source)
+    assert report.ok and "1 late answer" in str(report.caveats)
+    verify_as_outsider(audit)
+
+    await rig.book.erase(user=ADA)
+    assert files_holding(data, "zebra") == []
 
 
 async def test_the_same_user_id_of_two_producers_is_two_people(rig, tmp_path):
