@@ -14,7 +14,7 @@ _FINAL = TERMINAL | INTERRUPTED
 _WRAPPERS = ("task", "statusUpdate", "artifactUpdate", "message")
 
 
-class News(NamedTuple):
+class ProgressUpdate(NamedTuple):
     """Progress to relay: a change of status, or a chunk of the artifact `artifact_id`."""
 
     parts: list[Json]
@@ -34,7 +34,7 @@ class AgentAnswer:
         self.state = ""
         self.stale = False  # the status is left over from the previous turn
         self.replied = False  # the agent itself ended its reply
-        self.news: list[News] = []  # progress that the caller has yet to relay and clear
+        self.updates: list[ProgressUpdate] = []  # the caller relays and clears these
         self._status: Json = {}
         self._messages: list[Json] = []  # the agent's messages in this turn
         self._last_was_message = False  # the latest event was a message
@@ -71,7 +71,7 @@ class AgentAnswer:
         return joined(self._pieces())
 
     @property
-    def remark(self) -> str:
+    def message_text(self) -> str:
         """The text of `message`."""
         return "".join("\n".join(texts(piece["parts"])) for piece in self._pieces())
 
@@ -80,11 +80,11 @@ class AgentAnswer:
         """The text of this turn's artifacts and of any question; else that of the last message."""
         lines = self._new_texts()
         if not lines or self.state in INTERRUPTED:
-            remark = self.remark
-            if not remark and self.state in INTERRUPTED:
-                remark = self._question_in_data(with_artifacts=not lines)
-            if remark and remark not in lines:
-                lines.append(remark)
+            message_text = self.message_text
+            if not message_text and self.state in INTERRUPTED:
+                message_text = self._question_in_data(with_artifacts=not lines)
+            if message_text and message_text not in lines:
+                lines.append(message_text)
         if not lines and self._earlier_parts:
             lines = ["".join(texts(parts)) for parts in self._earlier_parts.values()]
         return "\n".join(lines)
@@ -152,7 +152,7 @@ class AgentAnswer:
             return
         self._keep(message, size)
         if self.task_id:
-            self.news.append(News(message["parts"], "working"))
+            self.updates.append(ProgressUpdate(message["parts"], "working"))
         else:
             self.state = "working"  # more may follow, until the reply ends
 
@@ -190,7 +190,9 @@ class AgentAnswer:
                 known = before[name]["parts"] if name in before else []
                 grown = bool(known) and artifact["parts"][: len(known)] == known
                 if parts := artifact["parts"][len(known) if grown else 0 :]:
-                    self.news.append(News(parts, "", name, grown, string(artifact.get("name"))))
+                    self.updates.append(
+                        ProgressUpdate(parts, "", name, grown, string(artifact.get("name")))
+                    )
 
     def _take_history(self, history: list[Json], status: Json) -> None:
         """Take the agent's messages in this turn from a whole task."""
@@ -210,13 +212,15 @@ class AgentAnswer:
             return
         self._earlier_status = None
         if changed and state not in _FINAL and (message or state == "working"):
-            self.news.append(News(message["parts"] if message else [], state))
+            self.updates.append(ProgressUpdate(message["parts"] if message else [], state))
 
     def _take_chunk(self, chunk: Json, append: bool, size: int) -> None:
         name, parts = string(chunk.get("artifactId")), chunk["parts"]
         known = self._artifacts.get(name)
         if not known or append or parts != known["parts"]:  # a repeated chunk is not relayed
-            self.news.append(News(list(parts), "", name, append, string(chunk.get("name"))))
+            self.updates.append(
+                ProgressUpdate(list(parts), "", name, append, string(chunk.get("name")))
+            )
         if known and append:
             _extend(known, chunk)
         else:
@@ -229,7 +233,7 @@ class AgentAnswer:
     def _count(self, size: int) -> None:
         self.size += size
         if self.size > limits.RESULT_BYTES:
-            self._artifacts, self.news = {}, []
+            self._artifacts, self.updates = {}, []
             self.state, self._status, self._messages = "", {}, []
             raise too_large()
 

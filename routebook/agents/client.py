@@ -284,9 +284,11 @@ class AgentClient:
                         if last and state_in(_task_in(last[0])) == "completed":
                             answer.take(*last)
                 if guard:
-                    guard.read("".join(text for news in answer.news for text in texts(news.parts)))
+                    guard.read(
+                        "".join(text for update in answer.updates for text in texts(update.parts))
+                    )
                     if guard.has_seen_a_secret:
-                        answer.news.clear()  # the Result will have the rest, redacted
+                        answer.updates.clear()  # the Result will have the rest, redacted
                 await on_event()
                 if answer.final:
                     return

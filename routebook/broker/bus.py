@@ -41,7 +41,7 @@ class Conflict(RoutebookError):
     """The stream's last sequence was not the expected one."""
 
 
-class Absent(RoutebookError):
+class NoMessage(RoutebookError):
     """The stream has no such message."""
 
 
@@ -49,7 +49,7 @@ class Denied(Refused):
     """The NATS user may not use the subject."""
 
 
-class NoRoom(Refused):
+class StorageFull(Refused):
     """The stream, the account or the disk is full."""
 
 
@@ -77,11 +77,11 @@ class _ApiError(msgspec.Struct):
         if self.err_code == 10071:
             return Conflict(text)
         if self.err_code in (10037, 10043) or (self.err_code == 10057 and "found" in text):
-            return Absent(text)
+            return NoMessage(text)
         if self.err_code == 10059:
             return NoStream("no Routebook has run in this namespace; start one with `routebook up`")
         if self.err_code == 10054:  # see set_accepting
-            return NoRoom(
+            return StorageFull(
                 "storage is nearly full, so new tasks are refused; see `routebook status`"
             )
         if self.err_code == 10113:
@@ -89,7 +89,7 @@ class _ApiError(msgspec.Struct):
         if self.err_code == 10005:
             return Unreachable(f"too few NATS servers are up for storage.replicas: {text}")
         if any(word in text for word in ("maximum bytes", "resource", "space left")):
-            return NoRoom(f"NATS has no free storage: {text}")
+            return StorageFull(f"NATS has no free storage: {text}")
         is_temporary = self.code >= 500 or self.code == 429 or self.err_code in _TEMPORARY
         if is_temporary and self.err_code not in _PERMANENT:
             return Unreachable(f"JetStream is not available: {text}")
@@ -216,7 +216,7 @@ class Bus:
         subject = f"{self.api_prefix}.STREAM.MSG.GET.{stream}"
         try:
             found = _checked(await self.request(subject, query)).message
-        except Absent:
+        except NoMessage:
             return None
         assert found
         lines = found.hdrs.decode(errors="replace").split("\r\n")[1:]
@@ -331,4 +331,4 @@ async def retry_forever(attempt: Callable[[], Awaitable[T]]) -> T:
             reported.add(cause)
             logger.warning("waiting for NATS: %s", cause)
 
-    return await retry(attempt, report, (Unreachable, NoRoom))
+    return await retry(attempt, report, (Unreachable, StorageFull))

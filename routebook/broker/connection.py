@@ -16,7 +16,7 @@ from nats.aio.client import Client
 
 from routebook.broker.bus import Bus
 from routebook.broker.owner import find_password, listening_host
-from routebook.broker.wire import make_tolerant
+from routebook.broker.parser import make_tolerant
 from routebook.schemas.errors import InvalidInput, Unreachable
 from routebook.schemas.hosts import join_host
 from routebook.schemas.subjects import DEFAULT_NAMESPACE, SERVICE_USER, Names

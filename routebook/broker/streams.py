@@ -6,8 +6,8 @@ No stream discards old messages, since that could remove an open task or an unre
 from contextlib import suppress
 from typing import Any
 
+from routebook.broker.bulk import ONE_FLUSH_SINCE, publish_in_sequence
 from routebook.broker.bus import Bus, Conflict, MaxBytesRequired, NoStream, Stored
-from routebook.broker.runs import ONE_FLUSH_SINCE, store_run
 from routebook.schemas.errors import InvalidConfig, Refused, Unreachable
 from routebook.schemas.limits import MIB, TASK_BYTES
 from routebook.schemas.subjects import Names
@@ -113,7 +113,7 @@ async def pad_stream(bus: Bus, stream: str, subject: str, through: int) -> None:
     while (last := await bus.last_sequence(stream)) < through:
         with suppress(Conflict):
             run = [(subject, b"")] * min(through - last, _PADDING_AT_ONCE)
-            await store_run(bus, run, last, atomic=False)
+            await publish_in_sequence(bus, run, last, atomic=False)
     await bus.api(f"STREAM.PURGE.{stream}", {"filter": subject})
 
 

@@ -10,7 +10,7 @@ from routebook.cli.printing import console, print_json, print_table, say
 from routebook.cli.replay import print_replay
 
 if TYPE_CHECKING:
-    from routebook.services.demo.story import DemoRequest, Story
+    from routebook.services.demo.scenario import DemoReport, DemoRequest
 
 OPENING = """\
 Routebook sends each task to the AI agent that fits it, and can show why.
@@ -44,27 +44,27 @@ async def demo(*, agents: bool = False, json: Json = False) -> int:
         return 0
     if not json:
         say(OPENING)
-    from routebook.services.demo.story import play
+    from routebook.services.demo.scenario import run_demo
 
-    story = await play()
-    (print_json if json else _print_outcome)(story)
-    return 0 if story.ok else 1
+    report = await run_demo()
+    (print_json if json else _print_outcome)(report)
+    return 0 if report.ok else 1
 
 
-def _print_outcome(story: "Story") -> None:
+def _print_outcome(report: "DemoReport") -> None:
     from routebook.services.demo.netops import AGENTS
 
-    *_, routed, unrelated = story.requests
+    *_, routed, unrelated = report.requests
 
     _heading("1. Two agents publish their cards")
     say("That is all that Routebook knows of them: there are no routing rules and no LLM.")
     for agent in AGENTS:
-        say(f"\n{agent.name} at {story.agents[agent.name]}")
+        say(f"\n{agent.name} at {report.agents[agent.name]}")
         say(f"  {agent.description}")
         say(f"  Skills: {', '.join(skill['name'] for skill in agent.skills)}")
 
     _heading("2. Requests are published to NATS, and routed by their text")
-    print_table(("Task", "Request", "Went to"), map(_row, story.requests))
+    print_table(("Task", "Request", "Went to"), map(_row, report.requests))
 
     _heading("3. The agent's answer comes back whole", f'routebook send "{routed.text}"')
     say(routed.result.text)
@@ -76,9 +76,9 @@ def _print_outcome(story: "Story") -> None:
     print_explanation(replace(unrelated.explanation, timeline=[]))
 
     _heading("6. Each decision is made again from the log, and compared", "routebook replay")
-    print_replay(story.replay)
+    print_replay(report.replay)
 
-    _heading("Your turn" if story.ok else "Something above went wrong")
+    _heading("Your turn" if report.ok else "Something above went wrong")
     say(CLOSING)
 
 
@@ -87,7 +87,7 @@ def _row(request: "DemoRequest") -> tuple[str, str, str]:
     outcome = result.agent or "no agent"
     if result.status != "completed":
         outcome += f": {result.status}"
-    return result.task_id, request.text, outcome + ("" if request.went_right else " (WRONG)")
+    return result.task_id, request.text, outcome + ("" if request.is_as_expected else " (WRONG)")
 
 
 def _heading(title: str, command: str | None = None) -> None:

@@ -13,8 +13,8 @@ from dataclasses import replace
 import msgspec
 
 from routebook.broker import consumer
+from routebook.broker.bulk import FENCE
 from routebook.broker.bus import Bus, Stored
-from routebook.broker.runs import FENCE
 from routebook.schemas.events import Batch
 from routebook.store.batches import BrokenChain, Chain, batch_start, hash_of
 

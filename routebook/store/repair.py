@@ -16,9 +16,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from routebook.broker.bulk import FENCE
 from routebook.broker.bus import Bus, NoStream, Stored
 from routebook.broker.consumer import each_message, scan
-from routebook.broker.runs import FENCE
 from routebook.broker.streams import (
     PADDING,
     create_stream,
@@ -38,8 +38,8 @@ from routebook.schemas.messages import Problem, Result
 from routebook.schemas.subjects import key_of, split_id
 from routebook.store import damage
 from routebook.store.keys import Keys, has_secret, missing_keys
+from routebook.store.losses import LogContents, Losses, as_ranges, find_losses, read_sound_log
 from routebook.store.signatures import head_statement
-from routebook.store.survey import LogContents, Losses, as_ranges, find_losses, read_sound_log
 from routebook.store.wiping import wipe_message
 from routebook.store.writer import append
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import msgspec
 
-from routebook.broker.bus import Absent, Bus
+from routebook.broker.bus import Bus, NoMessage
 from routebook.broker.objects import chunk_subject, info_subject
 from routebook.broker.streams import object_stream
 from routebook.schemas.clock import to_datetime
@@ -80,5 +80,5 @@ async def wipe_subject(bus: Bus, stream: str, subject: str) -> None:
 
 
 async def wipe_message(bus: Bus, stream: str, sequence: int) -> None:
-    with suppress(Absent):
+    with suppress(NoMessage):
         await bus.api(f"STREAM.MSG.DELETE.{stream}", {"seq": sequence})

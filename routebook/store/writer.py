@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from routebook.broker.bulk import FENCE
 from routebook.broker.bus import Bus, Conflict, Stored, retry_forever
-from routebook.broker.runs import FENCE
 from routebook.schemas.errors import RoutebookError, Unreachable
 from routebook.store.batches import BrokenChain, Chain, encode_batch
 from routebook.store.reader import ForeignFilter, warn_of_foreign

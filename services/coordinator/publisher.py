@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from routebook.broker.bulk import ONE_FLUSH_FROM, publish_in_sequence
 from routebook.broker.bus import Conflict, Stored, retry_forever
 from routebook.broker.consumer import each_message
-from routebook.broker.runs import ONE_FLUSH_FROM, store_run
 from routebook.broker.streams import PADDING, pad_stream
 from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.fold import fold
@@ -190,7 +190,7 @@ class DecisionPublisher:
             decision = decision_of(event, position, registry, await self._reasoning(event))
             messages.append((self._bus.names.decisions(event.route), _encode(decision)))
         atomic = self._takes_batches and len(group) >= ONE_FLUSH_FROM
-        await store_run(self._bus, messages, first - 1, atomic=atomic)
+        await publish_in_sequence(self._bus, messages, first - 1, atomic=atomic)
         self._confirm(last)
         # This is a burst, so wait a moment for the next Decisions to share one flush too.
         if atomic and self._logged - last < _WINDOW:

@@ -205,9 +205,9 @@ class Delivery:
                 self._signal(Signal.TASK_ID)
             if answer.task_id != self._reported_task_id and "report" not in self._timers:
                 self._timers["report"] = self._loop.call_later(_QUICK_S, self._report_task_id)
-        if answer.news:
-            news, answer.news = answer.news, []
-            await relay(self._bus, self._assignment, news)
+        if answer.updates:
+            updates, answer.updates = answer.updates, []
+            await relay(self._bus, self._assignment, updates)
 
     def _report_task_id(self) -> None:
         """Tell the coordinator the agent's task id, so that another dispatcher could follow it."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from routebook.agents.answers import News
+from routebook.agents.answers import ProgressUpdate
 from routebook.agents.shapes import texts
 from routebook.broker.bus import Bus
 from routebook.schemas import limits
@@ -19,30 +19,30 @@ _PIECE_CHARS = limits.MESSAGE_BYTES // 8  # JSON spells a character in up to six
 _encode = msgspec.json.Encoder().encode
 
 
-async def relay(bus: Bus, assignment: Assignment, news: list[News]) -> None:
+async def relay(bus: Bus, assignment: Assignment, updates: list[ProgressUpdate]) -> None:
     names, (producer, own_id) = bus.names, split_id(assignment.task_id)
     subjects = [names.progress(key_of(assignment.task_id))]
     if producer:
         subjects.append(names.for_producer(producer, names.progress(key_of(own_id))))
     with suppress(RoutebookError):
-        for item in news:
+        for item in updates:
             for message in _messages(assignment, item):
                 for subject in subjects:
                     await bus.tell(subject, message)
 
 
-def _messages(assignment: Assignment, news: News) -> Iterator[bytes]:
-    text = ("\n" if news.artifact_id is None else "").join(texts(news.parts))
+def _messages(assignment: Assignment, update: ProgressUpdate) -> Iterator[bytes]:
+    text = ("\n" if update.artifact_id is None else "").join(texts(update.parts))
     progress = Progress(
         assignment.task_id,
         assignment.agent,
-        "status" if news.artifact_id is None else "chunk",
-        news.state,
+        "status" if update.artifact_id is None else "chunk",
+        update.state,
         text,
-        news.parts,
-        news.artifact_id or "",
-        news.append,
-        news.artifact_name[: limits.ID_CHARS],
+        update.parts,
+        update.artifact_id or "",
+        update.append,
+        update.artifact_name[: limits.ID_CHARS],
     )
     if len(text) <= _PIECE_CHARS and len(whole := _encode(progress)) <= limits.MESSAGE_BYTES:
         yield whole

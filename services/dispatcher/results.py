@@ -16,7 +16,7 @@ _ERROR_CODES = {"failed": "agent_failed", "rejected": "declined"}
 def from_answer(assignment: Assignment, answer: AgentAnswer) -> Result:
     result = _result(assignment, cast(Status, answer.state), answer)
     if code := _ERROR_CODES.get(answer.state):
-        message = answer.remark or f"the agent {answer.state} the task, and gave no reason"
+        message = answer.message_text or f"the agent {answer.state} the task, and gave no reason"
         result.error = Problem(code, message)
     return result
 

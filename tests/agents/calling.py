@@ -19,7 +19,7 @@ async def card_at(url, access=None, **settings):
 
 async def send(client, text="ping", *, context_id="c", may_send=lambda: True, answer=None):
     async def heard():
-        answer.news.clear()
+        answer.updates.clear()
 
     answer = answer or AgentAnswer(uuid.uuid4().hex)
     message = OutgoingMessage(answer.message_id, context_id, [{"text": text}])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from routebook.broker.runs import FENCE
+from routebook.broker.bulk import FENCE
 from routebook.broker.streams import declare, delete_stream
 from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify

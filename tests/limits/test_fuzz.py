@@ -13,7 +13,7 @@ from nats.aio.client import Client
 from routebook.agents.card_shapes import parse_card
 from routebook.agents.dialects import dialects_of
 from routebook.agents.errors import CardProblem
-from routebook.broker.wire import TolerantParser
+from routebook.broker.parser import TolerantParser
 from routebook.matching.examples import Example
 from routebook.matching.matcher import Matcher
 from routebook.schemas.agents import Card

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import msgspec
 import pytest
 
-from routebook.broker.bus import NoRoom
+from routebook.broker.bus import StorageFull
 from routebook.broker.streams import object_stream
 from routebook.schemas.errors import Refused, RoutebookError, TimedOut
 from routebook.schemas.limits import KIB, MIB
@@ -101,7 +101,7 @@ async def test_jetstream_headers_refuse_a_task_or_leave_it_alone(running):
 async def test_a_roomy_server_still_refuses_a_task_past_the_limit(open_rig, tmp_path):
     with local_server(tmp_path / "data", sync=False, extra_config="max_payload: 8MB") as server:
         rig = await start(await open_rig(server.url))
-        with pytest.raises(NoRoom):
+        with pytest.raises(StorageFull):
             await rig.bus.publish(rig.names.tasks(), task("large", context="x" * MIB))
         await rig.bus.publish(rig.names.tasks(), task("fits", metadata="x" * (MIB - KIB)))
         result = await rig.unless_it_dies(rig.book.result("fits"))

@@ -23,7 +23,7 @@ from routebook.services.web.gateway.listing import find_page
 from routebook.services.web.gateway.relay import Relay
 from routebook.services.web.gateway.submission import Submission, read_submission
 from routebook.services.web.gateway.turns import (
-    Turn,
+    GatewayTurn,
     TurnErased,
     abandon,
     read_turns,
@@ -46,7 +46,7 @@ class _Operation:
     headers: dict[str, str]  # the headers that are passed on to the agent
     task_id: str = ""  # once it is known
 
-    async def find(self, task_id: str) -> tuple[View, list[Turn]]:
+    async def find(self, task_id: str) -> tuple[View, list[GatewayTurn]]:
         if not (turns := await read_turns(self.caller, task_id)):
             raise errors.TaskNotFoundError
         self.task_id = task_id
@@ -186,7 +186,7 @@ class GatewayHandler(BaseHandler):
                 span.end()
 
 
-async def _wait_for_answer(operation: _Operation, question: Turn) -> list[Turn]:
+async def _wait_for_answer(operation: _Operation, question: GatewayTurn) -> list[GatewayTurn]:
     """Return the task's turns once its question is answered or abandoned, at any gateway."""
     while True:
         _, turns = await operation.find(operation.task_id)

@@ -14,7 +14,7 @@ from routebook.schemas.free_json import float_or_decimal
 from routebook.schemas.limits import MIB
 from routebook.schemas.messages import Progress
 from routebook.services.web.callers import Caller
-from routebook.services.web.gateway.turns import Turn, wait_for_result
+from routebook.services.web.gateway.turns import GatewayTurn, wait_for_result
 from routebook.services.web.gateway.views import View, artifacts_of
 
 _BEHIND_BYTES = 8 * MIB
@@ -34,7 +34,7 @@ class Relay:
         bus = self._caller.own_bus
         return bus.listening(bus.names.progress(turn_id), self._receive)
 
-    async def updates(self, turns: list[Turn]) -> AsyncIterator[Event]:
+    async def updates(self, turns: list[GatewayTurn]) -> AsyncIterator[Event]:
         """Yield the last turn's progress, and then its final status."""
         turn = turns[-1]
         self._sent = {
@@ -77,7 +77,7 @@ class Relay:
             self._sent[name] = head | {"parts": list(parts)}
         return self._view.chunk(head | {"parts": parts}, append=append, last=False)
 
-    def _missed_chunks(self, turns: list[Turn]) -> Iterator[Event]:
+    def _missed_chunks(self, turns: list[GatewayTurn]) -> Iterator[Event]:
         """Yield what the Result has and the caller lacks, since progress can be lost."""
         for name, artifact in artifacts_of(turns).items():
             sent, parts = self._sent.get(name), artifact.get("parts", [])

@@ -16,7 +16,7 @@ from routebook.services.web.gateway.ids import TaskIds
 from routebook.services.web.gateway.turns import (
     MESSAGE_ID_HEADER,
     MOST_TURNS,
-    Turn,
+    GatewayTurn,
     TurnErased,
     read_turn,
     read_turns,
@@ -45,7 +45,7 @@ class Submission:
     task_id: str
     context_id: str
     message_id: str
-    turns: list[Turn]
+    turns: list[GatewayTurn]
     outgoing: Outgoing | None  # None: the message is a resend, and is already among the turns
 
     async def publish(self, caller: Caller, headers: dict[str, str]) -> None:
@@ -148,11 +148,11 @@ def _chosen_route(named: object, url_route: str | None) -> str | None:
     return named
 
 
-def _next_number(turns: list[Turn]) -> int:
+def _next_number(turns: list[GatewayTurn]) -> int:
     return turns[-1].number + 1 if turns else 1
 
 
-def _is_resend(turn: Turn, message_id: str, task: Task) -> bool:
+def _is_resend(turn: GatewayTurn, message_id: str, task: Task) -> bool:
     if turn.message_id != message_id:
         return False
     first, second = (_encode_sorted((t.text, t.parts, t.metadata)) for t in (turn.task, task))

@@ -27,7 +27,7 @@ def turn_id(task_id: str, number: int) -> str:
 
 
 @dataclass
-class Turn:
+class GatewayTurn:
     id: str
     number: int
     message_id: str
@@ -49,9 +49,9 @@ class TurnErased(Exception):
     """The task's latest turn has been erased."""
 
 
-async def read_turns(caller: Caller, task_id: str) -> list[Turn]:
+async def read_turns(caller: Caller, task_id: str) -> list[GatewayTurn]:
     """Return the task's turns, without earlier ones that were erased. Empty if there is none."""
-    turns: list[Turn] = []
+    turns: list[GatewayTurn] = []
     if not is_a2a_id(task_id):
         return turns
     erased = False
@@ -74,7 +74,7 @@ async def read_turns(caller: Caller, task_id: str) -> list[Turn]:
     return turns
 
 
-async def read_turn(caller: Caller, task_id: str, number: int) -> Turn | None:
+async def read_turn(caller: Caller, task_id: str, number: int) -> GatewayTurn | None:
     name = turn_id(task_id, number)
     if not (found := await caller.tasks.find(name)):
         return None
@@ -87,14 +87,14 @@ async def read_turn(caller: Caller, task_id: str, number: int) -> Turn | None:
         raise TurnErased from None
     message_id = unquote((stored.headers or {}).get(MESSAGE_ID_HEADER, name))
     route = caller.bus.names.route_of(stored.subject)
-    turn = Turn(
+    turn = GatewayTurn(
         name, number, message_id, route, task, stored.time_ms, found.started_at, found.result
     )
     turn.is_held = bool(caller.tasks.hold_of(name))
     return turn
 
 
-async def wait_for_result(caller: Caller, turn: Turn) -> None:
+async def wait_for_result(caller: Caller, turn: GatewayTurn) -> None:
     """Wait for the turn's Result, and put it in the turn."""
     turn.result = turn.result or await caller.client.result(turn.id)
     if turn.result.status == "erased":
@@ -108,7 +108,7 @@ async def abandoned_at(caller: Caller, name: str) -> int:
     return note.time_ms if note else 0
 
 
-async def abandon(caller: Caller, turn: Turn) -> None:
+async def abandon(caller: Caller, turn: GatewayTurn) -> None:
     """Cancel a turn that asks a question. It already has its Result, so a note records this."""
     if caller.own_bus is not caller.bus:  # have NATS check that this user may cancel
         try:

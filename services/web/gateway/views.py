@@ -11,7 +11,7 @@ from routebook.agents.json_passthrough import JsonPassthrough
 from routebook.agents.shapes import Json, objects, string
 from routebook.schemas.clock import now_ms, to_ms
 from routebook.schemas.messages import Result
-from routebook.services.web.gateway.turns import Turn
+from routebook.services.web.gateway.turns import GatewayTurn
 
 P = TypeVar("P", a2a.Message, a2a.Artifact)
 
@@ -33,7 +33,7 @@ def a2a_state(status: str) -> str:
     return _STATES.get(status, status)
 
 
-def artifacts_of(turns: list[Turn]) -> dict[str, Json]:
+def artifacts_of(turns: list[GatewayTurn]) -> dict[str, Json]:
     """Return the artifacts by id. An agent that continues its task repeats the earlier ones."""
     artifacts: dict[str, Json] = {}
     for turn in turns:
@@ -53,7 +53,7 @@ class View:
     def __init__(self, task_id: str, context_id: str, passthrough: JsonPassthrough) -> None:
         self._task_id, self._context_id, self._passthrough = task_id, context_id, passthrough
 
-    def task(self, turns: list[Turn], *, with_artifacts: bool = True) -> a2a.Task:
+    def task(self, turns: list[GatewayTurn], *, with_artifacts: bool = True) -> a2a.Task:
         artifacts, history = artifacts_of(turns) if with_artifacts else {}, []
         for turn in turns:
             parts = [{"text": turn.task.text}] if turn.task.text else []
@@ -77,7 +77,7 @@ class View:
         status = _status("rejected", now_ms(), message)
         return a2a.Task(id=self._task_id, context_id=self._context_id, status=status)
 
-    def final_status(self, turn: Turn) -> a2a.TaskStatusUpdateEvent:
+    def final_status(self, turn: GatewayTurn) -> a2a.TaskStatusUpdateEvent:
         return self._update(self._status_of(turn), _metadata(turn))
 
     def working(self, parts: list[Json], message_id: str) -> a2a.TaskStatusUpdateEvent:
@@ -98,7 +98,7 @@ class View:
             task_id=self._task_id, context_id=self._context_id, status=status, metadata=metadata
         )
 
-    def _status_of(self, turn: Turn) -> a2a.TaskStatus:
+    def _status_of(self, turn: GatewayTurn) -> a2a.TaskStatus:
         if turn.abandoned_at:
             return _status("canceled", turn.abandoned_at)
         if result := turn.result:
@@ -111,7 +111,7 @@ class View:
             return _status("submitted", turn.received_at, self._message(fields, f"{turn.id}-held"))
         return _status("submitted", turn.received_at)
 
-    def _status_message(self, turn: Turn) -> a2a.Message | None:
+    def _status_message(self, turn: GatewayTurn) -> a2a.Message | None:
         """Return the agent's last message, after the reason if Routebook ended the turn."""
         assert turn.result
         fields = turn.result.message or {}
@@ -164,7 +164,7 @@ def _reason(result: Result) -> str | None:
     return f"{result.status}: {result.error.message}"
 
 
-def _metadata(turn: Turn) -> Json:
+def _metadata(turn: GatewayTurn) -> Json:
     metadata = {"taskId": turn.id}
     if result := turn.result:
         metadata["status"] = result.status

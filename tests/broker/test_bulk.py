@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from routebook.broker.bulk import ONE_FLUSH_SINCE, publish_in_sequence
 from routebook.broker.bus import Conflict
-from routebook.broker.runs import ONE_FLUSH_SINCE, store_run
 from routebook.broker.streams import declare
 from routebook.services.local_server import find_program, local_server, version_of
 from tests.support.rig import REFUND
@@ -38,10 +38,10 @@ async def stored(rig):
 async def test_a_run_is_stored_in_order_and_only_once(server, open_rig, atomic):
     rig = await open_rig(server.url)
     await declare(rig.bus, 1)
-    await store_run(rig.bus, run_of(rig, range(40)), 0, atomic=atomic)
+    await publish_in_sequence(rig.bus, run_of(rig, range(40)), 0, atomic=atomic)
     with pytest.raises(Conflict):
-        await store_run(rig.bus, run_of(rig, range(40)), 0, atomic=atomic)
-    await store_run(rig.bus, run_of(rig, range(40, 80)), 40, atomic=atomic)
+        await publish_in_sequence(rig.bus, run_of(rig, range(40)), 0, atomic=atomic)
+    await publish_in_sequence(rig.bus, run_of(rig, range(40, 80)), 40, atomic=atomic)
     assert await stored(rig) == run_of(rig, range(80))
     last = await rig.bus.get(rig.names.decision_stream, 80)
     assert ("Nats-Batch-Commit" in last.headers) == atomic
@@ -51,7 +51,9 @@ async def test_a_run_is_stored_in_order_and_only_once(server, open_rig, atomic):
 async def test_a_batch_that_the_server_refuses_goes_one_by_one(server, open_rig):
     rig = await open_rig(server.url)
     await declare(rig.bus, 1)
-    await store_run(rig.bus, run_of(rig, range(1100)), 0, atomic=True)  # its limit is 1,000
+    await publish_in_sequence(
+        rig.bus, run_of(rig, range(1100)), 0, atomic=True
+    )  # its limit is 1,000
     assert await stored(rig) == run_of(rig, range(1100))
 
 

@@ -15,7 +15,9 @@ ONE_FLUSH_FROM = 32  # messages; a batch costs the server as much as about 15 si
 FENCE = "Nats-Expected-Last-Sequence"  # also marks every append to the log
 
 
-async def store_run(bus: Bus, messages: Sequence[Message], after: int, *, atomic: bool) -> None:
+async def publish_in_sequence(
+    bus: Bus, messages: Sequence[Message], after: int, *, atomic: bool
+) -> None:
     """Store the messages, or raise `Conflict` unless the stream ends at sequence `after`.
 
     After an error, some of the messages may be stored.

@@ -41,12 +41,12 @@ class DemoRequest(Struct, frozen=True):
     explanation: Explanation
 
     @property
-    def went_right(self) -> bool:
+    def is_as_expected(self) -> bool:
         status = "completed" if self.expected_agent else "unroutable"
         return (self.result.agent, self.result.status) == (self.expected_agent, status)
 
 
-class Story(Struct, frozen=True):
+class DemoReport(Struct, frozen=True):
     agents: dict[str, str]  # name: URL
     requests: list[DemoRequest]
     replay: ReplayReport
@@ -54,10 +54,10 @@ class Story(Struct, frozen=True):
     @property
     def ok(self) -> bool:
         replayed = self.replay.ok and self.replay.matched == len(self.requests)
-        return replayed and all(request.went_right for request in self.requests)
+        return replayed and all(request.is_as_expected for request in self.requests)
 
 
-async def play() -> Story:
+async def run_demo() -> DemoReport:
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="routebook-demo-")))
         settings = NatsSettings(stack.enter_context(local_server(folder)).url)
@@ -82,4 +82,4 @@ async def play() -> Story:
             DemoRequest(text, expected_agent, result, await book.explain(result.task_id))
             for (text, expected_agent), result in zip(REQUESTS.items(), results, strict=True)
         ]
-        return Story(urls, requests, await book.replay())
+        return DemoReport(urls, requests, await book.replay())
