@@ -1,5 +1,5 @@
 from routebook.cli.demo import demo
-from routebook.services.demo import story
+from routebook.services.demo import scenario
 from tests.support.servers import free_port
 from tests.support.system import run_routebook
 
@@ -21,6 +21,6 @@ def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path):
 
 
 async def test_a_misroute_fails_the_demo(monkeypatch, capsys):
-    monkeypatch.setitem(story.REQUESTS, "DNS resolution", "Performance_Agent")
+    monkeypatch.setitem(scenario.REQUESTS, "DNS resolution", "Performance_Agent")
     assert await demo() == 1
     assert "(WRONG)" in capsys.readouterr().out
