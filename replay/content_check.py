@@ -74,16 +74,16 @@ class ContentCheck:
         }
 
     def want_task(self, event: Received | Duplicated) -> None:
-        self.want(Digest("task", event.sequence, event.task, event.digest, self._walk.position))
+        self.expect(Digest("task", event.sequence, event.task, event.digest, self._walk.position))
 
     def want_result(self, event: Finished) -> None:
-        self.want(Digest("result", event.sequence, event.task, event.digest, self._walk.position))
+        self.expect(Digest("result", event.sequence, event.task, event.digest, self._walk.position))
 
     def want_notes(self, event: Decided) -> None:
         for note in event.observed.notes:
-            self.want(Digest("note", note.sequence, event.task, note.digest, self._walk.position))
+            self.expect(Digest("note", note.sequence, event.task, note.digest, self._walk.position))
 
-    def want(self, digest: Digest) -> None:
+    def expect(self, digest: Digest) -> None:
         self._to_check.append(digest)
 
     def is_gone(self, digest: Digest) -> None:
@@ -165,8 +165,9 @@ class ContentCheck:
         self.counts.missing = sum(map(len, self._gone.values()))
 
     def complain_of_missing(self) -> None:
-        """Report each missing message as a problem. `replay` does not, since it needs
-        no content.
+        """Report each missing message as a problem.
+
+        `replay` does not call this, since it needs no content.
         """
         while self._gone:
             for each in self._gone.popitem()[1]:

@@ -19,6 +19,17 @@ def check_folder(path: Path) -> None:
         raise InvalidInput(f"cannot write {path}: the folder {path.parent} does not exist")
 
 
+def check_replaceable(path: Path, start: bytes, kind: str) -> None:
+    """Refuse a path that holds anything but an empty file, or one that begins with `start`."""
+    check_folder(path)
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(start)) in (b"", start):
+                return
+    if path.exists():
+        raise InvalidInput(f"{path} exists and is not {kind}; choose another name")
+
+
 @contextmanager
 def draft_of(path: Path, mode: int) -> Iterator[Path]:
     """Yield an empty file, which replaces `path` unless the block raises."""

@@ -10,13 +10,13 @@ from msgspec import Struct
 
 from routebook.broker.requests import call
 from routebook.replay.content_check import ContentCheck
-from routebook.replay.drafts import check_folder, draft_of
+from routebook.replay.drafts import check_replaceable, draft_of
 from routebook.replay.sources import LiveLog
 from routebook.replay.walk import Problem, Progress, Walk
 from routebook.routing.examples import keys_in_use
 from routebook.routing.state import State
 from routebook.schemas.control import Checkpoint, TakeCheckpoint
-from routebook.schemas.errors import DamagedLog, InvalidInput, RoutebookError, Unreachable
+from routebook.schemas.errors import DamagedLog, RoutebookError, Unreachable
 from routebook.schemas.examples import ExampleSet
 from routebook.store.audit_file import AuditWriter, Content, End
 from routebook.store.batches import Chain
@@ -43,9 +43,7 @@ async def export(
     log: LiveLog, path: Path, *, with_content: bool = False, progress: Progress | None = None
 ) -> Exported:
     """Write the audit file. It appears whole or not at all, and only its owner can read it."""
-    check_folder(path)
-    if path.exists() and not _may_replace(path):
-        raise InvalidInput(f"{path} exists and is not an audit file; choose another name")
+    check_replaceable(path, b'{"routebook_audit"', "an audit file")
     checkpoint = None
     with suppress(RoutebookError):  # without a coordinator, the last events stay unsigned
         subject = log.bus.names.control("checkpoint")
@@ -70,13 +68,6 @@ async def _sets_in_use(log: LiveLog) -> list[ExampleSet]:
         return []
     keys = [key for key in keys_in_use(state.registry, state.examples) if key.kind == "set"]
     return [examples for examples, _ in (await log.example_sets(keys)).values()]
-
-
-def _may_replace(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(b'{"routebook_audit"')) in (b"", b'{"routebook_audit"')
 
 
 async def _write(

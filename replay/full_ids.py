@@ -10,8 +10,9 @@ from routebook.store.states import load_state
 
 
 async def find_full_id(source: Source, task_id: str) -> str:
-    """Return the full id for one that the log lacks. Raises unless just one producer
-    has used it.
+    """Return the full id for one that the log lacks.
+
+    Raises unless just one producer has used it.
     """
     used: set[str] = set()
     if isinstance(source, LiveLog):

@@ -29,8 +29,9 @@ _decode_decision = msgspec.json.Decoder(Decision).decode
 
 
 class StreamCheck:
-    """Compares the streams. Call `begin` before reading the log, to fix what it must
-    account for.
+    """Compares the streams.
+
+    Call `begin` before reading the log, to fix what it must account for.
     """
 
     def __init__(self, walk: Walk, log: LiveLog, content: ContentCheck) -> None:
@@ -106,8 +107,9 @@ class StreamCheck:
         await self._check_unread_tasks(last_task)
 
     def _settle_decisions(self) -> None:
-        """Report the unmatched Decisions. Call this after the log is read, when none can still
-        move.
+        """Report the unmatched Decisions.
+
+        Call this after the log is read, when none can still move.
         """
         while self._unmatched:
             number, (logged, fields) = self._unmatched.popitem()

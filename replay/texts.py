@@ -94,8 +94,9 @@ class Texts:
         return setting not in self.unavailable
 
     async def _read_sets(self, state: State) -> None:
-        """Read the examples in use. An erased task is skipped; a missing set sets
-        `lacks_examples`.
+        """Read the examples in use.
+
+        An erased task is skipped; a missing set sets `lacks_examples`.
         """
         for agent in state.registry.agents.values():
             if agent.examples and agent.examples_digest:  # of a file that is being tried

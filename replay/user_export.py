@@ -14,10 +14,9 @@ from msgspec.structs import replace
 
 from routebook.broker.bus import Bus
 from routebook.broker.requests import command
-from routebook.replay.drafts import check_folder, draft_of
+from routebook.replay.drafts import check_replaceable, draft_of
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.control import AskUser, UserMessage, UserPage
-from routebook.schemas.errors import InvalidInput
 from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.messages import Decision, Result, Task
 from routebook.schemas.subjects import split_id
@@ -64,9 +63,7 @@ class _Line(Struct, omit_defaults=True):
 
 async def export_user(bus: Bus, user_id: str, path: Path) -> UserExport:
     """Write the file. It appears whole or not at all, and only its owner can read it."""
-    check_folder(path)
-    if path.exists() and not _may_replace(path):
-        raise InvalidInput(f"{path} exists and is not a person's export; choose another name")
+    check_replaceable(path, _HEADER_START, "a person's export")
     first = await command(bus, "user", AskUser(user_id), UserPage)
     header: dict[str, Any] = {
         "routebook_user_export": 1,
@@ -84,13 +81,6 @@ async def export_user(bus: Bus, user_id: str, path: Path) -> UserExport:
         file.flush()
         os.fsync(file.fileno())
     return UserExport(str(path), first.user_id, count, open_ids, first.same_id_elsewhere)
-
-
-def _may_replace(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_HEADER_START)) in (b"", _HEADER_START)
 
 
 async def _lines(bus: Bus, page: UserPage) -> AsyncGenerator[tuple[str, _Line], None]:

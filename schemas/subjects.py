@@ -41,6 +41,12 @@ def split_id(task_id: str) -> tuple[str | None, str]:
     return (found[1], found[2]) if found else (None, task_id)
 
 
+def id_of_message(given: str | None, sequence: int, time_ms: int, sender: Sender | None) -> str:
+    """Return a stored task's full id. A task without an id is named by its sequence and time."""
+    task_id = given or f"t{sequence}-{time_ms}"
+    return sender.full_id(task_id) if sender else task_id
+
+
 def own_id(task_id: str | None) -> str | None:
     """Return the id as its producer knows it."""
     return task_id and split_id(task_id)[1]
@@ -153,5 +159,5 @@ class Names:
         """Where a dispatcher that lost its lease says what became of a ticket."""
         return f"{self.namespace}.internal.holders.{dispatcher}"
 
-    def orders(self, dispatcher: str) -> str:
+    def assignments(self, dispatcher: str) -> str:
         return f"{self.namespace}.internal.orders.{dispatcher}"

@@ -115,8 +115,9 @@ def _check_nesting(fields: dict[str, Any]) -> None:
 
 
 def _check_repeats(fields: dict[str, Any], data: bytes) -> None:
-    """Refuse a field that is given twice. Decoding keeps only the last, which could
-    drop a limit.
+    """Refuse a field that is given twice.
+
+    Decoding keeps only the last, which could drop a limit.
     """
     suspect = any(data.count(_SPELLINGS[name]) > 1 for name in fields if name in _SPELLINGS)
     if not suspect and not _has_escaped_letter(data):

@@ -57,8 +57,9 @@ class LocalServer:
         return f"nats://{dial_address(self._host, self.port)}"
 
     def needs_restart(self) -> bool:
-        """Whether the disk was full and has free space again. A failed write can break
-        the server.
+        """Whether the disk was full and has free space again.
+
+        A failed write can break the server.
         """
         with self.log_file.open("rb") as log:
             log.seek(self._log_read)
@@ -176,8 +177,9 @@ def check_loopback(host: str) -> None:
 
 
 def _service_password(store: Path) -> str:
-    """Return the data folder's service password. It never changes, so other programs
-    can keep it.
+    """Return the data folder's service password.
+
+    It never changes, so other programs can keep it.
     """
     file = store / PASSWORD_FILE
     file.touch(mode=0o600)
@@ -208,9 +210,8 @@ def _update_reserve_file(store: Path) -> None:
         reserve.unlink(missing_ok=True)
     elif free_bytes > 4 * _ENOUGH_FREE_BYTES and not reserve.exists():
         with suppress(OSError):
-            reserve.write_bytes(
-                os.urandom(_ENOUGH_FREE_BYTES)
-            )  # random, so that no disk compresses it
+            # Random bytes, so that no disk compresses them.
+            reserve.write_bytes(os.urandom(_ENOUGH_FREE_BYTES))
 
 
 def find_program() -> str:

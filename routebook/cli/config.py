@@ -50,7 +50,7 @@ async def apply(
     by
         Who makes the change. Default: your user name.
     message
-        Why. This and --by stay in the log for good.
+        Why. This and --by stay in the log permanently.
     """
     wanted = replace(read_config(file), prune=prune)
     if dry_run:
@@ -82,7 +82,7 @@ async def remove_agent(
     by
         Who makes the change. Default: your user name.
     message
-        Why. This and --by stay in the log for good.
+        Why. This and --by stay in the log permanently.
     """
     async with nats.connect() as book:
         _print_applied(await book.remove_agent(name, by=by, message=message), json=json)

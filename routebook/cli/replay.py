@@ -40,7 +40,7 @@ async def replay(
     what_if
         A routebook.toml. Show which past tasks it would have sent elsewhere.
     rematch
-        Also rerun the matcher, where the text and the model are at hand, and report drift.
+        Also rerun the matcher, where the text and the model are available, and report drift.
     skip_content
         Read the log alone, and do not check tasks' content against their digests.
     """
@@ -126,4 +126,4 @@ def _print_rematch(rematch: Rematched) -> None:
     if rematch.no_text:
         say(f"{rematch.no_text:,} had no text; `routebook export --with-content` keeps it.")
     if rematch.no_model:
-        say(f"{rematch.no_model:,} needed a model that is not at hand.")
+        say(f"{rematch.no_model:,} needed a model that is not available.")

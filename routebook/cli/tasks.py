@@ -177,7 +177,7 @@ async def erase(
     json: Json = False,
     nats: Nats = NATS,
 ) -> int:
-    """Overwrite a task's content and its Result, for good. Its decisions still replay and verify.
+    """Permanently overwrite a task's content and Result. Its decisions still replay and verify.
 
     Its retries and reruns are erased too. Copies at agents, at LLMs and in backups are out of
     reach.

@@ -7,7 +7,7 @@ from routebook.broker.bus import Bus
 from routebook.broker.consumer import each_message
 from routebook.broker.streams import stream_info
 from routebook.schemas.events import Finished, Received
-from routebook.schemas.subjects import key_of
+from routebook.schemas.subjects import id_of_message, key_of
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.store.batches import Chain
 from routebook.store.damage import is_led
@@ -69,6 +69,5 @@ async def _unread_keys(bus: Bus, after: int) -> set[str]:
             except InvalidTask as error:
                 task_id = error.task_id
             _, sender = bus.names.split_sender(message.subject)
-            task_id = task_id or f"t{message.sequence}-{message.time_ms}"
-            keys.add(key_of(sender.full_id(task_id) if sender else task_id))
+            keys.add(key_of(id_of_message(task_id, message.sequence, message.time_ms, sender)))
     return keys

@@ -39,8 +39,9 @@ class Publisher:
         self._failure: tuple[float, RoutebookError] | None = None
 
     async def publish(self, task: Outgoing, trace: Trace) -> None:
-        """Publish a task, and return once it is stored. Repeating is safe, since an id
-        runs once.
+        """Publish a task, and return once it is stored.
+
+        Repeating is safe, since an id runs once.
         """
         await self.publish_with(task, _trace_headers(trace) or None)
 
@@ -76,8 +77,9 @@ class Publisher:
         await retry(lambda: self._bus.publish(subject, data, headers), on_failure)
 
     async def _fail_if_never_run(self) -> None:
-        """Raise if the namespace has no streams. A silent stream may only be starting
-        or electing.
+        """Raise if the namespace has no streams.
+
+        A silent stream may only be starting or electing.
         """
         try:
             with suppress(Refused):

@@ -71,8 +71,9 @@ class Waiters:
         self._accepted.add(key)
 
     async def raise_if_lost(self, key: str) -> None:
-        """Raise `DamagedLog` if the task can never get a Result. This is for a caller
-        that polls.
+        """Raise `DamagedLog` if the task can never get a Result.
+
+        This is for a caller that polls.
         """
         if (cause := (await self._causes_of_loss([key])).get(key)) and not (
             await find_result_message(self._bus, key)

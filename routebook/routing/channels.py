@@ -1,5 +1,7 @@
-"""The leader's side of the dispatch protocol, with no I/O: what to send to each dispatcher, and
-how to answer its heartbeats. The coordinator and the simulation both run it.
+"""The leader's side of the dispatch protocol, with no I/O.
+
+It decides what to send to each dispatcher, and how to answer its heartbeats. The coordinator and
+the simulation both run it.
 """
 
 from collections import defaultdict, deque
@@ -105,8 +107,9 @@ class Channels:
 
     @staticmethod
     def answer_awaits_commit(heartbeat: Heartbeat) -> bool:
-        """Whether the reply waits for a commit. A plain renewal does not, so a slow disk is
-        harmless.
+        """Whether the reply must wait for a commit.
+
+        A plain renewal does not, so that a slow disk cannot make a lease lapse.
         """
         return bool(heartbeat.reports) or heartbeat.phase != "working"
 

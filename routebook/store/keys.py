@@ -116,8 +116,9 @@ class Keys:
         return key
 
     def _create(self, name: str, key: bytes) -> None:
-        """Write a key unless it exists. The step is atomic, so coordinators starting together
-        agree.
+        """Write a key unless it exists.
+
+        The step is atomic, so coordinators starting together agree.
         """
         with tempfile.NamedTemporaryFile("w", dir=self.folder) as draft:
             print(key.hex(), file=draft, flush=True)

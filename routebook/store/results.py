@@ -73,8 +73,9 @@ async def as_message(bus: Bus, result: Result) -> bytes:
 
 
 async def store_result(bus: Bus, result: Result) -> bool:
-    """Store the Result unless the task has one. Return True if this call is known to
-    have done so.
+    """Store the Result unless the task has one.
+
+    Return True if this call is known to have done so.
     """
     subject, data = bus.names.results(key_of(result.full_id)), await as_message(bus, result)
     while True:

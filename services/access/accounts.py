@@ -131,8 +131,9 @@ class _Imports:
         self.publish(f"{_IMPORTED_API}.{path}", arrives_on or f"$JS.API.{path}")
 
     def account(self, login: Mapping[str, str], may_publish: object) -> dict[str, object]:
-        """Return the account. Its imports limit the user; permissions only make a
-        refusal visible.
+        """Return the account.
+
+        Its imports limit the user; permissions only make a refusal visible.
         """
         user = {**login, "permissions": {"publish": may_publish}}
         return {"users": [user], "mappings": self._mappings, "imports": self._imports}

@@ -127,8 +127,9 @@ class Eraser:
         return task_ids
 
     def _relatives_of(self, task_id: str) -> list[str]:
-        """Return a task's parent or children. A parent holds their text, so they are erased
-        together.
+        """Return a task's parent or children.
+
+        A parent holds their text, so they are erased together.
         """
         row = self._index.find(task_id)
         if row and row.method == "split":

@@ -15,7 +15,7 @@ from routebook.routing.inputs import Arrival, Outcome, Reread
 from routebook.routing.requests import request_of, with_names_of
 from routebook.schemas.clock import now_ms
 from routebook.schemas.events import Closed
-from routebook.schemas.subjects import Sender, full_id, split_id
+from routebook.schemas.subjects import full_id, id_of_message, split_id
 from routebook.schemas.tasks import InvalidTask, parse_task, salvage_user_id
 from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.children import origin_of
@@ -119,16 +119,17 @@ class Intake:
     def _arrival(self, message: Stored) -> Arrival:
         names, registry, request = self._bus.names, self._state.registry, None
         _, sender = names.split_sender(message.subject)
+        sequence, time_ms = message.sequence, message.time_ms
         origin = origin_of(message, self._keys) if message.headers else None
         child_id = origin.child_id(self._keys) if origin else None
         try:
             task = parse_task(message.data)
         except InvalidTask as error:
-            task_id = child_id or _id_of(message, error.task_id, sender)
+            task_id = child_id or id_of_message(error.task_id, sequence, time_ms, sender)
             user_id = salvage_user_id(message.data)
         else:
             user_id = task.user_id
-            task_id = child_id or _id_of(message, task.id, sender)
+            task_id = child_id or id_of_message(task.id, sequence, time_ms, sender)
             route = names.route_of(message.subject)
             if route in registry.routes and task_id not in self._leader.used_ids:
                 conversation = task.conversation and self._keys.conversation(
@@ -138,7 +139,7 @@ class Intake:
                 self._contents.keep(message, task)
         digest, producer = self._keys.digest(task_id, message.data), sender and sender.name
         user = user_id and self._keys.user(full_id(split_id(task_id)[0], user_id))
-        found = Arrival(task_id, message.sequence, message.time_ms, digest, request, producer, user)
+        found = Arrival(task_id, sequence, time_ms, digest, request, producer, user)
         if origin:
             request = request and replace(request, is_child=True)
             return replace(found, request=request, parent=origin.parent, part=origin.part)
@@ -158,8 +159,3 @@ class Intake:
 
 def _size_bytes(page: list[Stored]) -> int:
     return sum([len(message.data) for message in page])
-
-
-def _id_of(message: Stored, given: str | None, sender: Sender | None) -> str:
-    task_id = given or f"t{message.sequence}-{message.time_ms}"
-    return sender.full_id(task_id) if sender else task_id

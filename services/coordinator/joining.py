@@ -52,8 +52,9 @@ async def _read(bus: Bus, task_id: str) -> Result | None:
 
 
 def _artifacts_of(result: Result, number: int) -> list[dict[str, Any]]:
-    """Return a child's artifacts. A bare message becomes one, so that all answers keep
-    their order.
+    """Return a child's artifacts.
+
+    A bare message becomes one, so that all answers keep their order.
     """
     artifacts = result.artifacts
     if not artifacts and result.status == "completed" and (parts := _message_parts(result)):

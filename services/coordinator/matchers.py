@@ -151,8 +151,9 @@ class Matchers:
     async def match(
         self, texts: Sequence[str], allowed: Sequence[frozenset[str] | None]
     ) -> Sequence[Match | Unmatched]:
-        """Match the texts. One that makes the matcher raise fails alone, and cannot stop the
-        leader.
+        """Match the texts.
+
+        One that makes the matcher raise fails alone, and cannot stop the leader.
         """
         if self._has_failed():
             return [Unmatched.FAILED] * len(texts)

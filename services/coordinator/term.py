@@ -51,8 +51,9 @@ class Dependencies:
 
 
 class Term:
-    """One term. Its jobs run in `group`, and the first to fail, as with `Deposed`, ends
-    them all.
+    """One term as leader.
+
+    Its jobs run in `group`. The first of them to fail, as with `Deposed`, ends them all.
     """
 
     def __init__(self, deps: Dependencies, leader: Leader, group: asyncio.TaskGroup) -> None:

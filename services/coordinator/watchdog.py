@@ -17,8 +17,9 @@ _STALL_S = 3.0
 
 
 class Watchdog:
-    """Ticks and checks. It also notices a stall of NATS or this process, so that no
-    lease lapses.
+    """Sends the machine its ticks, and checks the streams.
+
+    It also notices a stall of NATS or of this process, during which no lease may lapse.
     """
 
     def __init__(self, leader: Leader, on_reconnect: Callable[[], None]) -> None:
@@ -46,8 +47,9 @@ class Watchdog:
                 await self.check()
 
     async def check(self) -> None:
-        """Check the streams. Raises `NeedsRepair`, or `Deposed` if another coordinator
-        has written.
+        """Check the streams.
+
+        Raises `NeedsRepair`, or `Deposed` if another coordinator has written.
         """
         await refuse_if_damaged(self._bus, self._find_damage)
         now = time.monotonic()

@@ -185,8 +185,9 @@ class Delivery:
         )
 
     def _may_send(self) -> bool:
-        """Return whether the message may be sent. This is called just before its first
-        byte leaves.
+        """Return whether the message may be sent.
+
+        This is called just before its first byte leaves.
         """
         if not (self.attempt.may_send and self._session.may_send()):
             return False

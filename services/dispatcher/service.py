@@ -42,8 +42,9 @@ _decode_assignments = msgspec.json.Decoder(Assignments).decode
 
 
 class Dispatcher:
-    """Delivers assignments. It keeps nothing on disk and never reads the log; any
-    number may run.
+    """Delivers assignments.
+
+    It keeps nothing on disk and never reads the log; any number may run.
     """
 
     def __init__(self, bus: Bus, capacity: int = DEFAULT_CAPACITY) -> None:
@@ -137,7 +138,7 @@ class Dispatcher:
         while not self._draining:
             session, lapsed = self._session, asyncio.Event()
             self._start(self._answer_successors(session, lapsed))
-            subject = self._bus.names.orders(session.name)
+            subject = self._bus.names.assignments(session.name)
             async with self._bus.listening(subject, partial(self._on_assignments, http, session)):
                 while (lease := await session.beat()).granted:
                     self.ready.set()
@@ -176,8 +177,9 @@ class Dispatcher:
         self._cancel_and_recall(session, batch)
 
     def _decode(self, data: bytes) -> Assignments | None:
-        """Decode assignments. Skip a foreign message, and stop the dispatcher at an
-        unreadable one.
+        """Decode assignments.
+
+        Skip a foreign message, and stop the dispatcher at an unreadable one.
         """
         try:
             return _decode_assignments(data)

@@ -105,8 +105,9 @@ class MetricsProjection:
                 self._agent_ms[task.agent] += max(0, event.at - task.started_at)
 
     def metrics(self, state: State) -> Iterator[Metric]:
-        """Yield the metrics. Series start at 0 where they can, or a rate would miss the first
-        event.
+        """Yield the metrics.
+
+        Series start at 0 where they can, or a rate would miss the first event.
         """
         agents = state.registry.agents
         routes = {route: self._received[route] for route in ("", *state.registry.routes)}

@@ -54,8 +54,9 @@ class AnthropicModel(Struct, frozen=True):
         return "anthropic" if self.provider == "anthropic" else f"'anthropic[{self.provider}]'"
 
     def connect(self) -> Any:
-        """Return the SDK's client, which finds its own credentials. The import blocks
-        for a second.
+        """Return the SDK's client, which finds its own credentials.
+
+        The import blocks for a second.
         """
         import anthropic
 

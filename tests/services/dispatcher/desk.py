@@ -72,7 +72,7 @@ class Desk:
         return Assignment(self.tickets, **defaults | fields)
 
     async def post(self, orders):
-        await self.bus.tell(self.bus.names.orders(self.name), msgspec.json.encode(orders))
+        await self.bus.tell(self.bus.names.assignments(self.name), msgspec.json.encode(orders))
 
     async def order(self, to, task="ping", **fields):
         """`to` is an Endpoint, or an agent whose card gives one."""

@@ -89,7 +89,7 @@ async def test_a_stop_says_that_it_waits_and_can_be_cut_short(desk, start_agent,
 
 
 async def test_an_assignment_with_an_unknown_field_stops_the_dispatcher(desk, start_agent):
-    agent, subject = await start_agent(), desk.bus.names.orders(desk.name)
+    agent, subject = await start_agent(), desk.bus.names.assignments(desk.name)
     await desk.bus.tell(subject, b"not ours")
     assert (await desk.ask(agent)).status == "completed"
     newer = {"ticket": 2, "task_id": "t", "only_on": "Tuesdays"}
