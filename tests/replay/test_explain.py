@@ -54,7 +54,7 @@ async def test_every_attempt_is_told(source):
     ("task_id", "phrase"),
     [
         ("outage", "it had not been down"),
-        ("explored", "the lot for exploring"),
+        ("explored", "at random for exploring"),
         ("advised", "the strategy had picked it"),
         ("nobody", "its text fit had been"),
         ("new-skill", "the skill (a name that is not configured)"),
