@@ -10,6 +10,7 @@ from routebook.cli.options import Nats, person_in
 from routebook.replay.export import export
 from routebook.replay.sources import LiveLog, open_file
 from routebook.replay.verify import verify
+from routebook.schemas import events
 from routebook.schemas.tasks import salvage_user_id
 from routebook.store.late_answers import store_late_answer
 from routebook.store.results import store_result
@@ -20,8 +21,10 @@ from tests.services.coordinator.test_erasure import (  # noqa: F401, three are f
     rig,
     server,
 )
+from tests.services.web.gateway.calling import http_service, message
 from tests.store.test_reader import verify_as_outsider
 from tests.support.rig import REFUND
+from tests.support.scripted_agent import ScriptedAgent, echo, in_turn, replying
 from tests.support.system import run_routebook
 from tests.support.waiting import eventually
 
@@ -94,6 +97,37 @@ async def test_a_persons_tasks_are_exported_and_erased_and_nobody_elses(rig, dat
         await book.erase(user=ADA.upper())
 
 
+async def test_children_and_answers_inherit_the_user_over_http_and_a2a(rig):
+    move, book = "I need to change my address", rig.book
+    async with (
+        ScriptedAgent("address", skills=[{"id": "moves", "examples": [move]}]) as address,
+        http_service(rig.settings.url, rig.settings.namespace) as web,
+    ):
+        toml = f'[agents.address]\nurl = "{address.url}"\n[routes.default]\nsplit = true'
+        await rig.coordinator(toml)
+        await rig.dispatcher()
+        rig.agent.script = in_turn(replying(lambda c: c.task("input_required", said="?")), echo)
+        asked = await web.ask(message(REFUND), metadata={"routebook": {"user_id": ADA}})
+        await web.ask(message("Number 12", taskId=asked["id"]))
+
+        await book.pause("address")
+        both = {"id": "both", "text": f"{REFUND} and {move}", "user_id": ADA}
+        await web.post("/api/tasks", json=both, headers={"Prefer": "respond-async"})
+
+        async def one_child_has_ended():
+            return len(await rig.events(events.Finished)) == 3
+
+        await eventually(one_child_has_ended)
+        erasure = await book.erase(user=ADA)
+        assert erasure.task_ids == [asked["id"], f"{asked['id']}-2"]
+        assert len(erasure.open_task_ids) == 3
+        await book.resume("address")
+        result = await book.result("both")
+        assert result.text == f"{REFUND}\n\n{move}"
+        family = {"both", *(child.task_id for child in result.children)}
+        assert family == set(erasure.open_task_ids) < set((await book.erase(user=ADA)).task_ids)
+
+
 async def test_a_late_answer_is_exported_and_erased(rig, data, tmp_path):
     await rig.coordinator()  # and no dispatcher: the test ends the task as one would
 
@@ -141,7 +175,7 @@ async def test_the_same_user_id_of_two_producers_is_two_people(rig, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("message", "user_id"),
+    ("sent", "user_id"),
     [
         (b'\xef\xbb\xbf{"user_id": "ada"}', "ada"),
         (b'{"user_id": 42, "text": "hello"}', "42"),
@@ -150,8 +184,8 @@ async def test_the_same_user_id_of_two_producers_is_two_people(rig, tmp_path):
         (b"\xff", None),
     ],
 )
-def test_the_user_of_an_invalid_message(message, user_id):
-    assert salvage_user_id(message) == user_id
+def test_the_user_of_an_invalid_message(sent, user_id):
+    assert salvage_user_id(sent) == user_id
 
 
 @pytest.mark.parametrize(
