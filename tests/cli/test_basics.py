@@ -75,7 +75,7 @@ async def test_version_and_completion():
         (["retry", "--status", "failed"], "both --status and --since"),
         (["export", "-"], "name a file"),
         (["report", "-"], "name a file"),
-        (["erase"], "id or --conversation"),
+        (["erase"], "id, --conversation or --user-id"),
     ],
 )
 async def test_wrong_use_is_one_line_and_status_2(words, cause):
