@@ -1,7 +1,7 @@
 """A task's events, in words."""
 
 from routebook.replay.wording import NO_AGENT
-from routebook.routing.children import JOINED
+from routebook.routing.children import JOINED, children_of
 from routebook.routing.decisions import hold_in_words
 from routebook.routing.state import State
 from routebook.schemas import events
@@ -82,7 +82,9 @@ def in_words(state: State, event: TaskEvent) -> str:
         case events.CancelRequested():
             return "Asked to cancel"
         case events.Closed() if event.code == JOINED:
-            return f"All its children have ended, which makes it {event.status}"
+            known = [one for one in children_of(state, event.task) if one.task]
+            ended = "".join(f"; {c.task} {c.status} at {c.agent or NO_AGENT}" for c in known)
+            return f"Joined as {event.status}{ended}"
         case events.Closed():
             return f"Ended by the coordinator as {event.status} ({event.code})"
         case events.Finished():

@@ -91,6 +91,10 @@ def _summary(result: Result) -> str:
     if result.duration_ms is not None:
         facts.append(f"{result.duration_ms:,} ms")
     lines = [one_line(" · ".join(filter(None, facts)))]
+    lines += [
+        one_line(f"  {c.status} · {c.agent or 'no agent'} · task {c.task_id}")
+        for c in result.children
+    ]
     if result.error:
         lines.append(result.error.message)
     if result.status in ("input_required", "auth_required"):

@@ -50,7 +50,7 @@ async def route(
         print_json(previewed.decision)
     else:
         _print(previewed)
-    return 0 if previewed.decision.selected_agent else 1
+    return 0 if previewed.decision.selected_agent or previewed.decision.method == "split" else 1
 
 
 def _print(previewed: Previewed) -> None:

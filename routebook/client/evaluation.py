@@ -16,7 +16,7 @@ from routebook.routing.decisions import decision_of
 from routebook.routing.preview import NOT_ASKED
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Verdict
-from routebook.schemas.messages import Task
+from routebook.schemas.messages import Decision, Task
 from routebook.schemas.rules import ONE, Tiebreaker
 
 PAIRS_LISTED = 10
@@ -131,10 +131,18 @@ def _route_case(
         confidence=decision.confidence,
         unsure=decision.unsure,
         also=decision.also,
-        right=agent in case.agents if case.agents else agent is None or method == "fallback",
+        right=_is_right(decision, case),
         asked=bool(questions),
         near_tie=any(not question.may_refuse for question in questions),
     )
+
+
+def _is_right(decision: Decision, case: Case) -> bool:
+    if decision.method == "split":
+        return set(decision.also) == set(case.agents)
+    if case.agents:
+        return decision.selected_agent in case.agents
+    return decision.selected_agent is None or decision.method == "fallback"
 
 
 def evaluate(
@@ -160,7 +168,7 @@ def evaluate(
         rows=len(rows),
         out_of_scope_rows=len(rows) - len(in_scope),
         accuracy=_share(row.right for row in in_scope),
-        refusal_rate=_share(row.chosen is None for row in in_scope),
+        refusal_rate=_share(row.chosen is None and row.method != "split" for row in in_scope),
         out_of_scope_recall=_share(row.right for row in rows if not row.expected),
         tie_rate=_share(row.near_tie for row in rows),
         unsure_rate=_share(row.unsure for row in rows),

@@ -14,7 +14,6 @@ from routebook.schemas.limits import KIB, MIB, RESULT_BYTES
 from routebook.services.coordinator.leader import Leader
 
 _CHECK_S = 2.0
-_PAUSED_POLL_S = 0.1
 _BYTES_PER_TASK = 4 * KIB  # its events, Decision and Result, if the answer is short
 _DISK_RESERVE_BYTES = 128 * MIB
 _ANSWER_BYTES = 8 * MIB  # kept free for each call in flight, unless a larger answer was seen
@@ -51,11 +50,12 @@ class AdmissionControl:
         if self._unchecked_bytes < 0 or self._state.tickets >= self._check_at_ticket:
             self._due.set()
 
-    async def await_room(self, size_bytes: int) -> None:
-        """Wait while dispatch is paused, and then count a child task that is about to be stored."""
-        while self._paused:
-            await asyncio.sleep(_PAUSED_POLL_S)
+    def admit_child(self, size_bytes: int) -> bool:
+        """Count a child that is about to be stored. Refuse a large one while dispatch is paused."""
+        if (self._paused or self.accepting is None) and size_bytes > _BYTES_PER_TASK:
+            return False
         self.spend(size_bytes)
+        return True
 
     async def run(self) -> None:
         while True:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from routebook.broker.bus import Stored, retry_forever
 from routebook.broker.streams import read_message
 from routebook.routing.state import Split
+from routebook.schemas.clock import now_ms
 from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.headers import carried
 from routebook.schemas.limits import TASK_BYTES
@@ -30,6 +31,8 @@ from routebook.store.keys import Keys
 _HEADER = "routebook-child"  # its number, its parent's id and the coordinator's signature
 _HEADER_FRAMING_BYTES = 64
 _SENDERS = 32
+_FULL_POLL_S = 0.1
+_NEVER_SENT = "(not stored, because storage was full)"
 
 
 class Origin(NamedTuple):
@@ -66,7 +69,7 @@ class ChildSender:
     def __init__(
         self, leader: Leader, keys: Keys, contents: Contents, admission: AdmissionControl
     ) -> None:
-        self._bus, self._state, self._keys = leader.bus, leader.state, keys
+        self._leader, self._bus, self._state, self._keys = leader, leader.bus, leader.state, keys
         self._contents, self._admission = contents, admission
         self._owed: asyncio.Queue[str] = asyncio.Queue()
         for task_id, task in self._state.tasks.items():
@@ -104,8 +107,23 @@ class ChildSender:
             headers = inherited | {_HEADER: origin.header(keys, subject, data)}
             if len(data) + len(str(headers)) + _HEADER_FRAMING_BYTES > TASK_BYTES:
                 data, headers = b"", {_HEADER: origin.header(keys, subject, b"")}
-            await self._admission.await_room(len(data))
+            while not self._admission.admit_child(len(data)):
+                if task and await self._is_given_up(parent_id):  # then it needs no content
+                    data = encode_exactly(
+                        Task(_NEVER_SENT, deadline=task.deadline, user_id=task.user_id)
+                    )
+                    headers = {_HEADER: origin.header(keys, subject, data)}
+                await asyncio.sleep(_FULL_POLL_S)
             await retry_forever(partial(self._bus.publish, subject, data, headers))
+
+    async def _is_given_up(self, parent_id: str) -> bool:
+        """Whether the parent has been canceled or has expired, so that no child will be sent."""
+        parent = self._state.tasks.get(parent_id)
+        deadline = parent and parent.request.deadline
+        if parent and not parent.cancel_requested and not (deadline and deadline <= now_ms()):
+            return False
+        await self._leader.committed()
+        return True
 
     async def _requests(self, parent_id: str, task: Task, split: Split) -> list[str]:
         """Return each child's text. Empty if the LLM's words are no longer stored."""

@@ -1,8 +1,12 @@
 """What `decide` does with a text in which the matcher finds several requests."""
 
-from routebook.routing.decide import NeedsVerdict, decide
+import pytest
+
+from routebook import Router
+from routebook.routing.children import joined_status
+from routebook.routing.decide import NeedsAdvice, NeedsVerdict, decide
 from routebook.routing.decisions import reasoning_of
-from routebook.routing.state import Conversation
+from routebook.routing.state import ChildState, Conversation, Split
 from routebook.schemas.choices import Advice, Fit, Match, Observations, Part, Request, Verdict
 from routebook.schemas.rules import Tiebreaker
 from tests.routing.worlds import agent, world
@@ -50,3 +54,70 @@ def test_on_unsure_applies():
 def test_an_agent_that_covers_both_requests_leaves_no_other():
     choice = routed(desk(agent("both", "cards", "address", cost_class="low")))
     assert (choice.agent, choice.also) == ("both", ())
+
+
+def test_a_route_that_splits_does_so_unless_the_task_is_a_child_or_was_declined():
+    choice = routed(desk(split=True, on_unsure="review"))
+    assert (choice.method, choice.children, choice.also) == ("split", 2, ("cards", "address"))
+    assert not (choice.agent or choice.unsure or choice.held or choice.ends_task)
+    assert routed(desk(split=True), is_child=True).agent == "cards"
+    assert routed(desk(split=True), declined=("general",)).agent == "cards"
+
+
+def test_the_llm_finds_the_requests_only_where_the_matcher_is_unsure():
+    state = desk(split=True, tiebreaker=Tiebreaker())
+    assert routed(state).children == 2
+    question = routed(state, probability=6_000)
+    assert question.may_split
+
+    def given(**answer):
+        return routed(state, Verdict(question.among, **answer), probability=6_000)
+
+    assert given(requests=3).children == 3
+    assert given(failure="timeout").children == 2
+    whole = given(pick="address", requests=1)
+    assert (whole.agent, whole.children, whole.also) == ("address", 0, ())
+
+
+def test_a_split_does_not_get_round_the_strategy():
+    def advised(advice, **route):
+        return routed(desk(split=True, strategy="any", **route), advice=advice)
+
+    failure = Advice(failure="timeout")
+    assert isinstance(advised(None), NeedsAdvice)
+    assert advised(Advice((("cards", 9_000),))).children == 2
+    assert advised(Advice(decided=True)).ends_task
+    assert advised(failure).ends_task
+    assert advised(failure, on_strategy_failure="review").held == "strategy_failed"
+    assert advised(failure, on_strategy_failure="builtin").children == 2
+
+
+@pytest.mark.parametrize(
+    ("statuses", "joined"),
+    [
+        (["completed", None], None),
+        (["completed", "completed"], "completed"),
+        (["completed", "input_required"], "input_required"),
+        (["completed", "unknown"], "partial"),
+        (["input_required", "failed"], "partial"),
+        (["expired", "expired"], "expired"),
+        (["undeliverable", "unknown"], "unknown"),
+        (["undeliverable", "denied"], "failed"),
+    ],
+)
+def test_the_status_of_a_parent(statuses, joined):
+    assert joined_status(Split([ChildState("child", status) for status in statuses])) == joined
+
+
+def test_a_router_calls_a_function_for_each_request():
+    def billing(text):
+        """Refunds an invoice or a duplicate charge."""
+        return f"billing: {text}"
+
+    def address(text):
+        """Changes the postal address after a move."""
+        return f"address: {text}"
+
+    sections = {"routes": {"default": {"split": True}}, "matcher": {"model": "none"}}
+    answers = Router([billing, address], **sections).call("Refund my invoice and change my address")
+    assert answers == ["billing: Refund my invoice", "address: change my address"]

@@ -364,11 +364,13 @@ async def test_every_method_replays_with_the_llm_and_the_strategy_off(llm, book,
 
     await eventually(is_held)
     await book.deny("held")
+    await book.add_route("splitting", split=True)
+    await book.ask(f"{REFUND} and {CRASH}", route="splitting")
     for task_id in ("first", "second"):  # so that only exploring gives `a` a task
         await book.feedback(task_id, "b")
     for number in range(40):  # these ids include one that explores
         await book.ask(REFUND, id=f"t{number}")
 
-    assert {decision.method async for decision in book.decisions(count=50)} == set(get_args(Method))
+    assert {decision.method async for decision in book.decisions(count=53)} == set(get_args(Method))
     report = await book.replay()
-    assert (report.checked, report.matched, len(llm.anthropic.requests)) == (50, 50, 2)
+    assert (report.checked, report.matched, len(llm.anthropic.requests)) == (53, 53, 2)
