@@ -16,6 +16,7 @@ import uvloop
 from bench.faults.load import Load
 from bench.faults.site import Site
 from bench.faults.storm import FAULTS, Storm
+from routebook.broker.connection import open_bus
 from routebook.client.asynchronous import open_client
 
 
@@ -48,8 +49,8 @@ async def run(site, storm, options):
         site.add_fake_clocks(options.libfaketime)
     await site.start()
     rounds = storm.plan(options.faults, options.kinds)
-    async with open_client(site.settings) as book:
-        return await storm.run(Load(book, options.seed), rounds, options.tasks)
+    async with open_client(site.settings) as book, open_bus(site.settings) as bus:
+        return await storm.run(Load(book, options.seed, bus), rounds, options.tasks)
 
 
 def main():

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections import Counter, defaultdict
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bench.faults.agents import ROLES
@@ -15,6 +15,7 @@ from routebook.broker.consumer import scan
 from routebook.replay.recompute import replay
 from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify
+from routebook.schemas.subjects import full_id
 
 NEVER_RAN = {"undeliverable", "unroutable", "invalid", "denied"}
 
@@ -44,7 +45,13 @@ def judge(accepted, results, decisions, runs):
     results_of, decisions_of, runs_of = defaultdict(list), defaultdict(list), defaultdict(list)
     for messages, by_task in ((results, results_of), (decisions, decisions_of)):
         for message in messages:
-            by_task[message["task_id"]].append(message)
+            by_task[_name_of(message)].append(message)
+    parents = {name: sent for name, sent in accepted.items() if "+" in sent.topic}
+    accepted = accepted | {
+        f"{name}/{number}": replace(sent, topic=topic)
+        for name, sent in parents.items()
+        for number, topic in enumerate(sent.topic.split("+"), 1)
+    }
     for run in runs:
         runs_of[run.task_id].append(run)
     for task_id in {*results_of, *decisions_of, *runs_of} - accepted.keys():
@@ -54,8 +61,28 @@ def judge(accepted, results, decisions, runs):
         _judge_routing(found, task_id, sent, decisions_of[task_id], runs_of[task_id])
         _judge_review(found, task_id, decisions_of[task_id], runs_of[task_id])
         for result in results_of[task_id][:1]:
+            if task_id in parents:
+                children = (results_of[f"{task_id}/{number}"] for number in (1, 2))
+                _judge_join(found, task_id, result, [one for each in children for one in each])
+                continue
             _judge_ending(found, task_id, result, decisions_of[task_id], runs_of[task_id])
     return found
+
+
+def _name_of(message):
+    """The task's full id. A child is named by its parent's and its number, as its text is."""
+    name = message["task_id"]
+    if parent := message.get("parent"):
+        name = f"{parent}/{name.split('-')[1]}"
+    return full_id(message.get("producer"), name)
+
+
+def _judge_join(found, task_id, result, children):
+    found.endings[f"split and {result['status']}"] += 1
+    listed = [(child["task_id"], child["status"]) for child in result["children"]]
+    is_whole = listed == [(child["task_id"], child["status"]) for child in children]
+    is_whole &= result["text"] == "\n\n".join(child["text"] for child in children if child["text"])
+    found.require(is_whole, "a parent joins its children's Results in order", task_id)
 
 
 def _judge_routing(found, task_id, sent, decisions, runs):
@@ -114,7 +141,7 @@ async def check(site, load):
         async with asyncio.timeout(60 + len(load.accepted) / 100):
             replayed, verified, results, decisions = await retry_forever(audit)
     runs = [Run(*line.split()) for line in site.journal.read_text().splitlines()]
-    ended = {result["task_id"] for result in results}
+    ended = set(map(_name_of, results))
     stored_anyway = {name: sent for name, sent in load.unconfirmed.items() if name in ended}
     found = judge(load.accepted | stored_anyway, results, decisions, runs)
     found.require(verified.ok, "the log verifies", verified.problems[:3])

@@ -189,6 +189,7 @@ class Site:
             for name, role in ROLES.items()
         )
         rest = '[routes.hasty]\nmax_wait = "1s"\n[matcher]\nmodel = "none"\n'
+        rest += "[routes.splitting]\nsplit = true\n"
         self.config.write_text(f"{agents}{rest}[storage]\nreplicas = {replicas}\n")
 
     def _servers(self, nodes, program):
