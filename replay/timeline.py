@@ -43,7 +43,7 @@ _RETURNED = {
 
 
 def in_words(state: State, event: TaskEvent) -> str:
-    """`state` is the fold of every event before this one."""
+    """Describe an event in one line. `state` is the fold of every event before it."""
     task = state.tasks.get(event.task)
     agent = (task and task.agent) or NO_AGENT
     match event:

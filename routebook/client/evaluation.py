@@ -43,8 +43,9 @@ class RoutedCase(Struct, frozen=True):
 
     @property
     def chosen(self) -> str | None:
-        """The selected agent. A fallback counts as a refusal, unless the case expects
-        that agent.
+        """The selected agent.
+
+        A fallback counts as a refusal, unless the case expects that agent.
         """
         is_refusal = self.method == "fallback" and self.selected_agent not in self.expected
         return None if is_refusal else self.selected_agent

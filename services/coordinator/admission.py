@@ -96,7 +96,9 @@ class AdmissionControl:
                 self.accepting = accepting
 
     async def set_replicas(self, replicas: int) -> None:
-        """This takes the lock because `check` also rewrites the task stream's configuration."""
+        """Change the streams' replicas, under the lock, since `check` also updates the
+        task stream.
+        """
         async with self._checking:
             await streams.set_replicas(self._bus, replicas)
 
@@ -130,7 +132,7 @@ class AdmissionControl:
         return limits
 
     def _nats_limit(self, most: int, stored: int, holds_answers: bool) -> _Headroom:
-        """New tasks may fill nine tenths of a limit, and open ones all but a fiftieth."""
+        """Return a limit's headroom: new tasks may fill 90% of it, and open tasks 98%."""
         free_bytes = most * 49 // 50 - stored
         calls = self._calls_within(free_bytes) if holds_answers or free_bytes <= 0 else _UNLIMITED
         return _Headroom(most * 9 // 10 - stored, calls)

@@ -42,7 +42,9 @@ class Origin(NamedTuple):
     part: int  # from 1
 
     def child_id(self, keys: Keys) -> str:
-        """The id is keyed, so that nobody can use it first, and every leader finds the same."""
+        """Return the child's id. It is keyed, so nobody can use it first, and every
+        leader agrees.
+        """
         digits = keys.authenticate("child id", f"{self.part} {self.parent}".encode())[:20]
         return full_id(split_id(self.parent)[0], f"part-{self.part}-{digits}")
 
@@ -52,7 +54,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(message: Stored, keys: Keys) -> Origin | None:
-    """Return None unless a coordinator stored the message as a child."""
+    """Return the message's origin, or None unless a coordinator stored it as a child."""
     header = message.headers.get(_HEADER) if message.headers else None
     try:
         part, parent, _ = (header or "").split(" ")
@@ -64,29 +66,29 @@ def origin_of(message: Stored, keys: Keys) -> Origin | None:
 
 
 class ChildSender:
-    """A child that two leaders both store has one id, so the second copy is only a duplicate."""
+    """Stores children. If two leaders store the same child, the second copy is only a duplicate."""
 
     def __init__(
         self, leader: Leader, keys: Keys, contents: Contents, admission: AdmissionControl
     ) -> None:
         self._leader, self._bus, self._state, self._keys = leader, leader.bus, leader.state, keys
         self._contents, self._admission = contents, admission
-        self._owed: asyncio.Queue[str] = asyncio.Queue()
+        self._pending: asyncio.Queue[str] = asyncio.Queue()
         for task_id, task in self._state.tasks.items():
             if task.split and not all(child.task for child in task.split.children):
-                self._owed.put_nowait(task_id)
+                self._pending.put_nowait(task_id)
 
     def send(self, parent_id: str) -> Effect:
-        return lambda _: self._owed.put_nowait(parent_id)
+        return lambda _: self._pending.put_nowait(parent_id)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             for _ in range(_SENDERS):
-                group.create_task(self._send_owed())
+                group.create_task(self._send_pending())
 
-    async def _send_owed(self) -> None:
+    async def _send_pending(self) -> None:
         while True:
-            parent_id = await self._owed.get()
+            parent_id = await self._pending.get()
             if (parent := self._state.tasks.get(parent_id)) and parent.split:
                 await self._send(parent_id, parent.sequence, parent.request.route, parent.split)
 
@@ -138,6 +140,8 @@ class ChildSender:
 
 
 def _message_of(parent: Task, child_id: str, text: str) -> bytes:
-    """A child has all of its parent's fields and files: any of them may belong to its request."""
+    """Build a child's message. It has all of its parent's fields and files, as any may
+    be needed.
+    """
     files = [part for part in parent.parts or () if "text" not in part]
     return encode_exactly(replace(parent, id=child_id, text=text, parts=files or None))
