@@ -17,7 +17,7 @@ async def main(name):
             conversation = name if kind == "plain" else None
             result = await book.ask(task_id, id=task_id, agent="echo", conversation=conversation)
             print(task_id, result.status, result.text, flush=True)
-            await asyncio.sleep(0.03)
+            await asyncio.sleep(0.1)
 
     async with routebook.connect() as book:
         await asyncio.gather(*(send(book, kind) for kind in KINDS))
