@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 BLOCK_TASKS = 8_192  # consecutive sequences of the task stream
-NAMED = ("agent", "route", "status", "method")  # columns that hold codes for names
+# The columns that hold codes for names.
+NAMED = ("agent", "route", "status", "method", "producer", "certainty")
 
 # The `array` type code of each column.
 _TYPES = {
@@ -20,11 +21,15 @@ _TYPES = {
     "took_ms": "f",
     "tokens_in": "f",
     "tokens_out": "f",
+    "tokens": "B",
+    "unsure": "B",
     **dict.fromkeys(NAMED, "H"),
 }
-BLOCK_COLUMNS = ", ".join(("task_id", *_TYPES)).replace(
-    "took_ms", "max(0, coalesce(finished_at, at) - at)"
-)
+_COMPUTED = {
+    "took_ms": "max(0, coalesce(finished_at, at) - at)",
+    "tokens": "tokens_in + tokens_out > 0",
+}
+BLOCK_COLUMNS = ", ".join(_COMPUTED.get(column, column) for column in ("task_id", *_TYPES))
 
 
 class _Summary(msgspec.Struct, array_like=True):

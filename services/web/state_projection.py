@@ -15,7 +15,7 @@ from routebook.routing.state import State
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import DamagedLog, Unreachable
 from routebook.schemas.events import Event
-from routebook.services.web.console.pace import Pace
+from routebook.store.pace import Pace
 from routebook.store.batches import Chain
 from routebook.store.index_file import IndexLost
 from routebook.store.reader import read_log

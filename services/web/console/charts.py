@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from routebook.replay.wording import moment
 from routebook.schemas.clock import DAY_MS, MINUTE_MS, SECOND_MS
-from routebook.services.web.console.search import Column
+from routebook.store.task_search import Column
 from routebook.services.web.console.traffic import Traffic
 from routebook.store.task_index import OPEN
 

@@ -5,7 +5,7 @@ from routebook.routing.differences import differences
 from routebook.routing.fold import fold
 from routebook.routing.state import State
 from routebook.schemas.events import Revised
-from routebook.services.web.console.pace import Pace
+from routebook.store.pace import Pace
 from routebook.store.task_index import TaskIndex
 
 

@@ -30,7 +30,7 @@ from routebook.schemas.tasks import check_id
 from routebook.services.web.console.pace import PacedLog
 from routebook.services.web.console.previews import PreviewCache
 from routebook.services.web.console.revisions import Revisions
-from routebook.services.web.console.search import FIELDS, Found, Query, names_in, search
+from routebook.store.task_search import FIELDS, SearchPage, Query, names_in, search
 from routebook.services.web.console.traffic import Traffic, extent, measure
 from routebook.services.web.console.views import asset, render
 from routebook.services.web.host import http_status
@@ -103,7 +103,7 @@ class Console:
 
     async def _tasks(self, request: Request, values: Values) -> None:
         given = {field: request.query_params.get(field, "") for field in FIELDS}
-        values.update(given=given, choices=self._choices(), found=Found(), now=now_ms(), one=ONE)
+        values.update(given=given, choices=self._choices(), found=SearchPage(), now=now_ms(), one=ONE)
         query, before = Query.parse(given), _whole_number(request, "before")
         values["is_behind"] = not await self._catch_up()
         found = await search(self._mirror.index, query, before)
@@ -172,8 +172,8 @@ class Console:
         """For each field of a search, the names that tasks have had or that are configured."""
         registry, index = self._mirror.state.registry, self._mirror.index
         return {
-            "agent": sorted({"", *registry.agents, *names_in(index, "agent")}),
-            "route": sorted({"", *registry.routes, *names_in(index, "route")}),
+            "agent": sorted({"", *registry.agents, *names_in(index)["agent"]}),
+            "route": sorted({"", *registry.routes, *names_in(index)["route"]}),
             "method": ["", *get_args(Method)],
             # An erased task keeps the status that it ended with.
             "status": [OPEN, *(status for status in get_args(Status) if status != "erased")],

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 from routebook.schemas.messages import Method, Status
-from routebook.services.web.console.pace import Pace
-from routebook.services.web.console.search import Column, Query
+from routebook.store.pace import Pace
+from routebook.store.task_search import Column, Query
 from routebook.store.task_blocks import NAMED
 from routebook.store.task_index import OPEN, TaskIndex
 

@@ -9,7 +9,7 @@ from routebook.schemas.choices import Choice, Observations, Request, Tokens, Ver
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.events import Decided, Finished, Received
 from routebook.services.web.console import charts
-from routebook.services.web.console.search import Query, search
+from routebook.store.task_search import Query, search
 from routebook.services.web.console.traffic import measure
 from routebook.store import task_index
 from routebook.store.task_index import TaskIndex
