@@ -6,7 +6,6 @@ only this process has. Each start builds it again from the task stream. (SQLite'
 keeps deleted words on disk before version 3.42.)
 """
 
-import asyncio
 import os
 import re
 import secrets
@@ -63,7 +62,6 @@ class TextIndex:
         self._segments: list[_Segment] = []
         self._recent, self._recent_first = array("Q"), 0  # entries that are not in the file yet
         self._erased: set[int] = set()  # sequences that are still to be removed, or to be skipped
-        self._reading = asyncio.Lock()
 
     def close(self) -> None:
         self._file.close()
@@ -74,12 +72,13 @@ class TextIndex:
         Raises `OSError` if the disk is full.
         """
         bus = self._bus
-        async with self._reading:
+        if (end := await bus.last_sequence(bus.names.task_stream)) > self.read_through:
             async with aclosing(scan(bus, bus.names.task_stream, self.read_through)) as pages:
                 async for page in pages:
                     for message in page:
                         self._add(message)
                         await pause()
+            self.read_through = max(self.read_through, end)  # the last ones may have been erased
 
     def erase(self, sequences: Iterable[int]) -> None:
         """Take these tasks out of every later answer. `overwrite_erased` then removes them."""
