@@ -6,10 +6,14 @@ from typing import get_args
 
 from msgspec import Struct
 
+from routebook.broker.bus import Bus
+from routebook.broker.requests import call
 from routebook.replay.attempts import Attempt, describe
+from routebook.replay.closest_example import AgentExamples
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.differences import NONSENSE, differences
 from routebook.replay.full_ids import find_full_id
+from routebook.replay.reason import remedy_for
 from routebook.replay.runner_up import runner_up
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.timeline import TaskEvent, in_words
@@ -17,9 +21,10 @@ from routebook.replay.walk import Problem, Progress, Walk, Watcher
 from routebook.replay.wording import moment
 from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.requests import unknown_names
-from routebook.routing.state import State
+from routebook.routing.state import OpenTask, State
 from routebook.schemas import events, messages
-from routebook.schemas.errors import NotFound
+from routebook.schemas.control import AskWaiting, Waiting
+from routebook.schemas.errors import NotFound, RoutebookError
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.audit_file import Content
 from routebook.store.batches import Chain
@@ -28,6 +33,7 @@ from routebook.store.results import decode_result
 
 # How far past a task's end the live log is searched for feedback, duplicates and erasure.
 _EVENTS_AFTER_END = 10_000
+_WAITING_TIMEOUT_S = 1
 
 
 class Step(Struct, frozen=True):
@@ -49,6 +55,8 @@ class Explanation(Struct, kw_only=True):
     unknown_names: list[str] = []  # in the task, which the configuration did not know
     error: messages.Problem | None = None  # the Result's
     late_answer: messages.Result | None = None  # from the agent, after the Result; live only
+    waiting: Waiting | None = None  # what an open task waits for; live only
+    remedy: str | None = None  # what to do if the choice is wrong
     erased: bool = False
     attempts: list[Attempt] = []
     timeline: list[Step] = []
@@ -56,16 +64,27 @@ class Explanation(Struct, kw_only=True):
     caveats: list[str] = []
 
 
-async def explain(source: Source, task_id: str, progress: Progress | None = None) -> Explanation:
+class Outline(Struct, frozen=True):
+    """What a follower of the log knows of a task. With it, reading stops at the task's end."""
+
+    open_task: OpenTask | None  # as it stands now; None once it has finished
+    later_events: list[tuple[int, events.Event]]  # after it finished, each with its position
+
+
+async def explain(
+    source: Source, task_id: str, progress: Progress | None = None, outline: Outline | None = None
+) -> Explanation:
     try:
-        return await _explain(source, task_id, progress)
+        return await _explain(source, task_id, progress, outline)
     except NotFound:
         return await _explain(source, await find_full_id(source, task_id), progress)
 
 
-async def _explain(source: Source, task_id: str, progress: Progress | None) -> Explanation:
+async def _explain(
+    source: Source, task_id: str, progress: Progress | None, outline: Outline | None = None
+) -> Explanation:
     walk = await Walk.begin(source, task_id)
-    found = await _Explainer(walk, task_id).read(progress)
+    found = await _Explainer(walk, task_id, outline).read(progress)
     if walk.began_after and not (found.timeline and found.timeline[0].event == "Received"):
         # The Result gave a wrong sequence for the task, so read the log from its beginning.
         found = await _Explainer(Walk(source, State(), Chain()), task_id).read(progress)
@@ -73,7 +92,17 @@ async def _explain(source: Source, task_id: str, progress: Progress | None) -> E
         raise no_such_task(task_id)
     if isinstance(source, LiveLog) and found.error:
         found.late_answer = await find_late_answer(source.bus, task_id)
+    if isinstance(source, LiveLog) and found.status == "open":
+        found.waiting = await _waiting_for(source.bus, task_id)
     return found
+
+
+async def _waiting_for(bus: Bus, task_id: str) -> Waiting | None:
+    """Ask the coordinator. Returns None if none answers."""
+    with suppress(RoutebookError):
+        subject = bus.names.control("waiting")
+        return await call(bus, subject, AskWaiting(task_id), Waiting, _WAITING_TIMEOUT_S)
+    return None
 
 
 async def explain_each(
@@ -103,9 +132,10 @@ async def explain_each(
 
 
 class _Explainer:
-    def __init__(self, walk: Walk, task_id: str) -> None:
+    def __init__(self, walk: Walk, task_id: str, outline: Outline | None = None) -> None:
         self._walk, self._state, self._task_id = walk, walk.state, task_id
-        self._explanation = Explanation(task_id=task_id)
+        self._explanation, self._outline = Explanation(task_id=task_id), outline
+        self._matched: tuple[Attempt, AgentExamples] | None = None  # the last that had a match
         self._content = ContentCheck(walk, self._on_content)
         self._noted: dict[int, list[Attempt]] = {}
         self._ended_at_event: int | None = None
@@ -117,7 +147,15 @@ class _Explainer:
         await self._content.run(
             watchers, progress, self._has_read_enough, lambda: self._explanation.status == "open"
         )
-        return self.conclude()
+        explanation = self._explanation
+        for position, event in self._outline.later_events if self._outline else ():
+            if position > self._walk.position and isinstance(event, TaskEvent):
+                self._add_step(event, in_words(self._state, event), position)
+                explanation.erased |= isinstance(event, events.Erased)
+        if (text := self.conclude().text) and self._matched:
+            attempt, examples = self._matched
+            attempt.example = await examples.closest(self._walk.source, text)
+        return explanation
 
     def conclude(self) -> Explanation:
         walk, explanation = self._walk, self._explanation
@@ -130,7 +168,10 @@ class _Explainer:
         explanation.ok = not explanation.problems and not any(
             each.differences for each in explanation.attempts
         )
-        if not walk.at_end:
+        if explanation.attempts and not explanation.erased:
+            is_held = explanation.status == "open" and bool(explanation.attempts[-1].decision.held)
+            explanation.remedy = remedy_for(self._task_id, explanation.status, is_held=is_held)
+        if not (walk.at_end or self._outline):
             explanation.caveats.append(
                 f"The log was read up to position {walk.position}; later feedback and duplicates "
                 "show with --from an exported file."
@@ -141,6 +182,8 @@ class _Explainer:
 
     def _has_read_enough(self) -> bool:
         ended, walk = self._ended_at_event, self._walk
+        if self._outline and self._explanation.timeline:
+            return walk.state.tasks.get(self._task_id) == self._outline.open_task
         live = isinstance(walk.source, LiveLog)
         return live and ended is not None and walk.events > ended + _EVENTS_AFTER_END
 
@@ -178,8 +221,8 @@ class _Explainer:
         if task and task.holder == event.dispatcher:
             self._add_step(event, f"Dispatcher {event.dispatcher} was lost, and may have sent it")
 
-    def _add_step(self, event: events.Event, what: str) -> None:
-        step = Step(moment(event.at), self._walk.position, type(event).__name__, what)
+    def _add_step(self, event: events.Event, what: str, position: int = 0) -> None:
+        step = Step(moment(event.at), position or self._walk.position, type(event).__name__, what)
         self._explanation.timeline.append(step)
 
     def _add_attempt(self, event: events.Decided) -> None:
@@ -195,6 +238,8 @@ class _Explainer:
             self._noted.setdefault(note.sequence, []).append(attempt)
         with suppress(*NONSENSE):  # an altered decision, which `differences` has reported
             describe(attempt, state, event)
+            if event.choice.agent and event.observed.match:
+                self._matched = attempt, AgentExamples(state, event.choice.agent)
             if not attempt.differences:
                 attempt.runner_up = runner_up(state, event)
 

@@ -58,8 +58,8 @@ def remedy_for(task_id: str, status: str, *, is_held: bool) -> str | None:
         return None
     when = "If this is wrong, then once it has ended," if status == "open" else "If this is wrong,"
     return (
-        f"{when} `routebook feedback {name} AGENT --teach` sends similar requests to the right "
-        "agent. Add `--rerun` to run this one there too."
+        f"{when} `routebook feedback {name} --agent NAME --teach` sends similar requests to the "
+        "right agent. Add `--rerun` to run this one there too."
     )
 
 

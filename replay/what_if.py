@@ -37,7 +37,8 @@ class Move(Struct, rename={"origin": "from", "destination": "to"}):
     origin: str | None  # None: no agent
     destination: str | None
     count: int
-    examples: list[Example]
+    examples: list[Example]  # the first few, each with its reason
+    task_ids: list[str] = []  # all of them
 
 
 class WhatIfReport(Struct, kw_only=True):
@@ -59,11 +60,19 @@ class WhatIfReport(Struct, kw_only=True):
         if not self.checked:
             return "There is no past decision to try it on."
         tasks = count(self.checked, "past task")
-        return f"Of {tasks}, {self.moved:,} would have moved and {self.unchanged:,} stayed."
+        if not (judged := self.moved + self.unchanged):
+            return " ".join([f"Of {tasks}, none could be judged.", *self._causes()])
+        counts = f"Of {tasks}, {self.moved:,} would have moved and {self.unchanged:,} stayed"
+        rest = self.checked - judged
+        return f"{counts}; {rest:,} could not be judged." if rest else f"{counts}."
 
     @property
     def unknowns(self) -> list[str]:
-        """A sentence for each kind of task whose outcome cannot be known."""
+        """The `_causes` that the summary does not give."""
+        return self._causes() if self.moved + self.unchanged else []
+
+    def _causes(self) -> list[str]:
+        """Return a sentence for each kind of task whose outcome cannot be known."""
         causes = {
             "would have been a new question for the LLM": self.would_tie,
             "cannot be judged without matching the text again, and it, a card or the model is "
@@ -149,6 +158,7 @@ class _Trial:
             report.moved += 1
             move = self._moves.get((was, outcome.agent)) or Move(was, outcome.agent, 0, [])
             move.count += 1
+            move.task_ids.append(event.task)
             if len(move.examples) < _EXAMPLES:
                 move.examples.append(Example(event.task, self._reason(was, outcome)))
             self._moves[was, outcome.agent] = move

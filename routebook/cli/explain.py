@@ -4,7 +4,7 @@ from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, print_table, say
 from routebook.cli.sources import From, open_source, print_caveats, print_problems, reading
 from routebook.replay import explain as explaining
-from routebook.replay.attempts import Attempt
+from routebook.replay.attempts import LEGEND, Attempt
 from routebook.replay.explain import Explanation
 from routebook.replay.receipts.reader import ReceiptFile, is_receipt
 from routebook.replay.wording import utc
@@ -65,14 +65,32 @@ def print_explanation(told: Explanation) -> None:
         say(f"Error: {one_line(f'{told.error.message} ({told.error.code})', 1000)}")
     if late := told.late_answer:
         say(f"The agent answered after that ({late.status}): {one_line(late.text, 300)}")
+    if told.waiting:
+        say(one_line(f"It is open because {told.waiting.reason}."))
+    for attempt in told.attempts:
+        _print_reason(attempt, is_numbered=len(told.attempts) > 1)
+    if told.remedy:
+        say("\n" + one_line(told.remedy, 1000))
     for attempt in told.attempts:
         _print_attempt(attempt)
+    if any(attempt.decision.scores for attempt in told.attempts):
+        say()
+        print_table(("Score", "Meaning, from 0 to 1"), list(LEGEND.items()))
     if told.timeline:
         say()
         rows = [(utc(step.time), step.position, step.what) for step in told.timeline]
         print_table(("Time", "Position", "What happened"), rows)
     print_problems(told.problems)
     print_caveats(told.caveats)
+
+
+def _print_reason(attempt: Attempt, is_numbered: bool) -> None:
+    say(f"\nWhy, at attempt {attempt.decision.attempt}:" if is_numbered else "\nWhy:")
+    for sentence in attempt.reason:
+        say(f"  {one_line(sentence, 1000)}")
+    if example := attempt.example:
+        text = one_line(example.text, 300)
+        say(f'  The example closest in wording is "{text}", {one_line(example.origin)}.')
 
 
 def _print_attempt(attempt: Attempt) -> None:

@@ -86,6 +86,17 @@ async def read_sets(bus: Bus, keys: Collection[SetKey]) -> StoredSets:
     return sets
 
 
+async def read_texts(bus: Bus, key: SetKey) -> ExampleSet | None:
+    """Return a set without its vectors, or None if it is not stored whole."""
+    stream, place, parts = bus.names.example_stream, place_of(key), list[bytes]()
+    with suppress(NoStream, ValueError, RecursionError):
+        while part := await bus.get(stream, 1, bus.names.examples(f"{place}.{len(parts)}")):
+            parts.append(part.data)
+        if (examples := _decode_set(b"".join(parts))).digest() == key.name:
+            return examples
+    return None
+
+
 async def configured_agents(bus: Bus, registry: Registry) -> list[Agent]:
     """Return the registry's agents with the text of their `examples`, as a file would have it."""
     sets = await read_sets(bus, configured_keys(registry))
