@@ -1,0 +1,146 @@
+"""The page of one task."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from copy import copy
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from starlette.requests import Request
+
+from routebook.broker.bus import Bus, Denied, Stored
+from routebook.client.reruns import retry_prefix
+from routebook.replay.explain import Outline, explain
+from routebook.replay.recompute import replay
+from routebook.replay.sources import LiveLog, no_such_task
+from routebook.schemas.errors import Unreachable
+from routebook.schemas.free_json import encode_exactly
+from routebook.schemas.messages import Task
+from routebook.schemas.tasks import check_id, resolve_id
+from routebook.services.web.console.page import Backend, Values
+from routebook.services.web.console.review_queue import review_item
+from routebook.services.web.console.viewer import Viewer
+from routebook.store.batches import Chain
+from routebook.store.pace import Pace
+from routebook.store.results import find_result
+from routebook.store.task_index import TaskIndex, TaskRow
+
+_PAGE_BYTES = 64 * 1024
+_RELATED_ROWS = 20
+
+
+class Attachment(Struct, frozen=True):
+    name: str
+    note: str = ""  # its media type and size
+    content: str = ""  # a URL, or JSON
+
+
+class _PacedLog(LiveLog):
+    """The live log around one task, in pages so small that a walk over it holds up nobody."""
+
+    def __init__(self, bus: Bus, row: TaskRow | None, rest: float) -> None:
+        sequences = {row.task_id: row.sequence} if row else {}
+        super().__init__(bus, sequences=sequences, page_bytes=_PAGE_BYTES)
+        self._rest = rest
+
+    async def pages(self, after: Chain) -> AsyncGenerator[list[Stored], None]:
+        pace = Pace()
+        async with aclosing(super().pages(after)) as pages:
+            async for page in pages:
+                yield page
+                await pace.breathe(self._rest)
+
+
+async def task(backend: Backend, request: Request, values: Values) -> None:
+    viewer: Viewer = values["viewer"]
+    values["task_id"] = request.query_params.get("id", "")
+    task_id, row = await _locate(backend, check_id(values["task_id"]), viewer)
+    outline = row and Outline(
+        copy(backend.state.tasks.get(task_id)), backend.index.later_events(row)
+    )
+    log = _PacedLog(backend.bus, row, rest=1 if backend.projection.is_busy else 0)
+    explanation = await explain(log, task_id, outline=outline)
+    is_whole = "whole" in request.query_params
+    content, result = None, None
+    if row and not (explanation.erased or row.erased):
+        content = (await backend.content.tasks([row.sequence]))[row.sequence]
+    if not explanation.erased:
+        with suppress(ValueError):  # anyone who may write Results can write a broken one
+            result = await find_result(backend.bus, task_id, whole=is_whole)
+    values.update(
+        task_id=task_id,
+        explanation=explanation,
+        row=row,
+        content=content,
+        attachments=attachments_of(content) if content else [],
+        result=result,
+        is_whole=is_whole,
+        related=_related(backend.index, row, viewer) if row else {},
+        item=row and content and review_item(backend.state, row),
+        agents=backend.state.registry.sorted_names,
+        example_rows={
+            example.task_id: backend.index.find(example.task_id)
+            for attempt in explanation.attempts
+            if (example := attempt.example) and example.task_id
+        },
+    )
+    if "replay" in request.query_params and viewer.reads_everything:
+        values["replayed"] = await replay(log, task_id)
+
+
+async def _locate(backend: Backend, task_id: str, viewer: Viewer) -> tuple[str, TaskRow | None]:
+    """Return the task's full id, and its row unless the index cannot tell yet."""
+    if not backend.bus.connection.is_connected:
+        raise Unreachable("the task cannot be read while NATS is away")
+    state, index = await backend.projection.current(), backend.index
+    task_id = resolve_id(task_id, state.producers, index.__contains__)
+    row = index.find(task_id)
+    if not (viewer.reads_everything or (row and viewer.may_read(row))):
+        raise Denied("a reviewer may open only the tasks that were held or unsure")
+    if task_id not in index and backend.projection.loaded == 1:
+        raise no_such_task(task_id)
+    return task_id, row if backend.projection.loaded == 1 or not viewer.reads_everything else None
+
+
+def _related(index: TaskIndex, row: TaskRow, viewer: Viewer) -> dict[str, list[TaskRow]]:
+    """Return, under each heading, the tasks that belong with this one, oldest first."""
+    half, related = _RELATED_ROWS // 2, {}
+    if row.conversation:
+        turns = "conversation = ? AND sequence {} ? ORDER BY sequence {} LIMIT ?"
+        earlier = index.select(turns.format("<=", "DESC"), row.conversation, row.sequence, half)
+        later = index.select(turns.format(">", ""), row.conversation, row.sequence, half)
+        related["Turns of its conversation"] = [*reversed(earlier), *later]
+    prefix = retry_prefix(row.task_id)
+    copies = "instr(task_id, '-retry-') AND task_id > ? AND task_id < ? LIMIT ?"
+    runs = index.select(copies, prefix, prefix + "g", _RELATED_ROWS)  # hex digits follow
+    original = index.find(prefix.removesuffix("-retry-"))
+    runs.sort(key=lambda run: run.sequence)
+    related["The original and its reruns"] = [original, *runs] if original else runs
+    if parent := (index.find(row.parent) if row.parent else row):
+        children = index.select("parent = ? ORDER BY sequence", parent.task_id)
+        related["The whole task and its parts"] = [parent, *children]
+    readable = {heading: list(filter(viewer.may_read, rows)) for heading, rows in related.items()}
+    return {heading: rows for heading, rows in readable.items() if len(rows) > 1}
+
+
+def attachments_of(task: Task) -> list[Attachment]:
+    """Return all that the task holds besides its text."""
+    attachments = [_attachment(part) for part in task.parts or () if "text" not in part]
+    for name, value in (("Context", task.context), ("Metadata", task.metadata)):
+        if value is not None:
+            attachments.append(Attachment(name, content=_as_json(value)))
+    return attachments
+
+
+def _attachment(part: dict[str, Any]) -> Attachment:
+    notes = [part.get("mediaType", "")]
+    if "raw" in part:
+        notes.append(f"{len(part['raw'].rstrip('=')) * 3 // 4:,} bytes")
+    content = _as_json(part["data"]) if "data" in part else part.get("url", "")
+    name = part.get("filename") or ("Data" if "data" in part else "File")
+    return Attachment(name, ", ".join(filter(None, notes)), content)
+
+
+def _as_json(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.format(encode_exactly(value)).decode()
