@@ -2,7 +2,9 @@
 
 from msgspec import Struct
 
+from routebook.replay.closest_example import ClosestExample
 from routebook.replay.differences import Difference
+from routebook.replay.reason import reason_for
 from routebook.replay.runner_up import RunnerUp, shown_name
 from routebook.replay.wording import count, fraction, listing, moment, utc
 from routebook.routing.decisions import REASONS
@@ -11,6 +13,18 @@ from routebook.routing.state import State
 from routebook.schemas import events, messages
 from routebook.schemas.choices import Observations, Request
 from routebook.schemas.rules import ONE, Route, Weights
+
+
+# What each column of the scores means, as a noun phrase.
+LEGEND = {
+    "text fit": "how alike the request and the agent's skills and examples are",
+    "composite": "the weighted mean of the next five; the highest wins",
+    "capability": "the text fit, and the skills that the task asked for",
+    "cost": "higher for a lower cost_class",
+    "latency": "higher for a lower latency_class",
+    "trust": "how well the agent's trust domain suits the task",
+    "history": "the agent's recent success rate",
+}
 
 
 class Rejection(Struct, frozen=True):
@@ -23,6 +37,8 @@ class Rejection(Struct, frozen=True):
 class Attempt(Struct, kw_only=True):
     decision: messages.Decision
     differences: list[Difference]  # from its recomputation; none if it follows from the rules
+    reason: list[str] = []  # in plain words: what matched, who was asked, how sure the router was
+    example: ClosestExample | None = None  # this is content
     asked: list[str] = []  # the requirements and preferences of the task and its route
     weights: dict[str, float] = {}
     text_fits: dict[str, float] = {}  # of the agents that are listed
@@ -40,7 +56,7 @@ def describe(attempt: Attempt, state: State, event: events.Decided) -> None:
     if match := event.observed.match:
         listed = frozenset([m.agent for m in choice.scores] + [n for n, _ in choice.rejected])
         fits = {name: fraction(fit) for name, fit in share_fits(registry, match, listed).items()}
-    attempt.text_fits = fits
+    attempt.text_fits, attempt.reason = fits, reason_for(registry, event)
     if any(why == "not_relevant" for _, why in choice.rejected):
         best = round(max(fits.values(), default=0) * ONE)
         rules, tiebreaker = registry.settings.rules, registry.routes[event.route].tiebreaker

@@ -38,7 +38,7 @@ def reason_for(registry: Registry, event: Decided) -> list[str]:
         *_what_settled_it(choice, observed),
         *_how_sure(choice, observed, registry.routes[event.route]),
     ]
-    if choice.also:
+    if choice.also and choice.method != "split":
         sentences.append(f"Part of the request seems to be for {listing(choice.also)}.")
     if choice.held:
         why = hold_in_words(choice.held, choice.agent)
@@ -109,6 +109,8 @@ def _what_settled_it(choice: Choice, observed: Observations) -> Iterator[str]:
         asked = f"An LLM was asked to choose among {listing(verdict.among)}"
         if verdict.failure == "rate_limited":
             yield "The LLM was not asked, because its limit of calls was reached."
+        elif verdict.requests > 1:
+            yield f"An LLM was asked, and found {verdict.requests} requests in it."
         elif verdict.failure:
             yield f"{asked}, but gave no answer that could be used ({verdict.failure})."
         else:

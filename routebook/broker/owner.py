@@ -20,7 +20,7 @@ def password_folder() -> Path:
     return Path(os.path.expanduser("~/.routebook/servers"))  # noqa: PTH111, it must never raise
 
 
-def _file_for(host: str, port: int) -> Path:
+def password_file(host: str, port: int) -> Path:
     # Machines may share a home folder.
     return password_folder() / f"{socket.gethostname()}_{host}_{port}"
 
@@ -28,7 +28,7 @@ def _file_for(host: str, port: int) -> Path:
 @contextmanager
 def sharing_password(host: str, port: int, password: str) -> Iterator[None]:
     """Let this user's programs find the password of the server that listens at this address."""
-    file = _file_for(host, port)
+    file = password_file(host, port)
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, draft_name = tempfile.mkstemp(dir=file.parent)
     with os.fdopen(descriptor, "w") as draft:
@@ -43,7 +43,7 @@ def sharing_password(host: str, port: int, password: str) -> Iterator[None]:
 
 def find_password(host: str, port: int) -> str | None:
     """Return the password if this user's `routebook up` is running at this address, else None."""
-    with suppress(OSError), _file_for(host, port).open() as file:
+    with suppress(OSError), password_file(host, port).open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -12,7 +12,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec import Struct
@@ -20,7 +20,7 @@ from msgspec.structs import astuple
 
 from routebook.broker.bus import Bus, retry_forever
 from routebook.schemas import events
-from routebook.schemas.choices import Tokens
+from routebook.schemas.choices import Choice, Match, Tokens
 from routebook.store import tree_index
 from routebook.store.batches import Chain, hash_of
 from routebook.store.index_file import IndexFile, IndexLost, Statements
@@ -28,6 +28,9 @@ from routebook.store.reader import read_log
 from routebook.store.task_blocks import BLOCK_COLUMNS, BLOCK_TASKS, Block, pack
 
 OPEN = "open"  # the status of a task that has no Result yet
+
+# How a task's agent was chosen: by the router alone, by asking, or wrongly, as a person then said.
+Certainty = Literal["sure", "unsure", "llm", "reviewer", "corrected"]
 
 _FLUSH_ROWS = 1_000
 _FLUSH_ROWS_REBUILDING = 20_000
@@ -44,8 +47,11 @@ CREATE TABLE tasks (
     sequence INTEGER PRIMARY KEY, task_id TEXT, at INTEGER, route TEXT, conversation TEXT,
     agent TEXT, method TEXT, confidence INTEGER, attempts INTEGER, decisions TEXT,
     tokens_in INTEGER, tokens_out INTEGER, status TEXT, finished_at INTEGER, erased INTEGER,
-    parent TEXT
+    parent TEXT, producer TEXT, certainty TEXT, unsure INTEGER, was_held INTEGER, rival TEXT,
+    belongs_with TEXT
 );
+CREATE INDEX unlabelled ON tasks (sequence) WHERE unsure AND NOT was_held AND belongs_with = '';
+CREATE INDEX doubts ON tasks (sequence) WHERE rival != '';
 CREATE INDEX children ON tasks (parent) WHERE parent IS NOT NULL;
 CREATE INDEX open_parents ON tasks (task_id) WHERE method = 'split' AND finished_at IS NULL;
 CREATE INDEX turns ON tasks (conversation) WHERE conversation IS NOT NULL;
@@ -65,6 +71,9 @@ CREATE TABLE users (user TEXT, sequence INTEGER, task_id TEXT, PRIMARY KEY (user
     WITHOUT ROWID;
 -- Decisions that were stored again, because a foreign message had taken their sequence.
 CREATE TABLE moved_decisions (task_id TEXT, number INTEGER, PRIMARY KEY (task_id, number));
+-- What happened to a task after it finished, except erasure by age.
+CREATE TABLE later_events (sequence INTEGER, position INTEGER, event BLOB);
+CREATE INDEX later_events_by_task ON later_events (sequence);
 CREATE TABLE configuration (position INTEGER, event BLOB);
 -- The tasks again, in column form.
 CREATE TABLE blocks (number INTEGER PRIMARY KEY, summary BLOB, columns BLOB, ids BLOB);
@@ -97,6 +106,12 @@ class TaskRow(Struct, gc=False):
     finished_at: int | None = None
     erased: bool = False
     parent: str | None = None  # the task that this one was split from
+    producer: str = ""  # the authenticated user who sent it
+    certainty: Certainty | Literal[""] = ""  # empty until an agent is chosen
+    unsure: bool = False
+    was_held: bool = False
+    rival: str = ""  # in a doubtful or corrected choice, the other agent
+    belongs_with: str = ""  # according to feedback
 
     @property
     def took_ms(self) -> int | None:
@@ -139,6 +154,8 @@ class TaskIndex:
             events.Decided: self._decided,
             events.DecisionMoved: self._decision_moved,
             events.Finished: self._finished,
+            events.Corrected: self._corrected,
+            events.Requested: self._note_if_later,
             events.Erased: self._erased,
             events.DuplicatesErased: self._drop_duplicates,
             **dict.fromkeys(CONFIGURATION, self._configured),
@@ -209,6 +226,11 @@ class TaskIndex:
         query = """SELECT task_id FROM duplicates WHERE at <= ? AND NOT EXISTS
             (SELECT 1 FROM tasks WHERE tasks.sequence = original AND NOT erased) LIMIT ?"""
         return list(dict.fromkeys(row[0] for row in self._query(query, until_ms, limit)))
+
+    def later_events(self, row: TaskRow) -> list[tuple[int, events.Event]]:
+        """Return the task's events since it finished, each with its position."""
+        query = "SELECT position, event FROM later_events WHERE sequence = ? ORDER BY rowid"
+        return [(at, _decode_event(event)) for at, event in self._query(query, row.sequence)]
 
     def configuration(self) -> list[tuple[int, events.Event]]:
         """Return the events that changed the configuration, each with its position."""
@@ -358,6 +380,7 @@ class TaskIndex:
     def _received(self, event: events.Received) -> None:
         request, task_id = event.request, event.task
         row = TaskRow(event.sequence, task_id, event.at, "", parent=event.parent)
+        row.producer = event.producer or ""
         if request:
             row.route, row.conversation = request.route, request.conversation or None
         self._open[task_id] = self._changed[task_id] = row
@@ -368,6 +391,7 @@ class TaskIndex:
         row = event.sequence, event.task, event.at, self.sequence_of(event.task)
         self._statements.append(("REPLACE INTO duplicates VALUES (?, ?, ?, ?)", [row]))
         self._note_user(event)
+        self._note_if_later(event)
 
     def _note_user(self, event: events.Received | events.Duplicated) -> None:
         if event.user:
@@ -380,6 +404,12 @@ class TaskIndex:
     def _decided(self, event: events.Decided) -> None:
         if row := self._change(event.task):
             choice, observed = event.choice, event.observed
+            if observed.review and row.agent and choice.agent not in (None, row.agent):
+                row.certainty, row.rival = "corrected", row.agent
+            elif not observed.review:
+                row.certainty, row.unsure = _certainty_of(choice), choice.unsure
+                row.rival = _rival_of(choice, observed.match)
+                row.was_held |= choice.held is not None
             row.agent, row.method = choice.agent or "", choice.method
             row.confidence, row.attempts = choice.confidence, event.attempt
             row.decisions += f"{event.number} "
@@ -398,7 +428,23 @@ class TaskIndex:
             row.status, row.finished_at = event.status, event.at
             self._open.pop(event.task, None)
 
+    def _corrected(self, event: events.Corrected) -> None:
+        if row := self._change(event.task):
+            row.belongs_with = event.right
+            if event.right != row.agent:
+                row.certainty, row.rival = "corrected", event.right
+        self._note_if_later(event)
+
+    def _note_if_later(
+        self, event: events.Duplicated | events.Corrected | events.Requested | events.Erased
+    ) -> None:
+        if event.task not in self._open and (sequence := self.sequence_of(event.task)):
+            row = sequence, self.chain.position, msgspec.json.encode(event)
+            self._statements.append(("INSERT INTO later_events VALUES (?, ?, ?)", [row]))
+
     def _erased(self, event: events.Erased) -> None:
+        if event.reason == "request":
+            self._note_if_later(event)
         if row := self._change(event.task):
             row.erased = True
         self._drop_duplicates(event)
@@ -416,6 +462,24 @@ class TaskIndex:
         if row := self.find(task_id):
             self._changed[task_id] = row
         return row
+
+
+def _certainty_of(choice: Choice) -> Certainty | Literal[""]:
+    if choice.held:
+        return "reviewer"
+    if choice.method == "llm_tiebreaker":
+        return "llm"
+    return "" if choice.agent is None else "unsure" if choice.unsure else "sure"
+
+
+def _rival_of(choice: Choice, match: Match | None) -> str:
+    """Return the other agent that the text may have been for, if the choice was in doubt."""
+    is_llms = choice.method == "llm_tiebreaker"
+    if not (match and (choice.unsure or is_llms)):
+        return ""
+    # A fit names only one of several equal agents, so the router's own choice may not be named.
+    fits = match.fits[1:] if choice.agent and choice.shared_by and not is_llms else match.fits
+    return next((fit.agent for fit in fits if fit.agent != choice.agent), "")
 
 
 _decode_event = msgspec.json.Decoder(events.Event).decode

@@ -1,8 +1,11 @@
 """The web server: serves several sites on one port, and runs their background jobs."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Protocol
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -13,6 +16,7 @@ from starlette.routing import BaseRoute
 
 from routebook.agents.http_server import BODY_BYTES, HttpServer
 from routebook.broker.bus import Denied
+from routebook.broker.owner import password_file, sharing_password
 from routebook.schemas.errors import IdConflict, InvalidInput, NotFound, RoutebookError
 from routebook.schemas.hosts import dial_address
 from routebook.services.web.address import HttpSettings, open_port
@@ -28,6 +32,13 @@ class Site(Protocol):
     def routes(self) -> Sequence[BaseRoute]: ...
 
     async def run(self) -> None: ...
+
+
+class OwnerKey(NamedTuple):
+    """Proves the owner in the console, where the server has no token and any local user may call."""
+
+    secret: str
+    file: Path  # holds it while the server runs; only the owner can read it
 
 
 class Host:
@@ -49,7 +60,21 @@ class Host:
 
     async def run(self, sites: Sequence[Site]) -> None:
         """Serve until stopped or cancelled, or a site's job fails."""
-        server = HttpServer(self._app(sites), self._listener)
+        with self._sharing_owner_key() as owner_key:
+            await self._serve(self._app(sites, owner_key), sites)
+
+    @contextmanager
+    def _sharing_owner_key(self) -> Iterator[OwnerKey | None]:
+        with ExitStack() as stack:
+            key, address = None, (self._settings.host, self._listener.getsockname()[1])
+            if not self._settings.needs_token:
+                key = OwnerKey(secrets.token_urlsafe(24), password_file(*address))
+                with suppress(OSError):  # without a home folder, actions need a token
+                    stack.enter_context(sharing_password(*address, key.secret))
+            yield key
+
+    async def _serve(self, app: Starlette, sites: Sequence[Site]) -> None:
+        server = HttpServer(app, self._listener)
         serving = asyncio.create_task(server.run())
         stopped = asyncio.create_task(self._stopping.wait())
         jobs = [asyncio.create_task(site.run()) for site in sites]
@@ -66,7 +91,7 @@ class Host:
             await asyncio.wait([stopped, *jobs])
             self.close()
 
-    def _app(self, sites: Sequence[Site]) -> Starlette:
+    def _app(self, sites: Sequence[Site], owner_key: OwnerKey | None) -> Starlette:
         app = Starlette(
             routes=[route for site in sites for route in site.routes],
             middleware=[
@@ -75,7 +100,7 @@ class Host:
             ],
             exception_handlers={RoutebookError: _explain, ClientDisconnect: _explain},
         )
-        app.state.needs_token = self._settings.needs_token
+        app.state.needs_token, app.state.owner_key = self._settings.needs_token, owner_key
         return app
 
 

@@ -18,9 +18,8 @@ from routebook.services.web.state_projection import StateProjection
 def all_sites(bus: Bus, nats: NatsSettings, index_folder: Path | None = None) -> list[Site]:
     projection = StateProjection(bus, index_folder)
     callers = Callers(bus, projection, nats)
-    metrics, console = Metrics(bus, projection), Console(bus, projection)
+    metrics, console = Metrics(bus, projection), Console(bus, projection, callers, index_folder)
     gateway, api = Gateway(bus, callers), HttpApi(callers)
     restrict(metrics.routes, lambda rights: rights.reads != "own results")
     restrict(gateway.routes, lambda rights: rights.sends_tasks)
-    restrict(console.routes, lambda rights: rights.reads == "everything")
     return [projection, Health(bus), metrics, callers, gateway, api, console]

@@ -2,6 +2,7 @@
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from routebook.replay.wording import moment
 from routebook.schemas.clock import DAY_MS, MINUTE_MS, SECOND_MS
@@ -12,18 +13,29 @@ from routebook.store.task_index import OPEN
 _TICK_STEPS_MS = tuple(
     n * SECOND_MS for n in (5, 15, 30, 60, 120, 300, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400)
 )
-_MOST_TICKS = 5
+_MOST_TICKS, _MOST_TICKS_NARROW = 5, 3
+_MOST_BARS_NARROW = 12  # so that a finger can hit one
 _ROUND = (2, 4, 6, 8, 10, 12, 16, 20, 24, 30, 40, 50, 60, 80, 100)
 _LEAST_HEIGHT = 1.2  # so that one failure shows beside ten thousand successes
+
+WENT_WRONG = ("failed", "rejected", "undeliverable", "unknown", "expired", "invalid", "partial")
 
 # tone: its name in a legend, and the statuses that have it
 _ENDINGS = {
     "good": ("completed", ("completed",)),
     "ask": ("asked back", ("input_required", "auth_required")),
     "warn": ("unroutable", ("unroutable",)),
-    "bad": ("went wrong", ("failed", "rejected", "undeliverable", "unknown", "expired", "invalid")),
+    "bad": ("went wrong", WENT_WRONG),
     "quiet": ("canceled", ("canceled", "denied", "erased")),
     "open": (OPEN, (OPEN,)),
+}
+# certainty: its tone, and its name in a legend
+CERTAINTIES = {
+    "sure": ("good", "sure"),
+    "unsure": ("warn", "guessed"),
+    "llm": ("accent", "asked the LLM"),
+    "reviewer": ("ask", "asked a reviewer"),
+    "corrected": ("bad", "corrected"),
 }
 TONES = {status: tone for tone, (_, statuses) in _ENDINGS.items() for status in statuses}
 
@@ -32,6 +44,7 @@ class Series(Struct, frozen=True):
     label: str
     tone: str
     values: Column
+    name: str = ""  # the value of the chart's filter that finds these tasks
 
     @property
     def total(self) -> int:
@@ -40,14 +53,12 @@ class Series(Struct, frozen=True):
 
 class Bar(Struct, frozen=True):
     x: float
-    start_ms: int
-    end_ms: int
     caption: str
     pieces: list[tuple[str, float, float]]  # tone, y, height
+    filters: dict[str, str]  # which, added to the page's own, find exactly this bar's tasks
 
 
-class Chart(Struct, frozen=True):
-    series: list[Series]
+class Plot(Struct, frozen=True):
     step_ms: int
     top: int
     slot_width: float
@@ -55,44 +66,82 @@ class Chart(Struct, frozen=True):
     ticks: list[tuple[float, str]]  # x, label
 
 
+class Chart(Struct, frozen=True):
+    traffic: Traffic
+    series: list[Series]
+    field: str = ""  # the filter that tells the series' tasks from others
+    is_shares: bool = False  # each bar is 100%
+
+    def wide(self) -> Plot:
+        return self._plot(1, _MOST_TICKS)
+
+    def narrow(self) -> Plot:
+        """The same for a phone, with several steps to a bar."""
+        steps = len(self.series[0].values)
+        return self._plot(-(-steps // _MOST_BARS_NARROW), _MOST_TICKS_NARROW)
+
+    def _plot(self, merged: int, most_ticks: int) -> Plot:
+        firsts = np.arange(0, len(self.series[0].values), merged)
+        series = [replace(s, values=np.add.reduceat(s.values, firsts)) for s in self.series]
+        heights = np.sum([each.values for each in series], axis=0)
+        top = 100 if self.is_shares else _round_up(int(heights.max()))
+        step_ms, slot_width, bars = merged * self.traffic.step_ms, 100 / len(heights), []
+        for step in np.flatnonzero(heights).tolist():
+            parts = [(each, int(each.values[step])) for each in series if each.values[step]]
+            full, pieces, y = int(heights[step]) if self.is_shares else top, [], 100.0
+            for each, value in parts:
+                height = max(_LEAST_HEIGHT, 100 * value / full)
+                y -= height
+                pieces.append((each.tone, y, height))
+            start_ms = self.traffic.start_ms + step * step_ms
+            counts = ", ".join(f"{value:,} {each.label}" for each, value in parts)
+            caption = f"{moment(start_ms):%Y-%m-%d %H:%M:%S}: {counts}"
+            filters = time_filters(self.traffic, start_ms, start_ms + step_ms)
+            if self.field:
+                filters[self.field] = ",".join(dict.fromkeys(each.name for each, _ in parts))
+            bars.append(Bar(step * slot_width, caption, pieces, filters))
+        ticks = _ticks(self.traffic.start_ms, len(heights) * step_ms, most_ticks)
+        return Plot(step_ms, top, slot_width, bars, ticks)
+
+
 def endings(traffic: Traffic) -> Chart:
+    by_status = traffic.over_time["status"]
     series = [
-        Series(label, tone, np.sum([traffic.by_status[status] for status in statuses], axis=0))
+        Series(label, tone, np.sum([by_status[status] for status in statuses], axis=0))
         for tone, (label, statuses) in _ENDINGS.items()
     ]
-    return _chart(traffic, series)
+    return Chart(traffic, series)
 
 
 def ties(traffic: Traffic) -> Chart:
-    settled = Series("settled by the LLM", "accent", traffic.by_method["llm_tiebreaker"])
-    failed = Series("tiebreaker failed", "bad", traffic.by_method["tiebreaker_failed"])
-    return _chart(traffic, [settled, failed])
+    kinds = (
+        ("settled by the LLM", "accent", "llm_tiebreaker"),
+        ("tiebreaker failed", "bad", "tiebreaker_failed"),
+    )
+    counts = traffic.over_time["method"]
+    series = [Series(label, tone, counts[method], method) for label, tone, method in kinds]
+    return Chart(traffic, series, "method")
 
 
 def tokens(traffic: Traffic) -> Chart:
-    spent = traffic.tokens
-    series = [Series("input", "accent", spent["input"]), Series("output", "ask", spent["output"])]
-    return _chart(traffic, series)
+    tones = {"input": "accent", "output": "warn"}
+    series = [Series(kind, tones[kind], spent, "yes") for kind, spent in traffic.tokens.items()]
+    return Chart(traffic, series, "tokens")
 
 
-def _chart(traffic: Traffic, series: list[Series]) -> Chart:
-    heights = np.sum([each.values for each in series], axis=0)
-    top, slot_width = _round_up(int(heights.max())), 100 / len(heights)
-    series = [each for each in series if each.total]
-    bars = []
-    for step in np.flatnonzero(heights).tolist():
-        parts = [(each, int(each.values[step])) for each in series if each.values[step]]
-        pieces, y = [], 100.0
-        for each, value in parts:
-            height = max(_LEAST_HEIGHT, 100 * value / top)
-            y -= height
-            pieces.append((each.tone, y, height))
-        start_ms = traffic.start_ms + step * traffic.step_ms
-        counts = ", ".join(f"{value:,} {each.label}" for each, value in parts)
-        caption = f"{moment(start_ms):%Y-%m-%d %H:%M:%S}: {counts}"
-        bars.append(Bar(step * slot_width, start_ms, start_ms + traffic.step_ms, caption, pieces))
-    ticks = _ticks(traffic.start_ms, len(heights) * traffic.step_ms)
-    return Chart(series, traffic.step_ms, top, slot_width, bars, ticks)
+def certainty(traffic: Traffic) -> Chart:
+    counts = traffic.over_time["certainty"]
+    series = [Series(label, tone, counts[n], n) for n, (tone, label) in CERTAINTIES.items()]
+    return Chart(traffic, series, "certainty", is_shares=True)
+
+
+def time_filters(traffic: Traffic, start_ms: int = 0, end_ms: int = 2**62) -> dict[str, str]:
+    """Return `since` and `until` for a part of the time that was counted, to the millisecond."""
+    times = {"since": max(start_ms, traffic.since_ms), "until": min(end_ms, traffic.until_ms)}
+    return {
+        field: moment(ms).isoformat(" ", "milliseconds")[:23].removesuffix(".000")
+        for field, ms in times.items()
+    }
 
 
 def _round_up(number: int) -> int:
@@ -101,8 +150,8 @@ def _round_up(number: int) -> int:
     return next(n * unit for n in _ROUND if n * unit >= number)
 
 
-def _ticks(start_ms: int, span_ms: int) -> list[tuple[float, str]]:
-    least_ms = span_ms // _MOST_TICKS
+def _ticks(start_ms: int, span_ms: int, most: int) -> list[tuple[float, str]]:
+    least_ms = span_ms // most
     days_ms = (least_ms // DAY_MS + 1) * DAY_MS
     step_ms = next((ms for ms in _TICK_STEPS_MS if ms >= least_ms), days_ms)
     ticks = []

@@ -56,9 +56,9 @@ async def task(backend: Backend, request: Request, values: Values) -> None:
     viewer: Viewer = values["viewer"]
     values["task_id"] = request.query_params.get("id", "")
     task_id, row = await _locate(backend, check_id(values["task_id"]), viewer)
-    outline = row and Outline(
-        copy(backend.state.tasks.get(task_id)), backend.index.later_events(row)
-    )
+    outline = None
+    if row and backend.projection.loaded == 1:
+        outline = Outline(copy(backend.state.tasks.get(task_id)), backend.index.later_events(row))
     log = _PacedLog(backend.bus, row, rest=1 if backend.projection.is_busy else 0)
     explanation = await explain(log, task_id, outline=outline)
     is_whole = "whole" in request.query_params
@@ -100,7 +100,7 @@ async def _locate(backend: Backend, task_id: str, viewer: Viewer) -> tuple[str, 
         raise Denied("a reviewer may open only the tasks that were held or unsure")
     if task_id not in index and backend.projection.loaded == 1:
         raise no_such_task(task_id)
-    return task_id, row if backend.projection.loaded == 1 or not viewer.reads_everything else None
+    return task_id, row
 
 
 def _related(index: TaskIndex, row: TaskRow, viewer: Viewer) -> dict[str, list[TaskRow]]:

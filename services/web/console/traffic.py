@@ -1,16 +1,12 @@
 """The matches of a search, counted over time and by name."""
 
-from typing import get_args
-
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
-from routebook.schemas.messages import Method, Status
 from routebook.store.pace import Pace
-from routebook.store.task_search import Column, Query
-from routebook.store.task_blocks import NAMED
+from routebook.store.task_search import CHOICES, Column, Query
 from routebook.store.task_index import OPEN, TaskIndex
 
 _MOST_STEPS = 96
@@ -20,18 +16,18 @@ _STEPS_MS = (
     *(n * HOUR_MS for n in (1, 2, 3, 6, 12)),
     *(n * DAY_MS for n in (1, 2, 7, 14)),
 )
-_SERIES = {"status": (OPEN, *get_args(Status)), "method": ("", *get_args(Method))}
 _DURATION_BINS = 4096  # each 1% wider than the last
 _DURATION_BASE = np.log(1.01)
 
 
 class Traffic(Struct):
-    start_ms: int
+    since_ms: int
+    until_ms: int
+    start_ms: int  # of the first step, which may begin before `since_ms`
     step_ms: int
-    by_status: dict[str, Column]  # each column has a number for each step
-    by_method: dict[str, Column]
+    over_time: dict[str, dict[str, Column]]  # for each name of `CHOICES`, a number for each step
     tokens: dict[str, Column]  # input and output
-    totals: dict[str, dict[str, int]]  # for each of `NAMED`, the commonest name first
+    totals: dict[str, dict[str, int]]  # by column, the commonest name first
     median_ms: int | None  # from arrival to Result, to within 1%
     p95_ms: int | None
 
@@ -47,6 +43,11 @@ class Traffic(Struct):
     def ties(self) -> int:
         methods = self.totals["method"]
         return methods.get("llm_tiebreaker", 0) + methods.get("tiebreaker_failed", 0)
+
+    def count(self, *certainties: str) -> int:
+        """Return how many tasks have one of these certainties; with none given, any at all."""
+        totals = self.totals["certainty"]
+        return sum(totals.get(name, 0) for name in certainties or CHOICES["certainty"])
 
     @property
     def tokens_spent(self) -> int:
@@ -70,9 +71,9 @@ async def measure(index: TaskIndex, query: Query, since_ms: int, until_ms: int) 
     start_ms = since_ms - since_ms % step_ms
     steps = max(1, -((start_ms - until_ms) // step_ms))
 
-    over_time = {c: {name: np.zeros(steps, int) for name in _SERIES[c]} for c in _SERIES}
+    over_time = {c: {name: np.zeros(steps, int) for name in ("", *CHOICES[c])} for c in CHOICES}
     tokens = {"input": np.zeros(steps), "output": np.zeros(steps)}
-    totals: dict[str, dict[str, int]] = {column: {} for column in NAMED}
+    totals: dict[str, dict[str, int]] = {"agent": {}, "route": {}}
     durations, pace = np.zeros(_DURATION_BINS, int), Pace()
     for block, columns in query.matches(index):
         step = (columns["at"] - start_ms) // step_ms
@@ -97,10 +98,11 @@ async def measure(index: TaskIndex, query: Query, since_ms: int, until_ms: int) 
         durations += np.bincount(np.minimum(bins, _DURATION_BINS - 1), None, _DURATION_BINS)
         await pace.breathe()
 
-    by_status, by_method = over_time["status"], over_time["method"]
+    for column, series in over_time.items():
+        totals[column] = {name: int(each.sum()) for name, each in series.items() if each.any()}
     ranked = {c: dict(sorted(t.items(), key=lambda item: -item[1])) for c, t in totals.items()}
     median, p95 = (_quantile_ms(durations, share) for share in (0.5, 0.95))
-    return Traffic(start_ms, step_ms, by_status, by_method, tokens, ranked, median, p95)
+    return Traffic(since_ms, until_ms, start_ms, step_ms, over_time, tokens, ranked, median, p95)
 
 
 def _quantile_ms(durations: Column, share: float) -> int | None:

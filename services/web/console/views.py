@@ -8,9 +8,13 @@ from urllib.parse import urlencode
 import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from routebook.replay.attempts import LEGEND
 from routebook.replay.wording import count, listing, moment
 from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
+from routebook.schemas.config_values import duration_text
+from routebook.schemas.rules import ONE
 from routebook.services.web.console import charts
+from routebook.store.task_search import NONE
 
 DIMENSIONS = {
     "capability_fit": "Capability",
@@ -33,7 +37,7 @@ def asset(name: str) -> str:
 
 
 def url(path: str, *given: dict[str, object], **more: object) -> str:
-    """Names go in the query, where `..` and `a/b` are as safe as any other."""
+    """Return an address. Names go in its query, where `..` and `a/b` need no special care."""
     fields = {key: value for each in (*given, more) for key, value in each.items()}
     query = urlencode({key: value for key, value in fields.items() if value})
     return f"{path}?{query}" if query else path
@@ -56,12 +60,12 @@ def _duration(time_ms: float | None) -> str:
 
 
 def _period(time_ms: int) -> str:
-    """As it follows "per" or "last"."""
+    """Name a length of time as it follows "per" or "last"."""
     return _PERIODS.get(time_ms) or _duration(time_ms)
 
 
 def _share(part: int, whole: int) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """Return a percentage that is never rounded to 0% or 100%."""
     if not whole:
         return "\N{EN DASH}"
     if part in (0, whole):
@@ -69,12 +73,15 @@ def _share(part: int, whole: int) -> str:
     return "<0.1%" if part * 1000 < whole else f"{min(part / whole, 0.999):.1%}"
 
 
-def _value(value: object) -> str:
+def _value(value: object, field: str) -> str:
+    """Write a setting's value as the configuration file would have it."""
+    if field.endswith("_ms") and isinstance(value, int):
+        return duration_text(value) or "0s"
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def _visible(name: str) -> str:
-    """Spells out what would otherwise not be seen, so that each id can be read and clicked."""
+    """Spell out invisible characters, so that each id can be read and clicked."""
     if name.isprintable() and name == name.strip():
         return name
     return repr(name)
@@ -92,7 +99,7 @@ _environment = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_environment.globals.update(url=url, charts=charts, DIMENSIONS=DIMENSIONS)
+_environment.globals.update(url=url, charts=charts, DIMENSIONS=DIMENSIONS, LEGEND=LEGEND, NONE=NONE, ONE=ONE)
 _environment.filters.update(
     number="{:,}".format,
     score="{:.3f}".format,
@@ -100,6 +107,7 @@ _environment.filters.update(
     compact=lambda number: "".join(_in_units(number, _UNITS, "")),
     size=lambda size: " ".join(_in_units(size, _UNITS, "")) + "B",
     visible=_visible,
+    sentence=lambda text: f"{text[:1].upper()}{text[1:].removesuffix('.')}.",
     words=lambda code: code.replace("_", " ").replace("llm", "LLM"),
     tone=lambda status: charts.TONES.get(status, "quiet"),
     counted=count,
