@@ -14,7 +14,6 @@ from routebook.schemas import events, messages
 from routebook.schemas.choices import Observations, Request
 from routebook.schemas.rules import ONE, Route, Weights
 
-
 # What each column of the scores means, as a noun phrase.
 LEGEND = {
     "text fit": "how alike the request and the agent's skills and examples are",

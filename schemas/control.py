@@ -135,6 +135,7 @@ class Feedback(Command, frozen=True):
     task_id: str
     agent: str
     teach: bool = False
+    by: Annotated[str, Meta(max_length=NAME_CHARS)] = ""  # a user's authenticated name replaces it
 
 
 class Noted(Struct, frozen=True):

@@ -247,6 +247,7 @@ class Corrected(Happened, frozen=True):
     right: str
     wrong: str | None = None
     taught: bool = False
+    by: str = ""  # self-declared, unless a Requested event names the caller
 
 
 class ExamplesImported(Happened, frozen=True):

@@ -61,13 +61,13 @@ class Controls(ExampleControls, ReviewControls):
         return new_id
 
     async def feedback(
-        self, task_id: str, agent: str, *, rerun: bool = False, teach: bool = False
+        self, task_id: str, agent: str, *, rerun: bool = False, teach: bool = False, by: str = ""
     ) -> control.Noted:
         """Records that the task belonged with `agent`.
 
         `rerun` runs it there, once, as `rerun_id`. `teach` keeps its text as a routing example.
         """
-        request, copy = control.Feedback(check_id(task_id), agent, teach), None
+        request, copy = control.Feedback(check_id(task_id), agent, teach, by), None
         if rerun:
             result = await reruns.ended(self._bus, task_id)
             rerun_id = reruns.next_id(result.full_id, agent)

@@ -30,7 +30,9 @@ RIGHTS = {
         ),
     ),
     "reader": Rights(False, "results", ("status", "waiting")),
-    "reviewer": Rights(False, "results", ("status", "waiting", "review", "approve", "deny")),
+    "reviewer": Rights(
+        False, "results", ("status", "waiting", "review", "approve", "deny", "feedback")
+    ),
     "auditor": Rights(
         False, "everything", ("status", "waiting", "checkpoint", "keys", "receipt", "user", "tasks")
     ),

@@ -106,6 +106,8 @@ class Control:
         _, caller = self._bus.names.split_sender(current_request.get().subject)
         if isinstance(request, control.Apply):
             request = replace(request, caller=caller and caller.name)
+        if caller and isinstance(request, control.Feedback):
+            request = replace(request, by=caller.name)
         if getattr(request, "task_id", None):
             request = replace(request, task_id=self._full_id(request.task_id, caller))
         before = self.learning.version
@@ -195,7 +197,9 @@ class Control:
                 "import this text with `routebook learn`, or make room with its --forget"
             )
         wrong = result.agent if result.agent != right else None
-        event = Corrected(now_ms(), task_id, result.task_sequence, right, wrong, feedback.teach)
+        event = Corrected(
+            now_ms(), task_id, result.task_sequence, right, wrong, feedback.teach, feedback.by
+        )
         if not self._state.is_corrected_by(event):
             self._leader.submit(event)
         return control.Noted(task_id, right, wrong, feedback.teach)

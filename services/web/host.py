@@ -35,7 +35,7 @@ class Site(Protocol):
 
 
 class OwnerKey(NamedTuple):
-    """Proves the owner in the console, where the server has no token and any local user may call."""
+    """Proves who the owner is where the server has no token, and any local user may call."""
 
     secret: str
     file: Path  # holds it while the server runs; only the owner can read it

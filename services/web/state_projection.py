@@ -15,9 +15,9 @@ from routebook.routing.state import State
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import DamagedLog, Unreachable
 from routebook.schemas.events import Event
-from routebook.store.pace import Pace
 from routebook.store.batches import Chain
 from routebook.store.index_file import IndexLost
+from routebook.store.pace import Pace
 from routebook.store.reader import read_log
 from routebook.store.states import nearest_state
 from routebook.store.task_index import TaskIndex, index_path, open_index

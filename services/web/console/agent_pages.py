@@ -57,7 +57,8 @@ async def agent(backend: Backend, request: Request, values: Values) -> None:
     if name not in registered:
         hint = did_you_mean(name, registered) or "it may have been removed"
         raise NotFound(f'there is no agent "{name[:100]}"; {hint}')
-    now, own, health = now_ms(), {"agent": (name,)}, None
+    own: dict[str, tuple[str, ...]] = {"agent": (name,)}
+    now, health = now_ms(), None
     with suppress(Unreachable):  # which the banner reports
         status = await backend.ask("status", Command(), SystemStatus, _STATUS_TIMEOUT_S)
         healths = await _healths(backend, [each for each in status.agents if each.name == name])

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from routebook.replay.wording import moment
 from routebook.schemas.clock import DAY_MS, MINUTE_MS, SECOND_MS
-from routebook.store.task_search import Column
 from routebook.services.web.console.traffic import Traffic
 from routebook.store.task_index import OPEN
+from routebook.store.task_search import Column
 
 _TICK_STEPS_MS = tuple(
     n * SECOND_MS for n in (5, 15, 30, 60, 120, 300, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400)

@@ -50,7 +50,7 @@ class TaskContent:
             self._previews = {}
         kept = self._previews
         for sequence, task in (await self.tasks([s for s in sequences if s not in kept])).items():
-            kept[sequence] = task and text_of(task).lstrip()[:_PREVIEW_CHARS]
+            kept[sequence] = text_of(task).lstrip()[:_PREVIEW_CHARS] if task else None
         return {sequence: kept[sequence] for sequence in sequences}
 
     async def resolve(self, query: Query) -> tuple[Query, float]:

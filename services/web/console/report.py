@@ -25,10 +25,10 @@ from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import Decided, Event, Finished, Received, Requested
 from routebook.schemas.messages import Method
 from routebook.services.web.console.revisions import Revisions
-from routebook.store.task_search import Query
 from routebook.services.web.console.traffic import Traffic, extent, measure
 from routebook.services.web.console.views import asset, render
 from routebook.store.task_index import CONFIGURATION, TaskIndex
+from routebook.store.task_search import Query
 
 MOST_TASKS = 100
 _MOST_REVISIONS = 50

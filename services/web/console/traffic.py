@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 from routebook.store.pace import Pace
-from routebook.store.task_search import CHOICES, Column, Query
 from routebook.store.task_index import OPEN, TaskIndex
+from routebook.store.task_search import CHOICES, Column, Query
 
 _MOST_STEPS = 96
 _STEPS_MS = (

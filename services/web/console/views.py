@@ -99,7 +99,9 @@ _environment = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_environment.globals.update(url=url, charts=charts, DIMENSIONS=DIMENSIONS, LEGEND=LEGEND, NONE=NONE, ONE=ONE)
+_environment.globals.update(
+    url=url, charts=charts, DIMENSIONS=DIMENSIONS, LEGEND=LEGEND, NONE=NONE, ONE=ONE
+)
 _environment.filters.update(
     number="{:,}".format,
     score="{:.3f}".format,

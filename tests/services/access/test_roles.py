@@ -106,7 +106,7 @@ THROUGH_NATS = {
     "explain": ({"audrey", "olga"}, lambda book: book.explain("done")),
     "read a task": ({"audrey", "olga"}, lambda book: book._bus.get("ROUTEBOOK_TASKS", 1)),
     "read notes": ({"audrey", "olga"}, lambda book: book._bus.get("ROUTEBOOK_NOTES", 1)),
-    "feedback": ({"olga"}, lambda book: book.feedback("done", "worker")),
+    "feedback": ({"vera", "olga"}, lambda book: book.feedback("done", "worker")),
     "resume": ({"olga"}, lambda book: book.resume("worker")),
     "apply": ({"olga"}, lambda book: book.add_route("new")),
     "erase": ({"olga"}, lambda book: book.erase("done")),

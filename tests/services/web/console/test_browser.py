@@ -30,10 +30,10 @@ async def test_a_morning_at_the_keyboard(office, web, page):
     await expect(rows).to_contain_text(["open"])
 
     await page.keyboard.press("/")
-    await page.keyboard.type("dn")
+    await page.keyboard.type("dns")
     await office.book.ask(REFUND, id="refund")
     await expect(rows).to_contain_text(["completed", DNS])
-    await expect(page.get_by_label("Id", exact=True)).to_have_value("dn")
+    await expect(page.get_by_label("Words")).to_have_value("dns")
     async with page.expect_navigation():
         await page.keyboard.press("Enter")
     await expect(rows).to_have_count(1)

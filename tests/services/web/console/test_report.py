@@ -42,7 +42,7 @@ async def test_an_outsider_reads_the_file_in_a_browser(story, page, tmp_path):
 
     await page.set_viewport_size({"width": 360, "height": 700})
     await page.goto(output.as_uri())
-    await expect(page.locator(".story")).to_have_count(10)  # one for each method
+    await expect(page.locator(".story")).to_have_count(11)  # one for each method
     await expect(page.locator(".chart.tall > svg")).to_have_css("height", "168px")
     assert await page.locator("script, link, [src]").count() == 0
     assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")

@@ -9,10 +9,10 @@ from routebook.schemas.choices import Choice, Observations, Request, Tokens, Ver
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.events import Decided, Finished, Received
 from routebook.services.web.console import charts
-from routebook.store.task_search import Query, search
 from routebook.services.web.console.traffic import measure
 from routebook.store import task_index
 from routebook.store.task_index import TaskIndex
+from routebook.store.task_search import Query, search
 
 START_MS = 1_767_258_000_000  # 2026-01-01 09:00 UTC
 TASKS = 300
@@ -117,13 +117,13 @@ async def test_counts_and_charts():
     events, truth = history(chance := random.Random(1))
     table = indexed(events, chance)
     traffic = await measure(table, Query(), START_MS, START_MS + 1000 * TASKS)
-    for column, totals in traffic.totals.items():
-        assert totals == Counter(row[column] for row in truth)
+    for column in ("agent", "route", "status", "method"):
+        assert traffic.totals[column] == Counter(row[column] for row in truth)
     assert traffic.tokens_spent == sum(row["tokens"] for row in truth)
     took_ms = sorted(row["took_ms"] for row in truth if row["took_ms"])
     assert traffic.median_ms == pytest.approx(took_ms[(len(took_ms) - 1) // 2], rel=0.01)
 
-    chart = charts.endings(traffic)
+    chart = charts.endings(traffic).wide()
     assert (chart.step_ms, chart.top, len(chart.bars)) == (5000, 6, 60)
     for bar in chart.bars:
         assert sum(height for *_, height in bar.pieces) == pytest.approx(100 * 5 / 6)
