@@ -40,6 +40,7 @@ class AgentAnswer:
         self._last_was_message = False  # the latest event was a message
         self._ended_by_message = False
         self._was_cut = False
+        self._has_record = False  # the latest whole task had some content of this turn
         self._artifacts: dict[str, Json] = {}
         self._sizes: dict[str, int] = {}
         self.size = 0  # the bytes of the events that this answer keeps
@@ -60,6 +61,11 @@ class AgentAnswer:
     def completed_without_content(self) -> bool:
         """Whether the task has completed with neither an artifact nor a message in its status."""
         return self.state == "completed" and not (self._artifacts or self._status.get("message"))
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the task completed after its stream broke, and the agent kept none of it."""
+        return self._was_cut and self.state == "completed" and not self._has_record
 
     @property
     def artifacts(self) -> list[Json]:
@@ -132,8 +138,8 @@ class AgentAnswer:
             self._status, self.state, self.stale = {}, "completed", False
             self._ended_by_message = True
 
-    def reply_broke(self) -> None:
-        """Note that the connection broke. The pieces so far must not pass for the whole message."""
+    def stream_broke(self) -> None:
+        """Note that pieces may have been missed. Those so far must not pass for the whole."""
         self._was_cut = True
 
     def _identify(self, task_id: object, event: Json) -> None:
@@ -185,6 +191,9 @@ class AgentAnswer:
         if not stale:
             self._take_history(objects(task.get("history")), status)
         self._take_status(status, stale=stale)
+        if self._was_cut:
+            has_artifact = bool(artifacts and self._new_parts())
+            self._has_record = bool(has_artifact or self._messages or _message_in(status))
         if not self.final:
             for name, artifact in artifacts.items():
                 known = before[name]["parts"] if name in before else []

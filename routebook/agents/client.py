@@ -28,7 +28,7 @@ from routebook.agents.errors import (
 )
 from routebook.agents.memory import BUDGET
 from routebook.agents.reading import Decoder, read_body, read_events, read_up_to
-from routebook.agents.shapes import Json, from_older_rest, objects, texts
+from routebook.agents.shapes import Json, from_older_rest, objects
 from routebook.agents.transport import MaySend, Transport
 from routebook.schemas import limits
 from routebook.schemas.agents import Endpoint
@@ -54,6 +54,7 @@ class _Observed:
 
     streams: bool
     dialect: Dialect | None = None  # the one that last worked
+    takes_contexts: bool = False  # it has kept a context id that we proposed
     broken_streams: int = 0  # in a row, each before its first event
 
 
@@ -68,8 +69,12 @@ class AgentClient:
         self._session_header = endpoint.session_header or default_session_header(endpoint.url)
         # Calls outside a conversation share one session, since each new one may start a machine.
         self.session_headers = self._headers_for(_NO_SUCH_TASK)
-        self.redact = self._transport.redactor.redact
-        self.redact_answer = self._transport.redactor.redact_answer
+        self.redactor = self._transport.redactor
+        self.redact, self.redact_answer = self.redactor.redact, self.redactor.redact_answer
+
+    @property
+    def streams(self) -> bool:
+        return self._observed.streams
 
     @property
     def dialect(self) -> Dialect | None:
@@ -108,10 +113,13 @@ class AgentClient:
         except AgentError as error:
             # An agent may refuse a context that it did not issue (specification 3.4.1).
             refused = error.number == errors.INVALID_PARAMS and not answer.begun
-            if not refused or message.task_id or not message.context_id:
+            may_be_the_context = message.context_id and not self._observed.takes_contexts
+            if not refused or message.task_id or not may_be_the_context:
                 raise
             message.context_id = ""
             await self._in_any_dialect(send_in)
+        # Outside a conversation, the context id that we propose is the message's id.
+        self._observed.takes_contexts |= answer.context_id == message.message_id
 
     async def get(self, task_id: str) -> Json:
         return await self._ask(lambda dialect: dialect.get(task_id))
@@ -248,12 +256,10 @@ class AgentClient:
                 observed.broken_streams += 1
                 observed.streams &= observed.broken_streams < 2  # one break may be a restart
             if not answer.final:
-                answer.reply_broke()
+                if is_stream:
+                    answer.stream_broke()
                 raise self._transport.broken(error) from None
         finally:
-            if is_stream and self._transport.redactor.redacts_answers:
-                for holder in filter(None, (*answer.artifacts, answer.message)):
-                    self._transport.redactor.redact_across(holder["parts"])
             if lingers:
                 asyncio.get_running_loop().call_later(_LINGER_S, response.close)
             else:
@@ -270,7 +276,6 @@ class AgentClient:
         answer: AgentAnswer,
         on_event: OnEvent,
     ) -> None:
-        guard = self._transport.redactor.progress_guard()
         async with aclosing(self._events(dialect, response, answer)) as events:
             async for event, size in events:
                 if not answer.take(event, size):
@@ -283,12 +288,6 @@ class AgentClient:
                             last = await anext(events, None)
                         if last and state_in(_task_in(last[0])) == "completed":
                             answer.take(*last)
-                if guard:
-                    guard.read(
-                        "".join(text for update in answer.updates for text in texts(update.parts))
-                    )
-                    if guard.has_seen_a_secret:
-                        answer.updates.clear()  # the Result will have the rest, redacted
                 await on_event()
                 if answer.final:
                     return

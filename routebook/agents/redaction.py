@@ -1,16 +1,20 @@
 """Replaces our secrets in what an agent says, however the agent has escaped or encoded them."""
 
 import base64
+import html
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from html.entities import html5
 from itertools import groupby
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 PLACEHOLDER = "[secret]"
 _SHORTEST = 4  # a shorter value would match ordinary words
 _SHORTEST_IN_ANSWERS = 8  # a shorter one, such as a tenant's name, may belong in the answer
+_SHORTEST_START = 3  # ordinary text often ends like a secret's first one or two characters
 _BACKSLASHES = 16  # four rounds of escaping
 _FILE_KEYS = ("raw", "bytes", "fileWithBytes")
 _WHOLLY_ESCAPED = ("{:02x}", "%{:02x}", "\\x{:02x}", "\\u{:04x}", "&#x{:x};", "&#{};")
@@ -25,6 +29,17 @@ class Secret:
         # Escaping leaves letters and digits alone, so a text without this run needs no search.
         self._run = max(re.findall(r"[A-Za-z0-9]+", value), key=len, default="")
         self._escaped = re.compile("".join(_patterns(value)))
+        self._spellings = {value, *self._encodings, *_escapes(value)}
+        self.longest_spelling = max(map(len, self._spellings))
+
+    def starts_at_end_of(self, text: str) -> bool:
+        """Whether the text ends with the first few, or more, characters of the secret."""
+        for spelling in self._spellings:
+            at = -1
+            while (at := text.find(spelling[:_SHORTEST_START], at + 1)) >= 0:
+                if spelling.startswith(text[at:]):
+                    return True
+        return False
 
     def remove_from(self, text: str) -> str:
         if len(text) < len(self.value):
@@ -75,9 +90,12 @@ class Redactor:
     def redacts_answers(self) -> bool:
         return bool(self._long)
 
-    def progress_guard(self) -> "ProgressGuard | None":
-        starts = [secret.value[:_SHORTEST_IN_ANSWERS] for secret in self._long]
-        return ProgressGuard(starts) if starts else None
+    @property
+    def longest_spelling(self) -> int:
+        return max((secret.longest_spelling for secret in self._long), default=1)
+
+    def may_end_inside_a_secret(self, text: str) -> bool:
+        return any(secret.starts_at_end_of(text) for secret in self._long)
 
     def _redact_field(self, key: str, value: Any) -> Any:
         if key in _FILE_KEYS and type(value) is str:
@@ -96,19 +114,6 @@ class Redactor:
                     for part in run:
                         part["text"] = ""
                     run[0]["text"] = redacted
-
-
-class ProgressGuard:
-    """Watches a stream's chunks for a secret that no single chunk holds."""
-
-    def __init__(self, starts: list[str]) -> None:
-        self._starts, self._tail = starts, ""
-        self.has_seen_a_secret = False
-
-    def read(self, text: str) -> None:
-        text = self._tail + text
-        self._tail = text[-_SHORTEST_IN_ANSWERS:]
-        self.has_seen_a_secret |= any(start in text for start in self._starts)
 
 
 def _is_text(part: Any) -> bool:
@@ -139,6 +144,21 @@ def _encodings(value: str) -> Iterator[str]:
             yield "".join(case.format(ord(character)) for character in value)
     yield base64.b64encode(value.encode()).decode()
     yield from _base64(value)
+
+
+def _escapes(value: str) -> set[str]:
+    """The value after one or two of the usual escapes. `_patterns` finds any, but only whole."""
+    escapes: list[Callable[[str], str]] = [
+        str,
+        lambda text: json.dumps(text)[1:-1],
+        lambda text: text.replace("/", "\\/"),
+        lambda text: "".join(c if c.isalnum() else f"\\u{ord(c):04X}" for c in text),
+        lambda text: repr(text)[1:-1],
+        quote,
+        quote_plus,
+        html.escape,
+    ]
+    return {second(first(value)) for first in escapes for second in escapes}
 
 
 def _base64(value: str) -> Iterator[str]:

@@ -247,6 +247,7 @@ TRANSITIONS: list[Rule] = [
     (P.SEARCHING, S.LOST, can_ask_first_holder, P.ASKING),
     ((P.SEARCHING, P.POLLING, P.ASKING), S.LOST, always, P.UNKNOWN),
     (P.ASKING, S.NOT_SENT_BEFORE, always, P.NEVER_SENT),
+    (P.PAUSING, S.NOT_SENT_BEFORE, always, P.UNDELIVERABLE),  # as its first holder has settled
     (P.ASKING, S.RESULT_EXISTS, always, P.DONE),
     # Stopping for a cancel, the deadline or the timeout
     (_WAITING_TO_SEND, S.STOP, in_doubt, P.CANCELING),

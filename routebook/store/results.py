@@ -154,6 +154,16 @@ async def store_note(bus: Bus, task_id: str, kind: str, data: bytes) -> int:
     return await retry_forever(lambda: bus.publish(bus.names.notes(key_of(task_id), kind), data))
 
 
+async def store_note_once(bus: Bus, task_id: str, kind: str, data: bytes) -> bool:
+    """Store the note unless one of its kind exists. Return whether the stored one is this data."""
+    subject = bus.names.notes(key_of(task_id), kind)
+    with suppress(Conflict):
+        await retry_forever(lambda: bus.publish(subject, data, _CREATE_ONCE))
+        return True
+    first = await retry_forever(lambda: bus.get(bus.names.note_stream, 1, subject))
+    return first is not None and first.data == data
+
+
 async def store_refusal(bus: Bus, result: Result) -> None:
     """Keeps an agent's `rejected` Result, which becomes the task's if no other agent takes it."""
     await store_note(bus, result.full_id, _REFUSAL, await as_message(bus, result))

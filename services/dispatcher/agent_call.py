@@ -34,6 +34,9 @@ _REPORT_THROTTLE_S = 1.0  # a shorter wait is not worth moving the task to an eq
 _TASK_IS_OVER = (errors.TASK_NOT_FOUND, errors.UNSUPPORTED, errors.INVALID_PARAMS)
 _ANSWERS = {"rejected": Signal.ANSWER_REJECTED, "canceled": Signal.ANSWER_CANCELED}
 _DISPATCHER_LOST = AmbiguousError("dispatcher_lost", "a dispatcher stopped during the call")
+_ANSWER_LOST = AmbiguousError(
+    "answer_lost", "it completed the task, but its stream broke and it kept no copy of the answer"
+)
 
 
 class AgentCall:
@@ -60,6 +63,8 @@ class AgentCall:
         if assignment.accepted:
             self.answer.task_id = assignment.accepted.task_id
             self.answer.context_id = assignment.accepted.context_id
+        if client.streams and (assignment.accepted or assignment.in_doubt):
+            self.answer.stream_broke()  # it went to an earlier holder
 
     async def send(self) -> Signal:
         """Send the message once, and read the reply to its end."""
@@ -155,6 +160,9 @@ class AgentCall:
         return Signal.AGENT_ERROR if isinstance(error, Failure) else Signal.LOST
 
     def _answer_or(self, otherwise: Signal) -> Signal:
+        if self.answer.is_lost:
+            self.error = _ANSWER_LOST
+            return otherwise
         return _ANSWERS.get(self.answer.state, Signal.ANSWER) if self.answer.final else otherwise
 
     async def _cancel_and_wait(self, task_id: str) -> None:

@@ -11,6 +11,7 @@ from routebook.agents.answers import AgentAnswer
 from routebook.agents.client import AgentClient
 from routebook.agents.dialects import OutgoingMessage
 from routebook.agents.errors import CallError, PermanentError
+from routebook.agents.progress_guard import ProgressGuard
 from routebook.agents.shapes import Json
 from routebook.broker.bus import Bus, retry_forever
 from routebook.broker.streams import read_task
@@ -24,7 +25,7 @@ from routebook.schemas.tasks import parse_task
 from routebook.services.dispatcher import results
 from routebook.services.dispatcher.agent_call import AgentCall
 from routebook.services.dispatcher.handoff import handoff_part
-from routebook.services.dispatcher.holders import ask_first_holder
+from routebook.services.dispatcher.holders import ask_first_holder, settle
 from routebook.services.dispatcher.lease_session import LeaseSession
 from routebook.services.dispatcher.progress import relay
 from routebook.services.tracing import Span, start_attempt_span
@@ -58,6 +59,8 @@ class Delivery:
         self._loop = asyncio.get_running_loop()
         self._started_at = self._loop.time() - assignment.elapsed_ms / 1000
         self._task: Task | None = None
+        self._parts: list[Json] = []  # the task's own
+        self._guard: ProgressGuard | None = None
         self._span: Span | None = None
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._work: asyncio.Timeout | None = None  # around the current work, to interrupt it
@@ -165,12 +168,8 @@ class Delivery:
                 raise LookupError("the task's message is no longer in its stream")
             data, headers = stored.data, stored.headers or {}
         self._task = task = parse_task(data)
-        parts: list[Json] = [{"text": task.text}] if task.text else []
-        parts += task.parts or ()
-        if assignment.handoff and (
-            turns := await retry_forever(lambda: read_turns(self._bus, assignment.handoff))
-        ):
-            parts.append(handoff_part(turns))  # last, since some agents read only the first part
+        self._parts = [{"text": task.text}] if task.text else []
+        self._parts += task.parts or ()
         trace = carried(headers)
         if assignment.via:
             trace[VIA] = f"{trace[VIA]},{assignment.via}" if VIA in trace else assignment.via
@@ -178,11 +177,25 @@ class Delivery:
         return OutgoingMessage(
             assignment.message_id,
             assignment.context_id,
-            parts,
+            self._parts,
             task.metadata,
             assignment.continues,
             trace,
         )
+
+    async def _send(self) -> Signal:
+        # Earlier turns are read before every try, since one may have been erased meanwhile.
+        if handoff := self._assignment.handoff:
+            turns = await retry_forever(lambda: read_turns(self._bus, handoff))
+            # They go last, since some agents read only the first part.
+            self._call.message.parts = [*self._parts, handoff_part(turns)] if turns else self._parts
+        return await self._call.send()
+
+    async def _prepare_resend(self) -> Signal:
+        task_id, attempt = self._assignment.task_id, self._assignment.attempt
+        if self.attempt.inherited and not await settle(self._bus, task_id, attempt, "resent"):
+            return Signal.NOT_SENT_BEFORE
+        return await self._call.pause_before_resend()
 
     def _may_send(self) -> bool:
         """Return whether the message may be sent.
@@ -208,6 +221,9 @@ class Delivery:
                 self._timers["report"] = self._loop.call_later(_QUICK_S, self._report_task_id)
         if answer.updates:
             updates, answer.updates = answer.updates, []
+            if self._client.redactor.redacts_answers:
+                self._guard = self._guard or ProgressGuard(self._client.redactor)
+                updates = self._guard.filter(updates)
             await relay(self._bus, self._assignment, updates)
 
     def _report_task_id(self) -> None:
@@ -242,6 +258,10 @@ class Delivery:
         phase, call = self.attempt.phase, self._call
         if self._early_result:
             await self._early_result
+        if phase is Phase.UNDELIVERABLE and not await settle(
+            self._bus, self._assignment.task_id, self._assignment.attempt, "undeliverable"
+        ):
+            return  # a successor has the attempt
         if phase is Phase.DECLINED:
             await store_refusal(self._bus, self._result(phase, call.answer))
         if phase in REPORTS:
@@ -269,7 +289,10 @@ class Delivery:
         result.started_at = to_datetime(assignment.started_at)
         if self._span:
             self._span.note(status=result.status, error=result.error.code if result.error else None)
-        result.text = self._client.redact_answer(result.text)  # a secret may span two chunks
+        if (redactor := self._client.redactor).redacts_answers:  # a secret may span two chunks
+            result.text = redactor.redact_answer(result.text)
+            for holder in filter(None, (*result.artifacts, result.message)):
+                redactor.redact_across(holder["parts"])
         if result.error or result.status == "auth_required":
             results.conceal(result, self._client.redact)
         return result
@@ -278,11 +301,11 @@ class Delivery:
 # The work of each phase in which no HTTP call is open.
 _WORK: dict[Phase, Callable[[Delivery], Awaitable[Signal]]] = {
     Phase.LOADING: lambda self: self._load(),
-    Phase.UNSENT: lambda self: self._call.send(),
+    Phase.UNSENT: lambda self: self._send(),
     Phase.THROTTLED: lambda self: self._call.wait_out_throttle(),
     Phase.POLLING: lambda self: self._call.poll(),
     Phase.SEARCHING: lambda self: self._call.search(),
     Phase.ASKING: lambda self: ask_first_holder(self._bus, self._assignment),
-    Phase.PAUSING: lambda self: self._call.pause_before_resend(),
+    Phase.PAUSING: lambda self: self._prepare_resend(),
     Phase.CANCELING: lambda self: self._call.cancel(),
 }

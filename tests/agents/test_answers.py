@@ -78,7 +78,7 @@ def test_after_a_broken_stream_only_the_agents_own_record_counts(history, text):
     answer = AgentAnswer("question")
     answer.take(status("working"))
     answer.take(message(TOKENS[0]))
-    answer.reply_broke()
+    answer.stream_broke()
     answer.take(task("completed", history=history))
     assert answer.text == text
 

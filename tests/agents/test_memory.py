@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from routebook.agents import memory
 from routebook.agents.answers import AgentAnswer
 from routebook.agents.errors import Failure
 from routebook.agents.memory import MemoryBudget
@@ -59,3 +60,16 @@ async def test_a_small_answer_never_waits_and_a_large_one_waits_its_turn():
     assert not large.done()
     done.set()
     await asyncio.gather(holder, large)
+
+
+async def test_a_stalled_large_answer_loses_its_turn(monkeypatch):
+    monkeypatch.setattr(memory, "_TURN_S", 0.01)
+    budget = MemoryBudget()
+
+    async def stall():
+        await budget.reserve(MB + 1)
+        await asyncio.Event().wait()
+
+    stalled = asyncio.create_task(stall())
+    await asyncio.wait_for(asyncio.create_task(budget.reserve(2 * MB)), 10)
+    stalled.cancel()

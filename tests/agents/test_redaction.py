@@ -9,9 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from routebook.agents.answers import ProgressUpdate
+from routebook.agents.progress_guard import ProgressGuard
 from routebook.agents.redaction import Redactor
 from routebook.schemas.agents import Access, Endpoint
-from tests.support.scripted_agent import error, replying
+from tests.support.scripted_agent import error, keep_working, replying
 from tests.support.waiting import eventually
 
 SECRET = "k3y\\with/\"odd'&<+=chars"
@@ -108,4 +110,41 @@ async def test_nor_does_a_secret_that_is_streamed_in_pieces(desk, start_agent, m
     result = await desk.ask(Endpoint(agent.url, Access(token_env="KEY"), streaming=True))
     stored = "".join(part["text"] for part in result.artifacts[0]["parts"])
     assert result.text == stored == "Key: [secret]."
-    assert f"Key: {SECRET[:7]}".startswith("".join(progress.text for progress in desk.progress))
+    assert f"Key: {SECRET[:2]}".startswith("".join(progress.text for progress in desk.progress))
+
+
+@pytest.mark.parametrize("escape", ESCAPES)
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_progress_shows_at_most_two_characters_of_a_split_secret(escape, size):
+    text = f"Key: {ESCAPES[escape](SECRET)}."
+    guard, shown = ProgressGuard(knowing(SECRET)), ""
+    for at in range(0, len(text), size):
+        chunk = ProgressUpdate([{"text": text[at : at + size]}], "", "answer", True)
+        for update in guard.filter([chunk, ProgressUpdate([{"text": "Working"}], "working")]):
+            shown += update.parts[0]["text"] if update.artifact_id else ""
+    assert len(shown) <= len("Key: ") + 2
+
+
+def test_progress_that_only_starts_like_a_secret_arrives_whole():
+    guard = ProgressGuard(knowing(SECRET))
+    chunks = [ProgressUpdate([{"text": text}], "", "a", True) for text in ("A ", "k3y", " word")]
+    assert [guard.filter([chunk]) for chunk in chunks] == [chunks[:1], [], chunks[1:]]
+
+
+@pytest.mark.parametrize("grows_in_place", [False, True])
+async def test_nor_does_polled_progress(desk, start_agent, monkeypatch, grows_in_place):
+    monkeypatch.setenv("KEY", SECRET)
+    agent = await start_agent(keep_working)
+    order = await desk.order(Endpoint(agent.url, Access(token_env="KEY")))
+    (task,) = (await eventually(lambda: agent.tasks)).values()
+    pieces = []
+    for piece in ("Key: ", SECRET[:9], SECRET[9:-1], SECRET[-1:]):
+        pieces.append(piece)
+        task["artifacts"] = [agent.artifact(*(["".join(pieces)] if grows_in_place else pieces))]
+        polls = len(agent.asked("get"))
+        await eventually(lambda polls=polls: len(agent.asked("get")) > polls)
+    task["history"] += [agent.message(piece) | {"messageId": "one"} for piece in pieces]
+    task["artifacts"] = [{"artifactId": "answer", "parts": [{"data": {}}]}]
+    agent.finish(task["id"])
+    assert "k3y" not in repr(await desk.result(order)) + repr(desk.progress)
+    assert "Key: " in repr(desk.progress)

@@ -225,7 +225,8 @@ class Delivery:
                 self._report("throttled")
                 return pick([Signal.PAUSE_OVER] * 5 + [Signal.REFUSAL])
             case Phase.PAUSING:
-                return Signal.PAUSE_OVER
+                may_resend = not self.attempt.inherited or world.settle(assignment, "resent")
+                return Signal.PAUSE_OVER if may_resend else Signal.NOT_SENT_BEFORE
             case Phase.SENT | Phase.STOPPING | Phase.LINGERING:
                 return self.fate or pick([answer, answer, answer, Signal.TASK_ID])
             case Phase.STREAMING | Phase.POLLING:
@@ -267,18 +268,19 @@ class Delivery:
             self._store(self.world.random.choice(statuses), remote=Remote(f"a2a-{ticket}", "c"))
         elif phase in (Phase.STOPPED, Phase.STOP_UNCONFIRMED):
             self._store(_STOP_STATUS[attempt.stop_reason], "timeout")
+        elif phase is Phase.UNDELIVERABLE:
+            if self.world.settle(self.assignment, "undeliverable"):
+                self._store("undeliverable", self.code)
         elif phase is not Phase.DONE:
             self._store(phase.name.lower(), self.code)
 
     def _store(self, status, code=None, remote=None):
-        # A successor may send to an idempotent agent while this holder's refusal is being stored.
+        # A successor may send to an idempotent agent while this holder's stop is being stored.
         is_raced = self.endpoint.idempotent and (
             self.dispatcher.name not in self.world.judge.state.dispatchers
         )
-        after_call = status != "undeliverable" and self.attempt.may_have_run
-        self.world.store_result(
-            self.assignment.task_id, status, remote, code, may_have_run=after_call or is_raced
-        )
+        may_have_run = status != "undeliverable" and (self.attempt.may_have_run or is_raced)
+        self.world.store_result(self.assignment.task_id, status, remote, code, may_have_run)
 
     def _report(self, kind, remote=None):
         assignment = self.assignment

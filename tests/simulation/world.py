@@ -55,6 +55,7 @@ class World:
         self.now = 1_000_000  # the monotonic clock
         self.clock_step = 0
         self.log, self.tasks, self.results = [], [], []
+        self.settled = {}  # (task, attempt): outcome
         self.origins = {}  # child: (parent, part)
         self.sent = Counter()  # by producer
         self.illnesses = {}  # by agent
@@ -149,6 +150,9 @@ class World:
         if not self.has_result(task) or "create a Result only once" in self.without:
             self.judge.on_result(task, status, may_have_run)
             self.results.append((task, status, remote, code))
+
+    def settle(self, assignment, outcome):
+        return self.settled.setdefault((assignment.task_id, assignment.attempt), outcome) == outcome
 
     def declines(self, assignment):
         return zlib.crc32(f"{assignment.task_id} {assignment.agent}".encode()) % 6 == 0

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from routebook.agents.errors import error_in
 from routebook.schemas.clock import now_ms
+from routebook.schemas.messages import Remote
 from routebook.services.dispatcher.agent_call import throttle_pause_s
 from routebook.store.results import find_refusal, find_result
 from tests.services.dispatcher.desk import endpoint_of
@@ -111,6 +112,12 @@ async def test_invalid_parameters_are_tried_once_more_without_the_context(desk, 
     assert ["contextId" in call.message for call in agent.sends] == [True, False]
 
 
+async def test_but_not_at_an_agent_that_takes_proposed_contexts(desk, start_agent):
+    agent = await start_agent(in_turn(echo, replying(lambda call: error(-32602, "no such order"))))
+    await desk.ask(agent, message_id="first", context_id="first")
+    assert ((await desk.ask(agent)).status, len(agent.sends)) == ("failed", 2)
+
+
 async def test_an_agent_that_is_down_is_reported_and_nothing_is_written(desk, start_agent):
     agent = await start_agent()
     endpoint = await endpoint_of(agent.url)
@@ -179,6 +186,29 @@ async def test_a_broken_stream_is_followed_by_polling(desk, start_agent, version
         lambda call: call.stream(events(call)), version=version, streaming=True
     )
     assert ((await desk.ask(agent)).text, len(agent.sends)) == ("Hello", 1)
+
+
+@pytest.mark.parametrize("piece", [lambda call: call.chunk("Hel"), lambda call: call.say("Hel")])
+async def test_a_broken_stream_that_the_agent_did_not_record_is_unknown(desk, start_agent, piece):
+    async def events(call):
+        yield call.status("working")
+        yield piece(call)
+        await eventually(lambda: len(desk.progress) > 1)
+        call.task("completed")
+        call.hang_up()
+
+    agent = await start_agent(lambda call: call.stream(events(call)), streaming=True)
+    result = await desk.ask(agent)
+    assert (result.status, len(agent.sends)) == ("unknown", 1)
+    assert result.error.code == "answer_lost"
+
+
+@pytest.mark.parametrize(("streaming", "status"), [(True, "unknown"), (False, "completed")])
+async def test_so_is_one_that_went_to_another_dispatcher(desk, start_agent, streaming, status):
+    agent = await start_agent(streaming=streaming)
+    agent.tasks["t"] = {"id": "t"}
+    agent.finish("t")
+    assert (await desk.ask(agent, accepted=Remote("t"))).status == status
 
 
 async def test_an_accepted_task_rides_out_an_outage(desk, start_agent):

@@ -1,6 +1,9 @@
 """`handoff_turns`: what a conversation's new agent is told of the earlier turns."""
 
+import asyncio
 import json
+
+from aiohttp import web
 
 from routebook.routing.conversations import turns_to_hand_off
 from routebook.routing.state import Conversation, OpenTask
@@ -8,7 +11,8 @@ from routebook.schemas.choices import Request
 from routebook.schemas.events import Erased
 from routebook.schemas.turns import PastTurn
 from tests.routing.worlds import agent, world
-from tests.support.scripted_agent import replying
+from tests.support.scripted_agent import echo, in_turn, replying
+from tests.support.waiting import eventually
 
 
 async def say(office, name, text, **fields):
@@ -47,6 +51,24 @@ async def test_no_turn_leaves_its_trust_domain_or_its_route(office):
     await say(office, "billing", "d", route="other")
     await say(office, "billing", "e")
     assert await say(office, "network", "f") == ["e"]
+
+
+async def test_a_turn_that_is_erased_while_a_call_is_throttled_is_not_sent_again(office):
+    book, erased = office.book, asyncio.Event()
+
+    async def throttle(call):
+        await erased.wait()
+        return web.Response(status=429, headers={"Retry-After": "0"})
+
+    await book.add_route("default", handoff_turns=5)
+    await say(office, "network", "private")
+    office.billing.script = in_turn(throttle, echo)
+    task_id = await book.publish("next", agent="billing", conversation="c")
+    await eventually(lambda: office.billing.sends)
+    await book.erase("private")
+    erased.set()
+    await book.result(task_id)
+    assert ["private" in text for text in office.billing.texts] == [True, False]
 
 
 def test_a_turn_is_left_out_as_soon_as_its_erasure_is_logged():

@@ -9,12 +9,14 @@ from aiohttp import web
 from routebook.schemas.errors import Refused
 from routebook.schemas.messages import Problem, Result
 from routebook.services.dispatcher import holders
+from routebook.services.dispatcher.holders import settle
 from routebook.store.late_answers import find_late_answer
 from routebook.store.results import find_result, store_result
 from tests.cli.running import run
+from tests.services.dispatcher.desk import endpoint_of
 from tests.services.dispatcher.test_leases import held_until
 from tests.support.office import DNS
-from tests.support.scripted_agent import hang, replying
+from tests.support.scripted_agent import hang, in_turn, keep_working, replying
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("impatient")
@@ -55,6 +57,32 @@ async def test_an_attempt_that_its_first_holder_never_sent_is_given_back(desk, s
     await eventually(lambda: agent.sends)
     await desk.report(await take_over(desk, agent, first), "never_sent")
     assert await find_result(desk.bus, first.task_id) is None
+
+
+async def test_a_late_refusal_cannot_call_a_resent_task_undeliverable(desk, start_agent):
+    refuse_now = asyncio.Event()
+
+    async def refuse(call):
+        await refuse_now.wait()
+        return web.Response(status=403)
+
+    agent = await start_agent(in_turn(refuse, keep_working))
+    endpoint = await endpoint_of(agent.url, idempotent=True)
+    first = await desk.order(endpoint)
+    await eventually(lambda: agent.sends)
+    accepted = await desk.report(await take_over(desk, endpoint, first), "accepted")
+    refuse_now.set()
+    await eventually(lambda: len(desk.dispatcher._held) < 2)
+    agent.finish(accepted.remote.task_id, "done")
+    assert (await desk.result(first)).status == "completed"
+
+
+async def test_an_attempt_that_is_about_to_end_undeliverable_is_not_resent(desk, start_agent):
+    agent = await start_agent()
+    await settle(desk.bus, "t", 1, "undeliverable")
+    endpoint = await endpoint_of(agent.url, idempotent=True)
+    result = await desk.ask(endpoint, task_id="t", in_doubt=True)
+    assert (result.status, agent.sends) == ("undeliverable", [])
 
 
 async def test_an_attempt_whose_first_holder_is_dead_ends_unknown(desk, start_agent):
