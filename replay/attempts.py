@@ -33,7 +33,7 @@ class Rejection(Struct, frozen=True):
     text_fit: float | None  # None where the matcher did not rank it
 
 
-class Attempt(Struct, kw_only=True):
+class ExplainedAttempt(Struct, kw_only=True):
     decision: messages.Decision
     differences: list[Difference]  # from its recomputation; none if it follows from the rules
     reason: list[str] = []  # in plain words: what matched, who was asked, how sure the router was
@@ -49,7 +49,7 @@ class Attempt(Struct, kw_only=True):
     runner_up: RunnerUp | None = None
 
 
-def describe(attempt: Attempt, state: State, event: events.Decided) -> None:
+def describe(attempt: ExplainedAttempt, state: State, event: events.Decided) -> None:
     choice, registry = event.choice, state.registry
     fits: dict[str, float] = {}
     if match := event.observed.match:

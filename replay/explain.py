@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from routebook.broker.bus import Bus
 from routebook.broker.requests import call
-from routebook.replay.attempts import Attempt, describe
+from routebook.replay.attempts import ExplainedAttempt, describe
 from routebook.replay.closest_example import AgentExamples
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.differences import NONSENSE, differences
@@ -58,7 +58,7 @@ class Explanation(Struct, kw_only=True):
     waiting: Waiting | None = None  # what an open task waits for; live only
     remedy: str | None = None  # what to do if the choice is wrong
     erased: bool = False
-    attempts: list[Attempt] = []
+    attempts: list[ExplainedAttempt] = []
     timeline: list[Step] = []
     problems: list[Problem] = []
     caveats: list[str] = []
@@ -135,9 +135,10 @@ class _Explainer:
     def __init__(self, walk: Walk, task_id: str, outline: Outline | None = None) -> None:
         self._walk, self._state, self._task_id = walk, walk.state, task_id
         self._explanation, self._outline = Explanation(task_id=task_id), outline
-        self._matched: tuple[Attempt, AgentExamples] | None = None  # the last that had a match
+        # The last attempt that had a match.
+        self._matched: tuple[ExplainedAttempt, AgentExamples] | None = None
         self._content = ContentCheck(walk, self._on_content)
-        self._noted: dict[int, list[Attempt]] = {}
+        self._noted: dict[int, list[ExplainedAttempt]] = {}
         self._ended_at_event: int | None = None
         self._registry = walk.state.registry  # as of the task's arrival
 
@@ -232,7 +233,7 @@ class _Explainer:
         except NONSENSE:
             self._walk.complain(f"the decision of task {event.task!r} makes no sense")
             return
-        attempt = Attempt(decision=decision, differences=differences(state, event))
+        attempt = ExplainedAttempt(decision=decision, differences=differences(state, event))
         self._explanation.attempts.append(attempt)
         if note := note_of(event.observed):
             self._noted.setdefault(note.sequence, []).append(attempt)
@@ -258,22 +259,22 @@ class _Explainer:
 
 
 def _summary(explanation: Explanation) -> str:
-    ending = "is still open" if explanation.status == "open" else f"ended as {explanation.status}"
+    outcome = "is still open" if explanation.status == "open" else f"ended as {explanation.status}"
     if explanation.status == "adopted":
         return f"No task has the id {explanation.task_id}, but a Result does."
     if not explanation.timeline:
         return f"Task {explanation.task_id} is not in what can be read of the log."
     if not explanation.attempts:
-        return f"Task {explanation.task_id} has no decision, and {ending}."
+        return f"Task {explanation.task_id} has no decision, and {outcome}."
     agent = explanation.selected_agent or "no agent"
     task, last = f"Task {explanation.task_id}", explanation.attempts[-1].decision
     if last.held and explanation.status == "open":
         return f"{task} is held for a reviewer."
     if last.held:
-        return f"{task} was held for a reviewer, and {ending}."
+        return f"{task} was held for a reviewer, and {outcome}."
     if last.method == "review":
         by = f"by {last.reviewer or 'a reviewer'}"
         if last.selected_agent is None:
             return f"{task} was denied {by}."
-        return f"{task} was sent to {agent} {by}, and {ending}."
-    return f"{task} went to {agent}, and {ending}."
+        return f"{task} was sent to {agent} {by}, and {outcome}."
+    return f"{task} went to {agent}, and {outcome}."

@@ -21,14 +21,14 @@ from routebook.schemas.events import Decided, Received
 from routebook.store.states import nearest_state
 
 HISTORY_FIXED = (
-    "History is held fixed: agents' records, outages and conversations are as they really were."
+    "History is held fixed: success rates, outages and conversations are as they really were."
 )
 RECENT_TASKS = 1_000
 
 _EXAMPLES = 3
 
 
-class Example(Struct, frozen=True):
+class MovedTask(Struct, frozen=True):
     task_id: str
     reason: str
 
@@ -37,7 +37,7 @@ class Move(Struct, rename={"origin": "from", "destination": "to"}):
     origin: str | None  # None: no agent
     destination: str | None
     count: int
-    examples: list[Example]  # the first few, each with its reason
+    examples: list[MovedTask]  # the first few, each with its reason
     task_ids: list[str] = []  # all of them
 
 
@@ -76,7 +76,7 @@ class WhatIfReport(Struct, kw_only=True):
         causes = {
             "would have been a new question for the LLM": self.would_tie,
             "cannot be judged without matching the text again, and it, a card or the model is "
-            "not at hand": self.needs_text,
+            "not available": self.needs_text,
             "would have been a new question for a strategy": self.needs_strategy,
         }
         return [f"{count(n, 'task')} {cause}." for cause, n in causes.items() if n]
@@ -160,7 +160,7 @@ class _Trial:
             move.count += 1
             move.task_ids.append(event.task)
             if len(move.examples) < _EXAMPLES:
-                move.examples.append(Example(event.task, self._reason(was, outcome)))
+                move.examples.append(MovedTask(event.task, self._reason(was, outcome)))
             self._moves[was, outcome.agent] = move
 
     def _reason(self, was: str | None, choice: Choice) -> str:

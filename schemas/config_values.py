@@ -15,11 +15,10 @@ from urllib.parse import parse_qsl, urlsplit
 
 from msgspec import Meta, Struct
 
-from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
+from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, parse_duration
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.limits import LABEL_CHARS, LONGEST_MS, NAME_CHARS, URL_CHARS
 from routebook.schemas.subjects import is_subject_name
-from routebook.schemas.times import parse_duration
 
 ONE = 10_000  # scores are integers, in which this stands for 1.0
 MS_IN = {"d": DAY_MS, "h": HOUR_MS, "m": MINUTE_MS, "s": SECOND_MS, "ms": 1}

@@ -4,7 +4,7 @@ from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, print_table, say
 from routebook.cli.sources import From, open_source, print_caveats, print_problems, reading
 from routebook.replay import explain as explaining
-from routebook.replay.attempts import LEGEND, Attempt
+from routebook.replay.attempts import LEGEND, ExplainedAttempt
 from routebook.replay.explain import Explanation
 from routebook.replay.receipts.reader import ReceiptFile, is_receipt
 from routebook.replay.wording import utc
@@ -50,41 +50,41 @@ async def explain(
     return 0 if explanation.ok else 1
 
 
-def print_explanation(told: Explanation) -> None:
-    say(one_line(told.summary))
-    if told.producer:
-        say(one_line(f"Sent by {told.producer}."))
-    if told.erased:
+def print_explanation(explanation: Explanation) -> None:
+    say(one_line(explanation.summary))
+    if explanation.producer:
+        say(one_line(f"Sent by {explanation.producer}."))
+    if explanation.erased:
         say("Its content has been erased.")
-    elif told.text:
-        say(f"Text: {one_line(told.text, 300)}")
-    if told.unknown_names:
-        names = one_line(", ".join(told.unknown_names), 300)
+    elif explanation.text:
+        say(f"Text: {one_line(explanation.text, 300)}")
+    if explanation.unknown_names:
+        names = one_line(", ".join(explanation.unknown_names), 300)
         say(f"Names in it that were not configured: {names}")
-    if told.error and told.status != "unroutable":  # which the attempt below explains
-        say(f"Error: {one_line(f'{told.error.message} ({told.error.code})', 1000)}")
-    if late := told.late_answer:
+    if explanation.error and explanation.status != "unroutable":  # which the attempt below explains
+        say(f"Error: {one_line(f'{explanation.error.message} ({explanation.error.code})', 1000)}")
+    if late := explanation.late_answer:
         say(f"The agent answered after that ({late.status}): {one_line(late.text, 300)}")
-    if told.waiting:
-        say(one_line(f"It is open because {told.waiting.reason}."))
-    for attempt in told.attempts:
-        _print_reason(attempt, is_numbered=len(told.attempts) > 1)
-    if told.remedy:
-        say("\n" + one_line(told.remedy, 1000))
-    for attempt in told.attempts:
+    if explanation.waiting:
+        say(one_line(f"It is open because {explanation.waiting.reason}."))
+    for attempt in explanation.attempts:
+        _print_reason(attempt, is_numbered=len(explanation.attempts) > 1)
+    if explanation.remedy:
+        say("\n" + one_line(explanation.remedy, 1000))
+    for attempt in explanation.attempts:
         _print_attempt(attempt)
-    if any(attempt.decision.scores for attempt in told.attempts):
+    if any(attempt.decision.scores for attempt in explanation.attempts):
         say()
         print_table(("Score", "Meaning, from 0 to 1"), list(LEGEND.items()))
-    if told.timeline:
+    if explanation.timeline:
         say()
-        rows = [(utc(step.time), step.position, step.what) for step in told.timeline]
+        rows = [(utc(step.time), step.position, step.what) for step in explanation.timeline]
         print_table(("Time", "Position", "What happened"), rows)
-    print_problems(told.problems)
-    print_caveats(told.caveats)
+    print_problems(explanation.problems)
+    print_caveats(explanation.caveats)
 
 
-def _print_reason(attempt: Attempt, is_numbered: bool) -> None:
+def _print_reason(attempt: ExplainedAttempt, is_numbered: bool) -> None:
     say(f"\nWhy, at attempt {attempt.decision.attempt}:" if is_numbered else "\nWhy:")
     for sentence in attempt.reason:
         say(f"  {one_line(sentence, 1000)}")
@@ -93,7 +93,7 @@ def _print_reason(attempt: Attempt, is_numbered: bool) -> None:
         say(f'  The example closest in wording is "{text}", {one_line(example.origin)}.')
 
 
-def _print_attempt(attempt: Attempt) -> None:
+def _print_attempt(attempt: ExplainedAttempt) -> None:
     decision = attempt.decision
     facts = [
         utc(decision.time) if decision.time else "",
@@ -111,9 +111,9 @@ def _print_attempt(attempt: Attempt) -> None:
         say(one_line(f"Asked for {'; '.join(attempt.asked)}."))
     _print_scores(attempt)
     _print_rejections(attempt)
-    if rival := attempt.runner_up:
-        say("\n" + one_line(rival.heading))
-        for claim in rival.would_have_won:
+    if runner_up := attempt.runner_up:
+        say("\n" + one_line(runner_up.heading))
+        for claim in runner_up.would_have_won:
             say(f"  - {one_line(claim)}")
     if not attempt.differences:
         return say("\nRecomputed from the log, the decision is the same.")
@@ -123,7 +123,7 @@ def _print_attempt(attempt: Attempt) -> None:
     return None
 
 
-def _print_scores(attempt: Attempt) -> None:
+def _print_scores(attempt: ExplainedAttempt) -> None:
     if not attempt.decision.scores:
         return
     rows: list[list[str | None]] = [
@@ -140,7 +140,7 @@ def _print_scores(attempt: Attempt) -> None:
     print_table(("Candidate", "text fit", *_COLUMNS.values()), rows)
 
 
-def _print_rejections(attempt: Attempt) -> None:
+def _print_rejections(attempt: ExplainedAttempt) -> None:
     if attempt.rejections:
         say()
         rows = [
@@ -149,7 +149,7 @@ def _print_rejections(attempt: Attempt) -> None:
         ]
         print_table(("Rejected", "text fit", "Reason"), rows)
     if attempt.relevant_from is not None:
-        say(f"To be relevant took a text fit of {attempt.relevant_from:.3f}.")
+        say(f"An agent needed a text fit of {attempt.relevant_from:.3f} to be relevant.")
     if attempt.unlisted_rejections > 0:
         counts = attempt.decision.rejected_counts.items()
         say(f"Rejected in all: {', '.join(f'{number:,} {reason}' for reason, number in counts)}")

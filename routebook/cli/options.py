@@ -15,9 +15,9 @@ from cyclopts import Group, Parameter, Token
 
 from routebook.broker.connection import DEFAULT_URL, NatsSettings
 from routebook.client.asynchronous import Client, open_client
+from routebook.schemas.clock import parse_duration, parse_moment
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.subjects import DEFAULT_NAMESPACE
-from routebook.schemas.times import parse_duration, parse_moment
 
 
 def _past(_: object, tokens: Sequence[Token]) -> datetime:

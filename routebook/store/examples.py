@@ -26,14 +26,14 @@ StoredSets = dict[SetKey, tuple[ExampleSet, dict[int, Vectors]]]  # vectors by t
 
 _PART_BYTES = 512 * KIB
 _VECTORS = "vectors"
-_FEW_SETS = 500  # are quicker to fetch one by one than to scan for
+_FEW_SETS = 500  # up to this many are quicker to fetch one by one than to scan for
 
 _decode_set = msgspec.json.Decoder(ExampleSet).decode
 _decode_vectors = msgspec.msgpack.Decoder(dict[int, Vectors]).decode
 
 
 @dataclass
-class _Found:
+class _SetParts:
     parts: dict[int, bytes] = field(default_factory=dict)
     vectors: dict[int, Vectors] = field(default_factory=dict)  # by the text's index in the set
 
@@ -67,7 +67,7 @@ async def stored_places(bus: Bus) -> set[str]:
 
 async def read_sets(bus: Bus, keys: Collection[SetKey]) -> StoredSets:
     """Return those of the sets that are stored whole, each with the vectors that it has."""
-    wanted, found = {place_of(key): key for key in keys}, defaultdict[SetKey, _Found](_Found)
+    wanted, found = {place_of(key): key for key in keys}, defaultdict[SetKey, _SetParts](_SetParts)
     with suppress(NoStream):
         async with aclosing(_messages(bus, wanted)) as messages:
             async for message in messages:

@@ -128,7 +128,7 @@ def _key(task_id: str) -> tuple[int, int]:
 
 
 class TaskIndex:
-    """Give it each batch of the log with `apply`. Any method may raise `IndexLost`.
+    """The index. Feed it each batch of the log with `apply`. Any method may raise `IndexLost`.
 
     Changes collect in memory and are written in bulk. Every answer includes them.
     """
@@ -164,7 +164,7 @@ class TaskIndex:
             if not self._file.read("SELECT 1 FROM sqlite_schema LIMIT 1"):
                 self._file.create(_SCHEMA)
         except IndexLost:
-            pass  # `open_index` finds it so
+            pass  # `open_index` notices this, and rebuilds
 
     # Look-ups
 
@@ -255,7 +255,9 @@ class TaskIndex:
         return bool(missing and self._pack(missing[0]))
 
     def _block_numbers(self) -> list[int]:
-        """A damaged log may claim any sequence, so only the blocks that hold a task are listed."""
+        """Return the blocks that hold a task. Not a range, as a damaged log may claim
+        any sequence.
+        """
         rows = self._file.read(
             """WITH RECURSIVE found(number) AS (
                 SELECT min(sequence) / ?1 FROM tasks WHERE sequence >= 0 UNION ALL

@@ -9,10 +9,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from routebook.schemas.clock import to_ms
+from routebook.schemas.clock import parse_moment, to_ms
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.messages import Method, Status
-from routebook.schemas.times import parse_moment
 from routebook.store.pace import Pace
 from routebook.store.task_blocks import NAMED, Block
 from routebook.store.task_index import OPEN, Certainty, TaskIndex, TaskRow

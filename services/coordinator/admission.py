@@ -96,8 +96,9 @@ class AdmissionControl:
                 self.accepting = accepting
 
     async def set_replicas(self, replicas: int) -> None:
-        """Change the streams' replicas, under the lock, since `check` also updates the
-        task stream.
+        """Change the streams' replicas.
+
+        This takes the lock, because `check` also updates the task stream.
         """
         async with self._checking:
             await streams.set_replicas(self._bus, replicas)

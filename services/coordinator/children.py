@@ -42,8 +42,9 @@ class Origin(NamedTuple):
     part: int  # from 1
 
     def child_id(self, keys: Keys) -> str:
-        """Return the child's id. It is keyed, so nobody can use it first, and every
-        leader agrees.
+        """Return the child's id.
+
+        The id is keyed, so that nobody can use it first, and every leader finds the same.
         """
         digits = keys.authenticate("child id", f"{self.part} {self.parent}".encode())[:20]
         return full_id(split_id(self.parent)[0], f"part-{self.part}-{digits}")
@@ -140,8 +141,9 @@ class ChildSender:
 
 
 def _message_of(parent: Task, child_id: str, text: str) -> bytes:
-    """Build a child's message. It has all of its parent's fields and files, as any may
-    be needed.
+    """Build a child's message.
+
+    It has all of its parent's fields and files, since any of them may belong to its request.
     """
     files = [part for part in parent.parts or () if "text" not in part]
     return encode_exactly(replace(parent, id=child_id, text=text, parts=files or None))

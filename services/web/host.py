@@ -42,7 +42,7 @@ class OwnerKey(NamedTuple):
 
 
 class Host:
-    """Takes its port at once, so that a busy one is known before anything else starts."""
+    """The web server. It binds its port at once, so a busy port is known before anything starts."""
 
     def __init__(self, settings: HttpSettings) -> None:
         self._settings = settings

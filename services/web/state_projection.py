@@ -32,13 +32,13 @@ logger = logging.getLogger("routebook")
 
 
 class StateProjection:
-    """The state starts from a snapshot. The index, if it is behind that, catches up meanwhile."""
+    """Folds the log into a state, from a snapshot on. The index catches up in the background."""
 
     routes: Sequence[BaseRoute] = ()
 
     def __init__(self, bus: Bus, index_folder: Path | None = None) -> None:
         self.state, self.index = State(), TaskIndex(with_tree=False)
-        # Each hears every event logged since this process started, before the event is folded.
+        # Called with each event logged since this process started, before the event is folded.
         self.listeners: list[Callable[[State, Event], None]] = []
         self.damage: str | None = None  # why the index cannot be brought up to date
         self._bus, self._chain = bus, Chain()
@@ -47,7 +47,7 @@ class StateProjection:
         self._is_indexed = False
         self._started_at = now_ms()
         self._advanced = asyncio.Condition()
-        self._tasks_at: tuple[float, int] = 0.0, 0  # a time, and how many had been read by then
+        self._tasks_at: tuple[float, int] = 0.0, 0  # (time, tasks read by that time)
 
     @property
     def loaded(self) -> float:
@@ -102,7 +102,7 @@ class StateProjection:
                     for listen in listeners:
                         listen(state, event)
                     fold(state, event)
-                state.used.clear()  # the index has them
+                state.used.clear()  # the index holds the used ids
                 with suppress(IndexLost):  # `_keep_index` meets it too, and rebuilds
                     self.index.apply(batch.events, chain)
                 await self._announce(chain.sequence)

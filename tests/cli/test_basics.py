@@ -11,8 +11,8 @@ import pytest
 from routebook.cli import COMMANDS
 from routebook.cli.printing import json_line, one_line, plain, print_table
 from routebook.client.tables import read_lines
+from routebook.schemas.clock import parse_duration, parse_moment
 from routebook.schemas.errors import InvalidInput
-from routebook.schemas.times import parse_duration, parse_moment
 from routebook.services.local_server import local_server
 from tests.cli.running import run
 from tests.support.servers import free_port

@@ -17,9 +17,9 @@ from routebook.broker.parser import TolerantParser
 from routebook.matching.examples import Example
 from routebook.matching.matcher import Matcher
 from routebook.schemas.agents import Card
+from routebook.schemas.clock import parse_moment
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.limits import CARD_BYTES
-from routebook.schemas.times import parse_moment
 from tests.cli.running import run
 from tests.replay.forging import batches_in, dump, rechained, sealed
 from tests.replay.write_stored import STORED

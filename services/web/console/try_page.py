@@ -3,7 +3,7 @@
 import msgspec
 from starlette.requests import Request
 
-from routebook.replay.attempts import Attempt, Rejection
+from routebook.replay.attempts import ExplainedAttempt, Rejection
 from routebook.routing.decisions import REASONS
 from routebook.schemas.control import Preview, Previewed
 from routebook.schemas.subjects import DEFAULT_ROUTE
@@ -23,10 +23,10 @@ async def try_text(backend: Backend, request: Request, values: Values) -> None:
         values.update(previewed=previewed, attempt=_as_attempt(previewed))
 
 
-def _as_attempt(previewed: Previewed) -> Attempt:
+def _as_attempt(previewed: Previewed) -> ExplainedAttempt:
     fits, counts = previewed.text_fits, previewed.decision.rejected_counts
     rejected = previewed.rejected.items()
-    return Attempt(
+    return ExplainedAttempt(
         decision=previewed.decision,
         differences=[],
         weights=previewed.weights,
