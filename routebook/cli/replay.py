@@ -2,6 +2,9 @@
 
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
 
 from routebook.cli.options import NATS, Json, Nats, Since, Until
 from routebook.cli.printing import one_line, print_json, say
@@ -13,6 +16,9 @@ from routebook.replay.wording import count, utc
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id
 
+if TYPE_CHECKING:
+    from routebook.replay.what_if import WhatIfReport
+
 
 async def replay(
     task_id: str | None = None,
@@ -21,6 +27,8 @@ async def replay(
     since: Since = None,
     until: Until = None,
     what_if: Path | None = None,
+    list_moved: Annotated[bool, Parameter(name="--list")] = False,
+    csv: bool = False,
     rematch: bool = False,
     skip_content: bool = False,
     file: From = None,
@@ -39,6 +47,10 @@ async def replay(
         One task's id. Default: every task.
     what_if
         A routebook.toml. Show which past tasks it would have sent elsewhere.
+    list_moved
+        With --what-if, also list every task that would have moved. --json always does.
+    csv
+        With --what-if, print only those tasks, as CSV for a spreadsheet.
     rematch
         Also rerun the matcher, where the text and the model are available, and report drift.
     skip_content
@@ -46,10 +58,21 @@ async def replay(
     """
     if task_id is not None:
         check_id(task_id)
+    if (list_moved or csv) and not what_if:
+        raise InvalidInput("--list and --csv go with --what-if; `routebook tasks` lists decisions")
+    if csv and json:
+        raise InvalidInput("give --json or --csv, and not both")
     if what_if:
         if rematch:
             raise InvalidInput("--what-if reruns the matcher where it must; leave out --rematch")
-        return await _try_config(what_if, task_id, since, until, file, json, nats)
+        from routebook.cli.what_if import print_moved_csv, print_what_if
+
+        tried = await _try_config(what_if, task_id, since, until, file, nats)
+        if json or csv:
+            (print_json if json else print_moved_csv)(tried)
+        else:
+            print_what_if(tried, list_moved=list_moved)
+        return 0 if tried.ok else 1
     async with (
         open_source(file, nats, or_receipt=not rematch) as source,
         reading(source, "Replaying") as progress,
@@ -73,10 +96,9 @@ async def _try_config(
     since: datetime | None,
     until: datetime | None,
     file: Path | None,
-    json: bool,
     nats: Nats,
-) -> int:
-    from routebook.cli.what_if import print_what_if, registry_for
+) -> "WhatIfReport":
+    from routebook.cli.what_if import registry_for
     from routebook.client.configs import read_config
     from routebook.replay.what_if import what_if
 
@@ -84,11 +106,9 @@ async def _try_config(
     async with open_source(file, nats) as source:
         other = await registry_for(source, config)
         async with reading(source, "Trying") as progress:
-            report = await what_if(
+            return await what_if(
                 source, other, task_id, since=since, until=until, progress=progress
             )
-    (print_json if json else print_what_if)(report)
-    return 0 if report.ok else 1
 
 
 def print_replay(report: ReplayReport) -> None:

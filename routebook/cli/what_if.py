@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from routebook.cli.printing import one_line, print_table, say, warn
 from routebook.cli.sources import print_caveats, print_problems
+from routebook.cli.spreadsheets import csv_printer
 from routebook.client.configs import with_live_cards
 from routebook.replay.proposal import propose
 from routebook.replay.sources import Source
@@ -11,6 +12,7 @@ from routebook.replay.what_if import WhatIfReport
 from routebook.replay.wording import NO_AGENT
 from routebook.routing.registry import Registry
 from routebook.schemas.control import Apply
+from routebook.schemas.subjects import split_id
 
 
 async def registry_for(source: Source, config: Apply) -> Registry:
@@ -24,7 +26,7 @@ async def registry_for(source: Source, config: Apply) -> Registry:
     return proposal.registry
 
 
-def print_what_if(report: WhatIfReport) -> None:
+def print_what_if(report: WhatIfReport, *, list_moved: bool = False) -> None:
     say("\n".join([report.summary, *report.unknowns]))
     if report.moves:
         say()
@@ -39,5 +41,18 @@ def print_what_if(report: WhatIfReport) -> None:
             for move in report.moves
         ]
         print_table(("From", "To", "Tasks", "For example", "Why the first moved"), rows)
+    for move in report.moves if list_moved else ():
+        say("\n" + one_line(f"From {move.origin or NO_AGENT} to {move.destination or NO_AGENT}:"))
+        say("\n".join(f"  {one_line(task_id)}" for task_id in move.task_ids))
     print_problems(report.problems)
     print_caveats(report.caveats)
+
+
+def print_moved_csv(report: WhatIfReport) -> None:
+    """Print a row for each task that would have moved. The summary goes to standard error."""
+    print_rows = csv_printer(("task_id", "producer", "from", "to"))
+    for move in report.moves:
+        ids = map(split_id, move.task_ids)
+        print_rows((own_id, producer, move.origin, move.destination) for producer, own_id in ids)
+    for line in (report.summary, *report.unknowns, *report.problems, *report.caveats):
+        warn(one_line(line))

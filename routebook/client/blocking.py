@@ -75,6 +75,7 @@ class BlockingClient:
     examples = _call(Client.examples)
     forget = _call(Client.forget)
     erase = _call(Client.erase)
+    tasks = _iterate(Client.tasks)
     export = _call(Client.export)
     replay = _call(Client.replay)
     explain = _call(Client.explain)

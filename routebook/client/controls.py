@@ -1,7 +1,8 @@
 """The client's methods that control a Routebook and read its log."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
     from routebook.replay.explain import Explanation
     from routebook.replay.receipts.save import SavedReceipt
     from routebook.replay.recompute import ReplayReport
+    from routebook.replay.task_lists import Filter
     from routebook.replay.user_export import UserExport
+    from routebook.schemas.task_lists import ListedTask
     from routebook.store.repair import RepairReport
 
 _ERASE_TIMEOUT_S = 3_600  # one person may have very many tasks
@@ -95,6 +98,18 @@ class Controls(ExampleControls, ReviewControls):
             check_id(task_id) if task_id else None, conversation or None, user or None
         )
         return await command(self._bus, "erase", request, control.Erasure, _ERASE_TIMEOUT_S)
+
+    async def tasks(
+        self, /, *, limit: int | None = None, with_content: bool = False, **filters: "Filter"
+    ) -> AsyncGenerator["ListedTask", None]:
+        """Yield the tasks that pass the filters of `routebook tasks`, newest first."""
+        from routebook.replay.sources import LiveLog
+        from routebook.replay.task_lists import list_tasks
+
+        async with aclosing(list_tasks(LiveLog(self._bus), filters, limit, with_content)) as pages:
+            async for page in pages:
+                for task in page:
+                    yield task
 
     async def export(self, file: str | Path, *, user: str) -> "UserExport":
         """Write all tasks with this `user_id` as a file that can be handed to that person."""

@@ -21,6 +21,7 @@ from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookE
 from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected, Requested
 from routebook.schemas.hints import did_you_mean
 from routebook.schemas.subjects import Sender, split_id
+from routebook.schemas.task_lists import ListTasks, TaskPage
 from routebook.schemas.tasks import resolve_id
 from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.erasure import Eraser
@@ -33,6 +34,7 @@ from routebook.services.coordinator.receipts import ReceiptIssuer
 from routebook.services.coordinator.reviews import Reviews
 from routebook.services.coordinator.signer import Signer
 from routebook.services.coordinator.status import agent_status, system_status
+from routebook.services.coordinator.task_lists import list_tasks
 from routebook.services.coordinator.users import Users
 from routebook.store.keys import Keys
 from routebook.store.results import find_result
@@ -40,7 +42,17 @@ from routebook.store.results import find_result
 _REMARK_CHARS = 2_000
 _CATCH_UP_S = 5.0
 # The callers of these are not logged.
-_ONLY_READ = ("status", "preview", "keys", "receipt", "examples", "review", "waiting", "user")
+_ONLY_READ = (
+    "status",
+    "preview",
+    "keys",
+    "receipt",
+    "examples",
+    "review",
+    "waiting",
+    "user",
+    "tasks",
+)
 _LOG_THEIR_CALLER = ("apply", "approve", "deny")  # in an event of their own
 _NOT_SETTLED = (*_ONLY_READ, "learn", "approve", "deny")  # they do not wait for the next matcher
 
@@ -79,6 +91,7 @@ class Control:
             "deny": (control.Deny, reviews.decide),
             "feedback": (control.Feedback, self._feedback),
             "erase": (control.Erase, self._erase),
+            "tasks": (ListTasks, self._tasks),
             "user": (control.AskUser, self._user),
             "learn": (control.Learn, self.learning.learn),
             "forget": (control.Forget, self.learning.forget),
@@ -214,6 +227,9 @@ class Control:
             return control.Erasure(await self._eraser.erase_conversation(erase.conversation or ""))
         await self._await_known(erase.task_id)
         return control.Erasure(await self._eraser.erase_task(erase.task_id))
+
+    async def _tasks(self, request: ListTasks) -> TaskPage:
+        return await list_tasks(self._leader, self._keys, self._users, request)
 
     async def _user(self, request: control.AskUser) -> control.UserPage:
         await self._await_read(lambda: request.after > 0)  # so that no new task is missed
