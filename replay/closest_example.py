@@ -41,7 +41,7 @@ class AgentExamples:
 
     def __init__(self, state: State, name: str) -> None:
         agent, self._name = state.registry.agents[name], name
-        self._at_hand = [
+        self._in_registry = [
             *(
                 ClosestExample(name, text, f'of the skill "{skill.name or skill.id}"')
                 for skill in agent.all_skills
@@ -65,7 +65,7 @@ class AgentExamples:
             own = _stems(example.text)
             return len(own & stems) / math.sqrt(len(own) * len(stems) or 1)
 
-        examples = [*await self._of_tasks(source), *self._at_hand, *await self._of_sets(source)]
+        examples = [*await self._of_tasks(source), *self._in_registry, *await self._of_sets(source)]
         best = max(examples, key=likeness, default=None)
         return best if best and likeness(best) >= _LEAST_LIKENESS else None
 

@@ -74,7 +74,7 @@ def _what_matched(registry: Registry, match: Match, choice: Choice) -> Iterator[
     if best.value < (floor := registry.settings.rules.floor):
         yield (
             f"Nothing matched the request well enough. The closest was {closest} "
-            f"({fraction(best.value):.2f}, where it takes {fraction(floor):.2f})."
+            f"({fraction(best.value):.2f}, where {fraction(floor):.2f} is needed)."
         )
         return
     second = own if own and own is not best else next(iter(others), None)
@@ -123,8 +123,9 @@ def _what_settled_it(choice: Choice, observed: Observations) -> Iterator[str]:
         yield f"It continues a conversation with {agent}, and no other agent fitted clearly better."
     elif agent is None or choice.shared_by or choice.method not in _BY_THE_SCORES:
         yield _outcome(choice)
-    elif len(choice.scores) > 1 and (edges := _advantages(choice)):
-        yield f"{agent} was preferred to {choice.scores[1].agent}, because it {listing(edges)}."
+    elif len(choice.scores) > 1 and (advantages := _advantages(choice)):
+        runner_up = choice.scores[1].agent
+        yield f"{agent} was preferred to {runner_up}, because it {listing(advantages)}."
     elif not observed.match:
         yield _outcome(choice)
 

@@ -158,7 +158,7 @@ class TextIndex:
 
 
 def _without_ending(word: str) -> str:
-    """Let "refunds" find "refunded", and "cafe" find "café"."""
+    """Strip a word's suffix and accents, so that "refunds" finds "refunded", and "cafe" "café"."""
     if "\uac00" <= word[0] <= "\ud7a3":  # Korean joins particles to its words
         return stem_of(word)
     return _ENDING.sub("", _ACCENT.sub("", unicodedata.normalize("NFD", word)))

@@ -21,7 +21,7 @@ _LEAST_HEIGHT = 1.2  # so that one failure shows beside ten thousand successes
 WENT_WRONG = ("failed", "rejected", "undeliverable", "unknown", "expired", "invalid", "partial")
 
 # tone: its name in a legend, and the statuses that have it
-_ENDINGS = {
+_STATUS_GROUPS = {
     "good": ("completed", ("completed",)),
     "ask": ("asked back", ("input_required", "auth_required")),
     "warn": ("unroutable", ("unroutable",)),
@@ -37,7 +37,7 @@ CERTAINTIES = {
     "reviewer": ("ask", "asked a reviewer"),
     "corrected": ("bad", "corrected"),
 }
-TONES = {status: tone for tone, (_, statuses) in _ENDINGS.items() for status in statuses}
+TONES = {status: tone for tone, (_, statuses) in _STATUS_GROUPS.items() for status in statuses}
 
 
 class Series(Struct, frozen=True):
@@ -76,7 +76,7 @@ class Chart(Struct, frozen=True):
         return self._plot(1, _MOST_TICKS)
 
     def narrow(self) -> Plot:
-        """The same for a phone, with several steps to a bar."""
+        """Return the plot for a phone, with several steps to a bar."""
         steps = len(self.series[0].values)
         return self._plot(-(-steps // _MOST_BARS_NARROW), _MOST_TICKS_NARROW)
 
@@ -108,7 +108,7 @@ def endings(traffic: Traffic) -> Chart:
     by_status = traffic.over_time["status"]
     series = [
         Series(label, tone, np.sum([by_status[status] for status in statuses], axis=0))
-        for tone, (label, statuses) in _ENDINGS.items()
+        for tone, (label, statuses) in _STATUS_GROUPS.items()
     ]
     return Chart(traffic, series)
 
@@ -145,7 +145,7 @@ def time_filters(traffic: Traffic, start_ms: int = 0, end_ms: int = 2**62) -> di
 
 
 def _round_up(number: int) -> int:
-    """To a round number whose half is whole."""
+    """Round up to a round number whose half is whole."""
     unit: int = 10 ** max(0, len(str(number)) - 2)
     return next(n * unit for n in _ROUND if n * unit >= number)
 

@@ -27,7 +27,7 @@ logger = logging.getLogger("routebook")
 
 
 class TaskContent:
-    """Whatever it keeps of a task is dropped when the task is erased."""
+    """Reads and indexes tasks' content, and drops what it keeps of a task when that is erased."""
 
     def __init__(self, bus: Bus, projection: StateProjection, folder: Path | None) -> None:
         self._bus, self._projection = bus, projection
@@ -88,7 +88,7 @@ class TaskContent:
                     await asyncio.wait_for(self._is_wanted.wait(), _INDEX_EVERY_S)
 
     def _forget_erased(self, state: State, event: events.Event) -> None:
-        """A message can be read until it is wiped, so it is forgotten at both events."""
+        """Drop an erased task, at Erased and again at Wiped: until then it can still be read."""
         if isinstance(event, events.Wiped):
             event = state.erasing.get(event.task, event)
         if isinstance(event, events.Erased | events.DuplicatesErased):

@@ -47,7 +47,7 @@ async def _query(backend: Backend, request: Request, values: Values, *more: str)
 
 
 async def _add_previews(backend: Backend, found: SearchPage, values: Values) -> None:
-    """While the log is not read to its end, any text may have been erased, so none is shown."""
+    """Add the tasks' first words, unless the log is behind and may hide an erasure."""
     if not values["is_behind"]:
         kept = [row.sequence for row in found.rows if not row.erased]
         values["previews"] = await backend.content.previews(kept)

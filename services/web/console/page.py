@@ -33,7 +33,7 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",  # a browser's cache would outlive an erasure
 }
-# An open page names the tasks whose content it shows, and hears which of them are erased.
+# An open page names the tasks whose content it shows, and is told which of them are erased.
 _SHOWN, _ERASED = "Routebook-Shown", "Routebook-Erased"
 _CATCH_UP_S = 0.5
 
@@ -60,7 +60,7 @@ class Backend:
         return self.projection.index
 
     async def is_behind(self) -> bool:
-        """Wait a moment for the end of the log, and return whether that was in vain."""
+        """Wait a moment for the log to be read to its end. Return True if it still is not."""
         try:
             await self.projection.catch_up(_CATCH_UP_S)
         except Unreachable:

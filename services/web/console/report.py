@@ -65,7 +65,7 @@ async def audit(
     other: Registry | None = None,
     task_ids: Sequence[str] = (),
 ) -> Audit:
-    """`stage` is entered for each pass over the log. `other` is the configuration to try."""
+    """Run every pass of the audit, each inside `stage`. `other` is the configuration to try."""
     length = await source.length()
     async with stage("Charting") as progress:
         with closing(TaskIndex()) as index:
@@ -83,10 +83,10 @@ async def audit(
         explanations = await explain_each(source, wanted, progress)
     async with stage("Verifying") as progress:
         verification = await verify(source, key=key, checkpoints=checkpoints, progress=progress)
-    supposed, described = None, []
+    what_if_report, described = None, []
     if other is not None:
-        async with stage("Supposing") as progress:
-            supposed = await what_if(source, other, progress=progress)
+        async with stage("Trying") as progress:
+            what_if_report = await what_if(source, other, progress=progress)
     with suppress(DamagedLog):  # which the verification reports
         described = await revisions.describe(revisions.numbers()[:_MOST_REVISIONS])
     return Audit(
@@ -98,7 +98,7 @@ async def audit(
         revision_count=len(revisions.numbers()),
         callers=callers,
         explanations=explanations,
-        what_if=supposed,
+        what_if=what_if_report,
         grew=await source.length() != length,
     )
 

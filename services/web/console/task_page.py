@@ -37,7 +37,7 @@ class Attachment(Struct, frozen=True):
 
 
 class _PacedLog(LiveLog):
-    """The live log around one task, in pages so small that a walk over it holds up nobody."""
+    """The live log around one task, in pages so small that reading it delays nothing else."""
 
     def __init__(self, bus: Bus, row: TaskRow | None, rest: float) -> None:
         sequences = {row.task_id: row.sequence} if row else {}
@@ -113,10 +113,10 @@ def _related(index: TaskIndex, row: TaskRow, viewer: Viewer) -> dict[str, list[T
         related["Turns of its conversation"] = [*reversed(earlier), *later]
     prefix = retry_prefix(row.task_id)
     copies = "instr(task_id, '-retry-') AND task_id > ? AND task_id < ? LIMIT ?"
-    runs = index.select(copies, prefix, prefix + "g", _RELATED_ROWS)  # hex digits follow
+    reruns = index.select(copies, prefix, prefix + "g", _RELATED_ROWS)  # hex digits follow
     original = index.find(prefix.removesuffix("-retry-"))
-    runs.sort(key=lambda run: run.sequence)
-    related["The original and its reruns"] = [original, *runs] if original else runs
+    reruns.sort(key=lambda rerun: rerun.sequence)
+    related["The original and its reruns"] = [original, *reruns] if original else reruns
     if parent := (index.find(row.parent) if row.parent else row):
         children = index.select("parent = ? ORDER BY sequence", parent.task_id)
         related["The whole task and its parts"] = [parent, *children]

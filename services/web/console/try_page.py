@@ -13,7 +13,7 @@ _PREVIEW_TIMEOUT_S = 30
 
 
 async def try_text(backend: Backend, request: Request, values: Values) -> None:
-    """The text is posted, so that it stays out of the browser's history."""
+    """Preview a text. It is posted, so that it stays out of the browser's history."""
     form = await form_of(request)
     text, route = form.get("text", "").replace("\r\n", "\n"), form.get("route", "").strip()
     values.update(text=text, route=route, routes=sorted(backend.state.registry.routes))

@@ -42,7 +42,7 @@ class Viewer:
         return verbs == ALL or verb in verbs
 
     def may_read(self, row: TaskRow) -> bool:
-        """A reviewer may read only the tasks that were held or unsure."""
+        """Whether the viewer may read a task. A reviewer may read only held or unsure ones."""
         return self.reads_everything or row.unsure or row.was_held
 
     def accepts_key(self, key: str) -> bool:
