@@ -32,6 +32,7 @@ class Classifier:
 
     def __init__(self, topics: Topics, models: Models) -> None:
         self.topics, self._models = topics, models
+        self.has_model = models.main is not None
         self._words = words = WordIndex(topics)
         self._rankings: dict[Encoder | None, Ranking] = {}
         for encoder in (None, *models.loaded):
@@ -51,7 +52,7 @@ class Classifier:
         if not main or not any(map(str.isalpha, passage)):
             return ranked
         if not (encoder := self._reader_of(passage)):
-            self.needs_multilingual |= bool(pending)
+            self.needs_multilingual |= bool(pending) and main.is_foreign(passage)
             return ranked.doubted(UNREAD_PROBABILITY)
         if ranked.confidence >= DECISIVE_PROBABILITY and ranked.best >= DECISIVE_FIT:
             return ranked
@@ -149,5 +150,5 @@ def _foreign_cards(topics: Topics, main: Encoder) -> set[int]:
     for topic in topics.all:
         if not topic.learned:
             text = " ".join(topic.texts)[:400]
-            balance[topic.cards] += -len(text) if main.can_read(text) else len(text)
+            balance[topic.cards] += len(text) if main.is_foreign(text) else -len(text)
     return set(np.flatnonzero(balance > 0).tolist())

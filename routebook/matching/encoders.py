@@ -53,6 +53,10 @@ class Encoder(ABC):
     def can_read(self, text: str) -> bool:
         return True
 
+    def is_foreign(self, text: str) -> bool:
+        """Whether the text is so clearly in another language that it is worth another model."""
+        return False
+
     def legible(self, text: str) -> str:
         """Return the text without the letters that the model does not know."""
         return text.encode(errors="ignore").decode()
@@ -94,6 +98,9 @@ class OnnxEncoder(Encoder):
 
     def can_read(self, text: str) -> bool:
         return self._vocabulary.covers(text)
+
+    def is_foreign(self, text: str) -> bool:
+        return self._vocabulary.is_foreign(text)
 
     def legible(self, text: str) -> str:
         return self._vocabulary.legible(text)

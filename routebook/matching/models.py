@@ -29,10 +29,10 @@ class Models(NamedTuple):
         return [encoder for encoder in (self.main, self.multilingual) if encoder]
 
     def needs_multilingual(self, texts: Iterable[str]) -> bool:
-        """Whether `with_multilingual` would let one of the texts be read."""
+        """Whether `with_multilingual` is worth its download for one of the texts."""
         if not (self.pending and self.main):
             return False
-        return not all(self.main.can_read(passage_of(text)) for text in texts)
+        return any(self.main.is_foreign(passage_of(text)) for text in texts)
 
     def needs_multilingual_to_learn(self, examples: Sequence[Example]) -> bool:
         """Whether more than a stray few of the examples need the multilingual model."""

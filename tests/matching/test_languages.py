@@ -5,7 +5,7 @@ import pytest
 from routebook.matching.matcher import Matcher
 from routebook.matching.models import load_models
 from routebook.schemas.rules import Matching
-from tests.matching.registries import DESK, DESK_TASKS, KOREAN, best_of, relevant
+from tests.matching.registries import DESK, DESK_TASKS, KOREAN, agent, best_of, relevant
 
 TASKS = {
     "Ich habe mein Passwort vergessen": "technical",
@@ -41,9 +41,19 @@ def test_a_text_in_another_language_asks_for_the_multilingual_model(text, model)
     assert model.needs_multilingual([text])
 
 
-def test_typing_errors_names_and_jargon_ask_for_no_download(model):
-    texts = ["morgage intrest rate??", "kubectl rollout hangs", "Refund José Müller", "42", "👍"]
+def test_typing_errors_names_short_texts_and_code_ask_for_no_download(model):
+    texts = [
+        *("morgage intrest rate??", "mkae yur volume quoeter plaese", "asdfghjkl", "42", "👍"),
+        *("Refund José Müller", "Krzysztof Wiśniewski payslip", "Juan Carlos de la Cruz Hernández"),
+        *("Refund 李明", "Иван Петров needs access", "flights Düsseldorf Zürich", "π ≈ 3.14"),
+        *("sayonara", "does dominos deliver", "translate 안녕하세요", "Lorem ipsum dolor sit amet"),
+        *("kubectl rollout hangs", "def foo(x): return np.linalg.svd(x)", "aGVsbG8gd29ybGQgdGg="),
+        'What is "Ich habe mein Passwort leider schon wieder vergessen"?',
+    ]
     assert [text for text in texts if model.needs_multilingual([text])] == []
+    matcher = Matcher([*DESK, agent("Krzysztof Wiśniewski")], model)
+    matcher.match_many(texts, [None] * len(texts))
+    assert not matcher.needs_multilingual
 
 
 def test_a_text_that_no_loaded_model_reads_is_routed_by_words_but_unsure(model):
