@@ -43,10 +43,11 @@ class Equals:
         if (closeness[others] < share * closeness[card]).any():
             return "", []
         taught = others[topics.imported_counts[others] >= MANY_ON_A_CARD]
-        scores = self._index.regression(evidence, np.append(taught, card))
+        scores = self._index.regression.scores(evidence.kernel, np.append(taught, card))
         if scores[-1] - scores.min() >= UNEQUAL_REGRESSION:
             return "", []
         return skill.skill, others.tolist()
 
     def _closest_skill(self, evidence: Evidence, card: int) -> int | None:
-        return max(self._skills[card], key=evidence.closeness.item, default=None)
+        own = self._skills[card]
+        return max(own, key=evidence.closeness.item) if len(own) > 1 else own[0] if own else None

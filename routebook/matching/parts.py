@@ -1,5 +1,6 @@
 """Finds the separate requests in a text, and ranks a text that has several."""
 
+import math
 from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
@@ -11,11 +12,23 @@ from routebook.schemas.rules import ONE
 
 MAX_PARTS, MAX_JOINTS = 8, 12
 MIN_WORDS = 2
-MIN_CONTRAST = 0.015  # by words: how much closer each side is to its card than to the other's
+MAX_RIVALS = 8
 MIN_PROBABILITY = 0.6  # that the agents of two neighbouring clauses are both right
 # A clause that is this close to its neighbour's card, next to its own, is about the same matter.
 SAME_MATTER = 0.8
 SETBACK = 500  # keeps the other requests' agents from tying with the first
+
+
+class Hints(NamedTuple):
+    """What makes a cut worth trying. Without a model, words must make both sides clear."""
+
+    rival_share: float  # of the best card's regression score and closeness, that another reaches
+    contrast: float  # by words: how much closer each side is to its card than to the other's
+    by_chance: float  # more contrast, for each factor of e by which there are more than a few cards
+
+
+BY_WORDS, BY_MEANING = Hints(0.27, 0.1, 0.09), Hints(0.1, 0.015, 0.06)
+FEW_CARDS = 10
 
 
 class Clause(NamedTuple):
@@ -25,10 +38,13 @@ class Clause(NamedTuple):
 
 def requests_in(classifier: Classifier, text: str, whole: Ranked, allowed: Allowed) -> list[Clause]:
     """Cut the text where both sides are clear requests for different agents. Empty if nowhere."""
-    if len(whole.rivals) < 2:
+    share, contrast, by_chance = BY_MEANING if classifier.has_model else BY_WORDS
+    if len(allowed.cards) > FEW_CARDS:
+        contrast += by_chance * math.log(len(allowed.cards) / FEW_CARDS)
+    if len(rivals := _rivals(whole, share, contrast)) < 2:
         return []
     requests: list[Clause] = []
-    for side in _likeliest_cut(classifier, text, whole.rivals):
+    for side in _likeliest_cut(classifier, text, rivals, contrast):
         ranked = classifier.read(side, allowed)
         if inner := requests_in(classifier, side, ranked, allowed):
             requests += inner
@@ -40,9 +56,19 @@ def requests_in(classifier: Classifier, text: str, whole: Ranked, allowed: Allow
     return requests if len(requests) <= MAX_PARTS and all(starmap(_are_separate, pairs)) else []
 
 
-def _likeliest_cut(classifier: Classifier, text: str, cards: list[int]) -> tuple[str, ...]:
+def _rivals(whole: Ranked, share: float, contrast: float) -> list[int]:
+    """Return the cards that may account for a part of the text."""
+    if not (rows := whole.rows[:MAX_RIVALS]):
+        return []
+    near, regressed = max(share * rows[0][2], 0.75 * contrast), share * max(0, rows[0][3])
+    return [card for _, card, closeness, score in rows if closeness > near and score > regressed]
+
+
+def _likeliest_cut(
+    classifier: Classifier, text: str, cards: list[int], contrast: float
+) -> tuple[str, ...]:
     """Return the two sides whose words point most clearly to different cards, if any do."""
-    best, likeliest = MIN_CONTRAST, tuple[str, ...]()
+    best, likeliest = contrast, tuple[str, ...]()
     for start, end in joints_of(text)[:MAX_JOINTS]:
         sides = text[:start], text[end:]
         if min(len(sides[0].split()), len(sides[1].split())) < MIN_WORDS:

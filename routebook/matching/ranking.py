@@ -24,7 +24,6 @@ SURE = 0.9  # with a lower probability an LLM may be asked, and needs the longer
 
 FIT_PER_LOG_ODDS = 0.08  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
-MAX_RIVALS, RIVAL_SHARE = 8, 0.1  # of the best card's regression score
 SHIFT_IN_REFUSAL = 0.25
 MERGES = 3  # rounds of ranking again without equals
 # A correction is an exception to the cards: it must win its paraphrases, and only those.
@@ -32,9 +31,8 @@ CORRECTION_REACH, CORRECTION_LOG_ODDS = 0.5, 25
 
 Listing = tuple[tuple[Fit, ...], tuple[int, ...]]  # fits, and their probabilities
 
-_Row = tuple[float, int, float, float]  # log odds, card, closeness, regression
+Row = tuple[float, int, float, float]  # odds, card, closeness, regression
 _FIRST = itemgetter(0)
-_ALONE = 0, ""
 
 
 class Ranked(NamedTuple):
@@ -44,7 +42,7 @@ class Ranked(NamedTuple):
     confidence: float  # its probability
     card: int  # its card
     closeness: Floats  # to each card
-    rivals: list[int]  # the cards that may account for a part of the text, the best among them
+    rows: list[Row]  # of the candidates, best first
     listing: Callable[[], Listing]
 
     @property
@@ -85,11 +83,9 @@ def shortlist(
     if len(cards) > SHORTLIST:
         rough = (evidence.features[0] + evidence.features[1]).take(cards)
         cards = cards.take(rough.argpartition(-SHORTLIST)[-SHORTLIST:])
-    features = np.empty((len(evidence.features) + 4, len(cards)), np.float32)
-    features[:-4] = evidence.features.take(cards, 1)
-    features[-4:-2] = topics.sizes.take(cards, 1)
-    features[-1] = index.regression(evidence, cards)
-    features[-2] = features[-1] * topics.evenness[0]
+    features = evidence.features.take(cards, 1)
+    features[-1] = scores = index.regression.scores(evidence.kernel, cards)
+    features[-2] = scores * topics.evenness[0]
     return Candidates(cards, features, context)
 
 
@@ -116,84 +112,78 @@ class Ranking:
         return Case(log_odds[kept], self._shortfalls(candidates)[kept], right)
 
     def rank(self, evidence: Evidence, allowed: Allowed) -> Ranked:
-        candidates, log_odds, any_odds = self._score(evidence, allowed.cards)
+        candidates, odds, any_odds = self._score(evidence, allowed.cards)
         groups: dict[int, tuple[int, str]] = {}
         if self._equals.are_possible:
             # Equals share one fit, so the best of them is ranked again without the others.
             cards = allowed.cards
             for _ in range(MERGES):
-                ranked = candidates.cards[(-log_odds).argsort(kind="stable")].tolist()
+                ranked = candidates.cards[(-odds).argsort(kind="stable")].tolist()
                 fewer = self._merge(evidence, ranked[:MAX_FITS], cards, groups)
                 if len(fewer) == len(cards):
                     break
-                candidates, log_odds, any_odds = self._score(evidence, cards := fewer)
+                candidates, odds, any_odds = self._score(evidence, cards := fewer)
 
-        features, scores = candidates.features, log_odds.tolist()
-        regression = features[-1].tolist()
-        columns = scores, candidates.cards.tolist(), features[0].tolist(), regression
-        rows: list[_Row] = sorted(zip(*columns, strict=False), key=_FIRST, reverse=True)
+        features, names, each_odds = candidates.features, allowed.names, odds.tolist()
+        columns = each_odds, candidates.cards.tolist(), features[0].tolist(), features[-1].tolist()
+        rows: list[Row] = sorted(zip(*columns, strict=False), key=_FIRST, reverse=True)
         # A text that is most like the examples for no agent fits none.
-        most = 1.0 if rows[0][1] in allowed.names else BELOW_FLOOR
-        if not (rows := [row for row in rows if row[2] > 0 and row[1] in allowed.names]):
+        most = 1.0 if rows[0][1] in names else BELOW_FLOOR
+        if not (rows := [row for row in rows if row[2] > 0 and row[1] in names]):
             return NOTHING
-        score, card, closeness, regressed = rows[0]
+        top, card, closeness, regressed = rows[0]
         best = min(most, self._scale.best(card, closeness, regressed, evidence.subjects, any_odds))
-        total = 1 + sum(map(math.exp, scores))
-        listing = partial(self._list, evidence, allowed.names, groups, rows, best, ONE / total)
-        least = RIVAL_SHARE * max(0, regressed)
-        rivals = [row[1] for row in rows[:MAX_RIVALS] if row[3] > least]
-        confidence = math.exp(score) / total
-        return Ranked(best, confidence, card, evidence.features[0], rivals, listing)
+        total = 1 + sum(each_odds)
+        listing = partial(self._list, evidence, names, groups, rows, best, ONE / total)
+        return Ranked(best, top / total, card, evidence.features[0], rows, listing)
 
     def _list(
         self,
         evidence: Evidence,
         names: dict[int, str],
         groups: dict[int, tuple[int, str]],
-        rows: list[_Row],
+        rows: list[Row],
         best: float,
         per_odds: float,
     ) -> Listing:
         fits: list[Fit] = []
         top, value = rows[0][0], best
-        for score, card, closeness, regressed in rows[:MAX_FITS]:
+        for odds, card, closeness, regressed in rows[:MAX_FITS]:
             if fits:
-                setback = min(FIT_PER_LOG_ODDS * (top - score), MAX_SETBACK)
+                setback = min(FIT_PER_LOG_ODDS * math.log(top / odds), MAX_SETBACK)
                 value = min(value, best - setback, self._scale.fit(card, closeness, regressed))
-            # The runner-up is kept even if it is not relevant: it helps to explain a decision.
-            if value < FLOOR_FIT and len(fits) > 1:
-                break
+                # The runner-up is kept even if it is not relevant: it helps to explain a decision.
+                if value < FLOOR_FIT and len(fits) > 1:
+                    break
             card, skill = groups.get(card) or (card, self._equals.own_skill(evidence, card))
-            fits.append(Fit(names[card], skill, max(1, round(ONE * value))))
-        if per_odds * math.exp(top) < SURE * ONE:
+            fits.append(Fit(names[card], skill, round(ONE * value) if value * ONE > 1 else 1))
+        if per_odds * top < SURE * ONE and (rest := rows[len(fits) : MAX_UNSURE_FITS]):
             # These are listed only for an LLM to choose from. Their fits fall off with their odds.
-            rest, most = rows[len(fits) : MAX_UNSURE_FITS], ONE * max(0, value)
-            last = rows[min(len(fits), MAX_FITS - 1, len(rows) - 1)][0]
+            scale = ONE * max(0, value) / rows[min(len(fits), MAX_FITS - 1)][0]
             fits += [
-                Fit(
-                    names[card],
-                    groups.get(card, _ALONE)[1],
-                    int(most * math.exp(score - last)) or 1,
-                )
-                for score, card, _, _ in rest
+                Fit(names[card], groups[card][1] if card in groups else "", int(scale * odds) or 1)
+                for odds, card, _, _ in rest
             ]
-        return tuple(fits), tuple([int(per_odds * math.exp(row[0])) for row in rows[: len(fits)]])
+        return tuple(fits), tuple([int(per_odds * row[0]) for row in rows[: len(fits)]])
 
     def _score(self, evidence: Evidence, cards: Numbers) -> tuple[Candidates, Floats, float]:
-        """Return the candidates, their log odds, and the odds that any of them is right.
+        """Return the candidates, their odds, and the odds that any of them is right.
 
         The last is hardly calibrated: examples seldom include tasks that no agent fits.
         """
         candidates = shortlist(self._topics, self.index, evidence, cards, self._foreign)
         log_odds = self._ranker.log_odds(candidates.features, candidates.context)
-        any_odds = sum(map(math.exp, log_odds.tolist()))
+        odds = np.exp(log_odds)
+        any_odds = sum(odds.tolist())
+        if not self.calibration and self._is_correction is None:
+            return candidates, odds, any_odds
         if self.calibration:
             log_odds = self.calibration.adjusted(log_odds, self._shortfalls(candidates))
             any_odds *= math.exp(SHIFT_IN_REFUSAL * self.calibration.shift)
         if self._is_correction is not None:
             near = self._topics.by_card(evidence.closeness * self._is_correction)[candidates.cards]
             log_odds += CORRECTION_LOG_ODDS * np.maximum(near - CORRECTION_REACH, 0)
-        return candidates, log_odds, any_odds
+        return candidates, np.exp(log_odds, dtype=float), any_odds
 
     def _shortfalls(self, candidates: Candidates) -> Floats:
         """Return how far each card's regression score is below the best.

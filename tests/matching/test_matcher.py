@@ -212,13 +212,15 @@ def test_neither_batch_nor_registry_order_changes_a_match(either_model):
     assert [fits_of(matcher, text) for text in texts[::-1]] == [m.fits for m in together[::-1]]
 
 
-def test_a_registry_too_large_for_contrast_still_routes():
+def test_a_registry_that_is_regressed_in_groups_of_cards_routes_to_each_group():
     words = ["".join(parts) for parts in product(["ba", "ko", "mi", "ru", "ta", "vo"], repeat=4)]
     agents = [
         agent(word, "", skill(f"s{n}", "", "", f"sell {word}", f"buy {word}", f"mend {word}"))
         for n, word in enumerate(words)
     ]
-    assert relevant(Matcher(agents), f"please mend my {words[700]}") == [words[700]]
+    matcher = Matcher(agents)
+    for word in words[::99]:
+        assert relevant(matcher, f"please mend my {word}") == [word]
 
 
 TEXTS = st.text(max_size=30) | st.sampled_from(["", "the", "refund", "a\ud800", "?\n" * 300])
