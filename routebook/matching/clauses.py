@@ -15,6 +15,7 @@ _JOINT = re.compile(
     rf"(?:{_CONNECTIVE}[,:\s]*)*",
     re.IGNORECASE | re.VERBOSE,
 )
+_OPENING_WORDS = 4
 _ASIDE = re.compile(
     r"""(?:^|(?<=[.,;:!?\n\u2013\u2014-]))\s*(?:no\ |and\ |but\ )?(?:
         not\ (?:the|an?|my|our|about|for)
@@ -36,7 +37,14 @@ _ASIDE_HINT = re.compile("no|n['\u2019]?t |never|forget|thank|sorry")  # much fa
 
 def joints_of(text: str) -> list[tuple[int, int]]:
     """Return the start and end of each run of punctuation and connectives between two clauses."""
-    return [joint.span() for joint in _JOINT.finditer(text) if joint.end() < len(text)]
+    joints: list[tuple[int, int]] = []
+    for joint in _JOINT.finditer(text):
+        # In "and I also need" or ". Can you also", the clause has begun at the joint before.
+        is_adverb = joints and joint[0].strip().lower() == "also"
+        is_inside = is_adverb and text.count(" ", joints[-1][1], joint.start()) < _OPENING_WORDS
+        if joint.end() < len(text) and not is_inside:
+            joints.append(joint.span())
+    return joints
 
 
 def without_asides(text: str) -> str:

@@ -119,5 +119,6 @@ def test_a_router_calls_a_function_for_each_request():
         return f"address: {text}"
 
     sections = {"routes": {"default": {"split": True}}, "matcher": {"model": "none"}}
-    answers = Router([billing, address], **sections).call("Refund my invoice and change my address")
-    assert answers == ["billing: Refund my invoice", "address: change my address"]
+    router = Router([billing, address], **sections)
+    answers = router.call("Refund my invoice and I also need to change my address")
+    assert answers == ["billing: Refund my invoice", "address: I also need to change my address"]
