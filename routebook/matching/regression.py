@@ -41,20 +41,19 @@ class Regression:
                 + (LLM_RIDGE if example and example.source in ("llm", "sample") else 0)
                 for example in map(topics.examples.__getitem__, texts)
             ]
-            targets = [np.isin(topics.topic_of_text[texts], topics.of_card[one]) for one in cards]
-            self._weights[cards, : len(texts)] = solve_in_place(kernel, np.array(targets).T).T
+            own = [np.isin(topics.topic_of_text[texts], topics.of_card[card]) for card in cards]
+            targets = np.array(own, np.float32).T
+            self._weights[cards, : len(texts)] = solve_in_place(kernel, targets).T
         self._reads_every_text = self._texts.shape == (1, len(topics.texts))
 
     def scores(self, kernel: Floats, cards: Numbers) -> Floats:
         """Return each of the cards' score for a text with this similarity to every known text."""
-        scores: Floats
         if not self._reads_every_text:
-            scores = np.vecdot(self._weights[cards], kernel[self._texts][self._group_of[cards]])
-        elif len(self._weights) <= 4 * len(cards):
-            scores = self._weights.dot(kernel).take(cards)
-        else:
-            scores = self._weights.take(cards, 0).dot(kernel)
-        return scores
+            kernels = kernel[self._texts][self._group_of[cards]]
+            return np.asarray(np.vecdot(self._weights[cards], kernels))
+        if len(self._weights) <= 2 * len(cards):
+            return np.asarray(self._weights.dot(kernel).take(cards))
+        return np.asarray(self._weights.take(cards, 0).dot(kernel))
 
 
 def kernel_of(by_meaning: Floats, by_words: Floats) -> Floats:
