@@ -11,6 +11,7 @@ import signal
 import statistics
 import subprocess
 import time
+from pathlib import Path
 
 import httpx
 
@@ -33,6 +34,12 @@ def usage(process):
     return int(size_kb) / 1e3, sum(float(n) * 60**i for i, n in enumerate(clock.split(":")[::-1]))
 
 
+def cpu_seconds(process):
+    """Of the process's main thread, which serves the pages. Linux only; elsewhere it is 0."""
+    stats = Path(f"/proc/{process.pid}/schedstat")
+    return int(stats.read_text().split()[0]) / 1e9 if stats.exists() else 0
+
+
 def spread(times_ms):
     ordered = sorted(times_ms)
     median, p99 = statistics.median(ordered), ordered[len(ordered) * 99 // 100]
@@ -42,8 +49,9 @@ def spread(times_ms):
 def while_loading(client, process):
     began, (size_mb, cpu_s) = time.perf_counter(), usage(process)
     pages_ms, waits_ms, text = [], [], "Still loading"
-    while "Still loading" in text or "behind the log" in text:
+    while any(notice in text for notice in ("Still loading", "behind the log", "Only the oldest")):
         took_ms, text = timed(client, "/")
+        text += client.get("/?q=nothing").text
         pages_ms.append(took_ms)
         for _ in range(20):
             waits_ms.append(timed(client, "/static/icon.svg")[0])
@@ -55,14 +63,19 @@ def while_loading(client, process):
     print(f"and a wait for the event loop took: {spread(waits_ms)}\n")
 
 
-def pages(client, decisions):
+def pages(client, process, decisions):
     # The last task before a snapshot is the furthest from the one before it.
     worst = task_id(decisions // 2 - 1)
-    print("| Page | Median ms |\n|---|---|")
+    print("| Page | Median ms | CPU ms |\n|---|---|---|")
     for label, path, options in (
         ("The task list", "/", {}),
         ("Search by agent and status", "/?agent=visas-basic&status=failed", {}),
         ("Search by part of an id", f"/?id={worst[8:20]}", {}),
+        ("Search by words", "/?q=renew+visa", {}),
+        ("Search for a word that every task has", "/?q=please", {}),
+        ("Quality, over all time", "/quality", {}),
+        ("The review queue", "/review", {}),
+        ("One agent", "/agent?name=visas-basic", {}),
         ("Traffic, over all time", "/traffic", {}),
         ("One task", f"/task?id={worst}", {}),
         ("One task, replayed", f"/task?id={worst}&replay=1", {}),
@@ -71,8 +84,10 @@ def pages(client, decisions):
         ("Revisions", "/revisions", {}),
         ("Try", "/try", {"data": {"text": "Please renew my visa"}}),
     ):
+        began_s = cpu_seconds(process)
         times_ms = [timed(client, path, **options)[0] for _ in range(REPEATS)]
-        print(f"| {label} | {statistics.median(times_ms):.0f} |", flush=True)
+        cpu_ms = 1000 * (cpu_seconds(process) - began_s) / REPEATS
+        print(f"| {label} | {statistics.median(times_ms):.0f} | {cpu_ms:.0f} |", flush=True)
 
 
 def run(folder, decisions):
@@ -87,7 +102,7 @@ def run(folder, decisions):
                 url = re.search(r"http://[0-9.:]+", ready)[0]
                 with httpx.Client(base_url=url, timeout=60) as web:
                     while_loading(web, up)
-                    pages(web, decisions)
+                    pages(web, up, decisions)
                 print("\n| Command | CPU s | Wall s | Decisions a CPU second | Peak MB |")
                 print("|---|---|---|---|---|")
                 file, page = folder / "audit.jsonl", folder / "audit.html"

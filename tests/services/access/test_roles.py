@@ -321,3 +321,35 @@ async def test_only_a_reviewer_or_an_operator_decides_a_held_task(company):
     assert (await company.owner.status()).reviews == {"vera": 1, "olga": 1}
     metrics = (await company.http["olga"].get("/metrics")).text
     assert 'routebook_reviews_total{outcome="approved",reviewer="vera"} 1' in metrics
+
+
+async def test_the_console_shows_a_reviewer_only_what_it_reviews(company):
+    owner, vera = company.owner, company.http["vera"]
+    await company.books["support"].ask(TASK | {"text": "A private matter"}, id="plain")
+    await owner.add_agent("worker", approval=True)
+    await company.books["support"].publish(TASK, id="held")
+
+    async def is_queued():
+        return TASK["text"] in (await vera.get("/", follow_redirects=True)).text
+
+    await eventually(is_queued)
+    for task_id, status in (("held", 200), ("plain", 403), ("none", 403)):
+        response = await vera.get("/task", params={"id": f"@support::{task_id}"})
+        assert (response.status_code, "private matter" in response.text) == (status, False)
+    for path in ("/traffic?q=private", "/quality", "/agent?name=worker"):
+        assert (await vera.get(path)).status_code == 403
+    form = {"id": "@support::held", "verb": "approve", "agent": "worker"}
+    statuses = {
+        name: (await company.http[name].post("/act", data=form)).status_code
+        for name in ("support", "rita", "audrey", "vera")
+    }
+    assert statuses == {"support": 403, "rita": 403, "audrey": 403, "vera": 200}
+    await company.books["support"].result("held")
+    assert (await vera.post("/act", data=form | {"verb": "feedback"})).status_code == 200
+    other = form | {"verb": "feedback", "id": "@support::plain"}
+    assert (await vera.post("/act", data=other)).status_code == 403
+    steps = [step.what for step in (await owner.explain("@support::held")).timeline]
+    assert {"Approved for worker by vera", "The feedback request came from vera"} <= set(steps)
+    for producer, count in (("support", 2), ("sales", 0)):
+        page = await company.http["olga"].get("/", params={"producer": producer})
+        assert page.text.count("data-row") == count

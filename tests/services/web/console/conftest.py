@@ -1,12 +1,15 @@
 import shutil
 
 import pytest
-from playwright.async_api import async_playwright
+from playwright.async_api import async_playwright, expect
 
 from tests.replay.conftest import desk, story
+from tests.services.access.conftest import home
 from tests.services.web.gateway.calling import http_service
 
-__all__ = ["desk", "story"]
+__all__ = ["desk", "home", "story"]
+
+expect.set_options(timeout=30_000)
 
 _QUIET = (
     "--disable-gpu",

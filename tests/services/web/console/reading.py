@@ -5,6 +5,7 @@ import re
 
 from tests.support.waiting import eventually
 
+PAGES = ("/", "/review", "/agents", "/traffic", "/quality", "/revisions", "/try")
 MARKUP = '<img src=x onerror="document.title=1"><b>{{ 7*7 }}</b> &amp; </textarea></title>'
 
 

@@ -2,7 +2,7 @@
 
 from playwright.async_api import expect
 
-from tests.services.web.console.reading import MARKUP, loaded
+from tests.services.web.console.reading import MARKUP, PAGES, loaded
 from tests.services.web.gateway.calling import http_service
 from tests.support.office import DNS, REFUND
 
@@ -17,8 +17,6 @@ ODD_IDS = (
     MARKUP,
     "é" * 200,
 )
-
-expect.set_options(timeout=30_000)
 
 
 async def test_a_morning_at_the_keyboard(office, web, page):
@@ -55,6 +53,9 @@ async def test_a_morning_at_the_keyboard(office, web, page):
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("status")).to_contain_text("It would go to billing")
     assert "charged" not in page.url
+    for _ in range(3):
+        await page.go_back()
+    await expect(page.get_by_role("link", name="dns")).to_be_focused()
 
 
 async def test_it_pauses_and_notices_an_outage(office, nats_url, namespace, page):
@@ -67,6 +68,7 @@ async def test_it_pauses_and_notices_an_outage(office, nats_url, namespace, page
         await live.click()
         await expect(page.get_by_role("link", name="unseen")).to_be_visible()
     await expect(live).to_have_text("Offline")
+    await expect(page.locator("#offline")).to_contain_text("This page is as it was at")
     await expect(page.get_by_role("link", name="unseen")).to_be_visible()
 
 
@@ -94,7 +96,7 @@ async def test_odd_ids_have_pages_and_text_stays_text(office, web, page):
 async def test_each_page_fits_a_phone_and_follows_the_theme(office, web, page):
     await office.book.ask(REFUND)
     await page.set_viewport_size({"width": 360, "height": 700})
-    for path in ("/", "/agents", "/traffic", "/revisions", "/try"):
+    for path in (*PAGES, "/agent?name=billing"):
         await page.goto(str(web.base_url.join(path)))
         assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
     papers = []

@@ -6,12 +6,10 @@ import pytest
 
 from routebook.store.task_index import TaskIndex
 from tests.replay import story as told
-from tests.services.web.console.reading import listed, loaded, words
+from tests.services.web.console.reading import PAGES, listed, loaded, words
 from tests.services.web.gateway.calling import http_service
 from tests.support.office import DNS, REFUND
 from tests.support.waiting import eventually
-
-PAGES = ("/", "/agents", "/traffic", "/revisions", "/try")
 
 
 @pytest.fixture
@@ -58,6 +56,10 @@ async def test_search_traffic_and_revisions(past):
     [
         ("/?since=yesterdayish", 400, "use a duration"),
         ("/traffic?since=1h&until=2h", 400, "no time lies between"),
+        ("/?until=noon", 400, '"until" is "noon"'),
+        ("/?colour=red", 400, 'cannot filter by "colour"'),
+        ("/?status=done", 400, "use one of open, completed"),
+        ("/agent?name=biling", 404, "billing"),
         ("/?before=²", 400, "not a whole number"),
         ("/revisions?before=-1", 400, "not a whole number"),
         ("/task", 400, "id is empty"),

@@ -60,6 +60,8 @@ async def all_pages(table, query):
     rows, found = [], await search(table, query)
     while True:
         assert found.newer == len(rows)
+        if rows:
+            assert (await search(table, query, found.previous)).rows == rows[-50:]
         rows += found.rows
         if not found.has_older:
             assert found.total == len(rows)
@@ -85,6 +87,13 @@ async def test_rows_are_the_same_whenever_they_were_written(seed):
         ({"agent": "a", "route": "y"}, lambda r: (r["agent"], r["route"]) == ("a", "y")),
         ({"status": "open"}, lambda r: r["status"] == "open"),
         ({"method": "llm_tiebreaker"}, lambda r: r["method"] == "llm_tiebreaker"),
+        ({"agent": "(none)"}, lambda r: not r["agent"]),
+        ({"status": "open, FAILED"}, lambda r: r["status"] != "completed"),
+        ({"tokens": "yes"}, lambda r: r["tokens"]),
+        ({"since": "2026-01-01", "until": "2026-01-01"}, lambda r: True),
+        ({"until": "2026-1-1 9:02"}, lambda r: r["at"] < START_MS + 120_000),
+        ({"since": "today"}, lambda r: False),
+        ({"until": "0:00"}, lambda r: True),
         ({"agent": "nobody"}, lambda r: False),
         ({"since": "2026-01-01 09:01"}, lambda r: r["at"] >= START_MS + 60_000),
         ({"until": "2026-01-01T10:01:00+01:00"}, lambda r: r["at"] < START_MS + 60_000),
