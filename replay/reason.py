@@ -145,10 +145,13 @@ def _advantages(choice: Choice) -> list[str]:
 
 
 def _how_sure(choice: Choice, observed: Observations, route: Route) -> Iterator[str]:
-    if choice.agent is None or choice.method not in _BY_THE_ROUTER:
-        return
-    if not (observed.match and observed.match.probabilities):
+    if not (choice.agent and (match := observed.match) and match.probabilities):
         return  # the confidence is then not a probability
+    if choice.method == "llm_tiebreaker":
+        percent = min(99, match.probabilities[0] * 100 // ONE)
+        yield f"On its own, the router gave {match.fits[0].agent} a chance of {percent}%."
+    if choice.method not in _BY_THE_ROUTER:
+        return
     percent = min(99, choice.confidence * 100 // ONE)
     chance = f"gave {choice.agent} a chance of {percent}% of being right"
     if choice.confidence < route.min_confidence:

@@ -14,11 +14,12 @@ from routebook.schemas.tasks import check_id, text_of
 from routebook.services.web.console.page import HEADERS, Backend, Values, form_of, whole_number
 from routebook.services.web.console.review_queue import (
     UNSURE_CONSIDERED,
+    ReviewItem,
     held_tasks,
     review_item,
     unsure_tasks,
 )
-from routebook.services.web.console.task_page import attachments_of
+from routebook.services.web.console.task_page import Attachment, attachments_of
 from routebook.services.web.console.viewer import Viewer
 
 _QUEUE_ROWS = 25
@@ -32,12 +33,16 @@ async def review(backend: Backend, request: Request, values: Values) -> None:
     rows = [*held, *unsure][:_QUEUE_ROWS]
     items = [item for row in rows if (item := review_item(state, row))]
     tasks = await backend.content.tasks([item.row.sequence for item in items])
+    first: list[tuple[ReviewItem, str, list[Attachment]]] = []
+    repeats, texts = first.copy(), set[str]()
+    for item in items:
+        if task := tasks[item.row.sequence]:
+            # The same text teaches nothing a second time, so it goes last.
+            is_repeat = (text := text_of(task)) in texts and not item.held_because
+            (repeats if is_repeat else first).append((item, text, attachments_of(task)))
+            texts.add(text)
     values.update(
-        items=[
-            (item, text_of(task), attachments_of(task))
-            for item in items
-            if (task := tasks[item.row.sequence])
-        ],
+        items=first + repeats,
         held_count=held_count,
         unsure_count=len(unsure),
         has_more_unsure=len(unsure) == UNSURE_CONSIDERED,

@@ -38,7 +38,7 @@ function isInUse(list) {
   const selection = getSelection();
   return (
     list.contains(pointed) ||
-    list.querySelector(":focus-visible") ||
+    list.querySelector("tr :focus-visible") ||
     (!selection.isCollapsed && selection.containsNode(list, true)) ||
     performance.now() - touchedAt < TOUCH_HOLDS_MS ||
     (scrollY > 0 && list.getBoundingClientRect().top < 0)

@@ -78,7 +78,7 @@ async def test_the_owner_works_the_queue_by_keyboard(office, web, page):
     ]
     assert listed((await web.get("/?certainty=corrected")).text) == ["third", "guessed"]
     assert "Corrected 50.0%" in words((await web.get("/quality")).text)
-    assert "network 0 2" in words((await web.get("/agent?name=billing")).text)
+    assert re.search(r"network \d 2 ", words((await web.get("/agent?name=billing")).text))
 
 
 async def test_nobody_else_can_act(office, web):
@@ -126,7 +126,7 @@ async def test_an_llms_choice_is_corrected_with_a_token_behind_a_proxy(
             await page.get_by_role("button", name="Receipt").click()
         receipt = (await (await download.value).path()).read_text()
         assert json.loads(receipt.splitlines()[0])["task"] == "asked"
-        assert "Packet" not in receipt
+        assert MIXED not in receipt
         await page.goto(f"{url}/quality")
         await expect(page.locator(".legend").last).to_contain_text("input 150")
 

@@ -73,7 +73,7 @@ async def test_a_failing_agent_is_not_up_and_a_waiting_task_says_why(office, web
         text = words((await web.get(path)).text)
         return expected in text and text
 
-    waits = await eventually(lambda: page_with("/task?id=waits", "because network is paused"))
+    waits = await eventually(lambda: page_with("/task?id=waits", "Still open: network is paused"))
     assert '"host": "a.test"' in waits
     assert "Agents up 0 of 2" in await eventually(lambda: page_with("/agents", "401"))
     billing = await page_with("/agent?name=billing", "I was charged twice")
