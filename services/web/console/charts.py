@@ -104,7 +104,7 @@ class Chart(Struct, frozen=True):
         return Plot(step_ms, top, slot_width, bars, ticks)
 
 
-def endings(traffic: Traffic) -> Chart:
+def outcomes(traffic: Traffic) -> Chart:
     by_status = traffic.over_time["status"]
     series = [
         Series(label, tone, np.sum([by_status[status] for status in statuses], axis=0))

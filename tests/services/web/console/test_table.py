@@ -132,7 +132,7 @@ async def test_counts_and_charts():
     took_ms = sorted(row["took_ms"] for row in truth if row["took_ms"])
     assert traffic.median_ms == pytest.approx(took_ms[(len(took_ms) - 1) // 2], rel=0.01)
 
-    chart = charts.endings(traffic).wide()
+    chart = charts.outcomes(traffic).wide()
     assert (chart.step_ms, chart.top, len(chart.bars)) == (5000, 6, 60)
     for bar in chart.bars:
         assert sum(height for *_, height in bar.pieces) == pytest.approx(100 * 5 / 6)
