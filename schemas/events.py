@@ -293,6 +293,7 @@ class Wiped(Happened, frozen=True):
 
 # The error codes of failures that are about the agent, and not about the task.
 Fault = Literal[
+    "agent_error",
     "bad_answer",
     "connection_lost",
     "credentials",
@@ -301,6 +302,7 @@ Fault = Literal[
     "http_error",
     "no_endpoint",
     "redirected",
+    "refused",
     "throttled",
     "timeout",
     "tls",

@@ -146,14 +146,10 @@ class CardFetcher:
             pass
         return True
 
-    async def probe(self, agent: Agent) -> str | None:
-        """Make a call that runs nothing. Return why a task would fail, or None."""
-        try:
-            async with self._slots:
-                await self.client(agent).probe()
-        except CallError as error:
-            return error.message
-        return None
+    async def probe(self, agent: Agent) -> CallError | None:
+        """Make a call that runs nothing, as `AgentClient.probe` does."""
+        async with self._slots:
+            return await self.client(agent).probe()
 
     def client(self, agent: Agent) -> AgentClient:
         source = self._source(agent)

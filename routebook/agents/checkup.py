@@ -84,7 +84,9 @@ async def _check(agent: Agent, fetcher: CardFetcher) -> Checkup:
 async def _probe(client: AgentClient, checkup: Checkup) -> None:
     try:
         if cause := await client.probe():
-            checkup.notes.append(f"it cannot be asked about a task, as long tasks need: {cause}")
+            checkup.notes.append(
+                f"it cannot be asked about a task, as long tasks need: {cause.message}"
+            )
     except CallError as error:
         checkup.problem = error.message
     if dialect := client.dialect:

@@ -139,7 +139,7 @@ class AgentClient:
         page = await self._ask(lambda dialect: dialect.list(context_id), only_current=True)
         return objects(page.get("tasks"))
 
-    async def probe(self) -> str | None:
+    async def probe(self) -> CallError | None:
         """Ask for a task that cannot exist, and raise `CallError` if a real call would fail too.
 
         Return None, or why an agent that seems to take tasks cannot be asked about one.
@@ -157,7 +157,7 @@ class AgentClient:
                 return None
             if not _only_lacks_get_task(error):
                 raise
-            return error.message
+            return error
         return None
 
     def _headers_for(self, context_id: str) -> dict[str, str]:

@@ -11,6 +11,8 @@ from routebook.schemas.events import Fault
 from routebook.schemas.messages import Status
 
 FAULTS_TO_OPEN = 5  # faults in a row; fewer if the concurrency is lower, but at least two
+# A run of bad tasks gives these too, so they alone do not show that an agent is broken.
+UNCERTAIN_FAULTS = ("agent_error", "refused")
 
 _FAULTS = frozenset(get_args(Fault))
 _ANSWERED = frozenset({"completed", "failed", "input_required", "auth_required", "rejected"})
@@ -24,13 +26,14 @@ def fault_in(status: Status, code: str | None, agent_replied: bool) -> Fault | N
     """Return the fault of the agent that a Result shows, if it shows one."""
     if code == "timeout":
         return None if agent_replied else "timeout"
-    is_fault = status in ("unknown", "undeliverable") and code in _FAULTS and code != "throttled"
+    has_failed = status in ("unknown", "undeliverable", "failed")
+    is_fault = has_failed and code in _FAULTS and code != "throttled"
     return cast(Fault, code) if is_fault else None
 
 
 def is_answer(status: Status, code: str | None) -> bool:
     """Whether a Result is the agent's own answer, which shows that the agent works."""
-    return status in _ANSWERED and code != "timeout"
+    return status in _ANSWERED and code not in _FAULTS
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Breaker:
     times_opened: int = 0  # since the last answer
     opened_at: int = 0
     probe_has_failed: bool = False
+    suspected: Fault | None = None  # no task starts until a probe confirms or clears this
     on_trial: bool = False
     trial: tuple[str, int] | None = None  # the task, and when it started
 
@@ -52,6 +56,8 @@ class Breaker:
 
         A slot that a fault frees stays empty, so an outage costs at most `concurrency` tasks.
         """
+        if self.suspected:
+            return False
         if self.on_trial:
             is_due = self.trial is None or now - self.trial[1] > _NEXT_TRIAL_MS
             return is_due and in_flight < concurrency
@@ -81,6 +87,7 @@ class Breaker:
         return self.on_trial or self.faults_in_a_row >= min(FAULTS_TO_OPEN, max(2, concurrency))
 
     def open(self, now: int) -> None:
+        self.suspected = None
         self.times_opened += 1
         self.opened_at, self.probe_has_failed = now, False
 
@@ -99,7 +106,12 @@ class Breaker:
             pause_ms *= _LONG_PAUSE_FACTOR
         return now - self.opened_at >= pause_ms
 
+    def clear_suspicion(self, newest_ticket: int) -> None:
+        """Note that the errors were about their tasks, since the agent answers the probe."""
+        self.on_trial, self.times_opened = False, 0
+        self.note_recovery(newest_ticket, needs_trial=False)
+
     def note_recovery(self, newest_ticket: int, needs_trial: bool) -> None:
         self.faults_in_a_row = self.lost_slots = 0
-        self.first_ticket = newest_ticket
+        self.first_ticket, self.suspected = newest_ticket, None
         self.on_trial, self.trial = self.on_trial or needs_trial, None

@@ -44,10 +44,11 @@ class Reread(Struct, frozen=True):
 
 
 class Probed(Struct, frozen=True):
-    """The outcome of a harmless call to an agent whose circuit breaker is open."""
+    """The outcome of a harmless call to an agent that is down with a fault, or suspected of one."""
 
     agent: str
     passed: bool
+    was_refused: bool = False  # it passed with a 4xx, which may only mean that it keeps no tasks
 
 
 class Observation(Struct, frozen=True, gc=False):

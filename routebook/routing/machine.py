@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from routebook.routing.breaker import fault_in, is_answer
+from routebook.routing.breaker import UNCERTAIN_FAULTS, fault_in, is_answer
 from routebook.routing.decide import Needs
 from routebook.routing.fold import fold
 from routebook.routing.inputs import (
@@ -95,6 +95,10 @@ class Machine:
         """True while there is work that the next Tick would go on with."""
         return bool(self._to_advance)
 
+    def agents_to_probe(self) -> list[str]:
+        suspects = (name for name, breaker in self.lifecycle.breakers.items() if breaker.suspected)
+        return [*self.state.faults, *suspects]
+
     def _emit(self, event: Event) -> None:
         fold(self.state, event)
         self._events.append(event)
@@ -155,8 +159,13 @@ class Machine:
             breaker.note_answer(task.ticket)
         elif fault := fault_in(outcome.status, outcome.code, outcome.remote is not None):
             concurrency = state.registry.agents[agent].concurrency
-            if breaker.note_fault(task.ticket, state.tickets, concurrency):
+            if not breaker.note_fault(task.ticket, state.tickets, concurrency):
+                return
+            waiting = self.lifecycle.queues[agent].heads()
+            if fault not in UNCERTAIN_FAULTS or any(map(self.lifecycle.alternatives, waiting)):
                 self._on_outage(events.AgentWentDown(self.lifecycle.now, agent, fault))
+            elif agent not in state.down:
+                breaker.suspected = fault
 
     def _on_probed(self, probed: Probed) -> None:
         state, lifecycle, agent = self.state, self.lifecycle, probed.agent
@@ -165,6 +174,12 @@ class Machine:
             can_wait = has_equal and fault != "throttled"  # a throttled trial loses no task
             if lifecycle.breakers[agent].note_probe(probed.passed, lifecycle.monotonic, can_wait):
                 self._recover(events.AgentCameUp(lifecycle.now, agent))
+        elif (breaker := lifecycle.breakers.get(agent)) and breaker.suspected:
+            if probed.passed and not probed.was_refused:
+                breaker.clear_suspicion(state.tickets)
+                lifecycle.wake(agent)
+            else:
+                self._on_outage(events.AgentWentDown(lifecycle.now, agent, breaker.suspected))
 
     def _on_reread(self, reread: Reread) -> None:
         self.lifecycle.update_request(reread.task, reread.request)

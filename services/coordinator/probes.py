@@ -1,8 +1,9 @@
-"""Probes each agent whose circuit breaker is open, with a call that runs no task."""
+"""Probes each agent that is down with a fault, or suspected of one, with a harmless call."""
 
 import asyncio
 
 from routebook.agents.cards import CardFetcher
+from routebook.agents.errors import CallError
 from routebook.routing.inputs import Probed
 from routebook.services.coordinator.leader import Leader
 
@@ -16,13 +17,16 @@ async def probe_failing_agents(leader: Leader, fetcher: CardFetcher) -> None:
     async def probe(name: str) -> None:
         if agent := state.registry.agents.get(name):
             await leader.committed()
-            problem = await fetcher.probe(agent)
-            leader.submit(Probed(name, passed=problem is None))
+            try:
+                error = await fetcher.probe(agent)
+                leader.submit(Probed(name, True, bool(error and error.code == "refused")))
+            except CallError:
+                leader.submit(Probed(name, passed=False))
         probing.discard(name)
 
     async with asyncio.TaskGroup() as group:
         while True:
             await asyncio.sleep(max(_INTERVAL_S, _SPACING_S * len(state.faults)))
-            for name in state.faults.keys() - probing:
+            for name in set(leader.machine.agents_to_probe()) - probing:
                 probing.add(name)
                 group.create_task(probe(name))

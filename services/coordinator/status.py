@@ -11,6 +11,7 @@ from routebook.services.coordinator.health import CardWatcher
 from routebook.services.coordinator.leader import Leader
 
 _FAULTS: dict[Fault, str] = {
+    "agent_error": "it answers with an error",
     "bad_answer": "its replies are not A2A",
     "connection_lost": "the connection breaks",
     "credentials": "its secret cannot be read",
@@ -19,6 +20,7 @@ _FAULTS: dict[Fault, str] = {
     "http_error": "it answers with an HTTP error, such as 500",
     "no_endpoint": "nothing at its path takes A2A calls",
     "redirected": "it redirects to another origin",
+    "refused": "it answers with a 4xx status, such as 400",
     "throttled": "it asks to be called later",
     "timeout": "it does not answer within its timeout",
     "tls": "the TLS handshake fails",

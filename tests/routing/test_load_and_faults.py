@@ -137,6 +137,17 @@ def test_a_broken_twin_loses_at_most_its_concurrency(concurrency):
     assert office.state.faults == {"b": "http_error"}
 
 
+@pytest.mark.parametrize("outcome", [("failed", "agent_error"), ("undeliverable", "refused")])
+def test_so_does_one_that_answers_only_its_tasks_with_errors(outcome):
+    office = Office(a={}, b={})
+    office.behavior["b"] = outcome
+    office.send(300)
+    for _ in range(30):
+        office.step(Probed("b", passed=True))
+        office.work()
+    assert office.ended == {("b", outcome[0]): 16, ("a", "completed"): 284}
+
+
 def test_a_lone_agent_comes_back_with_one_task_and_then_the_rest():
     office = Office(a={})
     office.behavior["a"] = BREAKS
@@ -177,6 +188,7 @@ def test_failures_about_single_tasks_do_not_mark_an_agent_down(concurrency, outc
     for office.behavior["a"] in outcomes:
         office.send(1)
         office.work()
+        office.step(Probed("a", passed=True))
     assert (office.ended.total(), office.count(events.AgentWentDown)) == (30, 0)
 
 

@@ -258,7 +258,7 @@ class World:
             self.random.choice(held).work()
 
     def _probe_and_reread(self, leader):
-        for name in list(leader.state.faults):
+        for name in leader.machine.agents_to_probe():
             leader.submit(inputs.Probed(name, self.illnesses.get(name) in (None, "breaks")))
         for task in list(leader.machine.lifecycle.to_reread)[:1]:
             request = replace(leader.state.tasks[task].request, required_skills=("billing",))

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
-from tests.support.scripted_agent import hang, replying
+from tests.support.scripted_agent import error, hang, replying
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("impatient")
@@ -21,10 +21,12 @@ def toml_for(**agents):
     )
 
 
-def answering(status, **headers):
+def answering(status, body=None, **headers):
     """A guard that fails every call, and leaves the card alone."""
     return lambda request: (
-        web.Response(status=status, headers=headers) if request.method == "POST" else None
+        web.json_response(body, status=status, headers=headers)
+        if request.method == "POST"
+        else None
     )
 
 
@@ -49,6 +51,9 @@ async def status_of(book, name):
         (answering(401), "unauthorized", CONCURRENCY),
         (answering(503), "gateway_error", CONCURRENCY),
         (answering(503, **{"Retry-After": "30"}), "throttled", 0),
+        (answering(500, {"error": "Internal Server Error"}), "agent_error", CONCURRENCY),
+        (answering(200, {"error": {"code": -32603}}), "agent_error", CONCURRENCY),
+        (answering(402), "refused", CONCURRENCY),
     ],
 )
 async def test_a_twin_does_the_work_of_a_failing_agent(
@@ -72,9 +77,17 @@ async def test_a_twin_does_the_work_that_waits_for_a_hanging_agent(start_system,
     assert await statuses(book, task_ids) == {"completed": 60 - CONCURRENCY, "unknown": CONCURRENCY}
 
 
-async def test_a_backlog_outlasts_a_failing_proxy(start_system, start_agent):
+@pytest.mark.parametrize(
+    ("guard", "lost"),
+    [
+        (answering(502), "unknown"),
+        (answering(500, {"error": {"code": 500, "message": "no upstream"}}), "failed"),
+        (answering(400), "undeliverable"),
+    ],
+)
+async def test_a_backlog_outlasts_a_failing_proxy(start_system, start_agent, guard, lost):
     agent = await start_agent(skills=["work"])
-    agent.guard = answering(502)
+    agent.guard = guard
     book = await start_system(toml_for(only=agent))
     task_ids = await publish(book, 60)
 
@@ -83,7 +96,16 @@ async def test_a_backlog_outlasts_a_failing_proxy(start_system, start_agent):
 
     await eventually(is_down)
     agent.guard = None
-    assert await statuses(book, task_ids) == {"completed": 60 - CONCURRENCY, "unknown": CONCURRENCY}
+    assert await statuses(book, task_ids) == {"completed": 60 - CONCURRENCY, lost: CONCURRENCY}
+
+
+async def test_errors_from_a_lone_agent_that_passes_the_probe_leave_it_up(
+    start_system, start_agent
+):
+    agent = await start_agent(replying(lambda call: error(-32603)), skills=["work"])
+    book = await start_system(toml_for(only=agent))
+    assert await statuses(book, await publish(book, 10)) == {"failed": 10}
+    assert ((await status_of(book, "only")).state, len(agent.sends)) == ("up", 10)
 
 
 async def test_a_task_that_crashes_its_agents_handler_stops_no_other(start_system, start_agent):
