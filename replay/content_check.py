@@ -9,10 +9,12 @@ from contextlib import aclosing, suppress
 from msgspec import Struct
 
 from routebook.broker.bus import NoStream
-from routebook.replay.sources import Digest, LiveLog, body_ref_in
+from routebook.replay.sources import Digest, LiveLog, archive_in, body_ref_in
 from routebook.replay.walk import Progress, Walk, Watchers
 from routebook.replay.wording import count
 from routebook.schemas.events import (
+    Archived,
+    ArchiveExpired,
     ContentLost,
     Decided,
     Duplicated,
@@ -40,6 +42,7 @@ class ContentCounts(Struct):
     erased: int = 0
     missing: int = 0  # gone, and the log knows of no erasure
     lost: int = 0  # gone, and a repair has recorded that
+    dropped: int = 0  # deleted by `archive --drop-content`
     unchecked: int = 0  # stored, but no coordinator gave the key of its digest
 
 
@@ -58,6 +61,10 @@ class ContentCheck:
         self._erased: set[str] = set()
         self._erased_duplicates: set[int] = set()  # their sequences
         self._lost: list[ContentLost] = []
+        self._segments: list[Archived] = []
+        self._expired_until = -1
+        self._marked: set[Digest] = set()  # the archive says that these are erased
+        self._only_marked = 0  # and the log does not
         walk.after_page.append(self._after_page)
 
     @property
@@ -111,6 +118,26 @@ class ContentCheck:
                 return True
         return False
 
+    def _on_expired(self, event: ArchiveExpired) -> None:
+        self._expired_until = max(self._expired_until, event.until)
+
+    def _count_archived(self, is_log_whole: bool) -> None:
+        """Account for what archiving has dropped, and for what was erased in the archive."""
+        for task_id in list(self._gone) if self._segments or self._marked else ():
+            for each in self._gone.pop(task_id):
+                at = bisect_right(self._segments, each.position, key=lambda one: one.first)
+                segment = self._segments[at - 1] if at else None
+                segment = segment if segment and each.position <= segment.last else None
+                if segment and not segment.with_content:
+                    self.counts.dropped += 1
+                elif segment and segment.first_at <= self._expired_until:
+                    self.counts.erased += 1
+                elif each in self._marked and not is_log_whole:
+                    self.counts.erased += 1
+                    self._only_marked += 1
+                else:
+                    self._gone.setdefault(task_id, []).append(each)
+
     def _count_lost(self) -> None:
         for task_id, digests in list(self._gone.items()) if self._lost else ():
             missing = [d for d in digests if not self.is_logged_as_lost(d.kind, d.sequence)]
@@ -139,6 +166,8 @@ class ContentCheck:
         walk = self._walk
         watchers = {
             ContentLost: self._lost.append,
+            Archived: self._segments.append,
+            ArchiveExpired: self._on_expired,
             DuplicatesErased: self._on_duplicates_erased,
             **watchers,
         }
@@ -158,8 +187,11 @@ class ContentCheck:
         for settle in self.before_counting:
             settle()
         self._count_lost()
+        self._count_archived(is_log_whole=bool(live) and walk.at_end)
         if live and self._gone:
             await (self._read_on(watchers) if walk.at_end else self._ask_results(live))
+        if live and (self._gone or walk.has_problems or self.counts.dropped):
+            await live.raise_if_archived_meanwhile(walk.began_after)
         if any(position for position, _ in walk.source.damage):
             self._gone = {}  # the erasures may be in what was cut off
         self.counts.missing = sum(map(len, self._gone.values()))
@@ -176,9 +208,20 @@ class ContentCheck:
 
     def caveats(self) -> list[str]:
         if not self._walk.source.has_content:
-            return ["The file holds no content, so its digests were not checked."]
+            what = "archive" if archive_in(self._walk.source) else "file"
+            return [f"The {what} holds no content, so its digests were not checked."]
         source = self._walk.source
         caveats = source.caveats() if isinstance(source, LiveLog) else []
+        if self.counts.dropped:
+            caveats.append(
+                f"Archiving has deleted {count(self.counts.dropped, 'message')}, as asked."
+            )
+        if self._only_marked:
+            messages = count(self._only_marked, "message")
+            caveats.append(
+                f"The archive marks {messages} as erased. The erasure came later than what was "
+                "read, so only `routebook verify` with the live log can confirm it."
+            )
         if self.counts.unchecked:
             messages = count(self.counts.unchecked, "stored message")
             caveats.append(f"No coordinator gave the keys, so {messages} could not be checked.")
@@ -209,7 +252,14 @@ class ContentCheck:
     def _check(self, digest: Digest, content: Content | None) -> None:
         counts = self.counts
         if content is None:
-            self.is_gone(digest)
+            archive = archive_in(self._walk.source)
+            absence = archive and archive.absence(digest)
+            if absence == "dropped":
+                counts.dropped += 1
+            elif absence != "unreadable":  # which is reported once
+                self.is_gone(digest)
+            if absence == "erased" and digest.task in self._gone:
+                self._marked.add(digest)
         elif not content.key and isinstance(self._walk.source, LiveLog):
             if self._walk.source.keyless:
                 counts.unchecked += 1

@@ -27,7 +27,6 @@ from routebook.schemas.control import AskWaiting, Waiting
 from routebook.schemas.errors import NotFound, RoutebookError
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.audit_file import Content
-from routebook.store.batches import Chain
 from routebook.store.late_answers import find_late_answer
 from routebook.store.results import decode_result
 
@@ -87,7 +86,7 @@ async def _explain(
     found = await _Explainer(walk, task_id, outline).read(progress)
     if walk.began_after and not (found.timeline and found.timeline[0].event == "Received"):
         # The Result gave a wrong sequence for the task, so read the log from its beginning.
-        found = await _Explainer(Walk(source, State(), Chain()), task_id).read(progress)
+        found = await _Explainer(await Walk.begin(source), task_id).read(progress)
     if not found.timeline and not found.problems:
         raise no_such_task(task_id)
     if isinstance(source, LiveLog) and found.error:

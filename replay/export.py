@@ -16,7 +16,7 @@ from routebook.replay.walk import Problem, Progress, Walk
 from routebook.routing.examples import keys_in_use
 from routebook.routing.state import State
 from routebook.schemas.control import Checkpoint, TakeCheckpoint
-from routebook.schemas.errors import DamagedLog, RoutebookError, Unreachable
+from routebook.schemas.errors import DamagedLog, InvalidInput, Refused, RoutebookError, Unreachable
 from routebook.schemas.examples import ExampleSet
 from routebook.store.audit_file import AuditWriter, Content, End
 from routebook.store.batches import Chain
@@ -44,6 +44,9 @@ async def export(
 ) -> Exported:
     """Write the audit file. It appears whole or not at all, and only its owner can read it."""
     check_replaceable(path, b'{"routebook_audit"', "an audit file")
+    await log.join_archive()
+    if log.unseen:
+        raise Refused(f"an audit file holds the whole log, but {log.unseen}")
     checkpoint = None
     with suppress(RoutebookError):  # without a coordinator, the last events stay unsigned
         subject = log.bus.names.control("checkpoint")
@@ -80,6 +83,8 @@ async def _write(
                 writer.add_batches([stored.data for stored in page])
                 if progress:
                     progress(len(page))
+        if log.damage:
+            raise DamagedLog(log.damage[0][1])
         return writer.finish(), 0, []
 
     def add(content: Content) -> None:

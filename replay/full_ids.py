@@ -18,7 +18,11 @@ async def find_full_id(source: Source, task_id: str) -> str:
     if isinstance(source, LiveLog):
         state = await load_state(source.bus)
         for each in (full_id(producer, task_id) for producer in state.producers):
-            if each in state.tasks or await find_result(source.bus, each, whole=False):
+            if (
+                each in state.tasks
+                or await find_result(source.bus, each, whole=False)
+                or (source.archive and await source.archive.segment_of(each))
+            ):
                 used.add(each)
     else:
 
@@ -30,5 +34,5 @@ async def find_full_id(source: Source, task_id: str) -> str:
         await walk.run({Received: received})
         state = walk.state
     if not used:
-        raise no_such_task(task_id)
+        raise source.not_found(task_id) if isinstance(source, LiveLog) else no_such_task(task_id)
     return resolve_id(task_id, state.producers, used.__contains__)

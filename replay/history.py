@@ -5,7 +5,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from routebook.replay.sources import Source
+from routebook.replay.sources import LiveLog, Source
 from routebook.replay.walk import Problem, Progress, Walk
 from routebook.replay.wording import moment
 from routebook.routing.differences import RevisionChange, differences
@@ -71,4 +71,5 @@ async def history(source: Source, progress: Progress | None = None) -> RevisionH
 
     await walk.run({Revised: revised, Requested: requested}, progress=progress)
     caveats = [] if all(each.authenticated for each in revisions) else [SELF_DECLARED]
+    caveats += source.caveats() if isinstance(source, LiveLog) else []
     return RevisionHistory(not walk.problems, revisions, walk.problems, caveats, requests)

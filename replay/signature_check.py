@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from routebook.replay.archived_log import ArchivedLog
 from routebook.replay.walk import Problem, Walk, Watchers
 from routebook.schemas.control import Checkpoint
 from routebook.schemas.events import KeyRotated, LogOpened, Signed
@@ -44,6 +45,7 @@ class SignatureCheck:
         self._trusted_seen = False
         self.keys: list[str] = []
         self.count = 0
+        self.later_checkpoints = 0  # past an archive's end: only their keys count
         self.signed_through = 0
         self.trusted_through = 0  # by a trusted key, or by one that a trusted key endorsed
 
@@ -55,10 +57,21 @@ class SignatureCheck:
     def unsigned_events(self) -> int:
         return self._walk.events - self._signed_events - self._covered_events
 
+    def begin_at(self, tree: Frontier) -> None:
+        """Start after an archive that cannot be read, with the tree that the log had there."""
+        walk = self._walk
+        self._tree = Frontier(tree.size, list(tree.peaks))
+        self._adopt(walk.state.public_key)
+        self._remember()
+
     def after_batch(self) -> None:
         walk, tree = self._walk, self._tree
         with suppress(ValueError, RecursionError):  # the walk has reported an unreadable batch
             tree.extend(BatchLeaves(walk.batch, walk.state.secret_check).hashes())
+        self._remember()
+
+    def _remember(self) -> None:
+        walk, tree = self._walk, self._tree
         point = _Point(walk.head, walk.events - self._signed_events, tree.size, tuple(tree.peaks))
         self._heads[walk.position] = point
         self._heads.pop(walk.position - _REMEMBERED_HEADS, None)
@@ -70,6 +83,8 @@ class SignatureCheck:
             self._compare(checkpoint)
         if self._trusted and not self.trusted_through:
             cause = "has signed nothing in this log" if self._trusted_seen else "is not this log's"
+            if self._walk.began_after and not self._trusted_seen:
+                cause += ", or was replaced in the archived part, which was not read"
             self._walk.note(Problem(None, f"the trusted key {cause}"))
 
     def _opened(self, event: LogOpened) -> None:
@@ -96,6 +111,8 @@ class SignatureCheck:
         point = self._heads.get(event.position)
         if not has_valid_signatures(event, state.namespace, state.public_key):
             walk.complain("a signature was not made by the log's key")
+        elif event.position < walk.began_after:
+            return
         elif point is None or point.head != event.head:
             self._mismatch(event.position, f"the signature at position {walk.position}")
         else:
@@ -134,6 +151,11 @@ class SignatureCheck:
             walk.note(Problem(None, f"the checkpoint of position {position} is not validly signed"))
         elif checkpoint.namespace != walk.state.namespace:
             walk.note(Problem(None, f"the checkpoint is of the namespace {checkpoint.namespace}"))
+        elif position < walk.began_after:
+            unread = "is in the archived part, which was not read"
+            walk.note(Problem(None, f"the checkpoint of position {position} {unread}"))
+        elif position > walk.position and isinstance(walk.source, ArchivedLog):
+            self.later_checkpoints += 1
         elif position > walk.position:
             shortened = f"the log was shortened: a checkpoint shows that it reached {position}"
             walk.complain(shortened, walk.position + 1)

@@ -1,5 +1,6 @@
 """The two sources that a log is read from: the live system, and an audit file."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
@@ -11,12 +12,22 @@ from routebook.broker.bus import Bus, NoStream, Stored
 from routebook.broker.consumer import scan
 from routebook.broker.objects import get_object
 from routebook.broker.requests import call
+from routebook.replay.archived_log import ArchivedLog
 from routebook.replay.wording import count
 from routebook.routing.examples import SetKey
 from routebook.routing.state import State
 from routebook.schemas.control import AskKeys, ContentKeys
 from routebook.schemas.errors import DamagedLog, NotFound, RoutebookError
 from routebook.schemas.messages import BodyRef
+from routebook.store.archive.baseline import (
+    ArchivedMeanwhile,
+    Baseline,
+    Mark,
+    load_baseline,
+    read_mark,
+)
+from routebook.store.archive.files import Archive
+from routebook.store.archive.locations import OVERRIDE, logged_location
 from routebook.store.audit_file import PAGE_BYTES, AuditReader, Content, Kind
 from routebook.store.batches import Chain
 from routebook.store.examples import StoredSets, read_sets
@@ -107,7 +118,10 @@ def open_file(path: str | Path) -> Iterator[AuditFile]:
 
 
 class LiveLog:
-    """The log in NATS. Only a running coordinator can give the keys of the content digests."""
+    """The log in NATS, joined to its archive if that can be reached from here.
+
+    Only a running coordinator can give the keys of the content digests.
+    """
 
     has_content = True
 
@@ -119,6 +133,11 @@ class LiveLog:
         self.damage: list[tuple[int | None, str]] = []
         self.foreign: set[int] = set()  # the sequences of the messages that were skipped
         self.keyless: RoutebookError | None = None  # why no keys were given
+        # These four are set once a reader asks for the log's beginning, or for an archived task.
+        self.baseline, self.mark = Baseline(), Mark()
+        self.archive: ArchivedLog | None = None
+        self.unseen = ""  # what could not be read, and why
+        self._is_joined = False
         names = bus.names
         self._streams: dict[Kind, str] = {
             "task": names.task_stream,
@@ -130,24 +149,81 @@ class LiveLog:
         return await self.bus.last_sequence(self.bus.names.log_stream)
 
     def caveats(self) -> list[str]:
+        unseen = [f"Not read: {self.unseen}."] if self.unseen else []
         if not self.foreign:
-            return []
+            return unseen
         stream, first = self.bus.names.log_stream, min(self.foreign)
         return [
+            *unseen,
             f"Skipped {count(len(self.foreign), 'foreign message')} in {stream}, from sequence "
-            f"{first} on. Another client has published to {self.bus.names.log}."
+            f"{first} on. Another client has published to {self.bus.names.log}.",
         ]
 
     async def start(self, task_id: str | None, since_ms: int | None) -> tuple[State, Chain]:
         with suppress(DamagedLog):  # reading from the beginning will say where
             if task_id is not None:
-                sequence = await self._sequence_of(task_id)
-                return await nearest_state(self.bus, lambda s: s.tasks_read < sequence)
+                return await self._start_before_task(task_id)
             if since_ms is not None:
-                return await nearest_state(self.bus, lambda s: s.time_ms < since_ms)
-        return State(), Chain()
+                state, chain = await nearest_state(self.bus, lambda s: s.time_ms < since_ms)
+                if not chain.position or chain.position > (await read_mark(self.bus)).position:
+                    return state, chain
+                await self.join_archive()
+                return await self.archive.start(None, since_ms) if self.archive else (state, chain)
+        await self.join_archive()
+        return (State(), Chain()) if self.archive else self.baseline.start()
+
+    async def _start_before_task(self, task_id: str) -> tuple[State, Chain]:
+        sequence = await self._sequence_of(task_id)
+        state, chain = await nearest_state(self.bus, lambda s: s.tasks_read < (sequence or 0))
+        if not chain.position or state.tasks_read < (sequence or 0):
+            if sequence is None:
+                raise no_such_task(task_id)
+            return state, chain
+        await self.join_archive()
+        if self.archive and await self.archive.segment_of(task_id):
+            return await self.archive.start(task_id, None)
+        if self.archive and sequence is not None:
+            return state, chain
+        raise self.not_found(task_id)
+
+    def not_found(self, task_id: str) -> NotFound:
+        if not self.unseen:
+            return no_such_task(task_id)
+        return NotFound(f"the task {task_id!r} did not arrive in the live log; {self.unseen}")
+
+    async def join_archive(self) -> None:
+        if self._is_joined:
+            return
+        self._is_joined, (self.baseline, self.mark) = True, await load_baseline(self.bus)
+        if not self.baseline.segments:
+            return
+
+        def opened() -> ArchivedLog:
+            location = logged_location(self.mark.location)
+            if not location.sizes():
+                raise NotFound(f"the archive {location.url} is empty")
+            return ArchivedLog(Archive(location, self.baseline.segments), self._page_bytes)
+
+        try:
+            self.archive = await asyncio.to_thread(opened)
+            self.damage = self.archive.damage
+        except RoutebookError as error:
+            self.unseen = (
+                f"positions 1 to {self.baseline.position:,} are archived, and {error}; "
+                f"if it is elsewhere on this machine, set {OVERRIDE}"
+            )
+
+    async def raise_if_archived_meanwhile(self, began_after: int) -> None:
+        """A reader would take for damage what has left NATS since it began."""
+        if (await read_mark(self.bus)).position > max(began_after, self.mark.position):
+            raise ArchivedMeanwhile
 
     async def pages(self, after: Chain) -> AsyncGenerator[list[Stored], None]:
+        if self.archive and after.position <= self.baseline.position:
+            async with aclosing(self.archive.pages(after)) as archived:
+                async for each in archived:
+                    yield each
+            after = self.baseline.chain()
         page: list[Stored] = []
         size_bytes = 0
         async with aclosing(read_past_damage(self.bus, after, self.foreign.add)) as arrivals:
@@ -163,6 +239,27 @@ class LiveLog:
     async def contents(
         self, wanted: list[Digest]
     ) -> AsyncGenerator[tuple[Digest, Content | None], None]:
+        if (
+            wanted
+            and not self._is_joined
+            and min(each.position for each in wanted) <= (await read_mark(self.bus)).position
+        ):
+            await self.join_archive()
+        if self.archive:
+            last = self.baseline.position
+            async with aclosing(
+                self.archive.contents([d for d in wanted if d.position <= last])
+            ) as old:
+                async for digest, content in old:
+                    yield digest, content
+            wanted = [each for each in wanted if each.position > last]
+        async with aclosing(self.live_contents(wanted)) as live:
+            async for found in live:
+                yield found
+
+    async def live_contents(
+        self, wanted: list[Digest]
+    ) -> AsyncGenerator[tuple[Digest, Content | None], None]:
         keys = await self._keys(list({each.task for each in wanted}))
         for kind, stream in self._streams.items():
             unseen = {each.sequence: each for each in wanted if each.kind == kind}
@@ -170,7 +267,8 @@ class LiveLog:
                 async for page in pages:
                     for stored in page:
                         each = unseen.pop(stored.sequence)
-                        ref = body_ref_in(stored.data) if kind == "result" else None
+                        is_result = kind == "result" or not each.digest  # as an unlogged note is
+                        ref = body_ref_in(stored.data) if is_result else None
                         body = await self._body(ref) if ref else None
                         if body == "":  # erased since the message was read, or lost
                             yield each, None
@@ -182,6 +280,8 @@ class LiveLog:
 
     async def message(self, kind: Kind, sequence: int) -> bytes | None:
         stored = await self._get(self._streams[kind], sequence)
+        if not stored and self.archive:
+            return await self.archive.message(kind, sequence)
         return stored.data if stored else None
 
     async def example_sets(self, keys: Collection[SetKey]) -> StoredSets:
@@ -222,8 +322,8 @@ class LiveLog:
             return await self.bus.get(stream, sequence) if 0 < sequence < 2**63 else None
         return None
 
-    async def _sequence_of(self, task_id: str) -> int:
-        """Where the task is in its stream; 0 if only a search of the log can tell."""
+    async def _sequence_of(self, task_id: str) -> int | None:
+        """Where the task is in its stream: 0 if only a search can tell, None if it is not there."""
         if task_id in self._sequences:
             return self._sequences[task_id]
         with suppress(ValueError, NoStream):  # the log does not depend on the Result
@@ -232,9 +332,7 @@ class LiveLog:
         if task := (await load_state(self.bus)).tasks.get(task_id):
             return task.sequence
         # A coordinator gives a key for every id in its index that has no erasure marker.
-        if not await self._keys([task_id]) and not self.keyless:
-            raise no_such_task(task_id)
-        return 0
+        return 0 if await self._keys([task_id]) or self.keyless else None
 
     async def _keys(self, task_ids: list[str]) -> dict[str, str]:
         keys: dict[str, str] = {}
@@ -254,6 +352,12 @@ class LiveLog:
                 body = await get_object(self.bus, ref.bucket, ref.name)
                 return (body or b"").decode()
         return None
+
+
+def archive_in(source: Source) -> ArchivedLog | None:
+    if isinstance(source, LiveLog):
+        return source.archive
+    return source if isinstance(source, ArchivedLog) else None
 
 
 def body_ref_in(result: bytes) -> BodyRef | None:

@@ -189,6 +189,8 @@ class StreamCheck:
             self._result_gaps.append((gap, self._walk.position))
 
     def _decided(self, event: Decided) -> None:
+        if self._walk.position <= self._log.baseline.position:
+            return
         with suppress(*NONSENSE):
             walk = self._walk
             self._expected[event.number] = decision_of(event, walk.position, walk.state.registry)

@@ -15,17 +15,24 @@ from msgspec.structs import replace
 from routebook.broker.bus import Bus
 from routebook.broker.requests import command
 from routebook.replay.drafts import check_replaceable, draft_of
+from routebook.replay.sources import LiveLog
+from routebook.schemas import events
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.control import AskUser, UserMessage, UserPage
+from routebook.schemas.errors import InvalidInput, Refused
 from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.messages import Decision, Result, Task
+from routebook.schemas.rules import ONE
 from routebook.schemas.subjects import split_id
 from routebook.schemas.tasks import InvalidTask, parse_task
+from routebook.store.archive.files import Archive
+from routebook.store.archive.format import task_label
 from routebook.store.late_answers import find_late_answer, lacks_answer
-from routebook.store.results import find_refusal, find_result
+from routebook.store.results import decode_result, find_refusal, find_result
 
 _HEADER_START = b'{"routebook_user_export"'
 _AT_ONCE = 32  # tasks that are read together
+_NOTE_FIELDS = {"refusal": "refusal", "late": "late_answer"}
 _decode_decision = msgspec.json.Decoder(Decision).decode
 
 
@@ -86,9 +93,10 @@ async def export_user(bus: Bus, user_id: str, path: Path) -> UserExport:
 async def _lines(bus: Bus, page: UserPage) -> AsyncGenerator[tuple[str, _Line], None]:
     """Yield each task's full id and its line, from this page on."""
     while True:
+        archived = await _archived_lines(bus, [each for each in page.messages if each.is_archived])
         for start in range(0, len(page.messages), _AT_ONCE):
             some = page.messages[start : start + _AT_ONCE]
-            lines = await asyncio.gather(*(_line_of(bus, each) for each in some))
+            lines = await asyncio.gather(*(_line_of(bus, each, archived) for each in some))
             for each, line in zip(some, lines, strict=True):
                 if line:
                     yield each.task_id, line
@@ -97,14 +105,60 @@ async def _lines(bus: Bus, page: UserPage) -> AsyncGenerator[tuple[str, _Line], 
         page = await command(bus, "user", AskUser(page.user_id, page.next), UserPage)
 
 
-async def _line_of(bus: Bus, found: UserMessage) -> _Line | None:
+async def _archived_lines(bus: Bus, messages: list[UserMessage]) -> dict[int, _Line]:
+    if not messages:
+        return {}
+    await (log := LiveLog(bus)).join_archive()
+    if not log.archive:
+        raise Refused(f"the export would lack this person's archived tasks: {log.unseen}")
+    return await asyncio.to_thread(_read_archive, log.archive.archive, messages)
+
+
+def _read_archive(archive: Archive, messages: list[UserMessage]) -> dict[int, _Line]:
+    """Return the lines by sequence. An archive holds no Decisions, only the events behind them."""
+    lines = {
+        m.sequence: _Line(split_id(m.task_id)[1], "duplicate", example_for=m.example_for)
+        for m in messages
+    }
+    tasks = {each.task_id: lines[each.sequence] for each in messages if not each.is_duplicate}
+    task_ids = {each.task_id for each in messages}
+    for event in archive.events(set(map(task_label, task_ids))):
+        if isinstance(event, events.Received | events.Duplicated) and event.sequence in lines:
+            lines[event.sequence].received_at = to_datetime(event.at)
+        elif isinstance(event, events.Decided) and event.task in tasks:
+            chosen = event.choice.agent, event.choice.method, event.choice.confidence / ONE
+            routing = _Routing(event.attempt, to_datetime(event.at), *chosen, None)
+            tasks[event.task].decisions.append(routing)
+        elif isinstance(event, events.Finished) and event.task in tasks:
+            tasks[event.task].status = event.status
+    for item in archive.items_of(task_ids):
+        field = "result" if item.content == "result" else _NOTE_FIELDS.get(item.note)
+        if item.content == "task" and item.sequence in lines:
+            _set_task(lines[item.sequence], item.data)
+        elif field and item.task in tasks:
+            with suppress(ValueError, RecursionError):  # a foreign note
+                result = decode_result(item.body or item.data)
+                setattr(tasks[item.task], field, replace(result, body_ref=None))
+    return lines
+
+
+def _set_task(line: _Line, data: bytes) -> None:
+    try:
+        line.task = parse_task(data)
+    except InvalidTask:
+        line.message = data.decode(errors="backslashreplace")
+
+
+async def _line_of(bus: Bus, found: UserMessage, archived: dict[int, _Line]) -> _Line | None:
+    if old := archived.get(found.sequence):
+        if found.is_duplicate:
+            return old if old.task or old.message else None
+        marker = await find_result(bus, found.task_id, whole=False)
+        return _Line(old.task_id, "erased") if marker and marker.status == "erased" else old
     line = _Line(split_id(found.task_id)[1], "duplicate" if found.is_duplicate else "open")
     if stored := await bus.get(bus.names.task_stream, found.sequence):
         line.received_at = to_datetime(stored.time_ms)
-        try:
-            line.task = parse_task(stored.data)
-        except InvalidTask:
-            line.message = stored.data.decode(errors="backslashreplace")
+        _set_task(line, stored.data)
     if found.is_duplicate:  # all else under this id belongs to the first task that had it
         return line if stored else None
     if result := await find_result(bus, found.task_id):

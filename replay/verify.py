@@ -1,18 +1,19 @@
 """`verify`: checks the chain, the signatures and the content, and that nothing is left out."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec import Struct
 
 from routebook.replay.content_check import ContentCheck, ContentCounts
 from routebook.replay.signature_check import SignatureCheck
-from routebook.replay.sources import AuditFile, LiveLog, Source
+from routebook.replay.sources import AuditFile, LiveLog, Source, archive_in
 from routebook.replay.stream_check import StreamCheck
 from routebook.replay.walk import LISTED, Problem, Progress, Walk, Watchers, together
 from routebook.replay.wording import count, listing
 from routebook.schemas.clock import to_datetime
 from routebook.schemas.control import Checkpoint
-from routebook.schemas.events import Adopted, Duplicated, Erased, Received, Repaired
+from routebook.schemas.events import Adopted, Archived, Duplicated, Erased, Received, Repaired
 
 
 class TaskCounts(Struct):
@@ -90,6 +91,12 @@ async def verify(
     watchers = together(signatures.watchers, task_check.watchers, content.watchers)
     watchers[Repaired] = repairs.append
     streams = StreamCheck(walk, source, content) if isinstance(source, LiveLog) else None
+    if isinstance(source, LiveLog):
+        watchers[Archived] = partial(_check_baseline, walk, source)
+        if walk.began_after:
+            signatures.begin_at(source.baseline.frontier)
+    if archive := archive_in(source):
+        await archive.check_other_files()
     if streams:
         await streams.begin()
         watchers = together(watchers, streams.watchers)
@@ -112,7 +119,13 @@ async def verify(
     first_bad = problems[0].position if problems else None
     return Verification(
         ok=not problems,
-        verdict=_verdict(problems, signatures) + ("; repaired, with losses" if repairs else ""),
+        verdict=_verdict(problems, signatures)
+        + ("; repaired, with losses" if repairs else "")
+        + (
+            f"; the archive, up to position {walk.began_after}, was not read"
+            if walk.began_after
+            else ""
+        ),
         first_bad_position=first_bad,
         problems=problems,
         namespace=walk.state.namespace,
@@ -124,7 +137,7 @@ async def verify(
         signer_checked=trusted,
         signed_through=signatures.signed_through,
         unsigned_tail=signatures.unsigned_events,
-        checkpoints=len(checkpoints),
+        checkpoints=len(checkpoints) - signatures.later_checkpoints,
         tasks=tasks,
         content=content.counts,
         stored_decisions=streams.decisions_compared if streams else None,
@@ -133,7 +146,8 @@ async def verify(
         + content.caveats()
         + _late_answers_in(source)
         + (streams.caveats() if streams else [])
-        + _unchecked(key, checkpoints),
+        + _unchecked(key, checkpoints)
+        + _past_the_archive(signatures.later_checkpoints),
     )
 
 
@@ -143,6 +157,7 @@ class _TaskCheck:
     def __init__(self, walk: Walk) -> None:
         self._walk, self._counts = walk, TaskCounts()
         self._erased_ids: set[str] = set()
+        self._counts.received = sum(walk.state.finished.values()) + len(walk.state.tasks)
 
     @property
     def watchers(self) -> Watchers:
@@ -164,7 +179,8 @@ class _TaskCheck:
         state, is_duplicate = self._walk.state, isinstance(event, Duplicated)
         self._counts.received += 1
         self._counts.duplicate += is_duplicate
-        if is_duplicate != (event.task in state.used):
+        may_be_archived = is_duplicate and self._walk.began_after
+        if is_duplicate != (event.task in state.used) and not may_be_archived:
             fault = "called a duplicate, and its id is new" if is_duplicate else "received twice"
             self._walk.complain(f"task {event.task!r} is {fault}")
         if event.sequence <= state.tasks_read:
@@ -182,6 +198,11 @@ def _late_answers_in(source: Source) -> list[str]:
     if not (isinstance(source, AuditFile) and (found := source.reader.late_answers)):
         return []
     return [f"The file has {count(found, 'late answer')}, which the log does not vouch for."]
+
+
+def _check_baseline(walk: Walk, log: LiveLog, event: Archived) -> None:
+    if event.last == log.mark.position and event.baseline != log.mark.baseline:
+        walk.complain("what NATS keeps of the archived log is not what was logged")
 
 
 def _check_file(walk: Walk, file: AuditFile) -> None:
@@ -221,3 +242,12 @@ def _unchecked(key: str | None, checkpoints: Sequence[Checkpoint]) -> list[str]:
             "Only a --checkpoint shows that the key's holder did not rewrite or shorten the log."
         ]
     return ["Anyone can write a consistent log. Give --key or --checkpoint to check who wrote it."]
+
+
+def _past_the_archive(checkpoints: int) -> list[str]:
+    if not checkpoints:
+        return []
+    return [
+        f"Only the key was used of {count(checkpoints, 'checkpoint')} from after the archive's "
+        "end. One from before its end also shows that the key's holder did not rewrite the log."
+    ]

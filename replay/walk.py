@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing
+from itertools import starmap
 from typing import Any, Protocol, runtime_checkable
 
 import msgspec
@@ -64,6 +65,7 @@ class Walk:
         self.after_batch: Callable[[], None] | None = None
         self.after_page: list[Callable[[], Awaitable[None]]] = []
         self._problems: list[Problem] = []
+        self._source_damage: set[Problem] = set()
         self._unreadable = False
         self._fell_back_at = 0  # where an earlier batch was repeated; its problems belong here
 
@@ -121,6 +123,7 @@ class Walk:
                 await self._take([event], watchers)
         async with aclosing(self.source.pages(self._chain)) as pages:
             async for page in pages:
+                self._note_source_damage()
                 if until():
                     return
                 self.page = [stored.data for stored in page]
@@ -130,11 +133,18 @@ class Walk:
                         self.after_batch()
                 for finish_page in self.after_page:
                     await finish_page()
+                self._note_source_damage()
                 if progress:
                     progress(len(page))
         self.at_end = True
-        for position, message in self.source.damage:
-            self.note(Problem(position, message))
+        self._note_source_damage()
+
+    def _note_source_damage(self) -> None:
+        """A missing segment is named before the problems that follow from it."""
+        for problem in starmap(Problem, self.source.damage):
+            if problem not in self._source_damage:
+                self._source_damage.add(problem)
+                self.note(problem)
 
     async def _take(self, events: list[Event], watchers: Watchers) -> None:
         state, watcher_of = self.state, watchers.get

@@ -215,6 +215,7 @@ class UserMessage(Struct, frozen=True, omit_defaults=True):
     decisions: tuple[int, ...] = ()  # sequences in the decision stream
     example_for: str | None = None  # the agent, if the text is a routing example
     shares_conversation: bool = False  # with a task that is not this person's
+    is_archived: bool = False  # so that nothing of it is in NATS
 
 
 class UserPage(Struct, frozen=True):
@@ -303,6 +304,41 @@ class AskReceipt(Command, frozen=True):
 
 class SealedReceipt(Struct, frozen=True):
     text: str  # the file's first two lines
+
+
+class OpenArchive(Command, frozen=True):
+    """Begins a run of `routebook archive`, and ends any other."""
+
+    location: str
+    before: int
+    with_content: bool
+
+
+class OpenedArchive(Struct, frozen=True):
+    run: str
+    baseline: str  # the digest of the one that the next segment must follow
+    problem: str | None = None  # why the coordinator cannot reach the archive
+
+
+class AddSegment(Command, frozen=True):
+    """Without a baseline, this only asks whether the run may go on."""
+
+    run: str
+    baseline: bytes = b""
+    summary: bytes = b""
+
+
+class AddedSegment(Struct, frozen=True):
+    accepted: bool
+
+
+class AskArchived(Command, frozen=True):
+    task_ids: list[str]
+    producer: str | None = None  # the authenticated producer; the coordinator sets this
+
+
+class ArchivedTasks(Struct, frozen=True):
+    task_ids: list[str]  # those of the request that have ended, and have left NATS
 
 
 class AskKeys(Command, frozen=True):

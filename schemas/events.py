@@ -84,6 +84,43 @@ class ContentLost(Happened, frozen=True):
     ranges: tuple[tuple[int, int], ...]  # of sequences: the first and the last
 
 
+# Archiving
+
+
+class ArchiveOpened(Happened, frozen=True):
+    """A run of `routebook archive` begins. It takes what was logged before the time `before`."""
+
+    location: str
+    before: int
+    with_content: bool = False
+
+
+class Archived(Happened, frozen=True):
+    """The archive has a verified copy of the batches from position `first` to `last`."""
+
+    segment: str
+    first: int
+    last: int
+    first_at: int  # the times of their earliest and their latest event
+    last_at: int
+    tasks_read: int  # this and the next are the log's totals at `last`
+    finished: int
+    baseline: str  # the digest of what NATS keeps in their place
+    with_content: bool = False
+
+
+class ArchiveCleared(Happened, frozen=True):
+    """What was archived up to `position` has left NATS."""
+
+    position: int
+
+
+class ArchiveExpired(Happened, frozen=True):
+    """content_retention erases the archived content of the tasks that had ended by `until`."""
+
+    until: int
+
+
 # A revision is any number of changes, and then Revised, which puts them in force together.
 
 
@@ -351,6 +388,10 @@ Event = (
     | SnapshotTaken
     | Repaired
     | ContentLost
+    | ArchiveOpened
+    | Archived
+    | ArchiveCleared
+    | ArchiveExpired
     | Change
     | Revised
     | Requested

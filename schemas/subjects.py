@@ -90,6 +90,7 @@ class Names:
         self.shut_stream = f"{prefix}_SHUT"  # empty; refuses tasks while space is short
         self.body_bucket = f"{prefix}_BODIES"
         self.snapshot_bucket = f"{prefix}_SNAPSHOTS"
+        self.archive_bucket = f"{prefix}_ARCHIVED"
         self.log = f"{namespace}.log"
         self.leader = f"{namespace}.internal.leader"
         self.shut = f"{namespace}.internal.shut"

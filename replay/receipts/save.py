@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from routebook.broker.requests import command
 from routebook.replay.content_check import is_intact
@@ -44,13 +45,20 @@ async def save_receipt(
     request = AskReceipt(task_id, with_content, list(checkpoints))
     sealed = (await command(log.bus, "receipt", request, SealedReceipt, _TIMEOUT_S)).text.encode()
     file = ReceiptFile(sealed)
-    contents = await _contents(log, content_digests(file.events)) if with_content else []
+    contents = await _contents(log, _wanted(file)) if with_content else []
     with draft_of(path, 0o600) as draft:
         size_bytes = draft.write_bytes(sealed + msgspec.json.Encoder().encode_lines(contents))
     receipt = file.receipt
     return SavedReceipt(
         str(path), size_bytes, receipt.task, len(file.events), len(contents), receipt.checkpoint
     )
+
+
+def _wanted(file: ReceiptFile) -> list[Digest]:
+    """Give each digest its position, which says whether its message is archived."""
+    entries = zip(file.receipt.events, file.events, strict=True)
+    positions = {d: entry.position for entry, event in entries for d in content_digests([event])}
+    return [replace(each, position=positions[each]) for each in content_digests(file.events)]
 
 
 async def _contents(log: LiveLog, wanted: list[Digest]) -> list[Content]:
@@ -61,8 +69,9 @@ async def _contents(log: LiveLog, wanted: list[Digest]) -> list[Content]:
                 raise log.keyless
             if not (content and is_intact(digest, content)):
                 raise Refused(
-                    f"the {digest.kind} message of {digest.task!r} is gone or altered; leave out "
-                    "--with-content, or see `routebook verify`"
+                    f"the {digest.kind} message of {digest.task!r} is gone, altered, or in an "
+                    "archive that cannot be reached; leave out --with-content, or see "
+                    "`routebook verify`"
                 )
             found[digest] = content
     return [found[digest] for digest in wanted]

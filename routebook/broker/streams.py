@@ -29,7 +29,7 @@ def stream_configs(names: Names) -> dict[str, dict[str, Any]]:
             "subjects": [f"$O.{bucket}.C.>", f"$O.{bucket}.M.>"],
             "allow_direct": True,
         }
-        for bucket in (names.body_bucket, names.snapshot_bucket)
+        for bucket in (names.body_bucket, names.snapshot_bucket, names.archive_bucket)
     }
     return {
         names.log_stream: {"subjects": [names.log], "deny_delete": True, "deny_purge": True},

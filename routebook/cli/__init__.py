@@ -57,6 +57,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "report": ("report:report", "Write the audit as one HTML page"),
         "checkpoint": ("proof:checkpoint", "Print the log's signed head and public key"),
         "verify": ("proof:verify", "Check that nothing was altered or left out"),
+        "archive": ("archive:archive", "Move the old part of the log to a folder, or to S3"),
         "erase": ("tasks:erase", "Remove a task's content; its decisions still replay"),
     },
     "Tools": {

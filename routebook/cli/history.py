@@ -28,14 +28,14 @@ async def history(*, file: From = None, json: Json = False, nats: Nats = NATS) -
             say("\n" * (number > 0), end="")
             _print_revision(revision)
         if not found.revisions:
-            say("No configuration has been applied.")
+            say("No revision was read." if found.caveats else "No configuration has been applied.")
         if found.requests:
             say("\nOther requests by authenticated users:")
         for call in found.requests:
             about = " ".join(filter(None, (call.verb, call.task_id, call.agent)))
             say("  " + one_line(f"{utc(call.time)}  {call.caller}: {about}"))
         print_problems(found.problems)
-        print_caveats(found.caveats if found.revisions else ())
+        print_caveats(found.caveats)
     return 0 if found.ok else 1
 
 

@@ -10,6 +10,7 @@ from cyclopts import Parameter
 from routebook.broker.connection import open_bus
 from routebook.cli.options import Nats
 from routebook.cli.printing import one_line, progress_bar, say
+from routebook.replay.archived_log import is_archive, open_archive
 from routebook.replay.receipts.reader import ReceiptFile, is_receipt
 from routebook.replay.sources import LiveLog, Source, open_file
 from routebook.replay.walk import Problem, Progress
@@ -19,7 +20,7 @@ From = Annotated[
     Path | None,
     Parameter(
         name="--from",
-        help="Read this file from `routebook export` or `receipt`, and use no server.",
+        help="Read this archive, or file from `export` or `receipt`, and use no server.",
     ),
 ]
 
@@ -30,7 +31,9 @@ SHOWN = 10  # findings of one kind; --json has more
 async def open_source(
     file: Path | None, nats: Nats, *, or_receipt: bool = False
 ) -> AsyncIterator[Source]:
-    if file and is_receipt(file):
+    if file and is_archive(file):
+        yield open_archive(file)
+    elif file and is_receipt(file):
         if not or_receipt:
             raise InvalidInput(
                 f"{file} is a receipt, which only verify, explain and a plain replay can read; "

@@ -11,6 +11,7 @@ from nats.aio.msg import Msg
 
 from routebook.broker.bus import Bus, Stored
 from routebook.broker.connection import NatsSettings, open_bus
+from routebook.client.archived import raise_if_archived
 from routebook.client.controls import Controls
 from routebook.client.feeds import Feeds, Since
 from routebook.client.outgoing import Outgoing, TaskFields, TaskLike, check_route, prepare
@@ -93,6 +94,7 @@ class Client(Controls):
             return await self._wait(task_id, timeout)
         if result := await find_result(self._bus, task_id):
             return result
+        await raise_if_archived(self._bus, task_id)
         await self._waiters.raise_if_lost(key_of(task_id))
         raise _timed_out(task_id, timeout, stored=None)
 
@@ -154,7 +156,7 @@ class Client(Controls):
         self, task_id: str, timeout: float | None, new: Outgoing | None = None, trace: Trace = None
     ) -> Result:
         key, stored = key_of(task_id), False if new else None
-        future = await self._waiters.add(key)
+        future = await self._waiters.add(key, None if new and new.id_is_new else task_id)
         try:
             async with asyncio.timeout(timeout):
                 if new:

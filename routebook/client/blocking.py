@@ -80,6 +80,7 @@ class BlockingClient:
     replay = _call(Client.replay)
     explain = _call(Client.explain)
     receipt = _call(Client.receipt)
+    archive = _call(Client.archive)
     pause = _call(Client.pause)
     resume = _call(Client.resume)
     repair = _call(Client.repair)

@@ -22,6 +22,7 @@ from routebook.schemas.tasks import check_id
 from routebook.store.results import find_result
 
 if TYPE_CHECKING:
+    from routebook.replay.archiving import ArchiveReport
     from routebook.replay.explain import Explanation
     from routebook.replay.receipts.save import SavedReceipt
     from routebook.replay.recompute import ReplayReport
@@ -158,6 +159,24 @@ class Controls(ExampleControls, ReviewControls):
         log, kept = LiveLog(self._bus), read_checkpoints(map(Path, checkpoints))
         return await save_receipt(
             log, check_id(task_id), Path(file), with_content=with_content, checkpoints=kept
+        )
+
+    async def archive(
+        self,
+        destination: str | Path,
+        *,
+        before: datetime,
+        with_content: bool = False,
+        drop_content: bool = False,
+    ) -> "ArchiveReport":
+        """Moves what was logged before that time to a folder, or to `s3://BUCKET/PREFIX`.
+
+        Choose one: `with_content` moves the finished tasks' content too; `drop_content` deletes it.
+        """
+        from routebook.replay.archiving import archive
+
+        return await archive(
+            self._bus, destination, before, with_content=with_content, drop_content=drop_content
         )
 
     async def pause(self, agent: str) -> None:

@@ -9,7 +9,7 @@ from routebook.broker.streams import stream_info
 from routebook.schemas.events import Finished, Received
 from routebook.schemas.subjects import id_of_message, key_of
 from routebook.schemas.tasks import InvalidTask, parse_task
-from routebook.store.batches import Chain
+from routebook.store.archive.baseline import read_mark
 from routebook.store.damage import is_led
 from routebook.store.reader import read_log
 from routebook.store.states import load_state
@@ -30,7 +30,7 @@ async def why_lost(bus: Bus, keys: Collection[str], accepted: Collection[str]) -
     results = await stream_info(bus, bus.names.result_stream)
     result_count = results["state"].get("num_subjects", 0) if results else 0
     lost_tasks = tasks_gone > state.task_messages_removed
-    lost_results = result_count < sum(state.finished.values())
+    lost_results = result_count < state.results_kept
     if not (lost_tasks or lost_results or (tasks_gone and suspects & set(accepted))):
         return {}
     # The stream is read before the log, so a task that is read in between is found in one of them.
@@ -43,9 +43,9 @@ async def why_lost(bus: Bus, keys: Collection[str], accepted: Collection[str]) -
         if key in accepted
         else "the log does not know it, and accepted tasks have been deleted from NATS unread"
         for key in suspects
-        if lost_tasks or key in accepted
+        if lost_tasks or (key in accepted and not state.archive.position)
     }
-    async with aclosing(read_log(bus, Chain())) as batches:
+    async with aclosing(read_log(bus, (await read_mark(bus)).chain())) as batches:
         async for batch, _ in batches:
             for event in batch.events:
                 if isinstance(event, Received):

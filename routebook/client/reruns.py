@@ -10,6 +10,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from routebook.broker.bus import Bus
+from routebook.client.archived import raise_if_archived
 from routebook.client.outgoing import Outgoing, prepare
 from routebook.schemas.clock import now_ms, to_ms
 from routebook.schemas.errors import InvalidInput, NotFound, Refused
@@ -37,6 +38,7 @@ def next_id(task_id: str, pin: str | None = None) -> str:
 async def ended(bus: Bus, task_id: str) -> Result:
     if result := await find_result(bus, task_id, whole=False):
         return result
+    await raise_if_archived(bus, task_id)
     from routebook.replay.full_ids import find_full_id
     from routebook.replay.sources import LiveLog
 

@@ -15,6 +15,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from routebook.broker.bus import Bus, Denied, NoStream, abandon
+from routebook.client.archived import archived_among, is_archived_error
 from routebook.client.publishing import never_run
 from routebook.schemas.errors import DamagedLog, Refused, RoutebookError, Unreachable
 from routebook.schemas.messages import Status
@@ -43,17 +44,23 @@ class Waiters:
         self._prefix_length = len(bus.names.stored(""))
         self._futures: dict[str, list[asyncio.Future[bytes]]] = {}  # by key
         self._subscriptions: dict[str, AsyncExitStack] = {}  # by key, or "*"
+        self._unasked: dict[str, str] = {}  # ids that may be archived, by key
         self._must_poll = False  # this NATS user may not subscribe
         self._accepted: set[str] = set()  # keys of tasks that this client has published
         self._loss_check = asyncio.create_task(self._check_for_losses())
         self._sweeper = asyncio.create_task(self._sweep_forever())
 
-    async def add(self, key: str) -> asyncio.Future[bytes]:
-        """Return a future for the Result's message. The caller must `remove` it."""
+    async def add(self, key: str, task_id: str | None = None) -> asyncio.Future[bytes]:
+        """Return a future for the Result's message. The caller must `remove` it.
+
+        Give `task_id` if that id may have been used before.
+        """
         future: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         if not (self._must_poll or "*" in self._subscriptions or key in self._subscriptions):
             await self._subscribe(key if len(self._subscriptions) < _OWN_SUBSCRIPTIONS else "*")
         self._futures.setdefault(key, []).append(future)
+        if task_id:
+            self._unasked[key] = task_id
         return future
 
     async def remove(self, key: str, future: asyncio.Future[bytes]) -> None:
@@ -62,6 +69,7 @@ class Waiters:
         if not self._futures[key]:
             del self._futures[key]
             self._accepted.discard(key)
+            self._unasked.pop(key, None)
             if key in self._subscriptions:
                 await self._subscriptions.pop(key).aclose()
             if not self._futures and "*" in self._subscriptions:
@@ -146,12 +154,21 @@ class Waiters:
             waiting = set(self._futures)  # a newer task may not have reached NATS yet
             await asyncio.sleep(pause_s if waiting else _TICK_S)
             if waiting := waiting & self._futures.keys():
+                await self._end_archived(waiting)
                 started_at = time.monotonic()
                 for key, cause in (await self._causes_of_loss(waiting)).items():
                     with suppress(RoutebookError):
                         await self._fetch(key)
                         self._settle(key, _lost(cause))
                 pause_s = max(_SWEEP_S, (time.monotonic() - started_at) / _LOSS_CHECK_SHARE)
+
+    async def _end_archived(self, keys: Collection[str]) -> None:
+        asked = [self._unasked[key] for key in keys if key in self._unasked]
+        if (archived := await archived_among(self._bus, asked)) is not None:
+            for task_id in asked:
+                self._unasked.pop(key_of(task_id), None)
+            for task_id in archived:
+                self._settle(key_of(task_id), is_archived_error(task_id))
 
     async def _causes_of_loss(self, keys: Collection[str]) -> dict[str, str]:
         from routebook.client.losses import why_lost  # it loads the log's reader

@@ -77,6 +77,25 @@ def _content_lost(state: State, event: events.ContentLost) -> None:
         state.task_messages_removed += sum(last - first + 1 for first, last in event.ranges)
 
 
+def _archive_opened(state: State, event: events.ArchiveOpened) -> None:
+    state.archive.location = event.location
+    if event.with_content:
+        state.archive.content_before = max(state.archive.content_before, event.before)
+
+
+def _archived(state: State, event: events.Archived) -> None:
+    archive, erased = state.archive, state.erased_on_request
+    state.task_messages_removed += event.tasks_read - archive.tasks_read
+    archive.position, archive.baseline = event.last, event.baseline
+    archive.tasks_read, archive.finished = event.tasks_read, event.finished
+    # The task index knows of the others.
+    state.erased_on_request = {task_id: at for task_id, at in erased.items() if at > event.last_at}
+
+
+def _archive_cleared(state: State, event: events.ArchiveCleared) -> None:
+    state.archive.cleared = event.position
+
+
 def _decision_moved(state: State, event: events.DecisionMoved) -> None:
     if event.was:
         state.moved_decisions[event.number] = event.was
@@ -470,6 +489,10 @@ _FOLDS: dict[type, Callable[[State, Any], None]] = {
     events.SnapshotTaken: _nothing,
     events.Repaired: _repaired,
     events.ContentLost: _content_lost,
+    events.ArchiveOpened: _archive_opened,
+    events.Archived: _archived,
+    events.ArchiveCleared: _archive_cleared,
+    events.ArchiveExpired: _nothing,
     events.DecisionMoved: _decision_moved,
     events.AgentRegistered: _staged,
     events.AgentRemoved: _staged,

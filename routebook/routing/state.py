@@ -16,6 +16,7 @@ from routebook.schemas.rules import ONE
 from routebook.schemas.turns import PastTurn
 
 # Raise this with any change to what a State holds: snapshots of other formats are passed over.
+# An archived log starts from a stored State, so store/archive/baseline.py must then upgrade that.
 SNAPSHOT_FORMAT = 2
 
 
@@ -95,6 +96,16 @@ class Conversation(Struct, array_like=True):
     awaits_sign_in: bool = False  # that task's status is auth_required
 
 
+class ArchiveState(Struct):
+    location: str = ""
+    position: int = 0  # the archive holds the log up to here
+    cleared: int = 0  # and up to here it has left NATS
+    baseline: str = ""  # this and the next two are from the last Archived
+    tasks_read: int = 0
+    finished: int = 0
+    content_before: int = 0  # no message from this time on has been copied to the archive
+
+
 class State(Struct, dict=True):
     format: int = LOG_FORMAT
     namespace: str = ""
@@ -117,7 +128,7 @@ class State(Struct, dict=True):
     examples: ExampleIndex = field(default_factory=ExampleIndex)
     corrected: dict[str, tuple[str, bool]] = {}  # the latest feedback; task: (agent, taught)
     erasing: dict[str, Erased] = {}
-    erased_on_request: dict[str, int] = {}  # task: when
+    erased_on_request: dict[str, int] = {}  # task: when; until that is archived
 
     down: dict[str, int] = {}  # agent: since when
     faults: dict[str, Fault] = {}  # agent: why its circuit breaker is open
@@ -132,12 +143,13 @@ class State(Struct, dict=True):
     decisions: int = 0
     decision_numbers_skipped: int = 0
     moved_decisions: dict[int, int] = {}  # number: the number that it had before
-    task_messages_removed: int = 0  # erased, or logged as lost; an upper bound
+    task_messages_removed: int = 0  # erased, archived or logged as lost; an upper bound
     in_doubt_through: int = 0  # see Repaired
     tickets: int = 0
     used_ids: int = 0
     finished: dict[str, int] = {}  # by status
     reviews: dict[str, int] = {}  # by reviewer
+    archive: ArchiveState = field(default_factory=ArchiveState)
 
     @cached_property
     def used(self) -> dict[str, None]:
@@ -146,6 +158,11 @@ class State(Struct, dict=True):
         A service moves them to its task index, so there, ask `UsedIds`.
         """
         return {}
+
+    @property
+    def results_kept(self) -> int:
+        """How many tasks must have a Result in NATS."""
+        return sum(self.finished.values()) - self.archive.finished
 
     def is_corrected_by(self, event: Corrected) -> bool:
         """Whether this feedback has been recorded already."""

@@ -20,6 +20,7 @@ from routebook.routing.state import State
 from routebook.schemas.errors import DamagedLog, Refused, Unreachable
 from routebook.schemas.messages import Decision, Result
 from routebook.schemas.subjects import Names, key_of
+from routebook.store.archive.baseline import ArchivedMeanwhile
 from routebook.store.batches import Chain
 from routebook.store.keys import has_led, has_led_unnamed, has_secret, missing_keys
 from routebook.store.reader import read_log
@@ -128,7 +129,7 @@ async def lost_messages(bus: Bus, state: State, chain: Chain) -> list[str]:
     """Find streams that no longer hold what the log has read from them. It takes four requests."""
     names, findings = bus.names, []
     # A leader's state moves on while the streams are asked, so these are read first.
-    tasks_read, last_task_at, finished = state.tasks_read, state.last_task_at, _finished(state)
+    tasks_read, last_task_at, finished = state.tasks_read, state.last_task_at, state.results_kept
     read = {
         names.log_stream: chain.sequence,
         names.task_stream: tasks_read,
@@ -224,12 +225,8 @@ async def _has_batches(bus: Bus, after: Chain) -> bool:
             return await anext(batches, None) is not None
     except NoStream:
         return False
-    except DamagedLog:
+    except (DamagedLog, ArchivedMeanwhile):
         return True
-
-
-def _finished(state: State) -> int:
-    return sum(state.finished.values())
 
 
 def _deleted(stream: str) -> str:

@@ -71,7 +71,7 @@ class IndexFile:
         try:
             return self._db.execute(query, parameters).fetchall()
         except sqlite3.Error as error:
-            raise self._lost(f"cannot be read ({error})") from None
+            raise self.lost(f"cannot be read ({error})") from None
 
     def create(self, schema: str) -> None:
         """Make the tables of an empty file. Raises `IndexLost`."""
@@ -92,13 +92,13 @@ class IndexFile:
             yield
         except sqlite3.Error as error:
             self.is_disk_full = getattr(error, "sqlite_errorcode", 0) in _CANNOT_WRITE
-            raise self._lost(f"cannot be written ({error})") from None
+            raise self.lost(f"cannot be written ({error})") from None
         self._as_written = self._file_stats()
 
     def check(self) -> None:
         """Raise `IndexLost` if a query has failed, or something else has changed the file."""
         if self._loss or self._file_stats() != self._as_written:
-            raise self._lost("was deleted or changed by another program")
+            raise self.lost("was deleted or changed by another program")
 
     def discard(self) -> None:
         """Close the file and delete it, unless another has taken its place."""
@@ -119,7 +119,8 @@ class IndexFile:
         self._db.close()
         self.path, self._as_written = None, []
 
-    def _lost(self, cause: str) -> IndexLost:
+    def lost(self, cause: str) -> IndexLost:
+        """Return the error to raise. From now on, every check fails with it."""
         self._loss = self._loss or cause
         return IndexLost(self._loss)
 

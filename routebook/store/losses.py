@@ -14,6 +14,7 @@ from routebook.schemas import events
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.subjects import key_of
 from routebook.schemas.upgrades import NewerFormat
+from routebook.store.archive.baseline import Baseline, Mark, load_baseline, lost_baseline
 from routebook.store.batches import Chain
 from routebook.store.damage import decision_in, log_has_gaps, result_in
 from routebook.store.keys import Keys
@@ -33,6 +34,8 @@ class LogContents:
 
     state: State = field(default_factory=State)
     chain: Chain = field(default_factory=Chain)
+    baseline: Baseline = field(default_factory=Baseline)  # the rest is about the log after it
+    mark: Mark = field(default_factory=Mark)
     is_broken: bool = False  # its stream has gaps, or messages that do not continue the chain
     task_times: dict[int, int] = field(default_factory=dict)  # by sequence
     task_sequences: dict[str, list[int]] = field(default_factory=dict)  # by id, with duplicates
@@ -45,7 +48,16 @@ class LogContents:
         default_factory=lambda: {kind: set() for kind in ("task", "result", "note", "decision")}
     )
 
+    @property
+    def archived_tasks(self) -> int:
+        """The sequence of the task stream at which the archive ends."""
+        return self.baseline.segments[-1].tasks_read if self.baseline.segments else 0
+
     def add(self, event: events.Event) -> None:
+        self.note_messages(event)
+        fold(self.state, event)
+
+    def note_messages(self, event: events.Event) -> None:
         match event:
             case events.Received() | events.Duplicated():
                 self.task_times[event.sequence] = event.at
@@ -66,7 +78,6 @@ class LogContents:
             case events.ContentLost():
                 for first, last in event.ranges:
                     self.explained[event.kind].update(range(first, last + 1))
-        fold(self.state, event)
 
 
 @dataclass
@@ -91,7 +102,12 @@ class Losses:
 
 async def read_sound_log(bus: Bus) -> LogContents:
     """Read up to the first damage. Raises `NewerFormat`, since that is not damage."""
-    log = LogContents(is_broken=await log_has_gaps(bus))
+    baseline, mark = await load_baseline(bus)
+    log = LogContents(*baseline.start(), baseline, mark, is_broken=await log_has_gaps(bus))
+    for event in baseline.events_of_open_tasks():
+        log.note_messages(event)
+    if not baseline.segments and await _has_lost_baseline(bus):
+        raise lost_baseline(bus)
     async with aclosing(read_log(bus, log.chain)) as batches:
         while True:
             try:
@@ -105,6 +121,17 @@ async def read_sound_log(bus: Bus) -> LogContents:
                 return log
             for event in batch.events:
                 log.add(event)
+
+
+async def _has_lost_baseline(bus: Bus) -> bool:
+    """Whether the log's front was archived. A repair would take all the rest for damage."""
+    info = await stream_info(bus, bus.names.log_stream)
+    if info and info["state"]["first_seq"] > 1:
+        async with aclosing(each_message(bus, bus.names.log_stream)) as messages:
+            async for message in messages:
+                if b'{"type":"Archived",' in message.data:
+                    return True
+    return False
 
 
 async def find_losses(bus: Bus, log: LogContents, keys: Keys | None) -> Losses:
@@ -162,9 +189,14 @@ async def _compare_tasks(bus: Bus, log: LogContents, losses: Losses) -> set[int]
                 unread.add(message.sequence)
             elif log.task_times.get(message.sequence) == message.time_ms:
                 intact.add(message.sequence)
-            elif not losses.first_reused_task:
+            elif not losses.first_reused_task and message.sequence > log.archived_tasks:
                 losses.first_reused_task = message.sequence
-    losses.tasks = set(range(1, max(read, end) + 1)) - intact - unread - log.explained["task"]
+    losses.tasks = (
+        {*log.task_times, *range(log.archived_tasks + 1, max(read, end) + 1)}
+        - intact
+        - unread
+        - log.explained["task"]
+    )
     for task_id in losses.unlogged_erasures:
         losses.tasks.difference_update(log.task_sequences.get(task_id, ()))
     losses.unread_tasks = len(losses.tasks - log.task_times.keys())

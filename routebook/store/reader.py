@@ -16,6 +16,7 @@ from routebook.broker import consumer
 from routebook.broker.bulk import FENCE
 from routebook.broker.bus import Bus, Stored
 from routebook.schemas.events import Batch
+from routebook.store.archive.baseline import ArchivedMeanwhile, read_mark
 from routebook.store.batches import BrokenChain, Chain, batch_start, hash_of
 
 _REMEMBERED = 64  # how many consecutive foreign messages are kept
@@ -82,6 +83,9 @@ class ForeignFilter:
 
     async def skip(self, message: Stored) -> None:
         """Pass over a message that is not the next batch. Raises `BrokenChain` if it is damage."""
+        follows_gap = message.sequence > self.sequence + 1
+        if follows_gap and (await read_mark(self._bus)).sequence > self._chain.sequence:
+            raise ArchivedMeanwhile
         if link := _link_of(message.data):
             if link.position <= self._chain.position or link.previous == self._behind != "":
                 self._behind = hash_of(message.data)
@@ -90,7 +94,7 @@ class ForeignFilter:
             else:
                 self._ahead[hash_of(message.data)] = link.previous
         is_append = FENCE in (message.headers or ()) and message.data.startswith(b'{"position":')
-        if is_append or message.sequence > self.sequence + 1:
+        if is_append or follows_gap:
             raise BrokenChain(self._chain.position + 1)
         self.skipped.append(message)
 

@@ -29,6 +29,7 @@ from routebook.broker.streams import (
     set_accepting,
     stream_infos,
 )
+from routebook.broker.trimming import reopen_log
 from routebook.schemas import events
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.errors import Refused
@@ -37,6 +38,7 @@ from routebook.schemas.limits import KIB
 from routebook.schemas.messages import Problem, Result
 from routebook.schemas.subjects import key_of, split_id
 from routebook.store import damage
+from routebook.store.archive.baseline import read_mark
 from routebook.store.keys import Keys, has_secret, missing_keys
 from routebook.store.losses import LogContents, Losses, as_ranges, find_losses, read_sound_log
 from routebook.store.signatures import head_statement
@@ -79,6 +81,8 @@ async def repair(bus: Bus, keys_folder: Path, *, yes: bool = False) -> RepairRep
         await delete_stream(bus, object_stream(bus.names.snapshot_bucket))
     await declare(bus, plan.replicas)
     await set_accepting(bus, True)
+    await reopen_log(bus, (await bus.info(bus.names.log_stream))["config"])
+    await _skip_archived_sequences(bus)
 
     log = await read_sound_log(bus)
     keys = _keys_for(bus, keys_folder, log) or Keys(keys_folder, bus.names.namespace)
@@ -122,7 +126,7 @@ async def _make_plan(bus: Bus, keys_folder: Path) -> _Plan:
         events_lost,
         max(replicas, default=1),
         evidence,
-        log.chain.sequence,
+        log.chain.sequence - log.baseline.sequence,
     )
 
 
@@ -206,23 +210,36 @@ async def _rebuild_log(bus: Bus, plan: _Plan) -> None:
         await delete_stream(bus, plan.evidence)
         config = {"subjects": [subject], "num_replicas": plan.replicas}
         await create_stream(bus, plan.evidence, config)
-        await _copy(bus, names.log_stream, subject)
+        await _copy(bus, names.log_stream, subject, (await read_mark(bus)).sequence)
         await _write_journal(bus, plan := replace(plan, stage="copied"))
     if plan.stage == "copied":
         await delete_stream(bus, names.log_stream)
         await declare(bus, plan.replicas)
-        await _copy(bus, plan.evidence, names.log, plan.sound_messages)
+        archived = await _skip_archived_sequences(bus)
+        await _copy(bus, plan.evidence, names.log, archived, plan.sound_messages)
         await _write_journal(bus, replace(plan, stage="rebuilt"))
 
 
-async def _copy(bus: Bus, stream: str, subject: str, last: int | None = None) -> None:
-    """Publish a stream's messages, up to the sequence `last`, to an empty stream's subject."""
-    stored = count()
-    async with aclosing(scan(bus, stream)) as pages:
+async def _skip_archived_sequences(bus: Bus) -> int:
+    """Make a new, empty log stream begin after the archived part. Return that part's sequence."""
+    stream, archived = bus.names.log_stream, (await read_mark(bus)).sequence
+    info = await bus.info(stream)
+    if info["state"]["last_seq"] < archived:
+        await delete_stream(bus, stream)
+        await create_stream(bus, stream, info["config"] | {"first_seq": archived + 1})
+    return archived
+
+
+async def _copy(
+    bus: Bus, stream: str, subject: str, archived: int, most: int | None = None
+) -> None:
+    """Copy the live log to an empty stream or, with `most`, that many of its messages back."""
+    stored = count(0 if most is None else archived)
+    async with aclosing(scan(bus, stream, archived if most is None else 0)) as pages:
         async for page in pages:
             replies = []
             for message in page:
-                if last is None or message.sequence <= last:
+                if most is None or message.sequence <= most:
                     # The reader takes this header as the mark of an append, so it is not added.
                     fence = {FENCE: str(next(stored))}
                     is_append = FENCE in (message.headers or ())
@@ -241,7 +258,10 @@ async def _free_task_sequences(bus: Bus, log: LogContents, last_task: int) -> No
     async with aclosing(each_message(bus, names.task_stream)) as messages:
         async for message in messages:
             sequence, copy_of = message.sequence, (message.headers or {}).get(_COPY_OF, "")
-            if sequence <= read and log.task_times.get(sequence) == message.time_ms:
+            is_logged = sequence <= read and log.task_times.get(sequence) == message.time_ms
+            if is_logged or (
+                sequence <= log.archived_tasks and message.time_ms <= log.state.last_task_at
+            ):
                 continue
             if sequence > read and originals and copy_of.isdecimal():
                 copied.add(int(copy_of))
@@ -318,6 +338,7 @@ def _events(
         yield events.LogOpened(now, events.LOG_FORMAT, namespace, public_key, keys.secret_check)
     elif state.format < events.LOG_FORMAT:
         yield events.FormatUpgraded(now, events.LOG_FORMAT)
+    yield from _archiving(log, now)
     lost: dict[Literal["task", "result", "note", "decision"], set[int]] = {
         "task": losses.tasks,
         "result": losses.results,
@@ -343,6 +364,14 @@ def _events(
             repaired, in_doubt_through=losses.last_task, decisions=losses.last_decision
         )
     yield repaired
+
+
+def _archiving(log: LogContents, now: int) -> Iterator[events.Event]:
+    """Log again the archiving whose events are lost, since its messages have left NATS."""
+    for segment in log.baseline.segments:
+        if segment.last > log.state.archive.position:
+            yield events.ArchiveOpened(now, log.mark.location, now, segment.with_content)
+            yield segment.event(log.mark.baseline, now)
 
 
 def _erasures(log: LogContents, losses: Losses, now: int) -> Iterator[events.Erased]:

@@ -1,7 +1,7 @@
 """The state at a point of the live log: the nearest snapshot, and the fold of what follows."""
 
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING
 
 from routebook.broker.bus import Bus, NoStream
@@ -10,6 +10,7 @@ from routebook.routing.fold import fold
 from routebook.routing.state import SNAPSHOT_FORMAT, State, decode_state
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import SnapshotTaken
+from routebook.store.archive.baseline import ArchivedMeanwhile, load_baseline, read_mark
 from routebook.store.batches import Chain, decode_batch, hash_of
 from routebook.store.reader import read_log
 from routebook.store.snapshots import Snapshot, list_snapshots
@@ -21,11 +22,14 @@ if TYPE_CHECKING:
 async def nearest_state(
     bus: Bus, suits: Callable[[Snapshot], bool] = lambda _: True
 ) -> tuple[State, Chain]:
-    """Return the latest intact snapshot that `suits`, or the empty state, and its place in the log.
+    """Return the latest intact snapshot that `suits`, or else the live log's start, and its place.
 
     `State.used` lacks the ids from before the snapshot.
     """
+    archived = (await read_mark(bus)).sequence
     for snapshot in filter(suits, reversed(await list_snapshots(bus))):
+        if snapshot.sequence <= archived:
+            break
         if not (stored := await bus.get(bus.names.log_stream, snapshot.sequence)):
             continue
         try:
@@ -38,7 +42,8 @@ async def nearest_state(
             continue
         if data and hash_of(data) == taken.digest:
             return decode_state(data), Chain(batch.position, hash_of(stored.data), stored.sequence)
-    return State(), Chain()
+    baseline, _ = await load_baseline(bus)
+    return baseline.start()
 
 
 async def catch_up(
@@ -59,6 +64,8 @@ async def catch_up(
 
 async def load_state(bus: Bus) -> State:
     """Return the state at the end of the log."""
-    state, chain = await nearest_state(bus)
-    await catch_up(bus, state, chain)
-    return state
+    while True:
+        state, chain = await nearest_state(bus)
+        with suppress(ArchivedMeanwhile):
+            await catch_up(bus, state, chain)
+            return state

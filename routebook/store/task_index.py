@@ -2,10 +2,10 @@
 
 It answers "is this id used?" and "where are this task's messages?", so that neither needs memory
 that grows with history. It is a cache: whatever happens to its file, it is rebuilt from the log.
+Of archived tasks it keeps only the ids, which are rebuilt from the baseline in NATS.
 """
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, suppress
@@ -22,6 +22,15 @@ from routebook.broker.bus import Bus, retry_forever
 from routebook.schemas import events
 from routebook.schemas.choices import Choice, Match, Tokens
 from routebook.store import tree_index
+from routebook.store.archive import archived_ids
+from routebook.store.archive.archived_ids import ArchivedIds, id_hash
+from routebook.store.archive.baseline import (
+    ArchiveBucket,
+    ArchivedMeanwhile,
+    SegmentSummary,
+    load_baseline,
+    read_mark,
+)
 from routebook.store.batches import Chain, hash_of
 from routebook.store.index_file import IndexFile, IndexLost, Statements
 from routebook.store.reader import read_log
@@ -35,11 +44,13 @@ Certainty = Literal["sure", "unsure", "llm", "reviewer", "corrected"]
 _FLUSH_ROWS = 1_000
 _FLUSH_ROWS_REBUILDING = 20_000
 _FLUSH_S = 1.0
+_ARCHIVED_AT_ONCE = 500  # ids; other jobs run in between
+_RESTORING = "restoring"  # the head of an index that has only a part of the baseline
 _CHECKSUM_PRIME = 1_000_000_007
 
 # A file made with any other text here is rebuilt. Change it when the meaning of a value changes.
 _SCHEMA = """
-CREATE TABLE progress (schema, position, head, sequence, tasks, ids_checksum);
+CREATE TABLE progress (schema, position, head, sequence, tasks, ids_checksum, archived);
 -- Every used id, as the two halves of its hash. The sequence is 0 where only a Result had the id.
 CREATE TABLE ids (high INTEGER, low INTEGER, sequence INTEGER, PRIMARY KEY (high, low))
     WITHOUT ROWID;
@@ -74,12 +85,14 @@ CREATE TABLE moved_decisions (task_id TEXT, number INTEGER, PRIMARY KEY (task_id
 -- What happened to a task after it finished, except erasure by age.
 CREATE TABLE later_events (sequence INTEGER, position INTEGER, event BLOB);
 CREATE INDEX later_events_by_task ON later_events (sequence);
+CREATE TABLE erased_on_request (task_id TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE configuration (position INTEGER, event BLOB);
 -- The tasks again, in column form.
 CREATE TABLE blocks (number INTEGER PRIMARY KEY, summary BLOB, columns BLOB, ids BLOB);
 """
-_SCHEMA += tree_index.SCHEMA
+_SCHEMA += tree_index.SCHEMA + archived_ids.SCHEMA
 _SCHEMA_HASH = hash_of(_SCHEMA.encode())
+_NO_PROGRESS = _SCHEMA_HASH, 0, "", 0, 0, 0, None
 
 # The events from which the history of the configuration follows.
 CONFIGURATION = (*get_args(events.Change), events.Revised, events.LeaderChanged)
@@ -118,12 +131,14 @@ class TaskRow(Struct, gc=False):
         return None if self.finished_at is None else max(0, self.finished_at - self.at)
 
 
+_SEQUENCE_OF = "SELECT sequence FROM ids WHERE high = ? AND low = ?"
+_PUT_ERASED = "REPLACE INTO erased_on_request VALUES (?)"
+_PUT_CONFIGURATION = "INSERT INTO configuration VALUES (?, ?)"
 _PUT_TASK = f"REPLACE INTO tasks VALUES ({', '.join('?' * len(TaskRow.__struct_fields__))})"
 
 
-def _key(task_id: str) -> tuple[int, int]:
-    """Return 112 bits of the id's hash, as two integers."""
-    digest = hashlib.blake2b(task_id.encode(), digest_size=14).digest()
+def _key(digest: bytes) -> tuple[int, int]:
+    """Return an id's hash as two integers."""
     return divmod(int.from_bytes(digest), 1 << 56)
 
 
@@ -142,6 +157,10 @@ class TaskIndex:
         self.tree, self._with_tree = tree_index.TreeIndex(self._query), with_tree
         self.chain = Chain()  # how far the log has been applied
         self._tasks = self._ids_checksum = 0
+        self._archived_ids = ArchivedIds(self._file)
+        self._archived: int | None = None  # the tasks that ended up to this position have no row
+        self._taking_archived = asyncio.Lock()
+        self.is_archive_ahead = False  # `take_archived` has work to do
         self._open: dict[str, TaskRow] = {}  # rows that will change again
         self._changed: dict[str, TaskRow] = {}  # this and the next two are not written yet
         self._new_ids: dict[str, int] = {}
@@ -157,6 +176,7 @@ class TaskIndex:
             events.Corrected: self._corrected,
             events.Requested: self._note_if_later,
             events.Erased: self._erased,
+            events.ArchiveCleared: self._archive_cleared,
             events.DuplicatesErased: self._drop_duplicates,
             **dict.fromkeys(CONFIGURATION, self._configured),
         }
@@ -169,13 +189,21 @@ class TaskIndex:
     # Look-ups
 
     def sequence_of(self, task_id: str) -> int | None:
-        """Return the task's sequence in its stream: 0 if only a Result has the id, else None."""
+        """Return the task's sequence in its stream: None if the id is not used.
+
+        It is 0 if the task is archived, or only a Result has the id.
+        """
         if task_id in self._new_ids:
             return self._new_ids[task_id]
-        rows = self._file.read(
-            "SELECT sequence FROM ids WHERE high = ? AND low = ?", *_key(task_id)
-        )
-        return rows[0][0] if rows else None
+        if rows := self._file.read(_SEQUENCE_OF, *_key(digest := id_hash(task_id))):
+            return int(rows[0][0])
+        return 0 if self._archived is not None and digest in self._archived_ids else None
+
+    def is_archived(self, task_id: str) -> bool:
+        return self._archived is not None and id_hash(task_id) in self._archived_ids
+
+    def was_erased_on_request(self, task_id: str) -> bool:
+        return bool(self._query("SELECT 1 FROM erased_on_request WHERE task_id = ?", task_id))
 
     def __contains__(self, task_id: str) -> bool:
         """Whether the id is used."""
@@ -307,18 +335,93 @@ class TaskIndex:
         self, bus: Bus, pause: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
     ) -> None:
         """Read the log to its end. `pause` is awaited after each batch."""
+        await self.take_archived(bus)
         chain = replace(self.chain)
-        async with aclosing(read_log(bus, chain)) as batches:
-            async for batch, _ in batches:
-                self.apply(batch.events, chain, _FLUSH_ROWS_REBUILDING)
-                await pause()
+        try:
+            async with aclosing(read_log(bus, chain)) as batches:
+                async for batch, _ in batches:
+                    self.apply(batch.events, chain, _FLUSH_ROWS_REBUILDING)
+                    await pause()
+        except ArchivedMeanwhile:
+            raise self._file.lost("ends in the archived part of the log") from None
         self.flush()
 
-    async def keep_flushed(self) -> None:
-        """Write the changes every second, for ever."""
+    async def keep_up(self, bus: Bus) -> None:
+        """Write the changes every second, and drop the rows of archived tasks, for ever."""
         while True:
             await asyncio.sleep(_FLUSH_S)
             self.flush()
+            if self.is_archive_ahead:
+                await retry_forever(partial(self.take_archived, bus))
+
+    async def take_archived(self, bus: Bus) -> None:
+        """Keep only the ids of archived tasks. An empty index starts from the baseline."""
+        async with self._taking_archived:
+            if self.chain.head == _RESTORING:
+                raise self._file.lost("was interrupted while it read the baseline")
+            position, mark = self.chain.position, await read_mark(bus)
+            if mark.position > (self._archived or 0) and not 0 < position < mark.position:
+                await self._take_baseline(bus)
+            self.is_archive_ahead = False
+
+    async def _take_baseline(self, bus: Bus) -> None:
+        (baseline, _), bucket = await load_baseline(bus), ArchiveBucket(bus)
+        if is_empty := not self.chain.position:
+            self.chain = Chain(0, _RESTORING)
+        elif self.chain.position < baseline.position:
+            return
+        if self._archived is None:
+            self._archived = 0
+            self._write_now(self._archived_ids.creating())
+        for segment, digest in zip(baseline.segments, baseline.summaries, strict=True):
+            if segment.last > self._archived:
+                summary = await bucket.summary(digest)
+                if is_empty:
+                    self._restore(summary, segment.first)
+                await self._move_ids(summary.ids, has_rows=not is_empty)
+                self._archived = segment.last
+        state, chain = baseline.start()
+        if is_empty:
+            self.chain, self.tree.secret_check = chain, state.secret_check
+            self.add(baseline.events_of_open_tasks())
+        rowless = "sequence <= ? AND sequence NOT IN (SELECT sequence FROM tasks)"
+        self._write_now(
+            (f"DELETE FROM {table} WHERE {rowless}", [(state.tasks_read,)])
+            for table in ("duplicates", "users", "later_events")
+        )
+
+    def _restore(self, summary: SegmentSummary, first: int) -> None:
+        if self._with_tree:
+            for position, batch in enumerate(summary.batches, first):
+                self.tree.add_hashed(position, batch)
+        erased = [(task_id,) for task_id in summary.erased]
+        self._write_now([(_PUT_ERASED, erased), (_PUT_CONFIGURATION, summary.configuration)])
+
+    async def _move_ids(self, joined: bytes, has_rows: bool) -> None:
+        digests = list(archived_ids.split_ids(joined))
+        at_once = _ARCHIVED_AT_ONCE if has_rows else _FLUSH_ROWS_REBUILDING
+        for start in range(0, len(digests), at_once):
+            self.flush()
+            some = digests[start : start + at_once]
+            keys = map(_key, some) if has_rows else ()
+            ids = [(*key, *row) for key in keys for row in self._file.read(_SEQUENCE_OF, *key)]
+            sequences = [(sequence,) for *_, sequence in ids if sequence]
+            self._ids_checksum -= sum(sum(row) % _CHECKSUM_PRIME for row in ids)
+            self._tasks -= len(sequences)
+            blocks = {(sequence // BLOCK_TASKS,) for (sequence,) in sequences}
+            self._write_now(
+                [
+                    *self._archived_ids.adding(some),
+                    ("DELETE FROM ids WHERE high = ? AND low = ? AND sequence = ?", ids),
+                    ("DELETE FROM tasks WHERE sequence = ?", sequences),
+                    ("DELETE FROM blocks WHERE number = ?", blocks),
+                ]
+            )
+            await asyncio.sleep(0)
+
+    def _write_now(self, statements: Statements) -> None:
+        self._statements += [(sql, list(map(tuple, rows))) for sql, rows in statements]
+        self.flush()
 
     def check(self) -> None:
         """Raise `IndexLost` unless every answer so far came from an intact file."""
@@ -342,7 +445,7 @@ class TaskIndex:
         self._file.close()
 
     def _changes(self) -> Statements:
-        ids = sorted((*_key(task_id), sequence) for task_id, sequence in self._new_ids.items())
+        ids = sorted((*_key(id_hash(name)), sequence) for name, sequence in self._new_ids.items())
         self._ids_checksum += sum(sum(row) % _CHECKSUM_PRIME for row in ids)
         self._tasks += sum(sequence > 0 for *_, sequence in ids)
         yield "REPLACE INTO ids VALUES (?, ?, ?)", ids
@@ -354,19 +457,21 @@ class TaskIndex:
             yield from self.tree.changes()
         chain = self.chain
         progress = chain.position, chain.head, chain.sequence, self._tasks, self._ids_checksum
-        columns = "rowid, schema, position, head, sequence, tasks, ids_checksum"
+        columns = "rowid, schema, position, head, sequence, tasks, ids_checksum, archived"
         yield (
-            f"REPLACE INTO progress ({columns}) VALUES (1, ?, ?, ?, ?, ?, ?)",
-            [(_SCHEMA_HASH, *progress)],
+            f"REPLACE INTO progress ({columns}) VALUES (1, ?, ?, ?, ?, ?, ?, ?)",
+            [(_SCHEMA_HASH, *progress, self._archived)],
         )
 
     def _resume(self) -> bool:
         """Go on from where the file ends. Return False if it is incomplete or corrupt."""
         try:
-            progress = self._file.read("SELECT * FROM progress") or [(_SCHEMA_HASH, 0, "", 0, 0, 0)]
-            if progress[0][0] != _SCHEMA_HASH:
+            progress = self._file.read("SELECT * FROM progress") or [_NO_PROGRESS]
+            if progress[0][0] != _SCHEMA_HASH or progress[0][2] == _RESTORING:
                 return False
-            _, position, head, sequence, self._tasks, self._ids_checksum = progress[0]
+            _, position, head, sequence, self._tasks, self._ids_checksum, self._archived = progress[
+                0
+            ]
             self.chain, self._written = Chain(position, head, sequence), position
             if self._with_tree and not self.tree.resume(position, self._file.read):
                 return False
@@ -449,15 +554,20 @@ class TaskIndex:
             self._note_if_later(event)
         if row := self._change(event.task):
             row.erased = True
+        if event.reason == "request":
+            self._statements.append((_PUT_ERASED, [(event.task,)]))
         self._drop_duplicates(event)
 
     def _drop_duplicates(self, event: events.Erased | events.DuplicatesErased) -> None:
         sequences: list[tuple[object, ...]] = [(sequence,) for sequence in event.sequences]
         self._statements.append(("DELETE FROM duplicates WHERE sequence = ?", sequences))
 
+    def _archive_cleared(self, _: events.ArchiveCleared) -> None:
+        self.is_archive_ahead = True
+
     def _configured(self, event: events.Event) -> None:
         row = self.chain.position, msgspec.json.encode(event)
-        self._statements.append(("INSERT INTO configuration VALUES (?, ?)", [row]))
+        self._statements.append((_PUT_CONFIGURATION, [row]))
 
     def _change(self, task_id: str) -> TaskRow | None:
         """Return the task's row, which the next flush will write."""

@@ -48,13 +48,30 @@ _encode_leaf = msgspec.msgpack.Encoder().encode
 _decode_leaf = msgspec.msgpack.Decoder(Leaf).decode
 
 
+class HashedBatch(msgspec.Struct, array_like=True, gc=False):
+    """All that the tree keeps of a batch."""
+
+    hashes: bytes
+    kept: list[tuple[str, int, bytes]]  # a task's id, the event's index, and its encoded leaf
+
+
+def hash_batch(data: bytes, batch: list[events.Event], secret_check: str) -> HashedBatch:
+    leaves, kept = BatchLeaves(data, secret_check), []
+    if not _KEPT.isdisjoint(map(type, batch)):
+        for index, event in enumerate(batch):
+            task_id = getattr(event, "task", "")
+            if type(event) in (_KEPT if task_id else _SHARED):
+                kept.append((task_id, index, _encode_leaf(leaves.leaf(index))))
+    return HashedBatch(b"".join(leaves.hashes()), kept)
+
+
 class TreeIndex:
     """The Merkle tree in SQLite. `query` must write what `changes` yields, then run its SQL."""
 
     def __init__(self, query: Callable[..., list[Any]]) -> None:
         self._query = query
         self.frontier = Frontier()
-        self._secret_check = ""
+        self.secret_check = ""
         self._position = 0
         self._block = bytearray()  # the hashes of the block that is not full yet
         self._blocks: list[tuple[int, int, bytes]] = []  # this and the next two are not written yet
@@ -64,15 +81,14 @@ class TreeIndex:
     def add(self, position: int, data: bytes, batch: list[events.Event]) -> None:
         """Take the next batch: its bytes, and its decoded events."""
         if position == 1 and batch and isinstance(batch[0], events.LogOpened):
-            self._secret_check = batch[0].secret_check
-        leaves, first = BatchLeaves(data, self._secret_check), self.frontier.size
-        if not _KEPT.isdisjoint(map(type, batch)):
-            for index, event in enumerate(batch):
-                task_id = getattr(event, "task", "")
-                if type(event) in (_KEPT if task_id else _SHARED):
-                    self._kept.append((task_id, first + index, _encode_leaf(leaves.leaf(index))))
-        hashes, self._position = leaves.hashes(), position
-        self._block += b"".join(hashes)
+            self.secret_check = batch[0].secret_check
+        self.add_hashed(position, hash_batch(data, batch, self.secret_check))
+
+    def add_hashed(self, position: int, batch: HashedBatch) -> None:
+        first, hashes, self._position = self.frontier.size, split_hashes(batch.hashes), position
+        if batch.kept:
+            self._kept += [(task_id, first + index, leaf) for task_id, index, leaf in batch.kept]
+        self._block += batch.hashes
         self.frontier.extend(hashes, self._on_level if len(self._block) >= _BLOCK_BYTES else None)
 
     def _on_level(self, height: int, first: int, hashes: list[bytes]) -> None:
@@ -90,7 +106,7 @@ class TreeIndex:
         yield "REPLACE INTO leaf_blocks VALUES (?, ?, ?)", [*blocks, last_block]
         yield "REPLACE INTO nodes VALUES (?, ?, ?)", nodes
         yield "REPLACE INTO kept_leaves VALUES (?, ?, ?)", kept
-        row = self.frontier.size, b"".join(self.frontier.peaks), self._secret_check
+        row = self.frontier.size, b"".join(self.frontier.peaks), self.secret_check
         columns = "rowid, size, peaks, secret_check, checksum"
         yield f"REPLACE INTO frontier ({columns}) VALUES (1, ?, ?, ?, ?)", [(*row, _checksum(row))]
 
@@ -99,8 +115,8 @@ class TreeIndex:
         rows = read("SELECT * FROM frontier")
         if not rows or _checksum(rows[0][:3]) != rows[0][3]:
             return not position
-        size, peaks, self._secret_check, _ = rows[0]
-        self.frontier, self._position = Frontier(size, _split(peaks)), position
+        size, peaks, self.secret_check, _ = rows[0]
+        self.frontier, self._position = Frontier(size, split_hashes(peaks)), position
         for (hashes,) in read(_BLOCK, size // _BLOCK_LEAVES):
             self._block = bytearray(hashes if isinstance(hashes, bytes) else b"")
         return len(self._block) == self.frontier.size % _BLOCK_LEAVES * _HASH_BYTES
@@ -121,7 +137,7 @@ class TreeIndex:
         wanted, passed = leaf.hash(), 0
         while rows := self._query(query, leaf.position, passed):
             number, position, block = rows[0]
-            if wanted in (hashes := _split(block)):
+            if wanted in (hashes := split_hashes(block)):
                 return int(number) * _BLOCK_LEAVES + hashes.index(wanted)
             if position > leaf.position:
                 break
@@ -134,7 +150,7 @@ class TreeIndex:
         number, offset = divmod(start, _BLOCK_LEAVES)
         if (size := end - start) < _BLOCK_LEAVES:
             subtree = Frontier()
-            subtree.extend(_split(self._query(_BLOCK, number)[0][0])[offset : offset + size])
+            subtree.extend(split_hashes(self._query(_BLOCK, number)[0][0])[offset : offset + size])
             return subtree.root
         if size.bit_count() > 1:
             return parent(*map(self.hash_of, halves(span)))
@@ -145,7 +161,7 @@ class TreeIndex:
 _BLOCK = "SELECT hashes FROM leaf_blocks WHERE number = ?"
 
 
-def _split(hashes: bytes) -> list[bytes]:
+def split_hashes(hashes: bytes) -> list[bytes]:
     return [hashes[at : at + _HASH_BYTES] for at in range(0, len(hashes), _HASH_BYTES)]
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from routebook.broker.bulk import FENCE
 from routebook.broker.bus import Bus, Conflict, Stored, retry_forever
 from routebook.schemas.errors import RoutebookError, Unreachable
+from routebook.store.archive.baseline import ArchivedMeanwhile
 from routebook.store.batches import BrokenChain, Chain, encode_batch
 from routebook.store.reader import ForeignFilter, warn_of_foreign
 
@@ -69,7 +70,7 @@ class Appender:
                 if message.sequence > self._last_foreign:
                     self._last_foreign = message.sequence
                     warn_of_foreign(bus, message)
-        except BrokenChain:
+        except (BrokenChain, ArchivedMeanwhile):
             raise Deposed from None  # reading the log again reports the damage
         return None
 

@@ -7,6 +7,7 @@ from routebook.schemas.access import ANONYMOUS_USER
 from routebook.schemas.subjects import Names
 
 ALL = ("*",)
+_ABOUT_A_TASK = ("waiting", "archived")  # a client asks these of a task that has no Result
 
 
 class Rights(NamedTuple):
@@ -21,20 +22,13 @@ class Rights(NamedTuple):
 
 
 RIGHTS = {
-    "producer": Rights(
-        True,
-        "own results",
-        (
-            "cancel",
-            "waiting",
-        ),
-    ),
-    "reader": Rights(False, "results", ("status", "waiting")),
-    "reviewer": Rights(
-        False, "results", ("status", "waiting", "review", "approve", "deny", "feedback")
-    ),
+    "producer": Rights(True, "own results", ("cancel", *_ABOUT_A_TASK)),
+    "reader": Rights(False, "results", ("status", *_ABOUT_A_TASK)),
+    "reviewer": Rights(False, "results", ("status", *_ABOUT_A_TASK, "review", "approve", "deny", "feedback")),
     "auditor": Rights(
-        False, "everything", ("status", "waiting", "checkpoint", "keys", "receipt", "user", "tasks")
+        False,
+        "everything",
+        ("status", *_ABOUT_A_TASK, "checkpoint", "keys", "receipt", "user", "tasks"),
     ),
     "operator": Rights(True, "everything", ALL),
     ANONYMOUS_USER: Rights(True, "results", ()),

@@ -20,7 +20,7 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError
 from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected, Requested
 from routebook.schemas.hints import did_you_mean
-from routebook.schemas.subjects import Sender, split_id
+from routebook.schemas.subjects import Sender, full_id, split_id
 from routebook.schemas.task_lists import ListTasks, TaskPage
 from routebook.schemas.tasks import resolve_id
 from routebook.services.coordinator.admission import AdmissionControl
@@ -44,6 +44,7 @@ _CATCH_UP_S = 5.0
 # The callers of these are not logged.
 _ONLY_READ = (
     "status",
+    "archived",
     "preview",
     "keys",
     "receipt",
@@ -102,6 +103,10 @@ class Control:
             "preview": (control.Preview, partial(preview, self._state, keys, matchers)),
             "checkpoint": (control.TakeCheckpoint, self._checkpoint),
             "keys": (control.AskKeys, self._content_keys),
+            "archive-open": (control.OpenArchive, eraser.archiver.open),
+            "archive-add": (control.AddSegment, self._add_segment),
+            "archive-clear": (control.Command, eraser.archiver.clear),
+            "archived": (control.AskArchived, self._archived),
             "receipt": (control.AskReceipt, self._receipt),
         }
 
@@ -121,6 +126,10 @@ class Control:
             request = replace(request, caller=caller and caller.name)
         if caller and isinstance(request, control.Feedback):
             request = replace(request, by=caller.name)
+        if isinstance(request, control.AskArchived):
+            request = replace(
+                request, producer=caller.name if caller and caller.is_producer else None
+            )
         if getattr(request, "task_id", None):
             request = replace(request, task_id=self._full_id(request.task_id, caller))
         before = self.learning.version
@@ -198,6 +207,8 @@ class Control:
     async def _feedback(self, feedback: control.Feedback) -> control.Noted:
         task_id, right = feedback.task_id, self._known_agent(feedback.agent)
         await self._await_known(task_id)
+        if self._leader.index.is_archived(task_id):
+            raise Refused(f"the task {task_id!r} is archived, so it takes no feedback")
         result = await find_result(self._bus, task_id, whole=False)
         if result is None:
             raise Refused(f"the task {task_id!r} is still open; wait for it, or cancel it first")
@@ -258,9 +269,19 @@ class Control:
         return await self._receipts.issue(request)
 
     async def _content_keys(self, request: control.AskKeys) -> control.ContentKeys:
-        is_used, erased = self._leader.used_ids.__contains__, self._state.erased_on_request
-        known = (name for name in request.task_ids if is_used(name) and name not in erased)
+        is_used, is_erased = self._leader.used_ids.__contains__, self._eraser.was_erased_on_request
+        known = (name for name in request.task_ids if is_used(name) and not is_erased(name))
         return control.ContentKeys({name: self._keys.task_key(name).hex() for name in known})
+
+    async def _add_segment(self, request: control.AddSegment) -> control.AddedSegment:
+        await self.learning.store_texts()
+        return await self._eraser.archiver.add(request)
+
+    async def _archived(self, request: control.AskArchived) -> control.ArchivedTasks:
+        is_archived, producer = self._leader.index.is_archived, request.producer
+        return control.ArchivedTasks(
+            [t for t in request.task_ids if is_archived(full_id(producer, t))]
+        )
 
     def _known_agent(self, name: str) -> str:
         agents = self._state.registry.agents

@@ -5,6 +5,7 @@ import logging
 
 from routebook.schemas import events
 from routebook.services.coordinator.admission import AdmissionControl
+from routebook.services.coordinator.archiver import Archiver
 from routebook.services.coordinator.assignments import AssignmentSender
 from routebook.services.coordinator.children import ChildSender
 from routebook.services.coordinator.contents import Contents
@@ -36,7 +37,8 @@ class Effects:
         self.decisions = DecisionPublisher(leader)
         self.results = ResultWriter(leader, contents)
         self.children = ChildSender(leader, keys, contents, admission)
-        self.eraser = Eraser(leader, keys, self.decisions, group)
+        self.archiver = Archiver(leader, self.decisions)
+        self.eraser = Eraser(leader, keys, self.decisions, self.archiver, group)
         self.snapshots = Snapshots(leader, snapshot_every_events)
         self.assignments.resume()
 
@@ -75,6 +77,7 @@ class Effects:
         """Begin to carry out effects. Call it once this leader has committed an event."""
         for part in (self.assignments, self.decisions, self.results, self.children):
             self._group.create_task(part.run())
+        self._group.create_task(self.archiver.resume())
         self.eraser.resume()
 
     async def wait_for_capacity(self) -> None:

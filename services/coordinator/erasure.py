@@ -11,6 +11,7 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.events import AgentRegistered, Duplicated, Erased, Wiped
 from routebook.schemas.tasks import salvage_conversation
+from routebook.services.coordinator.archiver import Archiver
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
 from routebook.services.coordinator.publisher import DecisionPublisher
@@ -31,7 +32,12 @@ _DUE_BY_AGE = """finished_at <= ? AND NOT erased AND NOT EXISTS (
 
 class Eraser:
     def __init__(
-        self, leader: Leader, keys: Keys, decisions: DecisionPublisher, group: asyncio.TaskGroup
+        self,
+        leader: Leader,
+        keys: Keys,
+        decisions: DecisionPublisher,
+        archiver: Archiver,
+        group: asyncio.TaskGroup,
     ) -> None:
         self._leader, self._bus, self._state, self._index = (
             leader,
@@ -40,6 +46,7 @@ class Eraser:
             leader.index,
         )
         self._keys, self._decisions, self._group = keys, decisions, group
+        self.archiver = archiver
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._wiping: dict[str, asyncio.Event] = {}  # each is set when its task has been wiped
         self._resent: set[str] = set()  # erased tasks that have a new duplicate
@@ -61,9 +68,15 @@ class Eraser:
 
     def wipe_if_erased(self, duplicate: Duplicated) -> Effect | None:
         """Return the effect that erases a task again, if it was sent again after its erasure."""
-        if duplicate.task not in self._state.erased_on_request:
+        if not self.was_erased_on_request(duplicate.task):
             return None
         return lambda _: self._note_resent([duplicate.task])
+
+    def was_erased_on_request(self, task_id: str) -> bool:
+        state = self._state
+        if task_id in state.erased_on_request:
+            return True
+        return bool(state.archive.position) and self._index.was_erased_on_request(task_id)
 
     async def erase_task(self, task_id: str) -> list[str]:
         """Erase a task with all that holds its text, and return their ids."""
@@ -81,21 +94,28 @@ class Eraser:
                 message.data
             ) == name:
                 turns.append(row)
-        if not turns:
+        archived = await self.archiver.turns_of(name, self._keys.conversation(name))
+        if not (turns or archived):
             raise NotFound("no task belongs to that conversation")
         turns.sort(key=lambda row: row.sequence)
-        return await self._erase_with_copies([row.task_id for row in turns])
+        return await self._erase_with_copies(
+            [*dict.fromkeys(archived + [row.task_id for row in turns])]
+        )
 
     async def run(self) -> None:
         """Erase resent tasks again, and content that is older than `content_retention`."""
         self._group.create_task(self._erase_resent())
         while True:
             kept_ms = self._state.registry.settings.storage.content_retention_ms
+            if kept_ms is not None:
+                await self._expire_archived(kept_ms)
             if kept_ms is None or not await self._erase_older(now_ms() - kept_ms):
                 await asyncio.sleep(_POLL_S)
 
     async def _erase_with_copies(self, originals: list[str]) -> list[str]:
         task_ids = self._with_copies(originals)
+        while relatives := await self.archiver.relatives_of(task_ids):
+            task_ids = self._with_copies(task_ids + relatives)
         for task_id in task_ids:
             if await self.is_open(task_id):
                 raise Refused(
@@ -117,7 +137,10 @@ class Eraser:
             seen.update(relatives)
             prefix = retry_prefix(task_id)
             alike = "instr(task_id, '-retry-') AND task_id > ? AND task_id < ? LIMIT 1"
-            if not self._index.select(alike, prefix, f"{prefix}g"):  # hex digits follow the prefix
+            # Hex digits follow the prefix. An archived copy has no row.
+            if not (
+                self._state.archive.position or self._index.select(alike, prefix, f"{prefix}g")
+            ):
                 continue
             pins = pins or [None, *self._agents_ever_registered()]
             for copy in (next_id(task_id, pin) for pin in pins):
@@ -153,8 +176,7 @@ class Eraser:
 
     async def _erase_resent(self) -> None:
         # An earlier leader may have logged a duplicate, and stopped before it erased it.
-        erased = self._state.erased_on_request
-        self._note_resent(each for each in self._index.duplicated_tasks() if each in erased)
+        self._note_resent(filter(self.was_erased_on_request, self._index.duplicated_tasks()))
         while True:
             await self._was_resent.wait()
             self._was_resent.clear()
@@ -169,6 +191,13 @@ class Eraser:
             await self._erase({each: self._index.duplicates_of(each) for each in page}, "request")
             # A duplicate may have come after the look-up, and before the erasure was logged.
             self._note_resent(each for each in page if self._index.duplicates_of(each))
+
+    async def _expire_archived(self, kept_ms: int) -> None:
+        """Erase old content in the archive, and the examples that were learned from it."""
+        if sequence := await self.archiver.expire(kept_ms):
+            labels, is_archived = self._state.examples.labels(), self._index.is_archived
+            due = [name for name, one in labels if one.sequence <= sequence and is_archived(name)]
+            await self._erase({task_id: {} for task_id in due}, "retention")
 
     async def _erase_older(self, until_ms: int) -> bool:
         """Erase a page of tasks that ended by that time, or else their later duplicates.
@@ -212,6 +241,8 @@ class Eraser:
         await self._decisions.published(max(erased.decisions, default=0))
         async with self._slots:
             await retry_forever(lambda: wipe_task(self._bus, erased))
+        if erased.reason == "request":
+            await self.archiver.erase(erased.task)
         self._leader.submit(Wiped(now_ms(), erased.task))
         if wiped := self._wiping.pop(erased.task, None):
             wiped.set()

@@ -63,6 +63,16 @@ class Learning:
         await self._wipe_unused()
         await self._matchers.caught_up(self._state, _REFIT_WAIT_S)
 
+    async def store_texts(self) -> None:
+        """Copy the text of each example from its task, which is about to leave NATS."""
+        await self._cache.load(self._state)
+        for key, cached in list(self._cache.sets.items()):
+            async with self._writing:
+                if not cached.is_stored and self._is_in_use(key):
+                    (await self._places()).add(place_of(key))
+                    await retry_forever(partial(put_set, self._bus, key, cached.examples))
+                    cached.is_stored = True
+
     async def upgrade(self) -> None:
         """Move configured examples that a log of format 1 holds as text into the stream."""
         if agents := tuple(a for a in self._state.registry.agents.values() if a.examples):

@@ -3,7 +3,8 @@
 import asyncio
 import secrets
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 import msgspec
@@ -42,6 +43,8 @@ class LogWriter:
         self._waiters: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._due = asyncio.Event()
         self._linger: asyncio.TimerHandle | None = None
+        self._appending = asyncio.Lock()
+        self.is_paused = False
 
     @property
     def is_idle(self) -> bool:
@@ -80,7 +83,8 @@ class LogWriter:
 
     async def append(self, batch: PendingBatch) -> None:
         """Commit the batch. Callers of `committed` resume once this method's caller yields."""
-        await self.appender.append(batch.encoded)
+        async with self._appending:
+            await self.appender.append(batch.encoded)
         self._committed += len(batch.events)
         if any(not isinstance(event, Signed) for event in batch.events):
             self.last_to_sign = self.chain.position
@@ -88,6 +92,16 @@ class LogWriter:
             _, waiter = self._waiters.popleft()
             if not waiter.done():
                 waiter.set_result(None)
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Make no append during the block."""
+        async with self._appending:
+            self.is_paused = True
+            try:
+                yield
+            finally:
+                self.is_paused = False
 
     async def committed(self) -> None:
         if not self.is_idle:

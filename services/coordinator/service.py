@@ -21,6 +21,7 @@ from routebook.services.coordinator.matchers import Matchers
 from routebook.services.coordinator.snapshots import EVERY_EVENTS
 from routebook.services.coordinator.term import Dependencies, Term
 from routebook.store import damage
+from routebook.store.archive.baseline import ArchivedMeanwhile
 from routebook.store.batches import BrokenChain, Chain
 from routebook.store.index_file import IndexLost
 from routebook.store.keys import Keys
@@ -102,7 +103,7 @@ class Coordinator:
             index = await open_index(self._bus, self._index_path, lost=index)
             try:
                 async with asyncio.TaskGroup() as group:
-                    group.create_task(index.keep_flushed())
+                    group.create_task(index.keep_up(self._bus))
                     state, chain = await retry_forever(partial(self._load, index))
                     await self._await_turn(state, chain, index)
                     self._check_keys(state)
@@ -111,7 +112,7 @@ class Coordinator:
                     term = Term(self._deps, Leader(self._bus, state, chain, index), group)
                     await term.lead(self._first, self._on_leading, self._stopping)
                     raise _TermOver
-            except* (Deposed, _TermOver):
+            except* (Deposed, ArchivedMeanwhile, _TermOver):
                 pass
             except* IndexLost as lost:
                 logger.warning("%s", _first_of(lost))

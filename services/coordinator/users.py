@@ -1,13 +1,17 @@
 """Finds and erases one person's tasks, by the keyed digest of their `user_id`."""
 
+import asyncio
 from collections import defaultdict
+from collections.abc import Container, Mapping
 from functools import cache, partial
+
+from msgspec.structs import replace
 
 from routebook.broker.bus import retry_forever
 from routebook.schemas import control
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound
-from routebook.schemas.events import DuplicatesErased
+from routebook.schemas.events import Duplicated, DuplicatesErased
 from routebook.schemas.subjects import full_id
 from routebook.schemas.tasks import resolve_id
 from routebook.services.coordinator.erasure import Eraser
@@ -17,6 +21,8 @@ from routebook.store.wiping import wipe_message
 
 _PAGE_MESSAGES = 1_000
 
+ArchivedMessages = Mapping[str, list[control.UserMessage]]  # by the digest of their user
+
 
 class Users:
     """Finds users' tasks. A `user_id` is scoped to its producer, as a task's id is."""
@@ -25,35 +31,46 @@ class Users:
         self._eraser = eraser
         self._leader, self._index, self._keys = leader, leader.index, keys
 
-    def resolve(self, typed: str) -> tuple[str, list[str]]:
+    def resolve(self, typed: str, archived: Container[str] = ()) -> tuple[str, list[str]]:
         """Return the user's full id, and the ids of producers' users that are spelled the same."""
         producers = self._leader.state.producers
-        user_id = resolve_id(typed, producers, self._has_messages)
-        if not self._has_messages(user_id):
+
+        def has_messages(user_id: str) -> bool:
+            user = self._keys.user(user_id)
+            return user in archived or bool(self._index.messages_of(user, limit=1))
+
+        user_id = resolve_id(typed, producers, has_messages)
+        if not has_messages(user_id):
             raise NotFound("no task has that user_id; it must match exactly, letter case included")
         others = (full_id(producer, typed) for producer in producers)
-        return user_id, [each for each in others if each != user_id and self._has_messages(each)]
+        return user_id, [each for each in others if each != user_id and has_messages(each)]
 
-    def messages(self, user_id: str, after: int = 0) -> list[control.UserMessage]:
+    def messages(
+        self, user_id: str, archived: ArchivedMessages, after: int
+    ) -> list[control.UserMessage]:
         """Return a page of the user's tasks and duplicates. An empty page is the last."""
-        found = self._index.messages_of(self._keys.user(user_id), after, _PAGE_MESSAGES)
-        return [
-            control.UserMessage(task_id, sequence, self._index.sequence_of(task_id) != sequence)
-            for sequence, task_id in found
-        ]
+        user = self._keys.user(user_id)
+        found = {each.sequence: each for each in archived.get(user, ()) if each.sequence > after}
+        for sequence, task_id in self._index.messages_of(user, after, _PAGE_MESSAGES):
+            is_duplicate = self._index.sequence_of(task_id) != sequence
+            found[sequence] = control.UserMessage(task_id, sequence, is_duplicate)
+        return [found[sequence] for sequence in sorted(found)[:_PAGE_MESSAGES]]
 
     async def page(self, request: control.AskUser) -> control.UserPage:
         """Answer the verb `user`, which says where all that an export needs is stored."""
         await self._leader.committed()
-        user_id, elsewhere = self.resolve(request.user_id)
+        archived = await self._in_archive(request.user_id)
+        user_id, elsewhere = self.resolve(request.user_id, archived)
         index, user = self._index, self._keys.user(user_id)
         labels = dict(self._leader.state.examples.labels())
         is_shared = cache(lambda conversation: index.is_shared(conversation, user))
 
         def described(message: control.UserMessage) -> control.UserMessage:
-            if message.is_duplicate or not (row := index.find(message.task_id)):
+            label = labels.get(message.task_id)
+            if message.is_duplicate:
                 return message
-            label = labels.get(row.task_id)
+            if not (row := index.find(message.task_id)):
+                return replace(message, example_for=label.agent if label else None)
             return control.UserMessage(
                 row.task_id,
                 row.sequence,
@@ -62,18 +79,19 @@ class Users:
                 shares_conversation=bool(row.conversation) and is_shared(row.conversation),
             )
 
-        messages = [described(each) for each in self.messages(user_id, request.after)]
+        messages = [described(each) for each in self.messages(user_id, archived, request.after)]
         last = messages[-1].sequence if len(messages) == _PAGE_MESSAGES else None
         return control.UserPage(user_id, messages, elsewhere, last)
 
     async def erase(self, typed: str) -> control.Erasure:
         """Erase the user's tasks that have ended. Retries and children have the same user."""
         await self._leader.committed()
-        user_id, elsewhere = self.resolve(typed)
+        archived = await self._in_archive(typed)
+        user_id, elsewhere = self.resolve(typed, archived)
         erased: list[str] = []
         still_open: list[str] = []
         after = duplicates = 0
-        while page := self.messages(user_id, after):
+        while page := self.messages(user_id, archived, after):
             ended: list[str] = []
             for task_id in (each.task_id for each in page if not each.is_duplicate):
                 (still_open if await self._must_stay(task_id) else ended).append(task_id)
@@ -96,8 +114,11 @@ class Users:
         """
         leader, left = self._leader, defaultdict[str, list[int]](list)
         stored = cache(self._index.duplicates_of)
+        of_others = [
+            each for each in messages if not self._eraser.was_erased_on_request(each.task_id)
+        ]
         for each in messages:
-            if each.sequence in stored(each.task_id):
+            if each.sequence in stored(each.task_id) or (each.is_archived and each in of_others):
                 left[each.task_id].append(each.sequence)
         for task_id, sequences in left.items():
             leader.submit(DuplicatesErased(now_ms(), task_id, tuple(sequences)))
@@ -105,7 +126,19 @@ class Users:
         stream = leader.bus.names.task_stream
         for each in messages:
             await retry_forever(partial(wipe_message, leader.bus, stream, each.sequence))
+        archiver = self._eraser.archiver
+        await asyncio.gather(*(archiver.erase(each.task_id, [each.sequence]) for each in of_others))
         return sum(map(len, left.values()))
 
-    def _has_messages(self, user_id: str) -> bool:
-        return bool(self._index.messages_of(self._keys.user(user_id), limit=1))
+    async def _in_archive(self, typed: str) -> ArchivedMessages:
+        """Return the archived messages of each user that `typed` may mean."""
+        state, found = self._leader.state, defaultdict(list)
+        if state.archive.position or state.archive.content_before:
+            users = {self._keys.user(full_id(name, typed)) for name in (None, *state.producers)}
+            for each in await self._eraser.archiver.search(lambda archive: archive.arrivals(users)):
+                is_duplicate = isinstance(each, Duplicated)
+                message = control.UserMessage(
+                    each.task, each.sequence, is_duplicate, is_archived=True
+                )
+                found[each.user or ""].append(message)
+        return found

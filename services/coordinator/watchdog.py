@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from routebook.broker.bus import NoStream
+from routebook.broker.trimming import reopen_log
 from routebook.routing.inputs import Tick
 from routebook.schemas.errors import Unreachable
 from routebook.services.coordinator.leader import Leader
@@ -59,7 +60,10 @@ class Watchdog:
     async def _find_damage(self) -> list[str]:
         bus, leader = self._bus, self._leader
         with suppress(NoStream):
-            log_end = await bus.last_sequence(bus.names.log_stream)
+            was_paused, info = leader.log.is_paused, await bus.info(bus.names.log_stream)
+            if not (was_paused or leader.log.is_paused):
+                await reopen_log(bus, info["config"])
+            log_end = info["state"]["last_seq"]
             # An idle leader makes no append that would tell it that it is deposed.
             if leader.log.is_idle:
                 await leader.log.appender.check_last_writer(log_end)

@@ -15,6 +15,7 @@ from routebook.routing.state import State
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import DamagedLog, Unreachable
 from routebook.schemas.events import Event
+from routebook.store.archive.baseline import ArchivedMeanwhile
 from routebook.store.batches import Chain
 from routebook.store.index_file import IndexLost
 from routebook.store.pace import Pace
@@ -93,6 +94,12 @@ class StateProjection:
             raise Unreachable("the log is still being read; try again in a moment") from None
 
     async def _follow(self) -> None:
+        while True:
+            with suppress(ArchivedMeanwhile):
+                await self._follow_from_here()
+            self.state, self._chain = await retry_forever(lambda: nearest_state(self._bus))
+
+    async def _follow_from_here(self) -> None:
         state, chain, pace = self.state, self._chain, Pace()
         batches = read_log(self._bus, chain, follow=True, on_foreign=self._announce)
         async with aclosing(batches):
@@ -143,6 +150,8 @@ class StateProjection:
                     while index.pack_next_block():
                         await pause()
                     self._is_indexed = index.chain.position >= self._chain.position
+                if index.is_archive_ahead:
+                    await retry_forever(lambda: index.take_archived(self._bus))
             except DamagedLog as error:
                 self.damage = str(error)
             await asyncio.sleep(_UPKEEP_S)

@@ -39,5 +39,6 @@ def test_the_story_covers_every_event_and_method(story):
     events = [event for batch in story.batches for event in json.loads(batch)["events"]]
     kinds = {kind.__name__ for kind in get_args(Event)} - {"FormatUpgraded"}  # only in an old log
     kinds -= {"Repaired", "ContentLost", "DecisionMoved"}  # only after damage: see tests/broker
+    kinds -= {"ArchiveOpened", "Archived", "ArchiveCleared", "ArchiveExpired"}  # see tests/archive
     assert {event["type"] for event in events} == kinds
     assert {e["choice"]["method"] for e in events if "choice" in e} == set(get_args(Method))

@@ -31,6 +31,7 @@ def test_no_schedule_breaks_an_invariant():
     made_outside_the_machine = {"LogOpened", "Signed", "KeyRotated", "SnapshotTaken"}
     made_outside_the_machine.add("FormatUpgraded")  # only in an older log
     made_outside_the_machine |= {"Repaired", "ContentLost", "DecisionMoved"}
+    made_outside_the_machine |= {"ArchiveOpened", "Archived", "ArchiveCleared", "ArchiveExpired"}
     made_outside_the_machine |= {"ExamplesImported", "ExamplesForgotten", "Requested"}
     made_outside_the_machine.add("DuplicatesErased")
     every_event = {kind.__name__ for kind in get_args(events.Event)} - made_outside_the_machine

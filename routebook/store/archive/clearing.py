@@ -1,0 +1,83 @@
+"""Removes from NATS what has been archived. Every step is safe to repeat."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from contextlib import aclosing, suppress
+
+from routebook.broker.bus import Absent, Bus, NoStream
+from routebook.broker.consumer import each_message
+from routebook.broker.objects import chunk_subject, info_subject
+from routebook.broker.streams import object_stream
+from routebook.schemas.events import Decided, DecisionMoved, Finished, Received
+from routebook.store.archive.baseline import ArchiveBucket, Baseline
+from routebook.store.snapshots import list_snapshots
+from routebook.store.wiping import wipe_objects
+
+# NATS overwrites only about 150 messages a second. A purge is quick, and frees whole files, but it
+# leaves the bytes of the messages that share a file with one that stays.
+_MOST_OVERWRITTEN = 1_000
+_AT_ONCE = 8  # live traffic waits behind them
+
+
+async def clear_content(bus: Bus, baseline: Baseline, after: int) -> None:
+    """Remove the messages of the tasks that ended in the segments after the position `after`."""
+    names, bucket, (state, _) = bus.names, ArchiveBucket(bus), baseline.start()
+    events = baseline.events_of_open_tasks()
+    open_tasks = {each.sequence for each in events if isinstance(each, Received)}
+    open_decisions = {each.number for each in events if isinstance(each, Decided | DecisionMoved)}
+    of_children = {each.sequence for each in events if isinstance(each, Finished)}
+    await _remove_front(bus, names.task_stream, state.tasks_read, open_tasks)
+    await _remove_front(bus, names.decision_stream, state.decisions, open_decisions)
+    await _remove_front(bus, names.result_stream, state.results_read, of_children)
+    for segment, digest in zip(baseline.segments, baseline.summaries, strict=True):
+        if segment.last > after:
+            summary = await bucket.summary(digest)
+            await _delete(bus, names.note_stream, summary.notes)
+            for name in summary.bodies:
+                await wipe_objects(bus, names.body_bucket, name)
+
+
+async def clear_caches(bus: Bus, baseline: Baseline, digest: str) -> None:
+    """Delete old snapshots, old baselines, and what interrupted runs have stored."""
+    for snapshot in await list_snapshots(bus):
+        if snapshot.sequence <= baseline.sequence:
+            await _purge_object(bus, bus.names.snapshot_bucket, snapshot.name)
+    in_use = {digest, *baseline.summaries}
+    for name in await ArchiveBucket(bus).names():
+        if name.partition(".")[0] not in in_use:
+            await _purge_object(bus, bus.names.archive_bucket, name)
+
+
+async def _remove_front(bus: Bus, stream: str, last: int, kept: Collection[int]) -> None:
+    """Remove the messages up to the sequence `last`, except for `kept`."""
+    state = (await bus.info(stream))["state"]
+    if not state["messages"] or state["first_seq"] > last:
+        return
+    first_kept = min(kept, default=last + 1)
+    if first_kept > state["last_seq"] or first_kept - state["first_seq"] > _MOST_OVERWRITTEN:
+        await bus.api(f"STREAM.PURGE.{stream}", {"seq": first_kept}, timeout_s=300)
+    sequences = []
+    async with aclosing(each_message(bus, stream)) as messages:
+        async for message in messages:
+            if message.sequence > last:
+                break
+            if message.sequence not in kept:
+                sequences.append(message.sequence)
+    await _delete(bus, stream, sequences)
+
+
+async def _delete(bus: Bus, stream: str, sequences: Sequence[int]) -> None:
+    async def delete(sequence: int) -> None:
+        with suppress(Absent):
+            request = {"seq": sequence, "no_erase": len(sequences) > _MOST_OVERWRITTEN}
+            await bus.api(f"STREAM.MSG.DELETE.{stream}", request, timeout_s=60)
+
+    for start in range(0, len(sequences), _AT_ONCE):
+        await asyncio.gather(*map(delete, sequences[start : start + _AT_ONCE]))
+
+
+async def _purge_object(bus: Bus, bucket: str, name: str) -> None:
+    """The chunks go first, so that a repeat still finds the object."""
+    with suppress(NoStream):
+        for subject in (chunk_subject(bucket, name), info_subject(bucket, name)):
+            await bus.api(f"STREAM.PURGE.{object_stream(bucket)}", {"filter": subject})

@@ -1,0 +1,259 @@
+import asyncio
+import json
+import shutil
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from routebook.broker import trimming
+from routebook.broker.streams import delete_stream, object_stream
+from routebook.replay import archiving
+from routebook.replay.sources import LiveLog
+from routebook.replay.verify import verify
+from routebook.schemas.errors import DamagedLog, InvalidInput, NotFound, Refused
+from routebook.services.coordinator import archiver
+from routebook.store.archive import clearing
+from routebook.store.archive.locations import Folder
+from routebook.store.snapshots import list_snapshots
+from routebook.store.states import load_state
+from tests.support.rig import REFUND
+from tests.support.waiting import eventually
+
+
+async def resend(desk, task_id):
+    """Send an id again, and return once the coordinator has read it and has nothing open."""
+    await desk.book.publish(REFUND, id=task_id)
+    end = await desk.bus.last_sequence(desk.bus.names.task_stream)
+
+    async def is_read():
+        state = await load_state(desk.bus)
+        return state.tasks_read >= end and not state.tasks
+
+    await eventually(is_read)
+
+
+async def test_finished_tasks_leave_nats_and_open_ones_stay(desk):
+    names, book = desk.bus.names, desk.book
+    await desk.bus.publish(names.notes("=gateway", "secret"), b"stays")
+    await desk.ask("a", "b", conversation="chat")
+    await book.feedback("a", "billing", teach=True)
+    await eventually(lambda: list_snapshots(desk.bus))
+    await book.pause("billing")
+    await book.publish(REFUND, id="open")
+    await desk.ask("unroutable", required_skills=["none"])
+
+    report = await desk.archive()
+
+    assert (report.segments, report.tasks, report.coordinator_problem) == (1, 3, None)
+    assert (await desk.stored(names.log_stream))["first_seq"] == report.position + 1
+    streams = names.task_stream, names.result_stream, names.note_stream
+    assert [(await desk.stored(each))["messages"] for each in streams] == [1, 0, 1]
+    assert all(each.sequence > report.position for each in await list_snapshots(desk.bus))
+    assert "secret-a." in desk.archived_text()
+    await desk.restart()
+    assert [(each.examples, each.lost) for each in (await book.examples()).sources] == [(1, 0)]
+    await book.resume("billing")
+    assert (await book.result("open")).status == "completed"
+    await desk.ask("c", conversation="chat")
+    assert (await book.explain("c")).method == "conversation"
+    await desk.assert_sound()
+    assert (await desk.archive()).tasks == 2
+    assert (await desk.stored(names.task_stream))["messages"] == 0
+    await desk.assert_sound()
+
+
+async def test_an_archived_id_never_runs_again(desk, tmp_path):
+    index = tmp_path / "index"
+    await desk.restart(index_folder=index)
+    await desk.ask("a")
+    await desk.archive()
+    await resend(desk, "a")
+    await desk.restart(index_folder=index)
+    await resend(desk, "a")
+
+    away = desk.folder.rename(tmp_path / "away")
+    await delete_stream(desk.bus, object_stream(desk.bus.names.snapshot_bucket))
+    await desk.rig.coordinator()  # a standby, with an empty index
+    await desk.coordinator.crash()
+    await resend(desk, "a")
+    await desk.ask("b")
+
+    assert len(desk.rig.agent.calls) == 2
+    away.rename(desk.folder)
+    await desk.assert_sound(decisions=2)  # this also checks the roots that the standby signed
+
+
+async def test_a_client_is_told_that_a_task_is_archived(desk):
+    await desk.ask("a")
+    await desk.archive()
+    book = desk.book
+    asks = book.result("a"), book.result("a", timeout=0), book.ask(REFUND, id="a"), book.retry("a")
+    for error in await asyncio.gather(*asks, return_exceptions=True):
+        assert isinstance(error, NotFound)
+        assert "is archived" in str(error)
+    with pytest.raises(Refused, match="is archived"):
+        await book.feedback("a", "billing")
+
+
+class Killed(BaseException):
+    pass
+
+
+async def test_the_command_can_be_killed_at_every_step(desk, monkeypatch):
+    """It dies before and after each write to the archive and each request to the leader."""
+    steps_left = 0
+
+    def step():
+        nonlocal steps_left
+        if (steps_left := steps_left - 1) == 0:
+            raise Killed
+
+    real_put, real_command = Folder.put, archiving.command
+
+    def put(*arguments):
+        step()
+        real_put(*arguments)
+
+    async def command(*arguments):
+        step()
+        reply = await real_command(*arguments)
+        step()
+        return reply
+
+    monkeypatch.setattr(Folder, "put", put)
+    monkeypatch.setattr(archiving, "command", command)
+    for number in range(1, 100):
+        await desk.ask(f"t{number}")
+        steps_left = number
+        try:
+            await desk.archive()
+            break
+        except Killed:
+            assert (await verify(LiveLog(desk.bus))).problems == []
+            await desk.archive()
+    assert number > 12
+    items = map(json.loads, desk.archived_text().splitlines())
+    tasks = [item["task"] for item in items if item["content"] == "task"]
+    assert tasks == [f"t{n}" for n in range(1, number + 1)]
+    await desk.assert_sound(decisions=number)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "call"),
+    [
+        (archiver, "write_mark", 1),
+        (clearing, "_remove_front", 1),
+        (clearing, "_remove_front", 3),
+        *((trimming, "_update", call) for call in (1, 2, 3, 4)),
+        (archiver, "clear_caches", 1),
+    ],
+)
+async def test_the_leader_can_be_killed_at_every_step(desk, monkeypatch, module, name, call):
+    real, calls, reached = getattr(module, name), [], asyncio.Event()
+
+    async def stall(*arguments):
+        calls.append(arguments)
+        if len(calls) == call:
+            reached.set()
+            await asyncio.Future()
+        return await real(*arguments)
+
+    monkeypatch.setattr(module, name, stall)
+    await desk.ask("a")
+    run = asyncio.create_task(desk.archive())
+    await reached.wait()
+    run.cancel()
+    await desk.restart()
+    await desk.ask("b")
+    if module is trimming and call == 2:  # the old leader was only frozen, and sends its limit now
+        with pytest.raises(Refused, match="overlap"):
+            await real(*calls[1])
+    await desk.archive()
+    await resend(desk, "a")
+    await desk.assert_sound(decisions=2)
+
+
+async def test_it_runs_beside_live_traffic(desk, monkeypatch):
+    monkeypatch.setattr(archiving, "SEGMENT_BYTES", 20_000)
+    monkeypatch.setattr(clearing, "_MOST_OVERWRITTEN", 5)
+    await desk.rig.coordinator()
+    results, stop = [], asyncio.Event()
+
+    async def send():
+        while not stop.is_set():
+            results.append(await desk.book.ask(REFUND))
+
+    senders = asyncio.gather(*(send() for _ in range(4)))
+    for wanted in (40, 80, 120):
+        await eventually(lambda wanted=wanted: len(results) >= wanted)
+        await desk.archive()
+    stop.set()
+    await senders
+    await desk.coordinator.crash()
+    await desk.ask("last")
+    assert {each.status for each in results} == {"completed"}
+    assert len(desk.rig.agent.calls) == len(results) + 1
+    assert len(desk.files("log.gz")) > 3
+    await desk.assert_sound(decisions=len(results) + 1)
+
+
+async def test_nothing_leaves_nats_if_a_file_is_not_stored_as_written(desk, monkeypatch):
+    real = Folder.put
+
+    def put(folder, name, file):
+        real(folder, name, file)
+        if name.endswith("content.gz"):
+            (desk.folder / name).write_bytes((desk.folder / name).read_bytes()[:-9])
+
+    monkeypatch.setattr(Folder, "put", put)
+    await desk.ask("a")
+    with pytest.raises(DamagedLog, match=r"content\.gz"):
+        await desk.archive()
+    assert (await desk.book.result("a", timeout=0)).status == "completed"
+    assert (await desk.stored(desk.bus.names.log_stream))["first_seq"] == 1
+
+
+async def test_a_log_has_one_archive_which_can_be_moved(desk, tmp_path):
+    await desk.ask("a")
+    now = datetime.now(UTC)
+    with pytest.raises(InvalidInput, match="--with-content"):
+        await desk.book.archive(desk.folder, before=now)
+    early = await desk.book.archive(desk.folder, before=now - timedelta(1), drop_content=True)
+    assert early.segments == 0
+    await desk.archive()
+    with pytest.raises(InvalidInput, match="has only one"):
+        await desk.archive(tmp_path / "second")
+    assert not (tmp_path / "second").exists()
+
+    desk.folder = desk.folder.rename(tmp_path / "moved")
+    await desk.archive()
+    await desk.assert_sound()
+    other = shutil.copytree(desk.folder, tmp_path / "other") / "manifest.json"
+    other.write_text(other.read_text().replace('"log": "', '"log": "0'))
+    with pytest.raises(InvalidInput, match="archive of another log"):
+        await desk.archive(other.parent)
+
+
+async def test_repair_goes_on_from_the_archive_if_the_live_log_is_lost(desk):
+    await desk.ask("a")
+    await desk.archive()
+    await desk.coordinator.crash()
+    await delete_stream(desk.bus, desk.bus.names.log_stream)
+    assert (await desk.book.repair(desk.rig.folder / "keys", yes=True)).repaired
+    await desk.start()
+    await resend(desk, "a")
+    await desk.ask("b")
+    assert len(desk.rig.agent.calls) == 2
+    await desk.archive()
+    await desk.assert_sound(decisions=2)
+
+
+async def test_nobody_leads_or_repairs_without_the_archived_ids(desk):
+    await desk.ask("a")
+    await desk.archive()
+    await desk.coordinator.crash()
+    await delete_stream(desk.bus, object_stream(desk.bus.names.archive_bucket))
+    with pytest.raises(DamagedLog):
+        await desk.start()
+    with pytest.raises(DamagedLog, match="restore a whole backup"):
+        await desk.book.repair(desk.rig.folder / "keys", yes=True)
