@@ -100,14 +100,15 @@ class Log:
         self.leaves, self.peaks, self.trees = 0, [], [None]
         self.namespace = self.key = self.secret_check = None
         self.signed_through = 0
-        self.used, self.open, self.erased, self.digests = set(), set(), set(), set()
+        self.used, self.open, self.erased, self.digests = set(), set(), set(), {}
+        self.segments, self.expired_until = [], -1
 
     def add(self, data):
         batch, position = json.loads(data), len(self.heads)
         require(batch["position"] == position, position, "a batch is out of place")
         require(batch["previous"] == self.heads[-1], position - 1, "the hash chain is broken")
         for event in batch["events"]:
-            self.digests.update(digests_in(event))
+            self.digests |= dict.fromkeys(digests_in(event), position)
             self.check(event, position)
         self.heads.append(sha256(data))
         self.add_leaves(data, position, batch.get("format", 1))
@@ -150,6 +151,18 @@ class Log:
                 self.erased.add(event["task"])
             case "DuplicatesErased":
                 self.erased.update(("task", sequence) for sequence in event["sequences"])
+            case "Archived":
+                self.segments.append(event)
+            case "ArchiveExpired":
+                self.expired_until = max(self.expired_until, event["until"])
+
+    def has_dropped(self, position):
+        """Whether archiving accounts for the absence of content that was logged there."""
+        return any(
+            not each.get("with_content") or each["first_at"] <= self.expired_until
+            for each in self.segments
+            if each["first"] <= position <= each["last"]
+        )
 
     def compare(self, signed):
         position = signed["position"]
@@ -178,11 +191,14 @@ def verify_log(path, checkpoint_path=None):
         end = f'{{"end":{last},"head":"{log.heads[-1]}","sha256":"{total.hexdigest()}"}}\n'
         require(line + file.read() == end.encode(), last, "the file is cut off or altered")
     require(header["namespace"] == log.namespace, 1, "the header names another namespace")
-    require(contents <= log.digests, last, "content was altered or added")
+    require(contents <= log.digests.keys(), last, "content was altered or added")
     if header["with_content"]:
-        for kind, sequence, task, _ in log.digests - contents:
+        for digest in log.digests.keys() - contents:
+            kind, sequence, task, _ = digest
             accounted_for = kind == "examples" or {task, (kind, sequence)} & log.erased
-            require(accounted_for, last, "content was left out")
+            require(
+                accounted_for or log.has_dropped(log.digests[digest]), last, "content was left out"
+            )
     signer = "signer not checked"
     if checkpoint_path:
         checkpoint = json.loads(Path(checkpoint_path).read_bytes())

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import aclosing, suppress
 
-from routebook.broker.bus import Absent, Bus, NoStream
+from routebook.broker.bus import NoMessage, Bus, NoStream
 from routebook.broker.consumer import each_message
 from routebook.broker.objects import chunk_subject, info_subject
 from routebook.broker.streams import object_stream
@@ -68,7 +68,7 @@ async def _remove_front(bus: Bus, stream: str, last: int, kept: Collection[int])
 
 async def _delete(bus: Bus, stream: str, sequences: Sequence[int]) -> None:
     async def delete(sequence: int) -> None:
-        with suppress(Absent):
+        with suppress(NoMessage):
             request = {"seq": sequence, "no_erase": len(sequences) > _MOST_OVERWRITTEN}
             await bus.api(f"STREAM.MSG.DELETE.{stream}", request, timeout_s=60)
 
