@@ -16,7 +16,7 @@ from routebook.replay.walk import Problem, Progress, Walk
 from routebook.routing.examples import keys_in_use
 from routebook.routing.state import State
 from routebook.schemas.control import Checkpoint, TakeCheckpoint
-from routebook.schemas.errors import DamagedLog, InvalidInput, Refused, RoutebookError, Unreachable
+from routebook.schemas.errors import DamagedLog, Refused, RoutebookError, Unreachable
 from routebook.schemas.examples import ExampleSet
 from routebook.store.audit_file import AuditWriter, Content, End
 from routebook.store.batches import Chain

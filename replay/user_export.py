@@ -19,7 +19,7 @@ from routebook.replay.sources import LiveLog
 from routebook.schemas import events
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.control import AskUser, UserMessage, UserPage
-from routebook.schemas.errors import InvalidInput, Refused
+from routebook.schemas.errors import Refused
 from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.messages import Decision, Result, Task
 from routebook.schemas.rules import ONE

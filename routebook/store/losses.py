@@ -11,7 +11,9 @@ from routebook.broker.streams import PADDING, stream_info
 from routebook.routing.fold import fold
 from routebook.routing.state import State
 from routebook.schemas import events
+from routebook.schemas.clock import to_ms
 from routebook.schemas.errors import DamagedLog
+from routebook.schemas.messages import Result
 from routebook.schemas.subjects import key_of
 from routebook.schemas.upgrades import NewerFormat
 from routebook.store.archive.baseline import Baseline, Mark, load_baseline, lost_baseline
@@ -52,6 +54,11 @@ class LogContents:
     def archived_tasks(self) -> int:
         """The sequence of the task stream at which the archive ends."""
         return self.baseline.segments[-1].tasks_read if self.baseline.segments else 0
+
+    def is_archived(self, marker: Result) -> bool:
+        """Whether the erasure that stored this Result is in the archived part of the log."""
+        segments, at = self.baseline.segments, marker.finished_at
+        return bool(segments and at and to_ms(at) <= segments[-1].last_at)
 
     def add(self, event: events.Event) -> None:
         self.note_messages(event)
@@ -159,7 +166,7 @@ async def _compare_results(
             answered.add(result.task_sequence)
             if result.status == "erased":
                 readable.add(task_id)
-                if not result.error and task_id not in log.erased:
+                if not (result.error or task_id in log.erased or log.is_archived(result)):
                     losses.unlogged_erasures.add(task_id)
             elif logged and keys and keys.digest(task_id, message.data) == logged.digest:
                 with suppress(DamagedLog, NoStream):

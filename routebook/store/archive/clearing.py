@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import aclosing, suppress
 
-from routebook.broker.bus import NoMessage, Bus, NoStream
+from routebook.broker.bus import Bus, NoMessage, NoStream
 from routebook.broker.consumer import each_message
 from routebook.broker.objects import chunk_subject, info_subject
 from routebook.broker.streams import object_stream
