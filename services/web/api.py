@@ -97,6 +97,7 @@ async def _send_task(caller: Caller, request: Request) -> Response:
 async def _get_result(caller: Caller, request: Request) -> Response:
     task_id = check_id(request.path_params["id"] or request.query_params.get("id", ""))
     if not (found := await caller.tasks.find(task_id)):
+        caller.tasks.raise_if_archived(task_id)
         raise NotFound(f"there is no task {task_id!r}")
     if found.result:
         return _json(found.result)

@@ -11,6 +11,7 @@ import msgspec
 
 from routebook.broker.bus import Bus, Stored
 from routebook.broker.consumer import scan
+from routebook.client.archived import is_archived_error
 from routebook.schemas.messages import HoldReason, Result
 from routebook.schemas.subjects import full_id
 from routebook.schemas.tasks import WithId
@@ -54,6 +55,10 @@ class TaskFinder:
         """Return why the task is held for a reviewer, if it is."""
         task = self._projection.state.tasks.get(full_id(self._producer, task_id))
         return task.hold.reason if task and task.hold else None
+
+    def raise_if_archived(self, task_id: str) -> None:
+        if self._projection.index.is_archived(full_id(self._producer, task_id)):
+            raise is_archived_error(task_id)
 
     async def message(self, found: FoundTask) -> Stored | None:
         """Return the task's message, unless it has been erased."""
