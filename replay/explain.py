@@ -21,7 +21,7 @@ from routebook.replay.walk import Problem, Progress, Walk, Watcher
 from routebook.replay.wording import moment
 from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.requests import unknown_names
-from routebook.routing.state import OpenTask, State
+from routebook.routing.state import OpenTask
 from routebook.schemas import events, messages
 from routebook.schemas.control import AskWaiting, Waiting
 from routebook.schemas.errors import NotFound, RoutebookError

@@ -24,7 +24,9 @@ class Rights(NamedTuple):
 RIGHTS = {
     "producer": Rights(True, "own results", ("cancel", *_ABOUT_A_TASK)),
     "reader": Rights(False, "results", ("status", *_ABOUT_A_TASK)),
-    "reviewer": Rights(False, "results", ("status", *_ABOUT_A_TASK, "review", "approve", "deny", "feedback")),
+    "reviewer": Rights(
+        False, "results", ("status", *_ABOUT_A_TASK, "review", "approve", "deny", "feedback")
+    ),
     "auditor": Rights(
         False,
         "everything",
