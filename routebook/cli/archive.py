@@ -7,7 +7,7 @@ from routebook.cli.sources import reading
 from routebook.replay import archiving
 from routebook.replay.sources import LiveLog
 from routebook.replay.wording import count
-from routebook.schemas.times import parse_moment
+from routebook.schemas.clock import parse_moment
 
 
 async def archive(
