@@ -271,6 +271,8 @@ def _summary(explanation: Explanation) -> str:
         return f"{task} is held for a reviewer."
     if last.held:
         return f"{task} was held for a reviewer, and {outcome}."
+    if last.method == "split":
+        return f"{task} was split into a task for each of its requests, and {outcome}."
     if last.method == "review":
         by = f"by {last.reviewer or 'a reviewer'}"
         if last.selected_agent is None:

@@ -78,7 +78,7 @@ async def test_each_request_is_a_task_and_the_answers_are_joined_in_order(desk):
         [attempt] = (await desk.book.explain(child.task_id)).attempts
         assert (attempt.decision.parent, attempt.differences) == (result.task_id, [])
     told = await desk.book.explain(result.task_id)
-    assert told.method == "split" and result.children[1].task_id in told.timeline[2].what
+    assert "was split" in told.summary and result.children[1].task_id in told.timeline[2].what
     await assert_sound(desk)
 
     pinned = await desk.book.ask(BOTH, agent="billing")
