@@ -10,8 +10,7 @@ from routebook.broker.bus import NoRespondersError
 from routebook.broker.requests import call, command
 from routebook.replay.sources import LiveLog, Source
 from routebook.schemas.clock import to_datetime
-from routebook.schemas.errors import DamagedLog, InvalidInput
-from routebook.schemas.hints import did_you_mean
+from routebook.schemas.errors import DamagedLog, InvalidInput, did_you_mean
 from routebook.schemas.task_lists import PAGE_TASKS, ListedTask, ListTasks, TaskPage
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.task_index import TaskIndex
@@ -114,7 +113,7 @@ async def _search(source: Source, words: str) -> set[int]:
     if not isinstance(source, LiveLog):
         raise InvalidInput("a search by words needs the live system, and cannot read a file")
     with closing(TextIndex(source.bus)) as texts:
-        await texts.catch_up(Pace().breathe)
+        await texts.catch_up(Pace().yield_if_due)
         among = texts.resolve(Query(words=words)).among
     return set() if among is None else set(among.tolist())
 

@@ -18,8 +18,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args
 from msgspec import NODEFAULT, Meta, Struct, structs
 
 from routebook.schemas.config_values import INLINE, SECRET_WORD, Key, Notation
-from routebook.schemas.errors import InvalidConfig
-from routebook.schemas.hints import did_you_mean
+from routebook.schemas.errors import InvalidConfig, did_you_mean
 from routebook.schemas.limits import MIB, REQUEST_BYTES
 from routebook.schemas.subjects import is_plain
 

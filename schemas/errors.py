@@ -1,5 +1,8 @@
 """The one exception tree. A message says what happened, where, and what to do."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+
 
 class RoutebookError(Exception):
     """The root of every error that Routebook raises."""
@@ -37,3 +40,9 @@ class Refused(RoutebookError):
 
 class DamagedLog(RoutebookError):
     """The log, a stream or an audit file is not what the hash chain says it should be."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    """Return a hint that names the nearest known name, or None if none is close."""
+    nearest = get_close_matches(name, known, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else None

@@ -37,7 +37,7 @@ logger = logging.getLogger("routebook")
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class Subscriber:
     """A handler for the requests on one subject. It returns the reply, or None to send none."""
 
     subject: str
@@ -65,7 +65,7 @@ class App:
 
     @asynccontextmanager
     async def serving(
-        self, endpoints: Iterable[Endpoint], *, drain: bool = False
+        self, endpoints: Iterable[Subscriber], *, drain: bool = False
     ) -> AsyncIterator[None]:
         """Run one subscriber for each endpoint.
 
@@ -81,7 +81,7 @@ class App:
             yield
 
     @asynccontextmanager
-    async def _subscribed(self, endpoint: Endpoint) -> AsyncIterator[None]:
+    async def _subscribed(self, endpoint: Subscriber) -> AsyncIterator[None]:
         subscriber = self.broker.subscriber(
             endpoint.subject,
             endpoint.queue,

@@ -67,7 +67,7 @@ class StrategyServer:
         if not self._strategies:
             raise InvalidInput("there is no strategy to serve; call register(name, strategy) first")
         async with AsyncExitStack() as stack:
-            from routebook.broker.app import Endpoint, open_app  # FastStream is slow to import
+            from routebook.broker.app import Subscriber, open_app  # FastStream is slow to import
 
             app = await stack.enter_async_context(open_app(self._settings))
             endpoints = []
@@ -75,8 +75,8 @@ class StrategyServer:
                 shared = app.bus.names.strategy(name)
                 own = f"{shared}.{secrets.token_hex(8)}"  # for a question that comes in parts
                 handler = partial(self._answer, name, own)
-                endpoints.append(Endpoint(shared, Question | Locate, handler, _QUEUE_GROUP))
-                endpoints.append(Endpoint(own, Question | Locate, handler))
+                endpoints.append(Subscriber(shared, Question | Locate, handler, _QUEUE_GROUP))
+                endpoints.append(Subscriber(own, Question | Locate, handler))
             await stack.enter_async_context(app.serving(endpoints, drain=True))
             self._stack = stack.pop_all()
         return self

@@ -10,9 +10,8 @@ from routebook.routing.state import State
 from routebook.schemas import limits
 from routebook.schemas.choices import Choice, Match, Observations, Request, Verdict
 from routebook.schemas.control import Previewed
-from routebook.schemas.errors import NotFound
+from routebook.schemas.errors import NotFound, did_you_mean
 from routebook.schemas.events import Decided
-from routebook.schemas.hints import did_you_mean
 from routebook.schemas.rules import ONE
 
 NOT_ASKED = "not_asked"

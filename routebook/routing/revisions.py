@@ -14,7 +14,7 @@ from routebook.schemas import limits
 from routebook.schemas.agents import Access, Agent
 from routebook.schemas.choices import UNKNOWN_NAME
 from routebook.schemas.control import Apply
-from routebook.schemas.errors import InvalidConfig, NotFound
+from routebook.schemas.errors import InvalidConfig, NotFound, did_you_mean
 from routebook.schemas.events import (
     AgentRegistered,
     AgentRemoved,
@@ -23,7 +23,6 @@ from routebook.schemas.events import (
     RouteRemoved,
     RouteSet,
 )
-from routebook.schemas.hints import did_you_mean
 from routebook.schemas.rules import RULES_VERSION, Route, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE, is_plain
 from routebook.schemas.upgrades import with_new_defaults

@@ -10,7 +10,7 @@ class Pace:
     def __init__(self) -> None:
         self._resumed = perf_counter()
 
-    async def breathe(self, rest: float = 0) -> None:
+    async def yield_if_due(self, rest: float = 0) -> None:
         """If a slice is over, yield the loop, and sleep for `rest` times the slice's length."""
         if (worked_s := perf_counter() - self._resumed) > _SLICE_S:
             await asyncio.sleep(rest * min(worked_s, 10 * _SLICE_S))

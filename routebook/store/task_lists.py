@@ -38,7 +38,7 @@ async def list_page(index: TaskIndex, query: Query, before: int | None, limit: i
         if len(page) == limit or time.monotonic() > due:
             resume = page[-1] if len(page) == limit else block.sequences[0]
             break
-        await pace.breathe()
+        await pace.yield_if_due()
     listed = "sequence IN (SELECT value FROM json_each(?)) ORDER BY sequence DESC"
     return TaskPage([_listed(row) for row in index.select(listed, str(page))], resume)
 

@@ -138,7 +138,7 @@ async def search(
         found.newer += len(sequences) - split
         above = [*sequences[split : split + limit + 1].tolist(), *above][: limit + 1]
         page += sequences[:split][::-1][: limit - len(page)].tolist()
-        await pace.breathe()
+        await pace.yield_if_due()
     found.previous = above[limit] if len(above) > limit else None
     listed = "sequence IN (SELECT value FROM json_each(?)) ORDER BY sequence DESC"
     found.rows = index.select(listed, str(page))

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from routebook.agents.own_secrets import check_names
-from routebook.broker.app import Endpoint, Handler, current_request
+from routebook.broker.app import Handler, Subscriber, current_request
 from routebook.broker.bus import retry_forever
 from routebook.broker.requests import request_id_of
 from routebook.routing.differences import describe
@@ -17,15 +17,14 @@ from routebook.routing.inputs import Cancellation
 from routebook.routing.revisions import plan, resolve
 from routebook.schemas import control, limits
 from routebook.schemas.clock import now_ms
-from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError
+from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError, did_you_mean
 from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected, Requested
-from routebook.schemas.hints import did_you_mean
 from routebook.schemas.subjects import Sender, full_id, split_id
 from routebook.schemas.task_lists import ListTasks, TaskPage
 from routebook.schemas.tasks import resolve_id
 from routebook.services.coordinator.admission import AdmissionControl
+from routebook.services.coordinator.card_watcher import CardWatcher
 from routebook.services.coordinator.erasure import Eraser
-from routebook.services.coordinator.health import CardWatcher
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.learning import Learning
 from routebook.services.coordinator.matchers import Matchers
@@ -39,7 +38,7 @@ from routebook.services.coordinator.users import Users
 from routebook.store.keys import Keys
 from routebook.store.results import find_result
 
-_REMARK_CHARS = 2_000
+_MESSAGE_CHARS = 2_000
 _CATCH_UP_S = 5.0
 # The callers of these are not logged.
 _ONLY_READ = (
@@ -110,15 +109,15 @@ class Control:
             "receipt": (control.AskReceipt, self._receipt),
         }
 
-    def endpoints(self) -> Iterator[Endpoint]:
+    def endpoints(self) -> Iterator[Subscriber]:
         """A subscriber for each verb, with and without a caller's name at the subject's end."""
         subject = self._bus.names.control
         for verb, (request_type, handler) in self._verbs.items():
             for caller in ("", ".*.*"):
-                yield Endpoint(
+                yield Subscriber(
                     subject(verb) + caller, request_type, partial(self._commit, verb, handler)
                 )
-        yield Endpoint(subject(">"), msgspec.Raw, self._no_such_verb, accepts=self._is_unknown)
+        yield Subscriber(subject(">"), msgspec.Raw, self._no_such_verb, accepts=self._is_unknown)
 
     async def _commit(self, verb: str, handler: Handler, request: Any) -> object:
         _, caller = self._bus.names.split_sender(current_request.get().subject)
@@ -136,14 +135,9 @@ class Control:
         try:
             reply: Any = await handler(request)
         except RoutebookError:
-            await self._leader.committed()  # a refusal rests on the state too
+            await self._leader.committed()  # a refusal depends on the state too
             raise
-        if self.learning.version != before and verb not in (
-            *_ONLY_READ,
-            "learn",
-            "approve",
-            "deny",
-        ):
+        if self.learning.version != before and verb not in _NOT_SETTLED:
             await self.learning.settled()
         if caller and verb not in (*_ONLY_READ, *_LOG_THEIR_CALLER):
             agent = getattr(request, "agent", None) or ""
@@ -155,7 +149,9 @@ class Control:
         return reply
 
     def _full_id(self, task_id: str, caller: Sender | None) -> str:
-        """A producer means its own task. Others may leave out a producer that is beyond doubt."""
+        """Return the full id. A producer means its own task; others may omit an unambiguous
+        producer.
+        """
         if caller and caller.is_producer:
             return caller.full_id(task_id)
         return resolve_id(task_id, self._state.producers, self._leader.used_ids.__contains__)
@@ -218,7 +214,7 @@ class Control:
         if feedback.teach and len(taught) >= limits.TAUGHT_EXAMPLES and task_id not in taught:
             raise Refused(
                 f"{len(taught):,} examples are taught, which is the limit; "
-                "import this text with `routebook learn`, or make room with its --forget"
+                "import this text with `routebook learn`, or drop some with its --forget"
             )
         wrong = result.agent if result.agent != right else None
         event = Corrected(
@@ -286,10 +282,8 @@ class Control:
     def _known_agent(self, name: str) -> str:
         agents = self._state.registry.agents
         if name not in agents:
-            mend = (
-                did_you_mean(name[: limits.NAME_CHARS], agents) or "`routebook agents` lists them"
-            )
-            raise NotFound(f"there is no agent {name[: limits.NAME_CHARS]!r}; {mend}")
+            fix = did_you_mean(name[: limits.NAME_CHARS], agents) or "`routebook agents` lists them"
+            raise NotFound(f"there is no agent {name[: limits.NAME_CHARS]!r}; {fix}")
         return name
 
     async def _await_known(self, task_id: str) -> None:
@@ -298,7 +292,7 @@ class Control:
             raise NotFound(f"no task has the id {task_id[: limits.ID_CHARS]!r}")
 
     async def _await_read(self, enough: Callable[[], bool]) -> None:
-        """A task that was published a moment ago may not have been read yet."""
+        """Wait until every task stored so far has been read, or until `enough` is true."""
         if enough():
             return
         state, loop = self._state, asyncio.get_running_loop()
@@ -317,12 +311,12 @@ def _check_secrets(apply: control.Apply) -> None:
 
 
 def _check_sizes(apply: control.Apply) -> None:
-    """Each part of a revision must fit in one message of the log."""
+    """Refuse a revision with a part that would not fit in one message of the log."""
     if (
         max(map(len, (apply.by, apply.message, apply.source or "", apply.file or "")))
-        > _REMARK_CHARS
+        > _MESSAGE_CHARS
     ):
-        raise InvalidInput(f"the author and the message may each have {_REMARK_CHARS} characters")
+        raise InvalidInput(f"the author and the message may each have {_MESSAGE_CHARS} characters")
     parts: list[tuple[str, object, int]] = [("the matcher", apply.matcher, limits.SETTINGS_BYTES)]
     parts += [(f"the route {r.name}", r, limits.SETTINGS_BYTES) for r in apply.routes]
     for agent in apply.agents:

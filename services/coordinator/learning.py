@@ -12,10 +12,9 @@ from routebook.routing.examples import SetKey, TaskLabel, configured_keys, keys_
 from routebook.schemas import control, limits
 from routebook.schemas.agents import Agent
 from routebook.schemas.clock import now_ms
-from routebook.schemas.errors import InvalidInput, NotFound, Refused
+from routebook.schemas.errors import InvalidInput, NotFound, Refused, did_you_mean
 from routebook.schemas.events import ExamplesForgotten, ExamplesImported
 from routebook.schemas.examples import ExampleSet
-from routebook.schemas.hints import did_you_mean
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.matchers import Matchers
 from routebook.store.examples import place_of, put_set, put_vectors, stored_places, wipe_set

@@ -16,9 +16,8 @@ from routebook.routing.waiting import waiting_for
 from routebook.schemas import control, limits
 from routebook.schemas.choices import Review
 from routebook.schemas.clock import to_datetime
-from routebook.schemas.errors import InvalidInput, NotFound, Refused
+from routebook.schemas.errors import InvalidInput, NotFound, Refused, did_you_mean
 from routebook.schemas.free_json import encode_exactly
-from routebook.schemas.hints import did_you_mean
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import ONE
 from routebook.schemas.tasks import text_of

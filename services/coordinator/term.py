@@ -19,10 +19,10 @@ from routebook.schemas import events
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Applied, Apply
 from routebook.services.coordinator.admission import AdmissionControl
+from routebook.services.coordinator.card_watcher import CardWatcher
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.control import Control
 from routebook.services.coordinator.effects import Effects
-from routebook.services.coordinator.health import CardWatcher
 from routebook.services.coordinator.intake import Intake
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.matchers import Matchers

@@ -113,7 +113,7 @@ class StateProjection:
                 with suppress(IndexLost):  # `_keep_index` meets it too, and rebuilds
                     self.index.apply(batch.events, chain)
                 await self._announce(chain.sequence)
-                await pace.breathe()
+                await pace.yield_if_due()
 
     async def _keep_index(self) -> None:
         while True:
@@ -138,7 +138,7 @@ class StateProjection:
             if monotonic() - packed_at > _PACK_EVERY_S:
                 index.pack_next_block()
                 packed_at = monotonic()
-            await pace.breathe(_REST_WHEN_BUSY * self.is_busy)
+            await pace.yield_if_due(_REST_WHEN_BUSY * self.is_busy)
 
         while True:
             self._tasks_at = monotonic(), self.state.tasks_read

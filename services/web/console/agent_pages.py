@@ -9,8 +9,7 @@ from starlette.requests import Request
 
 from routebook.schemas.clock import DAY_MS, HOUR_MS, now_ms
 from routebook.schemas.control import AgentStatus, Command, SystemStatus
-from routebook.schemas.errors import NotFound, Unreachable
-from routebook.schemas.hints import did_you_mean
+from routebook.schemas.errors import NotFound, Unreachable, did_you_mean
 from routebook.services.web.console.charts import WENT_WRONG
 from routebook.services.web.console.page import Backend, Values
 from routebook.services.web.console.traffic import measure

@@ -71,7 +71,7 @@ class TaskContent:
         pace = Pace()
 
         async def pause() -> None:
-            await pace.breathe(_REST_WHEN_BUSY * self._projection.is_busy)
+            await pace.yield_if_due(_REST_WHEN_BUSY * self._projection.is_busy)
 
         with closing(self._words) as words:
             while True:

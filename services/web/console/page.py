@@ -14,8 +14,7 @@ from routebook.broker.bus import Bus, NoRespondersError
 from routebook.broker.requests import call
 from routebook.routing.state import State
 from routebook.schemas.control import Command
-from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable
-from routebook.schemas.hints import did_you_mean
+from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable, did_you_mean
 from routebook.services.web.callers import Callers
 from routebook.services.web.console.content import TaskContent
 from routebook.services.web.console.outage import find_outage

@@ -28,5 +28,5 @@ class Revisions:
                 known = state.registry.revision == event.revision
                 changes = differences(before, state.registry) if known else []
                 described.append(Revision.of(event, position, 0, changes))
-            await pace.breathe()
+            await pace.yield_if_due()
         return described[::-1]

@@ -49,7 +49,7 @@ class _PacedLog(LiveLog):
         async with aclosing(super().pages(after)) as pages:
             async for page in pages:
                 yield page
-                await pace.breathe(self._rest)
+                await pace.yield_if_due(self._rest)
 
 
 async def task(backend: Backend, request: Request, values: Values) -> None:

@@ -96,7 +96,7 @@ async def measure(index: TaskIndex, query: Query, since_ms: int, until_ms: int) 
             took_ms = took_ms[columns["status"] != statuses.index(OPEN)]
         bins = np.rint(np.log1p(took_ms) / _DURATION_BASE).astype(int)
         durations += np.bincount(np.minimum(bins, _DURATION_BINS - 1), None, _DURATION_BINS)
-        await pace.breathe()
+        await pace.yield_if_due()
 
     for column, series in over_time.items():
         totals[column] = {name: int(each.sum()) for name, each in series.items() if each.any()}

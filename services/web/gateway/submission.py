@@ -8,7 +8,7 @@ from a2a.utils.errors import InvalidParamsError, TaskNotFoundError, UnsupportedO
 
 from routebook.agents.shapes import Json
 from routebook.client.outgoing import Outgoing, prepare
-from routebook.schemas.hints import did_you_mean
+from routebook.schemas.errors import did_you_mean
 from routebook.schemas.messages import Task
 from routebook.schemas.subjects import DEFAULT_ROUTE
 from routebook.services.web.callers import Caller

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from routebook.agents import cards
 from routebook.agents.checkup import check_agents
-from routebook.services.coordinator import health
-from routebook.services.coordinator.health import Schedule
+from routebook.services.coordinator import card_watcher
+from routebook.services.coordinator.card_watcher import Schedule
 from tests.agents.calling import at
 from tests.support.waiting import eventually
 
@@ -17,7 +17,7 @@ from tests.support.waiting import eventually
 @pytest.fixture
 async def book(start_system, monkeypatch):
     for name in ("_POLL_S", "_RETRY_S", "_REFRESH_S", "_SPACING_S", "_LONGEST_REFRESH_S"):
-        monkeypatch.setattr(health, name, 0.01)
+        monkeypatch.setattr(card_watcher, name, 0.01)
     return await start_system()
 
 
