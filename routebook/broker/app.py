@@ -65,41 +65,41 @@ class App:
 
     @asynccontextmanager
     async def serving(
-        self, endpoints: Iterable[Subscriber], *, drain: bool = False
+        self, subscribers: Iterable[Subscriber], *, drain: bool = False
     ) -> AsyncIterator[None]:
-        """Run one subscriber for each endpoint.
+        """Run the subscribers.
 
         Leaving the block cancels the requests in progress, or with `drain` waits for their replies.
         """
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._end_requests, drain)
-            for endpoint in endpoints:
-                await stack.enter_async_context(self._subscribed(endpoint))
+            for subscriber in subscribers:
+                await stack.enter_async_context(self._subscribed(subscriber))
             with suppress(nats.errors.Error):  # a reconnect subscribes again
                 for _ in range(2):  # nats-py's first ping can overtake the subscriptions
                     await self.bus.connection.flush(_FLUSH_S)
             yield
 
     @asynccontextmanager
-    async def _subscribed(self, endpoint: Subscriber) -> AsyncIterator[None]:
-        subscriber = self.broker.subscriber(
-            endpoint.subject,
-            endpoint.queue,
-            decoder=_decoder(endpoint.request_type),
+    async def _subscribed(self, subscriber: Subscriber) -> AsyncIterator[None]:
+        subscription = self.broker.subscriber(
+            subscriber.subject,
+            subscriber.queue,
+            decoder=_decoder(subscriber.request_type),
             no_reply=True,  # FastStream cannot reply in parts
             persistent=False,
         )
 
-        @subscriber(filter=lambda message: endpoint.accepts(message.raw_message.subject))
+        @subscription(filter=lambda message: subscriber.accepts(message.raw_message.subject))
         async def handle(request: object) -> object:
-            return await endpoint.handler(request)
+            return await subscriber.handler(request)
 
-        await subscriber.start()
+        await subscription.start()
         try:
             yield
         finally:
             with suppress(nats.errors.Error):
-                await subscriber.stop()
+                await subscription.stop()
 
     def take(self, message: StreamMessage[Msg], handle: Handler) -> None:
         """Answer a request in its own task once it is complete, so that it blocks no other."""

@@ -70,14 +70,14 @@ class StrategyServer:
             from routebook.broker.app import Subscriber, open_app  # FastStream is slow to import
 
             app = await stack.enter_async_context(open_app(self._settings))
-            endpoints = []
+            subscribers = []
             for name in self._strategies:
                 shared = app.bus.names.strategy(name)
                 own = f"{shared}.{secrets.token_hex(8)}"  # for a question that comes in parts
                 handler = partial(self._answer, name, own)
-                endpoints.append(Subscriber(shared, Question | Locate, handler, _QUEUE_GROUP))
-                endpoints.append(Subscriber(own, Question | Locate, handler))
-            await stack.enter_async_context(app.serving(endpoints, drain=True))
+                subscribers.append(Subscriber(shared, Question | Locate, handler, _QUEUE_GROUP))
+                subscribers.append(Subscriber(own, Question | Locate, handler))
+            await stack.enter_async_context(app.serving(subscribers, drain=True))
             self._stack = stack.pop_all()
         return self
 

@@ -109,7 +109,7 @@ class Control:
             "receipt": (control.AskReceipt, self._receipt),
         }
 
-    def endpoints(self) -> Iterator[Subscriber]:
+    def subscribers(self) -> Iterator[Subscriber]:
         """A subscriber for each verb, with and without a caller's name at the subject's end."""
         subject = self._bus.names.control
         for verb, (request_type, handler) in self._verbs.items():
@@ -149,8 +149,9 @@ class Control:
         return reply
 
     def _full_id(self, task_id: str, caller: Sender | None) -> str:
-        """Return the full id. A producer means its own task; others may omit an unambiguous
-        producer.
+        """Return the task's full id.
+
+        A producer means its own task. Others may leave out a producer that is unambiguous.
         """
         if caller and caller.is_producer:
             return caller.full_id(task_id)

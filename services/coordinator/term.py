@@ -95,7 +95,7 @@ class Term:
                 if first:
                     applied = await retry_forever(partial(self._control.apply, first))
                 await self._start_inputs()
-                async with app.serving(self._control.endpoints()):
+                async with app.serving(self._control.subscribers()):
                     if leader.state.registry.agents:
                         await self._deps.matchers.warm_up(leader.state)
                     await leader.committed()
