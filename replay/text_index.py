@@ -84,6 +84,13 @@ class TextIndex:
         """Take these tasks out of every later answer. `overwrite_erased` then removes them."""
         self._erased.update(sequences)
 
+    def clear(self) -> None:
+        """Forget every task. `catch_up` then reads those that are still in NATS."""
+        self._file.truncate(0)
+        self._segments, self._recent = [], array("Q")
+        self.read_through = self._recent_first = 0
+        self._hash_of_word.cache_clear()
+
     def overwrite_erased(self) -> None:
         due = np.array(sorted(each for each in self._erased if each <= self.read_through))
         if not len(due):

@@ -8,12 +8,14 @@ import pytest
 
 import routebook
 from bench.faults.site import Site
+from routebook.broker import trimming
 from routebook.broker.bus import retry_forever
 from routebook.broker.connection import open_bus
 from routebook.broker.streams import declare, set_accepting, stream_configs
 from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify
 from routebook.services.local_server import find_program, version_of
+from tests.archive.conftest import Desk
 from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
@@ -140,3 +142,22 @@ async def test_a_cluster_older_than_2_10_is_refused(site):
         bus.connection._current_server.server_version = "2.9.10"
         with pytest.raises(routebook.Refused, match=r"use 2\.10 or later"):
             await declare(bus, 1)
+
+
+async def test_a_replicated_log_is_archived_beside_traffic(site, open_rig, monkeypatch):
+    monkeypatch.setattr(trimming, "_SPARE_IN_A_CLUSTER", 2)
+    await asyncio.gather(*(server.start() for server in site.servers))
+    desk = Desk(await open_rig(site.settings.url))
+    await desk.start()
+    await retry_forever(lambda: desk.book.apply(desk.rig.config("[storage]\nreplicas = 3")))
+    await desk.rig.dispatcher()
+    await desk.ask("a", "b")
+    report, _ = await asyncio.gather(desk.archive(), desk.ask("c", "d"))
+    await desk.ask("e")
+
+    async def is_trimmed():  # a run leaves the log alone while a replica lags
+        await desk.archive()
+        return (await desk.stored(desk.bus.names.log_stream))["first_seq"] >= report.position - 1
+
+    await eventually(is_trimmed)
+    await desk.assert_sound(decisions=5)

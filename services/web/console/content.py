@@ -34,6 +34,7 @@ class TaskContent:
         self._previews: dict[int, str | None] = {}
         self._words = TextIndex(bus, folder)
         self._is_wanted, self._has_read = asyncio.Event(), asyncio.Event()
+        self._has_archived = False  # tasks have left NATS since the words were read
         projection.listeners.append(self._forget_erased)
 
     async def tasks(self, sequences: list[int]) -> dict[int, Task | None]:
@@ -77,6 +78,9 @@ class TaskContent:
             while True:
                 self._is_wanted.clear()
                 try:
+                    if self._has_archived:
+                        self._has_archived = False
+                        words.clear()
                     words.overwrite_erased()
                     await words.catch_up(pause)
                     self._has_read.set()
@@ -89,6 +93,9 @@ class TaskContent:
 
     def _forget_erased(self, state: State, event: events.Event) -> None:
         """Drop an erased task, at Erased and again at Wiped: until then it can still be read."""
+        if isinstance(event, events.ArchiveCleared):
+            self._previews, self._has_archived = {}, True
+            self._is_wanted.set()
         if isinstance(event, events.Wiped):
             event = state.erasing.get(event.task, event)
         if isinstance(event, events.Erased | events.DuplicatesErased):
