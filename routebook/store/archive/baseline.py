@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from routebook.broker.bus import Bus, NoStream
-from routebook.broker.objects import chunk_subject, get_object, list_objects, put_object
+from routebook.broker.objects import chunk_subject, get_object, put_object
 from routebook.broker.streams import object_stream
 from routebook.routing.state import SNAPSHOT_FORMAT, State, decode_state
 from routebook.schemas.errors import DamagedLog, Refused
@@ -122,7 +122,11 @@ class ArchiveBucket:
 
     async def names(self) -> list[str]:
         if self._names is None:
-            self._names = await list_objects(self._bus, self._bucket)
+            # Unlike a scan, this does not make the server load the whole bucket into memory.
+            query = {"subjects_filter": chunk_subject(self._bucket, "*.*")}
+            info = await self._bus.api(f"STREAM.INFO.{object_stream(self._bucket)}", query)
+            prefix = chunk_subject(self._bucket, "")
+            self._names = [each.removeprefix(prefix) for each in info["state"].get("subjects", ())]
         return self._names
 
     async def baseline(self, digest: str) -> Baseline:

@@ -45,7 +45,7 @@ async def clear_caches(bus: Bus, baseline: Baseline, digest: str) -> None:
     in_use = {digest, *baseline.summaries}
     for name in await ArchiveBucket(bus).names():
         if name.partition(".")[0] not in in_use:
-            await _purge_object(bus, bus.names.archive_bucket, name)
+            await wipe_objects(bus, bus.names.archive_bucket, name)  # a purge would read it all
 
 
 async def _remove_front(bus: Bus, stream: str, last: int, kept: Collection[int]) -> None:
