@@ -26,6 +26,8 @@ def fault_in(status: Status, code: str | None, agent_replied: bool) -> Fault | N
     """Return the fault of the agent that a Result shows, if it shows one."""
     if code == "timeout":
         return None if agent_replied else "timeout"
+    if code in ("task_lost", "answer_lost"):
+        return "agent_error"
     has_failed = status in ("unknown", "undeliverable", "failed")
     is_fault = has_failed and code in _FAULTS and code != "throttled"
     return cast(Fault, code) if is_fault else None

@@ -23,6 +23,7 @@ from routebook.routing.lifecycle import Lifecycle
 from routebook.routing.queues import DispatcherLease, OrderedSet
 from routebook.routing.rebalance import Rebalancer
 from routebook.routing.revisions import plan, revised_event, rules_upgrade
+from routebook.routing.sharing import most_reliable
 from routebook.routing.state import OpenTask, State
 from routebook.schemas import events
 from routebook.schemas.control import Apply
@@ -155,17 +156,27 @@ class Machine:
     def _count_outcome(self, agent: str, task: OpenTask, outcome: Outcome) -> None:
         """Tell the agent's circuit breaker what a Result shows about the agent."""
         state, breaker = self.state, self.lifecycle.breakers[agent]
-        if is_answer(outcome.status, outcome.code):
-            breaker.note_answer(task.ticket)
-        elif fault := fault_in(outcome.status, outcome.code, outcome.remote is not None):
+        fault = fault_in(outcome.status, outcome.code, outcome.remote is not None)
+        if outcome.code == "agent_failed" and self._has_a_more_reliable_equal(agent):
+            fault = "agent_error"
+        if fault:
             concurrency = state.registry.agents[agent].concurrency
             if not breaker.note_fault(task.ticket, state.tickets, concurrency):
                 return
-            waiting = self.lifecycle.queues[agent].heads()
-            if fault not in UNCERTAIN_FAULTS or any(map(self.lifecycle.alternatives, waiting)):
+            if fault not in UNCERTAIN_FAULTS or self._equals_for_queue(agent):
                 self._on_outage(events.AgentWentDown(self.lifecycle.now, agent, fault))
             elif agent not in state.down:
                 breaker.suspected = fault
+        elif is_answer(outcome.status, outcome.code):
+            breaker.note_answer(task.ticket)
+
+    def _equals_for_queue(self, agent: str) -> list[str]:
+        """Return the agents that are up, and could take the tasks that wait for this one."""
+        waiting = self.lifecycle.queues[agent].heads()
+        return [name for task_id in waiting for name in self.lifecycle.alternatives(task_id)]
+
+    def _has_a_more_reliable_equal(self, agent: str) -> bool:
+        return agent not in most_reliable(self.state, [agent, *self._equals_for_queue(agent)])
 
     def _on_probed(self, probed: Probed) -> None:
         state, lifecycle, agent = self.state, self.lifecycle, probed.agent

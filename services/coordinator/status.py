@@ -11,7 +11,7 @@ from routebook.services.coordinator.card_watcher import CardWatcher
 from routebook.services.coordinator.leader import Leader
 
 _FAULTS: dict[Fault, str] = {
-    "agent_error": "it answers with an error",
+    "agent_error": "it fails or loses its tasks, or answers with an error",
     "bad_answer": "its replies are not A2A",
     "connection_lost": "the connection breaks",
     "credentials": "its secret cannot be read",

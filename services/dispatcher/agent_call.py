@@ -148,6 +148,16 @@ class AgentCall:
                     await self._cancel_and_wait(task_id)
         return self._answer_or(Signal.NOT_CONFIRMED)
 
+    async def is_recorded(self) -> bool:
+        """Whether the agent keeps what it streams, so that another dispatcher could ask for it."""
+        has_streamed, record = bool(self.answer.text), AgentAnswer(self.answer.message_id)
+        try:
+            async with asyncio.timeout(_CANCEL_S):
+                record.take(await self._client.get(self.answer.task_id))
+        except (CallError, TimeoutError) as error:
+            return isinstance(error, Throttled | TimeoutError)  # it is only busy
+        return bool(record.text) or not has_streamed
+
     def signal_for(self, error: CallError) -> Signal:
         """Record the error, and return what it says about whether the agent acted."""
         self.error = error.with_traceback(None)  # its frames could keep a large answer alive

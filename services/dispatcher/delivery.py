@@ -65,6 +65,7 @@ class Delivery:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._work: asyncio.Timeout | None = None  # around the current work, to interrupt it
         self._reported_task_id = assignment.accepted.task_id if assignment.accepted else ""
+        self._record_check: asyncio.Task[bool] | None = None
         self._early_result: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
@@ -84,6 +85,8 @@ class Delivery:
             await self._finish()
         finally:
             self._stop_timers()
+            if self._record_check:
+                self._record_check.cancel()
             if self._span:
                 self._span.end()
             del self._call  # breaks a reference cycle that would keep a large answer alive
@@ -97,6 +100,10 @@ class Delivery:
 
     def drain(self) -> None:
         """Give the attempt back, if another dispatcher can go on with it."""
+        if self.attempt.phase is Phase.STREAMING:
+            self._record_check = self._record_check or asyncio.create_task(self._call.is_recorded())
+            if not (self._record_check.done() and self._record_check.result()):
+                return
         if self.attempt.phase in (Phase.STREAMING, Phase.POLLING):
             self._report_task_id()
         self._signal(Signal.DRAIN)

@@ -120,7 +120,7 @@ class Dispatcher:
                 if not announced:
                     announced = True
                     logger.warning(
-                        "waiting for %d call(s) whose agent has returned no task id; "
+                        "waiting for %d call(s) that no other dispatcher could follow; "
                         "a second signal stops now, and they may then end unknown",
                         calls,
                     )

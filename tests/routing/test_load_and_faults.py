@@ -137,7 +137,10 @@ def test_a_broken_twin_loses_at_most_its_concurrency(concurrency):
     assert office.state.faults == {"b": "http_error"}
 
 
-@pytest.mark.parametrize("outcome", [("failed", "agent_error"), ("undeliverable", "refused")])
+@pytest.mark.parametrize(
+    "outcome",
+    [FAILS, ("failed", "agent_error"), ("undeliverable", "refused"), ("unknown", "task_lost")],
+)
 def test_so_does_one_that_answers_only_its_tasks_with_errors(outcome):
     office = Office(a={}, b={})
     office.behavior["b"] = outcome
@@ -146,6 +149,14 @@ def test_so_does_one_that_answers_only_its_tasks_with_errors(outcome):
         office.step(Probed("b", passed=True))
         office.work()
     assert office.ended == {("b", outcome[0]): 16, ("a", "completed"): 284}
+
+
+def test_tasks_that_fail_at_both_twins_mark_neither_down():
+    office = Office(a={}, b={})
+    office.behavior = {"a": FAILS, "b": FAILS}
+    office.send(300)
+    office.work(20)
+    assert (office.ended.total(), office.count(events.AgentWentDown)) == (300, 0)
 
 
 def test_a_lone_agent_comes_back_with_one_task_and_then_the_rest():

@@ -104,6 +104,34 @@ async def test_an_answer_that_comes_after_the_result(desk, start_agent, status, 
     assert (late and late.text) == text
 
 
+@pytest.mark.parametrize("keeps", ["no task", "no pieces", "all"])
+async def test_a_stop_hands_back_only_a_stream_that_the_agent_records(desk, start_agent, keeps):
+    go_on = asyncio.Event()
+
+    async def events(call):
+        yield call.status("working")
+        if keeps == "all":
+            call.task("working", "Hel")
+        elif keeps == "no task":
+            call.agent.tasks.clear()
+        yield call.chunk("Hel")
+        await go_on.wait()
+        yield call.chunk("lo", append=True)
+        yield call.status("completed")
+
+    agent = await start_agent(lambda call: call.stream(events(call)), streaming=True)
+    order = await desk.order(agent)
+    await eventually(lambda: len(desk.progress) > 1)
+    stopping = asyncio.create_task(desk.dispatcher.drain(10))
+    if keeps == "all":
+        await desk.report(order, "stopping")
+    else:
+        await eventually(lambda: agent.asked("get"), timeout_s=10)
+        go_on.set()
+        assert (await desk.result(order)).text == "Hello"
+    await stopping
+
+
 async def test_a_stop_says_that_it_waits_and_can_be_cut_short(desk, start_agent, caplog):
     agent = await start_agent(hang)
     await desk.order(agent)
