@@ -93,7 +93,8 @@ def in_words(state: State, event: TaskEvent) -> str:
             return "A Result was found under this id, which no task had used"
         case events.Corrected():
             taught = ", and its text was kept as an example" if event.taught else ""
-            return f"Feedback: it belonged with {event.right}{taught}"
+            by = f" from {event.by}" if event.by else ""
+            return f"Feedback{by}: it belonged with {event.right}{taught}"
         case events.Erased():
             return "Erasure " + ("requested" if event.reason == "request" else "due by age")
         case events.Wiped():

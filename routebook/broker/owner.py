@@ -6,6 +6,7 @@ that port next.
 """
 
 import fcntl
+import getpass
 import os
 import socket
 import tempfile
@@ -14,6 +15,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from routebook.schemas.hosts import LOOPBACK
+from routebook.schemas.limits import NAME_CHARS
+
+
+def declared_name(by: str | None = None) -> str:
+    """Return the name to log a change under: `by` if given, else this user's name on the system."""
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return getpass.getuser()[:NAME_CHARS] if by is None else by
+    return ""
 
 
 def password_folder() -> Path:

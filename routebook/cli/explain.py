@@ -66,7 +66,7 @@ def print_explanation(explanation: Explanation) -> None:
     if late := explanation.late_answer:
         say(f"The agent answered after that ({late.status}): {one_line(late.text, 300)}")
     if explanation.waiting:
-        say(one_line(f"It is open because {explanation.waiting.reason}."))
+        say(one_line(f"Still open: {explanation.waiting.reason}."))
     for attempt in explanation.attempts:
         _print_reason(attempt, is_numbered=len(explanation.attempts) > 1)
     if explanation.remedy:

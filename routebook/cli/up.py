@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from routebook.agents.own_secrets import protecting
 from routebook.broker.connection import DEFAULT_PORT, NatsSettings
 from routebook.broker.durability import durability_of
+from routebook.broker.owner import declared_name
 from routebook.cli.logs import start_logging
 from routebook.cli.options import NATS, Nats, Seconds
 from routebook.cli.printing import one_line, say, warn
@@ -159,9 +160,8 @@ def _users(file: Path, names: Names) -> AccessFile:
 def _first_revision(file: Path, by: str | None, message: str) -> Apply:
     from routebook.client.configs import read_config
 
-    by = os.environ.get("USER", "") if by is None else by
     message = message or f"routebook up -c {file.name}"
-    config = replace(read_config(file), only_if_new=True, by=by, message=message)
+    config = replace(read_config(file), only_if_new=True, by=declared_name(by), message=message)
     return replace(config, file_modified_at=int(file.stat().st_mtime * 1000))
 
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from pathlib import Path
 
 from routebook.broker.bus import Bus
+from routebook.broker.owner import declared_name
 from routebook.broker.requests import command
 from routebook.client.labelled import Examples, LabelledReader
 from routebook.client.tables import name_of
@@ -41,7 +42,7 @@ class ExampleControls:
         rows = await asyncio.to_thread(reader.examples, examples)
         if source is None:
             source = _source_of(examples) if isinstance(examples, str | os.PathLike) else "python"
-        request = control.Learn(rows, source, os.environ.get("USER", ""))
+        request = control.Learn(rows, source, declared_name())
         learned = await command(self._bus, "learn", request, control.Learned, _TIMEOUT_S)
         if wait:
             async for _ in self.unread_examples():
@@ -67,7 +68,7 @@ class ExampleControls:
         listed = [texts] if isinstance(texts, str) else list(texts)
         if source is None and not listed:
             raise InvalidInput("name a source or the texts to forget")
-        request = control.Forget(source, listed, os.environ.get("USER", ""))
+        request = control.Forget(source, listed, declared_name())
         return await command(self._bus, "forget", request, control.Forgotten, _TIMEOUT_S)
 
 

@@ -1,12 +1,9 @@
 """The client's methods for review: list the held tasks, approve one, deny one."""
 
-import getpass
-from contextlib import suppress
-
 from routebook.broker.bus import Bus
+from routebook.broker.owner import declared_name
 from routebook.broker.requests import command
 from routebook.schemas import control
-from routebook.schemas.limits import NAME_CHARS
 from routebook.schemas.tasks import check_id
 
 
@@ -41,23 +38,17 @@ class ReviewControls:
         With `attempt`, this is refused if the task has since been held for another choice.
         `by` names the reviewer where the connection has no user's name.
         """
-        request = control.Approve(check_id(task_id), attempt, _reviewer(by), agent)
+        request = control.Approve(check_id(task_id), attempt, declared_name(by), agent)
         return await command(self._bus, "approve", request, control.Reviewed)
 
     async def deny(
         self, task_id: str, *, attempt: int | None = None, by: str | None = None
     ) -> control.Reviewed:
         """End a held task with the status `denied`. The options are those of `approve`."""
-        request = control.Deny(check_id(task_id), attempt, _reviewer(by))
+        request = control.Deny(check_id(task_id), attempt, declared_name(by))
         return await command(self._bus, "deny", request, control.Reviewed)
 
     async def waiting_for(self, task_id: str) -> control.Waiting:
         """Say what a task waits for, such as a reviewer or an agent that is down."""
         request = control.AskWaiting(check_id(task_id))
         return await command(self._bus, "waiting", request, control.Waiting, timeout_s=10)
-
-
-def _reviewer(by: str | None) -> str:
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        return getpass.getuser()[:NAME_CHARS] if by is None else by
-    return ""

@@ -1,12 +1,11 @@
 """Who is looking at a page, and what that person may see and do."""
 
-import getpass
 import hmac
-from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from routebook.broker.owner import declared_name
 from routebook.schemas.access import User
 from routebook.services.access.roles import ALL, RIGHTS
 from routebook.services.web.host import OwnerKey
@@ -25,9 +24,7 @@ class Viewer:
     @property
     def name(self) -> str:
         """The name under which an action is logged."""
-        with suppress(KeyError, OSError):  # a container's user may have no name
-            return self.user.name if self.user else getpass.getuser()
-        return "owner"
+        return self.user.name if self.user else declared_name()
 
     @property
     def reads_everything(self) -> bool:
