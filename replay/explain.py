@@ -168,7 +168,7 @@ class _Explainer:
         explanation.ok = not explanation.problems and not any(
             each.differences for each in explanation.attempts
         )
-        if explanation.attempts and not explanation.erased:
+        if explanation.attempts and not explanation.erased and explanation.method != "split":
             is_held = explanation.status == "open" and bool(explanation.attempts[-1].decision.held)
             explanation.remedy = remedy_for(self._task_id, explanation.status, is_held=is_held)
         if not (walk.at_end or self._outline):

@@ -33,12 +33,14 @@ def reason_for(registry: Registry, event: Decided) -> list[str]:
     if review := observed.review:
         who = f"The reviewer {review.by}" if review.by else "A reviewer"
         return [f"{who} sent it to {choice.agent}." if choice.agent else f"{who} denied it."]
+    if choice.method == "split":
+        return [*_what_settled_it(choice, observed), "Each of those has a reason of its own."]
     sentences = [
         *(_what_matched(registry, observed.match, choice) if observed.match else ()),
         *_what_settled_it(choice, observed),
         *_how_sure(choice, observed, registry.routes[event.route]),
     ]
-    if choice.also and choice.method != "split":
+    if choice.also:
         sentences.append(f"Part of the request seems to be for {listing(choice.also)}.")
     if choice.held:
         why = hold_in_words(choice.held, choice.agent)

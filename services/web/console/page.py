@@ -66,7 +66,13 @@ class Backend:
             return True
         return False
 
+    def check_connected(self) -> None:
+        """Fail at once, where a request would otherwise wait for NATS until it timed out."""
+        if not self.bus.connection.is_connected:
+            raise Unreachable("this needs NATS, which does not answer")
+
     async def ask(self, verb: str, request: Command, answer: type[T], timeout_s: float = 1) -> T:
+        self.check_connected()
         try:
             return await call(self.bus, self.bus.names.control(verb), request, answer, timeout_s)
         except NoRespondersError:

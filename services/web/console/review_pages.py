@@ -26,6 +26,7 @@ _QUEUE_ROWS = 25
 
 
 async def review(backend: Backend, request: Request, values: Values) -> None:
+    backend.check_connected()
     values["is_behind"] = await backend.is_behind()
     state = backend.state
     held, held_count = held_tasks(state, backend.index, _QUEUE_ROWS)

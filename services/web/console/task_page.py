@@ -14,7 +14,6 @@ from routebook.client.reruns import retry_prefix
 from routebook.replay.explain import Outline, explain
 from routebook.replay.recompute import replay
 from routebook.replay.sources import LiveLog, no_such_task
-from routebook.schemas.errors import Unreachable
 from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.messages import Task
 from routebook.schemas.tasks import check_id, resolve_id
@@ -91,8 +90,7 @@ async def task(backend: Backend, request: Request, values: Values) -> None:
 
 async def _locate(backend: Backend, task_id: str, viewer: Viewer) -> tuple[str, TaskRow | None]:
     """Return the task's full id, and its row unless the index cannot tell yet."""
-    if not backend.bus.connection.is_connected:
-        raise Unreachable("the task cannot be read while NATS is away")
+    backend.check_connected()
     state, index = await backend.projection.current(), backend.index
     task_id = resolve_id(task_id, state.producers, index.__contains__)
     row = index.find(task_id)
