@@ -86,7 +86,8 @@ class TextIndex:
 
     def clear(self) -> None:
         """Forget every task. `catch_up` then reads those that are still in NATS."""
-        self._file.truncate(0)
+        for segment in self._segments:
+            self._write(np.zeros(segment.size, np.uint64), segment.start)
         self._segments, self._recent = [], array("Q")
         self.read_through = self._recent_first = 0
         self._hash_of_word.cache_clear()

@@ -1,6 +1,5 @@
 """The client's methods that control a Routebook and read its log."""
 
-import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from datetime import datetime
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import msgspec
 
 from routebook.broker.bus import Bus
+from routebook.broker.owner import declared_name
 from routebook.broker.requests import command
 from routebook.client import reruns
 from routebook.client.examples import ExampleControls
@@ -65,13 +65,19 @@ class Controls(ExampleControls, ReviewControls):
         return new_id
 
     async def feedback(
-        self, task_id: str, agent: str, *, rerun: bool = False, teach: bool = False, by: str = ""
+        self,
+        task_id: str,
+        agent: str,
+        *,
+        rerun: bool = False,
+        teach: bool = False,
+        by: str | None = None,
     ) -> control.Noted:
         """Records that the task belonged with `agent`.
 
         `rerun` runs it there, once, as `rerun_id`. `teach` keeps its text as a routing example.
         """
-        request, copy = control.Feedback(check_id(task_id), agent, teach, by), None
+        request, copy = control.Feedback(check_id(task_id), agent, teach, declared_name(by)), None
         if rerun:
             result = await reruns.ended(self._bus, task_id)
             rerun_id = reruns.next_id(result.full_id, agent)
@@ -256,6 +262,5 @@ class Controls(ExampleControls, ReviewControls):
     async def _apply(
         self, config: control.Apply, by: str | None = None, **changes: Any
     ) -> control.Applied:
-        by = os.environ.get("USER", "") if by is None else by
-        request = msgspec.structs.replace(config, by=by, **changes)
+        request = msgspec.structs.replace(config, by=declared_name(by), **changes)
         return await command(self._bus, "apply", request, control.Applied, timeout_s=300)

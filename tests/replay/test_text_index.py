@@ -67,3 +67,6 @@ async def test_erasure_leaves_no_entry_in_memory_or_on_disk(bus, index, tmp_path
     on_disk = np.frombuffer(os.pread(index._file.fileno(), 1 << 20, 0), np.uint64)
     assert 0 < len(index._recent) == 3 * 60 - np.count_nonzero(on_disk) < 3 * 60
     assert list(tmp_path.iterdir()) == []  # nothing outlives the process
+    index.clear()
+    assert not any(os.pread(index._file.fileno(), 1 << 20, 0))
+    assert found(index, q="red") == []

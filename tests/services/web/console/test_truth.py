@@ -2,6 +2,7 @@
 
 import html
 import re
+from datetime import UTC, datetime
 
 from aiohttp import web as aioweb
 from playwright.async_api import expect
@@ -78,3 +79,18 @@ async def test_a_failing_agent_is_not_up_and_a_waiting_task_says_why(office, web
     assert "Agents up 0 of 2" in await eventually(lambda: page_with("/agents", "401"))
     billing = await page_with("/agent?name=billing", "I was charged twice")
     assert "refused" in billing.partition("Recent failures")[2]
+
+
+async def test_archived_tasks_leave_the_index_of_words(office, nats_url, namespace, tmp_path):
+    await office.book.ask(f"{REFUND} for a zebra", id="old")
+    async with http_service(nats_url, namespace) as web:
+        await loaded(web)
+        assert listed((await web.get("/?q=zebra")).text) == ["old"]
+        await office.book.archive(tmp_path / "archive", before=datetime.now(UTC), drop_content=True)
+        await office.book.ask(f"{REFUND} for another zebra", id="new")
+
+        async def finds_only_the_new_one():
+            return listed((await web.get("/?q=zebra")).text) == ["new"]
+
+        await eventually(finds_only_the_new_one)
+        assert "zebra" not in (await web.get("/task?id=old")).text
