@@ -19,7 +19,7 @@ from routebook.schemas.agents import Skill
 from routebook.schemas.control import Apply
 from routebook.schemas.dispatch import Heartbeat
 from routebook.schemas.rules import Matching
-from routebook.services.coordinator.snapshots import EVERY_EVENTS
+from routebook.services.coordinator.effects.snapshots import EVERY_EVENTS
 from routebook.store.keys import Keys
 from tests.replay.scribe import Scribe
 from tests.replay.story import agent

@@ -16,9 +16,9 @@ from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.state import State
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.events import LOG_FORMAT
+from routebook.services.coordinator.effects.snapshots import EVERY_EVENTS
+from routebook.services.coordinator.inputs.matchers import Matchers
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.matchers import Matchers
-from routebook.services.coordinator.snapshots import EVERY_EVENTS
 from routebook.services.coordinator.term import Dependencies, Term
 from routebook.store import damage
 from routebook.store.archive.baseline import ArchivedMeanwhile

@@ -18,18 +18,18 @@ from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.schemas import events
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Applied, Apply
-from routebook.services.coordinator.admission import AdmissionControl
-from routebook.services.coordinator.card_watcher import CardWatcher
 from routebook.services.coordinator.contents import Contents
-from routebook.services.coordinator.control import Control
-from routebook.services.coordinator.effects import Effects
-from routebook.services.coordinator.intake import Intake
+from routebook.services.coordinator.control.verbs import Control
+from routebook.services.coordinator.effects.signer import Signer
+from routebook.services.coordinator.effects.table import Effects
+from routebook.services.coordinator.inputs.admission import AdmissionControl
+from routebook.services.coordinator.inputs.card_watcher import CardWatcher
+from routebook.services.coordinator.inputs.intake import Intake
+from routebook.services.coordinator.inputs.matchers import Matchers
+from routebook.services.coordinator.inputs.observers import Observers
+from routebook.services.coordinator.inputs.probes import probe_failing_agents
+from routebook.services.coordinator.inputs.watchdog import Watchdog
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.matchers import Matchers
-from routebook.services.coordinator.observers import Observers
-from routebook.services.coordinator.probes import probe_failing_agents
-from routebook.services.coordinator.signer import Signer
-from routebook.services.coordinator.watchdog import Watchdog
 from routebook.store.keys import Keys
 
 _RESIGN_S = 3.0

@@ -11,7 +11,7 @@ from routebook.replay import archiving
 from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify
 from routebook.schemas.errors import DamagedLog, InvalidInput, NotFound, Refused
-from routebook.services.coordinator import archiver
+from routebook.services.coordinator.control import archiver
 from routebook.store.archive import clearing
 from routebook.store.archive.locations import Folder
 from routebook.store.snapshots import list_snapshots

@@ -12,7 +12,7 @@ from routebook.replay.verify import verify
 from routebook.routing.state import State
 from routebook.schemas import events
 from routebook.schemas.dispatch import Heartbeat, Lease
-from routebook.services.coordinator import watchdog
+from routebook.services.coordinator.inputs import watchdog
 from routebook.services.local_server import local_server
 from routebook.store.batches import Chain
 from routebook.store.states import catch_up

@@ -12,7 +12,7 @@ from routebook.schemas.choices import Request
 from routebook.schemas.events import Decided, Finished, Received
 from routebook.schemas.messages import Remote
 from routebook.schemas.rules import Rules
-from routebook.services.coordinator.matchers import Matchers
+from routebook.services.coordinator.inputs.matchers import Matchers
 from tests.limits.conftest import start
 from tests.routing.worlds import world
 from tests.support.rig import REFUND
@@ -35,7 +35,7 @@ async def test_a_quiet_route_overtakes_a_noisy_ones_backlog(rig, monkeypatch, qu
         return await match(*arguments)
 
     monkeypatch.setattr(Matchers, "match", match_when_told)
-    monkeypatch.setattr("routebook.services.coordinator.observers._MATCH_BACKLOG", 10)
+    monkeypatch.setattr("routebook.services.coordinator.inputs.observers._MATCH_BACKLOG", 10)
     await start(rig, "[routes.quiet]")
     await publish_many(rig, 3000)
     if quiet == "route":
@@ -66,7 +66,7 @@ async def test_a_stuck_strategy_has_a_line_of_limited_length(rig, monkeypatch):
     async def decided():
         return [event for event in await rig.events(Decided) if event.route == "stuck"]
 
-    monkeypatch.setattr("routebook.services.coordinator.consultations.AWAITING_ADVICE", 100)
+    monkeypatch.setattr("routebook.services.coordinator.inputs.consultations.AWAITING_ADVICE", 100)
     await start(rig, '[routes.stuck]\nstrategy = "stuck"\nstrategy_timeout = "1m"')
     server = StrategyServer(rig.settings.url, namespace=rig.names.namespace)
     server.register("stuck", Stuck())

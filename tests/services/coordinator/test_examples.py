@@ -19,7 +19,7 @@ from routebook.replay.verify import verify
 from routebook.routing.state import encode_state
 from routebook.schemas import limits
 from routebook.schemas.agents import Agent
-from routebook.services.coordinator.learning import Learning
+from routebook.services.coordinator.control.learning import Learning
 from routebook.services.local_server import local_server
 from routebook.store.states import load_state
 from tests.services.coordinator.test_erasure import files_holding

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from routebook.agents import cards
 from routebook.agents.checkup import check_agents
-from routebook.services.coordinator import card_watcher
-from routebook.services.coordinator.card_watcher import Schedule
+from routebook.services.coordinator.inputs import card_watcher
+from routebook.services.coordinator.inputs.card_watcher import Schedule
 from tests.agents.calling import at
 from tests.support.waiting import eventually
 

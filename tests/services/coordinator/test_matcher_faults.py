@@ -6,7 +6,7 @@ import threading
 from routebook.matching.matcher import Matcher
 from routebook.matching.models import ModelUnavailable, load_models
 from routebook.schemas.limits import MIB
-from routebook.services.coordinator import model_loader
+from routebook.services.coordinator.inputs import model_loader
 from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 

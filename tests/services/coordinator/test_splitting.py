@@ -12,8 +12,8 @@ from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify
 from routebook.schemas import events
 from routebook.schemas.limits import CHILDREN, TASK_BYTES
-from routebook.services.coordinator import admission
-from routebook.services.coordinator.children import ChildSender
+from routebook.services.coordinator.effects.children import ChildSender
+from routebook.services.coordinator.inputs import admission
 from tests.services.web.gateway.calling import http_service, message, remark_of, state_of
 from tests.support.llm import pick
 from tests.support.rig import REFUND

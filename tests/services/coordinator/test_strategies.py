@@ -13,7 +13,7 @@ from routebook.routing.decide import NeedsVerdict
 from routebook.schemas.choices import Advice, Tokens
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Tiebreaker
-from routebook.services.coordinator.strategies import Strategies
+from routebook.services.coordinator.inputs.strategies import Strategies
 from tests.routing.worlds import agent, choose, world
 
 X = {"x": 9000}

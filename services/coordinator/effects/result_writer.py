@@ -12,7 +12,7 @@ from routebook.schemas.rules import Route
 from routebook.schemas.subjects import own_id
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.coordinator.contents import Contents
-from routebook.services.coordinator.joining import join
+from routebook.services.coordinator.effects.joining import join
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
 from routebook.store.results import find_refusal, stamp, store_result

@@ -16,8 +16,8 @@ from routebook.schemas import control, events
 from routebook.schemas.clock import HOUR_MS, SECOND_MS, now_ms
 from routebook.schemas.errors import InvalidInput, Refused, RoutebookError
 from routebook.schemas.tasks import salvage_conversation
+from routebook.services.coordinator.effects.publisher import DecisionPublisher
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.publisher import DecisionPublisher
 from routebook.store.archive.baseline import (
     ArchiveBucket,
     Baseline,

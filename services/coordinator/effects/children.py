@@ -22,8 +22,8 @@ from routebook.schemas.limits import TASK_BYTES
 from routebook.schemas.messages import Task
 from routebook.schemas.subjects import full_id, split_id
 from routebook.schemas.tasks import requests_in, text_of
-from routebook.services.coordinator.admission import AdmissionControl
 from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.inputs.admission import AdmissionControl
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
 from routebook.store.keys import Keys

@@ -8,7 +8,7 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Preview, Previewed
 from routebook.schemas.errors import InvalidInput, Refused
 from routebook.schemas.tasks import parse_task, text_of
-from routebook.services.coordinator.matchers import Matchers, Unmatched
+from routebook.services.coordinator.inputs.matchers import Matchers, Unmatched
 from routebook.store.keys import Keys
 
 

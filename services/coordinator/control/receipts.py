@@ -4,8 +4,8 @@ import asyncio
 
 from routebook.schemas.control import AskReceipt, SealedReceipt
 from routebook.schemas.limits import KIB
+from routebook.services.coordinator.effects.signer import Signer
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.signer import Signer
 from routebook.store.keys import Keys
 from routebook.store.results import find_result
 

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from routebook.schemas.errors import InvalidInput, NotFound
 from routebook.schemas.subjects import full_id
 from routebook.schemas.task_lists import ListTasks, TaskPage
+from routebook.services.coordinator.control.users import Users
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.users import Users
 from routebook.store.keys import Keys
 
 

@@ -7,7 +7,7 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.control import AgentStatus, SystemStatus
 from routebook.schemas.events import Fault
 from routebook.schemas.rules import ONE
-from routebook.services.coordinator.card_watcher import CardWatcher
+from routebook.services.coordinator.inputs.card_watcher import CardWatcher
 from routebook.services.coordinator.leader import Leader
 
 _FAULTS: dict[Fault, str] = {

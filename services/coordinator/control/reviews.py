@@ -22,8 +22,8 @@ from routebook.schemas.messages import Task
 from routebook.schemas.rules import ONE
 from routebook.schemas.tasks import text_of
 from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.inputs.matchers import Matchers
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.matchers import Matchers
 
 _LISTED_CHARS = 500
 _READS_AT_ONCE = 16

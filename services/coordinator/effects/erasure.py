@@ -11,10 +11,10 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.events import AgentRegistered, Duplicated, Erased, Wiped
 from routebook.schemas.tasks import salvage_conversation
-from routebook.services.coordinator.archiver import Archiver
+from routebook.services.coordinator.control.archiver import Archiver
+from routebook.services.coordinator.effects.publisher import DecisionPublisher
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
-from routebook.services.coordinator.publisher import DecisionPublisher
 from routebook.store.keys import Keys
 from routebook.store.results import find_result
 from routebook.store.wiping import wipe_task

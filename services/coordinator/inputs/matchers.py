@@ -26,8 +26,8 @@ from routebook.routing.examples import ExampleIndex, configured_keys
 from routebook.routing.registry import Registry
 from routebook.routing.state import State
 from routebook.schemas.choices import Match
-from routebook.services.coordinator.example_cache import ExampleCache
-from routebook.services.coordinator.model_loader import ModelLoader, in_own_thread
+from routebook.services.coordinator.inputs.example_cache import ExampleCache
+from routebook.services.coordinator.inputs.model_loader import ModelLoader, in_own_thread
 
 _THREADS = min(4, os.cpu_count() or 1)  # past this, the work between the model's calls is the limit
 _QUICK_CHARS = 8_000  # matching so much text on words alone takes a few milliseconds

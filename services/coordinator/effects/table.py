@@ -4,17 +4,17 @@ import asyncio
 import logging
 
 from routebook.schemas import events
-from routebook.services.coordinator.admission import AdmissionControl
-from routebook.services.coordinator.archiver import Archiver
-from routebook.services.coordinator.assignments import AssignmentSender
-from routebook.services.coordinator.children import ChildSender
 from routebook.services.coordinator.contents import Contents
-from routebook.services.coordinator.erasure import Eraser
+from routebook.services.coordinator.control.archiver import Archiver
+from routebook.services.coordinator.effects.assignments import AssignmentSender
+from routebook.services.coordinator.effects.children import ChildSender
+from routebook.services.coordinator.effects.erasure import Eraser
+from routebook.services.coordinator.effects.publisher import DecisionPublisher
+from routebook.services.coordinator.effects.result_writer import ResultWriter
+from routebook.services.coordinator.effects.snapshots import Snapshots
+from routebook.services.coordinator.inputs.admission import AdmissionControl
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
-from routebook.services.coordinator.publisher import DecisionPublisher
-from routebook.services.coordinator.result_writer import ResultWriter
-from routebook.services.coordinator.snapshots import Snapshots
 from routebook.store.keys import Keys
 
 logger = logging.getLogger("routebook")

@@ -15,8 +15,8 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import InvalidInput, NotFound, Refused, did_you_mean
 from routebook.schemas.events import ExamplesForgotten, ExamplesImported
 from routebook.schemas.examples import ExampleSet
+from routebook.services.coordinator.inputs.matchers import Matchers
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.matchers import Matchers
 from routebook.store.examples import place_of, put_set, put_vectors, stored_places, wipe_set
 
 _UPKEEP_S = 1.0

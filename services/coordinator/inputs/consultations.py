@@ -23,8 +23,8 @@ from routebook.schemas.headers import carried
 from routebook.schemas.limits import AWAITING_ADVICE
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import Route
+from routebook.services.coordinator.inputs.strategies import QUESTIONS_IN_FLIGHT, Strategies
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.strategies import QUESTIONS_IN_FLIGHT, Strategies
 from routebook.services.tracing import is_exporting, record_llm_call
 from routebook.store.keys import Keys
 from routebook.store.past_turns import read_turns

@@ -12,10 +12,10 @@ from routebook.routing.queues import FairQueue
 from routebook.schemas.errors import Unreachable
 from routebook.schemas.messages import Task
 from routebook.schemas.tasks import text_of
-from routebook.services.coordinator.consultations import Consultations
 from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.inputs.consultations import Consultations
+from routebook.services.coordinator.inputs.matchers import Matchers, Unmatched
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.matchers import Matchers, Unmatched
 from routebook.store.keys import Keys
 
 _MATCH_BATCH = 64

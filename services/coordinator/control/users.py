@@ -14,7 +14,7 @@ from routebook.schemas.errors import NotFound
 from routebook.schemas.events import Duplicated, DuplicatesErased
 from routebook.schemas.subjects import full_id
 from routebook.schemas.tasks import resolve_id
-from routebook.services.coordinator.erasure import Eraser
+from routebook.services.coordinator.effects.erasure import Eraser
 from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
 from routebook.store.wiping import wipe_message

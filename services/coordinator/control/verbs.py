@@ -22,19 +22,19 @@ from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, C
 from routebook.schemas.subjects import Sender, full_id, split_id
 from routebook.schemas.task_lists import ListTasks, TaskPage
 from routebook.schemas.tasks import resolve_id
-from routebook.services.coordinator.admission import AdmissionControl
-from routebook.services.coordinator.card_watcher import CardWatcher
-from routebook.services.coordinator.erasure import Eraser
+from routebook.services.coordinator.control.learning import Learning
+from routebook.services.coordinator.control.preview import preview
+from routebook.services.coordinator.control.receipts import ReceiptIssuer
+from routebook.services.coordinator.control.reviews import Reviews
+from routebook.services.coordinator.control.status import agent_status, system_status
+from routebook.services.coordinator.control.task_lists import list_tasks
+from routebook.services.coordinator.control.users import Users
+from routebook.services.coordinator.effects.erasure import Eraser
+from routebook.services.coordinator.effects.signer import Signer
+from routebook.services.coordinator.inputs.admission import AdmissionControl
+from routebook.services.coordinator.inputs.card_watcher import CardWatcher
+from routebook.services.coordinator.inputs.matchers import Matchers
 from routebook.services.coordinator.leader import Leader
-from routebook.services.coordinator.learning import Learning
-from routebook.services.coordinator.matchers import Matchers
-from routebook.services.coordinator.preview import preview
-from routebook.services.coordinator.receipts import ReceiptIssuer
-from routebook.services.coordinator.reviews import Reviews
-from routebook.services.coordinator.signer import Signer
-from routebook.services.coordinator.status import agent_status, system_status
-from routebook.services.coordinator.task_lists import list_tasks
-from routebook.services.coordinator.users import Users
 from routebook.store.keys import Keys
 from routebook.store.results import find_result
 

@@ -17,9 +17,9 @@ from routebook.schemas.clock import now_ms
 from routebook.schemas.events import Closed
 from routebook.schemas.subjects import full_id, id_of_message, split_id
 from routebook.schemas.tasks import InvalidTask, parse_task, salvage_user_id
-from routebook.services.coordinator.admission import AdmissionControl
-from routebook.services.coordinator.children import origin_of
 from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.effects.children import origin_of
+from routebook.services.coordinator.inputs.admission import AdmissionControl
 from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
 from routebook.store.results import result_head_in

@@ -1,0 +1,1 @@
+"""What a leader does once an event is committed. `table.py` says which effect follows which."""

@@ -1,0 +1,1 @@
+"""What a leader is told: tasks, Results, observations, cards and the passing of time."""
