@@ -15,8 +15,8 @@ from msgspec import Struct
 
 from routebook.broker.bus import Bus
 from routebook.broker.requests import command
+from routebook.replay.log_scan import Progress
 from routebook.replay.segments import Attachments, SegmentBuilder
-from routebook.replay.walk import Progress
 from routebook.schemas import control, events
 from routebook.schemas.clock import now_ms, to_ms
 from routebook.schemas.errors import InvalidInput, Refused

@@ -9,8 +9,8 @@ from contextlib import aclosing, suppress
 from msgspec import Struct
 
 from routebook.broker.bus import NoStream
+from routebook.replay.log_scan import LogScan, Progress, Watchers
 from routebook.replay.sources import Digest, LiveLog, archive_in, body_ref_in
-from routebook.replay.walk import Progress, Walk, Watchers
 from routebook.replay.wording import count
 from routebook.schemas.events import (
     Archived,
@@ -49,11 +49,11 @@ class ContentCounts(Struct):
 class ContentCheck:
     def __init__(
         self,
-        walk: Walk,
+        scan: LogScan,
         on_content: Callable[[Content], None] | None = None,
         on_page: Callable[[list[bytes]], None] | None = None,
     ) -> None:
-        self._walk, self._on_content, self._on_page = walk, on_content, on_page
+        self._scan, self._on_content, self._on_page = scan, on_content, on_page
         self.counts = ContentCounts()
         self.before_counting: list[Callable[[], None]] = []  # these may still call `is_gone`
         self._to_check: list[Digest] = []
@@ -65,30 +65,30 @@ class ContentCheck:
         self._expired_until = -1
         self._marked: set[Digest] = set()  # the archive says that these are erased
         self._only_marked = 0  # and the log does not
-        walk.after_page.append(self._after_page)
+        scan.after_page.append(self._after_page)
 
     @property
     def watchers(self) -> Watchers:
         """The watchers that check every message of the log."""
-        if not self._walk.source.has_content:
+        if not self._scan.source.has_content:
             return {}
         return {
-            Received: self.want_task,
-            Duplicated: self.want_task,
-            Decided: self.want_notes,
-            Finished: self.want_result,
+            Received: self.expect_task,
+            Duplicated: self.expect_task,
+            Decided: self.expect_notes,
+            Finished: self.expect_result,
             Erased: self.on_erased,
         }
 
-    def want_task(self, event: Received | Duplicated) -> None:
-        self.expect(Digest("task", event.sequence, event.task, event.digest, self._walk.position))
+    def expect_task(self, event: Received | Duplicated) -> None:
+        self.expect(Digest("task", event.sequence, event.task, event.digest, self._scan.position))
 
-    def want_result(self, event: Finished) -> None:
-        self.expect(Digest("result", event.sequence, event.task, event.digest, self._walk.position))
+    def expect_result(self, event: Finished) -> None:
+        self.expect(Digest("result", event.sequence, event.task, event.digest, self._scan.position))
 
-    def want_notes(self, event: Decided) -> None:
+    def expect_notes(self, event: Decided) -> None:
         for note in event.observed.notes:
-            self.expect(Digest("note", note.sequence, event.task, note.digest, self._walk.position))
+            self.expect(Digest("note", note.sequence, event.task, note.digest, self._scan.position))
 
     def expect(self, digest: Digest) -> None:
         self._to_check.append(digest)
@@ -149,21 +149,21 @@ class ContentCheck:
     async def _after_page(self) -> None:
         wanted, self._to_check = self._to_check, []
         if wanted:
-            async with aclosing(self._walk.source.contents(wanted)) as contents:
+            async with aclosing(self._scan.source.contents(wanted)) as contents:
                 async for digest, content in contents:
                     self._check(digest, content)
         if self._on_page:
-            self._on_page(self._walk.page)
+            self._on_page(self._scan.page)
 
     async def run(
         self,
         watchers: Watchers,
         progress: Progress | None,
         until: Callable[[], bool] = lambda: False,
-        wants_endings: Callable[[], bool] = lambda: False,
+        awaits_results: Callable[[], bool] = lambda: False,
     ) -> None:
         """Read the log, and count the messages that are gone although no erasure is logged."""
-        walk = self._walk
+        scan = self._scan
         watchers = {
             ContentLost: self._lost.append,
             Archived: self._segments.append,
@@ -171,32 +171,32 @@ class ContentCheck:
             DuplicatesErased: self._on_duplicates_erased,
             **watchers,
         }
-        live = walk.source if isinstance(walk.source, LiveLog) else None
+        live = scan.source if isinstance(scan.source, LiveLog) else None
         last_result = await live.last_result() if live else 0
-        await walk.run(watchers, until=until, progress=progress)
-        if live and walk.at_end:
+        await scan.run(watchers, until=until, progress=progress)
+        if live and scan.at_end:
             # A Result is stored a moment before the coordinator logs it.
             give_up_at = time.monotonic() + _FINISHED_WAIT_S
             while (
-                wants_endings()
+                awaits_results()
                 and time.monotonic() < give_up_at
-                and await live.has_unlogged_ending(walk.state, last_result)
+                and await live.has_unlogged_result(scan.state, last_result)
             ):
                 await asyncio.sleep(_POLL_S)
-                await walk.run(watchers)
+                await scan.run(watchers)
         for settle in self.before_counting:
             settle()
         self._count_lost()
-        self._count_archived(is_log_whole=bool(live) and walk.at_end)
+        self._count_archived(is_log_whole=bool(live) and scan.at_end)
         if live and self._gone:
-            await (self._read_on(watchers) if walk.at_end else self._ask_results(live))
-        if live and (self._gone or walk.has_problems or self.counts.dropped):
-            await live.raise_if_archived_meanwhile(walk.began_after)
-        if any(position for position, _ in walk.source.damage):
+            await (self._read_on(watchers) if scan.at_end else self._ask_results(live))
+        if live and (self._gone or scan.has_problems or self.counts.dropped):
+            await live.raise_if_archived_meanwhile(scan.began_after)
+        if any(position for position, _ in scan.source.damage):
             self._gone = {}  # the erasures may be in what was cut off
         self.counts.missing = sum(map(len, self._gone.values()))
 
-    def complain_of_missing(self) -> None:
+    def report_missing(self) -> None:
         """Report each missing message as a problem.
 
         `replay` does not call this, since it needs no content.
@@ -204,13 +204,13 @@ class ContentCheck:
         while self._gone:
             for each in self._gone.popitem()[1]:
                 message = f"{_name(each)} is gone, and no erasure is logged"
-                self._walk.complain(message, each.position)
+                self._scan.report(message, each.position)
 
     def caveats(self) -> list[str]:
-        if not self._walk.source.has_content:
-            what = "archive" if archive_in(self._walk.source) else "file"
+        if not self._scan.source.has_content:
+            what = "archive" if archive_in(self._scan.source) else "file"
             return [f"The {what} holds no content, so its digests were not checked."]
-        source = self._walk.source
+        source = self._scan.source
         caveats = source.caveats() if isinstance(source, LiveLog) else []
         if self.counts.dropped:
             caveats.append(
@@ -239,10 +239,10 @@ class ContentCheck:
             if self._gone.keys() <= known:
                 return
             known = set(self._gone)
-            await self._walk.run(watchers)
+            await self._scan.run(watchers)
 
     async def _ask_results(self, source: LiveLog) -> None:
-        """Count a task as erased if its Result says so: the walk stopped before that event."""
+        """Count a task as erased if its Result says so: the scan stopped before that event."""
         for task_id in list(self._gone):
             with suppress(ValueError, NoStream):
                 result = await find_result(source.bus, task_id, whole=False)
@@ -252,7 +252,7 @@ class ContentCheck:
     def _check(self, digest: Digest, content: Content | None) -> None:
         counts = self.counts
         if content is None:
-            archive = archive_in(self._walk.source)
+            archive = archive_in(self._scan.source)
             absence = archive and archive.absence(digest)
             if absence == "dropped":
                 counts.dropped += 1
@@ -260,8 +260,8 @@ class ContentCheck:
                 self.is_gone(digest)
             if absence == "erased" and digest.task in self._gone:
                 self._marked.add(digest)
-        elif not content.key and isinstance(self._walk.source, LiveLog):
-            if self._walk.source.keyless:
+        elif not content.key and isinstance(self._scan.source, LiveLog):
+            if self._scan.source.keyless:
                 counts.unchecked += 1
                 if self._on_content:
                     self._on_content(content)
@@ -272,7 +272,7 @@ class ContentCheck:
                 counts.checked += 1
             else:
                 counts.altered += 1
-                self._walk.complain(f"{_name(digest)} does not match its digest", digest.position)
+                self._scan.report(f"{_name(digest)} does not match its digest", digest.position)
             if self._on_content:
                 self._on_content(content)
 

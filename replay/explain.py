@@ -13,11 +13,11 @@ from routebook.replay.closest_example import AgentExamples
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.differences import NONSENSE, differences
 from routebook.replay.full_ids import find_full_id
+from routebook.replay.log_scan import LogProblem, LogScan, Progress, Watcher
 from routebook.replay.reason import remedy_for
 from routebook.replay.runner_up import runner_up
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.timeline import TaskEvent, in_words
-from routebook.replay.walk import Problem, Progress, Walk, Watcher
 from routebook.replay.wording import moment
 from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.requests import unknown_names
@@ -59,7 +59,7 @@ class Explanation(Struct, kw_only=True):
     erased: bool = False
     attempts: list[ExplainedAttempt] = []
     timeline: list[Step] = []
-    problems: list[Problem] = []
+    problems: list[LogProblem] = []
     caveats: list[str] = []
 
 
@@ -82,11 +82,11 @@ async def explain(
 async def _explain(
     source: Source, task_id: str, progress: Progress | None, outline: Outline | None = None
 ) -> Explanation:
-    walk = await Walk.begin(source, task_id)
-    found = await _Explainer(walk, task_id, outline).read(progress)
-    if walk.began_after and not (found.timeline and found.timeline[0].event == "Received"):
+    scan = await LogScan.begin(source, task_id)
+    found = await _Explainer(scan, task_id, outline).read(progress)
+    if scan.began_after and not (found.timeline and found.timeline[0].event == "Received"):
         # The Result gave a wrong sequence for the task, so read the log from its beginning.
-        found = await _Explainer(await Walk.begin(source), task_id).read(progress)
+        found = await _Explainer(await LogScan.begin(source), task_id).read(progress)
     if not found.timeline and not found.problems:
         raise no_such_task(task_id)
     if isinstance(source, LiveLog) and found.error:
@@ -110,8 +110,8 @@ async def explain_each(
     """Explain several tasks. A file is read only once for all of them."""
     if isinstance(source, LiveLog) or not task_ids:
         return [await explain(source, task_id) for task_id in task_ids]
-    walk = await Walk.begin(source)
-    explainers = {task_id: _Explainer(walk, task_id) for task_id in task_ids}
+    scan = await LogScan.begin(source)
+    explainers = {task_id: _Explainer(scan, task_id) for task_id in task_ids}
 
     def on_event(event: TaskEvent) -> None:
         if explainer := explainers.get(event.task):
@@ -122,7 +122,7 @@ async def explain_each(
             explainer.on_dispatcher_left(event)
 
     watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), on_event)
-    await walk.run(watchers | {events.DispatcherLeft: on_dispatcher_left}, progress=progress)
+    await scan.run(watchers | {events.DispatcherLeft: on_dispatcher_left}, progress=progress)
     explanations = [explainer.conclude() for explainer in explainers.values()]
     for each in explanations:
         if not each.timeline and not each.problems:
@@ -131,15 +131,15 @@ async def explain_each(
 
 
 class _Explainer:
-    def __init__(self, walk: Walk, task_id: str, outline: Outline | None = None) -> None:
-        self._walk, self._state, self._task_id = walk, walk.state, task_id
+    def __init__(self, scan: LogScan, task_id: str, outline: Outline | None = None) -> None:
+        self._scan, self._state, self._task_id = scan, scan.state, task_id
         self._explanation, self._outline = Explanation(task_id=task_id), outline
         # The last attempt that had a match.
         self._matched: tuple[ExplainedAttempt, AgentExamples] | None = None
-        self._content = ContentCheck(walk, self._on_content)
+        self._content = ContentCheck(scan, self._on_content)
         self._noted: dict[int, list[ExplainedAttempt]] = {}
         self._ended_at_event: int | None = None
-        self._registry = walk.state.registry  # as of the task's arrival
+        self._registry = scan.state.registry  # as of the task's arrival
 
     async def read(self, progress: Progress | None) -> Explanation:
         watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), self.on_event)
@@ -149,54 +149,54 @@ class _Explainer:
         )
         explanation = self._explanation
         for position, event in self._outline.later_events if self._outline else ():
-            if position > self._walk.position and isinstance(event, TaskEvent):
+            if position > self._scan.position and isinstance(event, TaskEvent):
                 self._add_step(event, in_words(self._state, event), position)
                 explanation.erased |= isinstance(event, events.Erased)
         if (text := self.conclude().text) and self._matched:
             attempt, examples = self._matched
-            attempt.example = await examples.closest(self._walk.source, text)
+            attempt.example = await examples.closest(self._scan.source, text)
         return explanation
 
     def conclude(self) -> Explanation:
-        walk, explanation = self._walk, self._explanation
+        scan, explanation = self._scan, self._explanation
         explanation.erased |= self._content.counts.erased > 0
         if explanation.erased:
             explanation.text, explanation.unknown_names, explanation.error = None, [], None
             for attempt in explanation.attempts:
                 attempt.words = None
-        explanation.problems, explanation.summary = walk.problems, _summary(explanation)
+        explanation.problems, explanation.summary = scan.problems, _summary(explanation)
         explanation.ok = not explanation.problems and not any(
             each.differences for each in explanation.attempts
         )
         if explanation.attempts and not explanation.erased and explanation.method != "split":
             is_held = explanation.status == "open" and bool(explanation.attempts[-1].decision.held)
             explanation.remedy = remedy_for(self._task_id, explanation.status, is_held=is_held)
-        if not (walk.at_end or self._outline):
+        if not (scan.at_end or self._outline):
             explanation.caveats.append(
-                f"The log was read up to position {walk.position}; later feedback and duplicates "
+                f"The log was read up to position {scan.position}; later feedback and duplicates "
                 "show with --from an exported file."
             )
-        if walk.source.has_content:
+        if scan.source.has_content:
             explanation.caveats += self._content.caveats()
         return explanation
 
     def _has_read_enough(self) -> bool:
-        ended, walk = self._ended_at_event, self._walk
+        ended, scan = self._ended_at_event, self._scan
         if self._outline and self._explanation.timeline:
-            return walk.state.tasks.get(self._task_id) == self._outline.open_task
-        live = isinstance(walk.source, LiveLog)
-        return live and ended is not None and walk.events > ended + _EVENTS_AFTER_END
+            return scan.state.tasks.get(self._task_id) == self._outline.open_task
+        live = isinstance(scan.source, LiveLog)
+        return live and ended is not None and scan.events > ended + _EVENTS_AFTER_END
 
     def on_event(self, event: TaskEvent) -> None:
         if event.task != self._task_id:
             return
-        explanation, has_content = self._explanation, self._walk.source.has_content
+        explanation, has_content = self._explanation, self._scan.source.has_content
         self._add_step(event, in_words(self._state, event))
         if isinstance(event, events.Received):
             explanation.producer = event.producer
         match event:
             case events.Received() if has_content:
-                self._content.want_task(event)
+                self._content.expect_task(event)
                 self._registry = self._state.registry
             case events.Decided():
                 explanation.selected_agent, explanation.method = (
@@ -205,11 +205,11 @@ class _Explainer:
                 )
                 self._add_attempt(event)
                 if has_content:
-                    self._content.want_notes(event)
+                    self._content.expect_notes(event)
             case events.Finished():
-                explanation.status, self._ended_at_event = event.status, self._walk.events
+                explanation.status, self._ended_at_event = event.status, self._scan.events
                 if has_content and event.status != "completed":
-                    self._content.want_result(event)
+                    self._content.expect_result(event)
             case events.Adopted():
                 explanation.status = "adopted"
             case events.Erased():
@@ -222,15 +222,15 @@ class _Explainer:
             self._add_step(event, f"Dispatcher {event.dispatcher} was lost, and may have sent it")
 
     def _add_step(self, event: events.Event, what: str, position: int = 0) -> None:
-        step = Step(moment(event.at), position or self._walk.position, type(event).__name__, what)
+        step = Step(moment(event.at), position or self._scan.position, type(event).__name__, what)
         self._explanation.timeline.append(step)
 
     def _add_attempt(self, event: events.Decided) -> None:
         state = self._state
         try:
-            decision = decision_of(event, self._walk.position, state.registry)
+            decision = decision_of(event, self._scan.position, state.registry)
         except NONSENSE:
-            self._walk.complain(f"the decision of task {event.task!r} makes no sense")
+            self._scan.report(f"the decision of task {event.task!r} makes no sense")
             return
         attempt = ExplainedAttempt(decision=decision, differences=differences(state, event))
         self._explanation.attempts.append(attempt)

@@ -11,8 +11,8 @@ from msgspec import Struct
 from routebook.broker.requests import call
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.drafts import check_replaceable, draft_of
+from routebook.replay.log_scan import LogProblem, LogScan, Progress
 from routebook.replay.sources import LiveLog
-from routebook.replay.walk import Problem, Progress, Walk
 from routebook.routing.examples import keys_in_use
 from routebook.routing.state import State
 from routebook.schemas.control import Checkpoint, TakeCheckpoint
@@ -36,7 +36,7 @@ class Exported(Struct, frozen=True):
     with_content: bool
     messages: int
     checkpoint: Checkpoint | None  # None: no coordinator signed the head for this file
-    problems: list[Problem]
+    problems: list[LogProblem]
 
 
 async def export(
@@ -67,7 +67,7 @@ async def _sets_in_use(log: LiveLog) -> list[ExampleSet]:
     """Return the imports and configured examples. A task's example is the task's own text."""
     try:
         state = await load_state(log.bus)
-    except DamagedLog:  # the walk through the log reports it
+    except DamagedLog:  # the scan through the log reports it
         return []
     keys = [key for key in keys_in_use(state.registry, state.examples) if key.kind == "set"]
     return [examples for examples, _ in (await log.example_sets(keys)).values()]
@@ -75,7 +75,7 @@ async def _sets_in_use(log: LiveLog) -> list[ExampleSet]:
 
 async def _write(
     log: LiveLog, file: BinaryIO, with_content: bool, progress: Progress | None
-) -> tuple[End, int, list[Problem]]:
+) -> tuple[End, int, list[LogProblem]]:
     writer = AuditWriter(file, log.bus.names.namespace, with_content)
     if not with_content:
         async with aclosing(log.pages(Chain())) as pages:
@@ -100,8 +100,8 @@ async def _write(
     async with aclosing(all_late_answers(log.bus)) as answers:
         async for answer in answers:
             writer.add_late_answer(answer)
-    walk = Walk(log, State(), Chain())
-    check = ContentCheck(walk, add, writer.add_batches)
-    await check.run(check.watchers, progress, wants_endings=lambda: True)
-    check.complain_of_missing()
-    return writer.finish(), check.counts.checked + check.counts.altered, walk.problems
+    scan = LogScan(log, State(), Chain())
+    check = ContentCheck(scan, add, writer.add_batches)
+    await check.run(check.watchers, progress, awaits_results=lambda: True)
+    check.report_missing()
+    return writer.finish(), check.counts.checked + check.counts.altered, scan.problems

@@ -1,7 +1,7 @@
 """Finds the full id, such as `@support::ticket-7`, of a task named without its producer."""
 
+from routebook.replay.log_scan import LogScan
 from routebook.replay.sources import LiveLog, Source, no_such_task
-from routebook.replay.walk import Walk
 from routebook.schemas.events import Received
 from routebook.schemas.subjects import full_id
 from routebook.schemas.tasks import resolve_id
@@ -30,9 +30,9 @@ async def find_full_id(source: Source, task_id: str) -> str:
             if event.producer and event.task == full_id(event.producer, task_id):
                 used.add(event.task)
 
-        walk = await Walk.begin(source)
-        await walk.run({Received: received})
-        state = walk.state
+        scan = await LogScan.begin(source)
+        await scan.run({Received: received})
+        state = scan.state
     if not used:
         raise source.not_found(task_id) if isinstance(source, LiveLog) else no_such_task(task_id)
     return resolve_id(task_id, state.producers, used.__contains__)

@@ -5,8 +5,8 @@ from typing import Self
 
 from msgspec import Struct
 
+from routebook.replay.log_scan import LogProblem, LogScan, Progress
 from routebook.replay.sources import LiveLog, Source
-from routebook.replay.walk import Problem, Progress, Walk
 from routebook.replay.wording import moment
 from routebook.routing.differences import RevisionChange, differences
 from routebook.schemas.events import Requested, Revised
@@ -51,25 +51,25 @@ class ControlCall(Struct, frozen=True):
 class RevisionHistory(Struct, frozen=True):
     ok: bool
     revisions: list[Revision]
-    problems: list[Problem]
+    problems: list[LogProblem]
     caveats: list[str]
     requests: list[ControlCall] = []
 
 
 async def history(source: Source, progress: Progress | None = None) -> RevisionHistory:
-    walk = await Walk.begin(source)
+    scan = await LogScan.begin(source)
     revisions: list[Revision] = []
     requests: list[ControlCall] = []
 
     def revised(event: Revised) -> None:
-        state = walk.state
+        state = scan.state
         changes = differences(state.registry, state.registry.revised(state.staged, event.settings))
-        revisions.append(Revision.of(event, walk.position, state.decisions, changes))
+        revisions.append(Revision.of(event, scan.position, state.decisions, changes))
 
     def requested(event: Requested) -> None:
         requests.append(ControlCall.of(event))
 
-    await walk.run({Revised: revised, Requested: requested}, progress=progress)
+    await scan.run({Revised: revised, Requested: requested}, progress=progress)
     caveats = [] if all(each.authenticated for each in revisions) else [SELF_DECLARED]
     caveats += source.caveats() if isinstance(source, LiveLog) else []
-    return RevisionHistory(not walk.problems, revisions, walk.problems, caveats, requests)
+    return RevisionHistory(not scan.problems, revisions, scan.problems, caveats, requests)

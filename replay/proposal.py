@@ -3,8 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from routebook.replay.log_scan import LogScan
 from routebook.replay.sources import LiveLog, Source
-from routebook.replay.walk import Walk
 from routebook.routing.registry import Registry
 from routebook.routing.revisions import applied
 from routebook.schemas.agents import Agent, Card
@@ -50,7 +50,7 @@ async def propose(source: Source, config: Apply) -> Proposal:
     for agent in latest.agents.values() if latest else ():
         remember(agent)
     if latest is None or not all(completed(agent).card for agent in config.agents):
-        walk = await Walk.begin(source)
-        await walk.run({AgentRegistered: lambda event: remember(event.agent)})
-        latest = walk.state.registry
+        scan = await LogScan.begin(source)
+        await scan.run({AgentRegistered: lambda event: remember(event.agent)})
+        latest = scan.state.registry
     return Proposal(latest, replace(config, agents=tuple(map(completed, config.agents))))

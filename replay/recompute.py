@@ -10,9 +10,9 @@ from msgspec import Struct
 from routebook.replay.content_check import ContentCheck, ContentCounts
 from routebook.replay.differences import NONSENSE, Difference, differences
 from routebook.replay.full_ids import find_full_id
+from routebook.replay.log_scan import LISTED, Excerpt, LogProblem, LogScan, Progress, Watcher
 from routebook.replay.rematch import Rematched, Rematcher
 from routebook.replay.sources import LiveLog, Source, no_such_task
-from routebook.replay.walk import LISTED, Excerpt, Problem, Progress, Walk, Watcher
 from routebook.replay.wording import count, moment
 from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
 from routebook.schemas.clock import to_ms
@@ -53,7 +53,7 @@ class ReplayReport(Struct, kw_only=True):
     matched: int = 0
     diverged: int = 0
     divergences: list[Divergence] = []  # the first hundred
-    problems: list[Problem] = []
+    problems: list[LogProblem] = []
     recomputed: list[str] = []
     taken_as_recorded: list[str] = []
     recorded: Recorded
@@ -101,8 +101,8 @@ async def replay(
 
     async def run(task_id: str | None) -> ReplayReport:
         window = Window(task_id, since, until)
-        walk = await Walk.begin(source, task_id, window.since_ms)
-        return await _Replay(walk, window, rematch, check_content).run(progress)
+        scan = await LogScan.begin(source, task_id, window.since_ms)
+        return await _Replay(scan, window, rematch, check_content).run(progress)
 
     try:
         return await run(task_id)
@@ -113,19 +113,19 @@ async def replay(
 
 
 class _Replay:
-    def __init__(self, walk: Walk, window: Window, rematch: bool, check_content: bool) -> None:
-        self._walk, self._state, self._window = walk, walk.state, window
-        self._content = ContentCheck(walk)
+    def __init__(self, scan: LogScan, window: Window, rematch: bool, check_content: bool) -> None:
+        self._scan, self._state, self._window = scan, scan.state, window
+        self._content = ContentCheck(scan)
         self._skips_content = not check_content
-        self._checks_content = check_content and walk.source.has_content
-        self._rematcher = Rematcher(walk) if rematch else None
+        self._checks_content = check_content and scan.source.has_content
+        self._rematcher = Rematcher(scan) if rematch else None
         self._report = ReplayReport(recorded=Recorded(), content=self._content.counts)
         self._methods: defaultdict[str, int] = defaultdict(int)
         self._agents: defaultdict[str | None, int] = defaultdict(int)
         self._seen = False
 
     async def run(self, progress: Progress | None) -> ReplayReport:
-        walk, task_id = self._walk, self._window.task_id
+        scan, task_id = self._scan, self._window.task_id
         watchers: dict[type, Watcher] = {
             Decided: self._decided,
             Dispatched: self._dispatched,
@@ -135,19 +135,19 @@ class _Replay:
         if task_id is not None or self._checks_content:
             watchers |= {Received: self._arrived, Adopted: self._arrived}
         await self._content.run(watchers, progress, self._has_ended)
-        if task_id is not None and not self._seen and not walk.problems:
+        if task_id is not None and not self._seen and not scan.problems:
             raise no_such_task(task_id)
         return self._finished()
 
     def _has_ended(self) -> bool:
         """Whether the one wanted task has ended. A file is always read up to its end line."""
-        live = isinstance(self._walk.source, LiveLog)
+        live = isinstance(self._scan.source, LiveLog)
         return live and self._seen and self._window.task_id not in self._state.tasks
 
     def _arrived(self, event: Received | Adopted) -> None:
         self._seen |= event.task == self._window.task_id
         if self._checks_content and isinstance(event, Received) and self._window.holds(event):
-            self._content.want_task(event)
+            self._content.expect_task(event)
 
     def _decided(self, event: Decided) -> Awaitable[None] | None:
         if not (self._window.is_whole or self._window.holds(event)):
@@ -157,7 +157,7 @@ class _Replay:
         if found := differences(self._state, event):
             report.diverged += 1
             if len(report.divergences) < LISTED:
-                where = event.task, event.attempt, self._walk.position, moment(event.at)
+                where = event.task, event.attempt, self._scan.position, moment(event.at)
                 report.divergences.append(Divergence(*where, found))
         self._methods[choice.method] += 1
         self._agents[None if choice.held else choice.agent] += 1
@@ -169,7 +169,7 @@ class _Replay:
             report.recorded.llm_verdicts += observed.verdict is not None
             report.recorded.strategy_replies += observed.advice is not None
             if self._checks_content:
-                self._content.want_notes(event)
+                self._content.expect_notes(event)
         if self._rematcher and observed.match and (task := self._state.tasks.get(event.task)):
             return self._rematcher.check(event, task, observed.match)
         return None
@@ -177,7 +177,7 @@ class _Replay:
     def _dispatched(self, event: Dispatched) -> None:
         task = self._state.tasks.get(event.task)
         if task and (task.agent is None or task.closed) and self._window.holds(event):
-            self._walk.complain(f"task {event.task!r} was dispatched with no decision in force")
+            self._scan.report(f"task {event.task!r} was dispatched with no decision in force")
 
     def _snapshot_taken(self, event: SnapshotTaken) -> None:
         if event.format != SNAPSHOT_FORMAT:
@@ -188,11 +188,11 @@ class _Replay:
         except NONSENSE:
             sound = False
         if not sound:
-            self._walk.complain("the snapshot is not the state that the events before it give")
+            self._scan.report("the snapshot is not the state that the events before it give")
 
     def _finished(self) -> ReplayReport:
-        report, walk = self._report, self._walk
-        report.matched, report.problems = report.checked - report.diverged, walk.problems
+        report, scan = self._report, self._scan
+        report.matched, report.problems = report.checked - report.diverged, scan.problems
         report.ok = not report.diverged and not report.problems
         report.methods = dict(self._methods)
         report.agents = {agent: number for agent, number in self._agents.items() if agent}
@@ -219,11 +219,11 @@ class _Replay:
             "what each task asked for",
             "the agents' outcomes and outages",
         ]
-        if isinstance(walk.source, Excerpt):
+        if isinstance(scan.source, Excerpt):
             report.recomputed.remove(_HISTORY)
-            report.taken_as_recorded[-1:] = walk.source.taken_as_recorded
-        if walk.began_after:
-            report.taken_as_recorded.append(f"the snapshot at position {walk.began_after}")
+            report.taken_as_recorded[-1:] = scan.source.taken_as_recorded
+        if scan.began_after:
+            report.taken_as_recorded.append(f"the snapshot at position {scan.began_after}")
         if self._skips_content:
             report.caveats.append("Content digests were not checked.")
         else:

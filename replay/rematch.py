@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from routebook.replay.differences import NONSENSE
+from routebook.replay.log_scan import LISTED, LogScan
 from routebook.replay.texts import Texts
-from routebook.replay.walk import LISTED, Walk
 from routebook.replay.wording import fraction
 from routebook.routing.decide import NeedsMatch, decide
 from routebook.routing.state import OpenTask
@@ -36,19 +36,19 @@ class Rematched(Struct):
 
 
 class Rematcher:
-    def __init__(self, walk: Walk) -> None:
-        self._walk = walk
-        self.texts = Texts(walk.source)
+    def __init__(self, scan: LogScan) -> None:
+        self._scan = scan
+        self.texts = Texts(scan.source)
         self.report = Rematched()
 
     async def check(self, event: Decided, task: OpenTask, logged: Match) -> None:
         try:
             await self._check(event, task, logged)
         except NONSENSE as error:
-            self._walk.complain(f"task {event.task!r} cannot be matched again ({error!r})")
+            self._scan.report(f"task {event.task!r} cannot be matched again ({error!r})")
 
     async def _check(self, event: Decided, task: OpenTask, logged: Match) -> None:
-        state, report = self._walk.state, self.report
+        state, report = self._scan.state, self.report
         needs = decide(state, event.task, task.request, Observations(), task.declined)
         if not isinstance(needs, NeedsMatch):
             return
@@ -71,7 +71,7 @@ class Rematcher:
         report.drifted += 1
         report.changes_choice += changes
         if len(report.drifts) < LISTED:
-            position, gap = self._walk.position, _gap(logged, match)
+            position, gap = self._scan.position, _gap(logged, match)
             drift = Drift(event.task, position, gap, logged.matcher, match.matcher, changes)
             report.drifts.append(drift)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from routebook.replay.archived_log import ArchivedLog
-from routebook.replay.walk import Problem, Walk, Watchers
+from routebook.replay.log_scan import LogProblem, LogScan, Watchers
 from routebook.schemas.control import Checkpoint
 from routebook.schemas.events import KeyRotated, LogOpened, Signed
 from routebook.store.merkle import BatchLeaves, Frontier, root_of
@@ -33,8 +33,8 @@ class _Point(NamedTuple):
 
 
 class SignatureCheck:
-    def __init__(self, walk: Walk, key: str | None, checkpoints: Sequence[Checkpoint]) -> None:
-        self._walk, self._checkpoints = walk, checkpoints
+    def __init__(self, scan: LogScan, key: str | None, checkpoints: Sequence[Checkpoint]) -> None:
+        self._scan, self._checkpoints = scan, checkpoints
         self._trusted = {each.public_key for each in checkpoints} if key is None else {key}
         self._awaited = {each.position for each in checkpoints}
         self._found: dict[int, _Point] = {}
@@ -55,49 +55,49 @@ class SignatureCheck:
 
     @property
     def unsigned_events(self) -> int:
-        return self._walk.events - self._signed_events - self._covered_events
+        return self._scan.events - self._signed_events - self._covered_events
 
     def begin_at(self, tree: Frontier) -> None:
         """Start after an archive that cannot be read, with the tree that the log had there."""
-        walk = self._walk
+        scan = self._scan
         self._tree = Frontier(tree.size, list(tree.peaks))
-        self._adopt(walk.state.public_key)
+        self._adopt(scan.state.public_key)
         self._remember()
 
     def after_batch(self) -> None:
-        walk, tree = self._walk, self._tree
-        with suppress(ValueError, RecursionError):  # the walk has reported an unreadable batch
-            tree.extend(BatchLeaves(walk.batch, walk.state.secret_check).hashes())
+        scan, tree = self._scan, self._tree
+        with suppress(ValueError, RecursionError):  # the scan has reported an unreadable batch
+            tree.extend(BatchLeaves(scan.batch, scan.state.secret_check).hashes())
         self._remember()
 
     def _remember(self) -> None:
-        walk, tree = self._walk, self._tree
-        point = _Point(walk.head, walk.events - self._signed_events, tree.size, tuple(tree.peaks))
-        self._heads[walk.position] = point
-        self._heads.pop(walk.position - _REMEMBERED_HEADS, None)
-        if walk.position in self._awaited:
-            self._found[walk.position] = point
+        scan, tree = self._scan, self._tree
+        point = _Point(scan.head, scan.events - self._signed_events, tree.size, tuple(tree.peaks))
+        self._heads[scan.position] = point
+        self._heads.pop(scan.position - _REMEMBERED_HEADS, None)
+        if scan.position in self._awaited:
+            self._found[scan.position] = point
 
     def finish(self) -> None:
         for checkpoint in self._checkpoints:
             self._compare(checkpoint)
         if self._trusted and not self.trusted_through:
             cause = "has signed nothing in this log" if self._trusted_seen else "is not this log's"
-            if self._walk.began_after and not self._trusted_seen:
+            if self._scan.began_after and not self._trusted_seen:
                 cause += ", or was replaced in the archived part, which was not read"
-            self._walk.note(Problem(None, f"the trusted key {cause}"))
+            self._scan.note(LogProblem(None, f"the trusted key {cause}"))
 
     def _opened(self, event: LogOpened) -> None:
-        if self.keys or self._walk.position != 1:
-            self._walk.complain("the log is opened a second time")
+        if self.keys or self._scan.position != 1:
+            self._scan.report("the log is opened a second time")
             self._trusted_seen = False
         self._adopt(event.public_key)
 
     def _rotated(self, event: KeyRotated) -> None:
-        state = self._walk.state
+        state = self._scan.state
         statement = key_statement(state.namespace, event.public_key)
         if not is_signed(state.public_key, event.endorsement, statement):
-            self._walk.complain("a new signing key is not endorsed by the one before it")
+            self._scan.report("a new signing key is not endorsed by the one before it")
             self._trusted_seen = False
         self._adopt(event.public_key)
 
@@ -106,15 +106,15 @@ class SignatureCheck:
         self._trusted_seen |= public_key in self._trusted
 
     def _signed(self, event: Signed) -> None:
-        walk, state = self._walk, self._walk.state
+        scan, state = self._scan, self._scan.state
         self._signed_events += 1
         point = self._heads.get(event.position)
         if not has_valid_signatures(event, state.namespace, state.public_key):
-            walk.complain("a signature was not made by the log's key")
-        elif event.position < walk.began_after:
+            scan.report("a signature was not made by the log's key")
+        elif event.position < scan.began_after:
             return
         elif point is None or point.head != event.head:
-            self._mismatch(event.position, f"the signature at position {walk.position}")
+            self._mismatch(event.position, f"the signature at position {scan.position}")
         else:
             self._check_root(point, event)
             self.count += 1
@@ -124,9 +124,9 @@ class SignatureCheck:
         """Check a signed root, unless damage is already reported, after which every
         root differs.
         """
-        if not (self._walk.has_problems or point.has_root_of(signed)):
+        if not (self._scan.has_problems or point.has_root_of(signed)):
             wrong = "the root that was signed here is not that of the log's events"
-            self._walk.complain(wrong, signed.position)
+            self._scan.report(wrong, signed.position)
 
     def _cover(self, position: int, events: int) -> None:
         if position >= self.signed_through:
@@ -136,32 +136,36 @@ class SignatureCheck:
 
     def _mismatch(self, position: int, witness: str) -> None:
         """Report a wrong signed hash, unless a break in the chain has already named the place."""
-        walk = self._walk
-        if not walk.has_problems:
+        scan = self._scan
+        if not scan.has_problems:
             first = self.signed_through + 1 if self.signed_through < position else 1
-            walk.complain(
+            scan.report(
                 f"the log was rewritten between here and position {position}: its hash there is "
                 f"not the one in {witness}",
                 first,
             )
 
     def _compare(self, checkpoint: Checkpoint) -> None:
-        walk, position = self._walk, checkpoint.position
+        scan, position = self._scan, checkpoint.position
         if not is_valid_checkpoint(checkpoint):
-            walk.note(Problem(None, f"the checkpoint of position {position} is not validly signed"))
-        elif checkpoint.namespace != walk.state.namespace:
-            walk.note(Problem(None, f"the checkpoint is of the namespace {checkpoint.namespace}"))
-        elif position < walk.began_after:
+            scan.note(
+                LogProblem(None, f"the checkpoint of position {position} is not validly signed")
+            )
+        elif checkpoint.namespace != scan.state.namespace:
+            scan.note(
+                LogProblem(None, f"the checkpoint is of the namespace {checkpoint.namespace}")
+            )
+        elif position < scan.began_after:
             unread = "is in the archived part, which was not read"
-            walk.note(Problem(None, f"the checkpoint of position {position} {unread}"))
-        elif position > walk.position and isinstance(walk.source, ArchivedLog):
+            scan.note(LogProblem(None, f"the checkpoint of position {position} {unread}"))
+        elif position > scan.position and isinstance(scan.source, ArchivedLog):
             self.later_checkpoints += 1
-        elif position > walk.position:
+        elif position > scan.position:
             shortened = f"the log was shortened: a checkpoint shows that it reached {position}"
-            walk.complain(shortened, walk.position + 1)
+            scan.report(shortened, scan.position + 1)
         elif position not in self._found or self._found[position].head != checkpoint.head:
             rewritten = "the log was rewritten here or earlier: its hash is not the checkpoint's"
-            walk.complain(rewritten, position)
+            scan.report(rewritten, position)
         else:
             self._check_root(self._found[position], checkpoint)
             if checkpoint.public_key in self._trusted:

@@ -292,7 +292,7 @@ class LiveLog:
             return await self.bus.last_sequence(self.bus.names.result_stream)
         return 0
 
-    async def has_unlogged_ending(self, state: State, last_result: int) -> bool:
+    async def has_unlogged_result(self, state: State, last_result: int) -> bool:
         """Whether one of the latest Results is of a task that is open in `state`."""
         names = self.bus.names
         for sequence in range(state.results_read + 1, last_result + 1)[::-1][:_FEW]:

@@ -10,8 +10,8 @@ from routebook.broker.bus import NoStream, Stored
 from routebook.broker.consumer import each_message
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.differences import NONSENSE
+from routebook.replay.log_scan import LogProblem, LogScan, Watchers
 from routebook.replay.sources import Digest, LiveLog
-from routebook.replay.walk import Problem, Walk, Watchers
 from routebook.replay.wording import count
 from routebook.routing.decisions import decision_of
 from routebook.schemas.errors import DamagedLog
@@ -34,8 +34,8 @@ class StreamCheck:
     Call `begin` before reading the log, to fix what it must account for.
     """
 
-    def __init__(self, walk: Walk, log: LiveLog, content: ContentCheck) -> None:
-        self._walk, self._log, self._content = walk, log, content
+    def __init__(self, scan: LogScan, log: LiveLog, content: ContentCheck) -> None:
+        self._scan, self._log, self._content = scan, log, content
         self._names = log.bus.names
         self._expected: dict[int, Decision] = {}
         self._task_gaps: list[tuple[range, int]] = []  # with the position that stepped over them
@@ -69,13 +69,13 @@ class StreamCheck:
         skipped = await self._in_gaps(self._names.task_stream, self._task_gaps)
         for stored, position in skipped:
             message = f"message {stored.sequence} of the task stream was skipped"
-            self._walk.complain(message, position)
+            self._scan.report(message, position)
         if not skipped:
             self._deleted_tasks += gaps
         await self._check_result_gaps()
 
     async def _check_result_gaps(self) -> None:
-        walk, names, state = self._walk, self._names, self._walk.state
+        scan, names, state = self._scan, self._names, self._scan.state
         for stored, position in await self._in_gaps(names.result_stream, self._result_gaps):
             self._foreign_results += not result_in(names, stored)
             with suppress(ValueError, RecursionError):  # no client takes it for a Result
@@ -88,19 +88,19 @@ class StreamCheck:
                     and stored.subject == names.results(key_of(result.task_id))
                 ):
                     unlogged = f"a stored Result of task {result.task_id!r} is not the logged one"
-                    walk.complain(unlogged, position)
+                    scan.report(unlogged, position)
 
     async def finish(self) -> None:
-        state = self._walk.state
+        state = self._scan.state
         self._settle_decisions()
         if (extra := self._last_decision - state.decisions) > 0:
-            self._walk.complain(
+            self._scan.report(
                 f"the decision stream has {count(extra, 'message')} that the log does not",
-                self._walk.position + 1,
+                self._scan.position + 1,
             )
         last_result = await self._last_sequence(self._names.result_stream)
         self._result_gaps.append(
-            (range(state.results_read + 1, last_result + 1), self._walk.position + 1)
+            (range(state.results_read + 1, last_result + 1), self._scan.position + 1)
         )
         await self._check_result_gaps()
         last_task = await self._last_sequence(self._names.task_stream)
@@ -115,7 +115,7 @@ class StreamCheck:
             number, (logged, fields) = self._unmatched.popitem()
             if fields:
                 message = f"the stored Decision of task {logged.full_id!r} differs in {fields}"
-                self._walk.complain(message, logged.position)
+                self._scan.report(message, logged.position)
             else:
                 self._content.is_gone(
                     Digest("decision", number, logged.full_id, "", logged.position)
@@ -123,26 +123,26 @@ class StreamCheck:
 
     async def _check_unread_tasks(self, last_task: int) -> None:
         """Count the tasks that wait to be read, and report those deleted before they were."""
-        walk, read = self._walk, self._walk.state.tasks_read
+        scan, read = self._scan, self._scan.state.tasks_read
         async with aclosing(each_message(self._log.bus, self._names.task_stream, read)) as messages:
             async for message in messages:
                 if message.sequence > last_task:
                     break
-                self._deleted_tasks.append((range(read + 1, message.sequence), walk.position + 1))
+                self._deleted_tasks.append((range(read + 1, message.sequence), scan.position + 1))
                 self.unread_tasks, read = self.unread_tasks + 1, message.sequence
-        self._deleted_tasks.append((range(read + 1, last_task + 1), walk.position + 1))
-        tail = walk.state.tasks_read
+        self._deleted_tasks.append((range(read + 1, last_task + 1), scan.position + 1))
+        tail = scan.state.tasks_read
         if any(gap and gap.start > tail for gap, _ in self._deleted_tasks):
             tail = await self._read_meanwhile(tail)
         for gap, position in self._deleted_tasks:
             lost = [
                 sequence
                 for sequence in gap[:_GAP_MESSAGES]
-                if not walk.state.tasks_read < sequence <= tail
+                if not scan.state.tasks_read < sequence <= tail
                 and not self._content.is_logged_as_lost("task", sequence)
             ]
             if lost:
-                walk.complain(
+                scan.report(
                     f"{count(len(lost), 'accepted task')} from message {lost[0]} of the task "
                     "stream on: deleted before being read; see `routebook repair`",
                     position,
@@ -162,7 +162,7 @@ class StreamCheck:
 
     def caveats(self) -> list[str]:
         caveats = []
-        if (pending := self._walk.state.decisions - self._last_decision) > 0:
+        if (pending := self._scan.state.decisions - self._last_decision) > 0:
             decisions = count(pending, "decision")
             caveats.append(f"The decision stream did not have the log's last {decisions} yet.")
         if self._foreign_decisions:
@@ -177,23 +177,23 @@ class StreamCheck:
         try:
             return await self._log.bus.last_sequence(stream)
         except NoStream:
-            self._walk.note(Problem(None, f"the stream {stream} has been deleted"))
+            self._scan.note(LogProblem(None, f"the stream {stream} has been deleted"))
             return 0
 
     def _task_read(self, event: Received | Duplicated) -> None:
-        if gap := range(self._walk.state.tasks_read + 1, event.sequence):
-            self._task_gaps.append((gap, self._walk.position))
+        if gap := range(self._scan.state.tasks_read + 1, event.sequence):
+            self._task_gaps.append((gap, self._scan.position))
 
     def _result_read(self, event: Finished | Adopted) -> None:
-        if gap := range(self._walk.state.results_read + 1, event.sequence):
-            self._result_gaps.append((gap, self._walk.position))
+        if gap := range(self._scan.state.results_read + 1, event.sequence):
+            self._result_gaps.append((gap, self._scan.position))
 
     def _decided(self, event: Decided) -> None:
-        if self._walk.position <= self._log.baseline.position:
+        if self._scan.position <= self._log.baseline.position:
             return
         with suppress(*NONSENSE):
-            walk = self._walk
-            self._expected[event.number] = decision_of(event, walk.position, walk.state.registry)
+            scan = self._scan
+            self._expected[event.number] = decision_of(event, scan.position, scan.state.registry)
 
     def _decision_moved(self, event: DecisionMoved) -> None:
         self._foreign_decisions += bool(event.was)

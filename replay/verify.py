@@ -6,10 +6,10 @@ from functools import partial
 from msgspec import Struct
 
 from routebook.replay.content_check import ContentCheck, ContentCounts
+from routebook.replay.log_scan import LISTED, LogProblem, LogScan, Progress, Watchers, together
 from routebook.replay.signature_check import SignatureCheck
 from routebook.replay.sources import AuditFile, LiveLog, Source, archive_in
 from routebook.replay.stream_check import StreamCheck
-from routebook.replay.walk import LISTED, Problem, Progress, Walk, Watchers, together
 from routebook.replay.wording import count, listing
 from routebook.schemas.clock import to_datetime
 from routebook.schemas.control import Checkpoint
@@ -33,7 +33,7 @@ class Verification(Struct, kw_only=True, frozen=True):
     ok: bool
     verdict: str
     first_bad_position: int | None
-    problems: list[Problem]
+    problems: list[LogProblem]
     namespace: str
     batches: int
     events: int
@@ -83,55 +83,55 @@ async def verify(
     progress: Progress | None = None,
 ) -> Verification:
     """Check the whole log. `key` is a trusted public key; by default, the checkpoints' keys."""
-    walk = await Walk.begin(source)
-    signatures, task_check = SignatureCheck(walk, key, checkpoints), _TaskCheck(walk)
+    scan = await LogScan.begin(source)
+    signatures, task_check = SignatureCheck(scan, key, checkpoints), _TaskCheck(scan)
     repairs: list[Repaired] = []
-    walk.after_batch = signatures.after_batch
-    content = ContentCheck(walk)
+    scan.after_batch = signatures.after_batch
+    content = ContentCheck(scan)
     watchers = together(signatures.watchers, task_check.watchers, content.watchers)
     watchers[Repaired] = repairs.append
-    streams = StreamCheck(walk, source, content) if isinstance(source, LiveLog) else None
+    streams = StreamCheck(scan, source, content) if isinstance(source, LiveLog) else None
     if isinstance(source, LiveLog):
-        watchers[Archived] = partial(_check_baseline, walk, source)
-        if walk.began_after:
+        watchers[Archived] = partial(_check_baseline, scan, source)
+        if scan.began_after:
             signatures.begin_at(source.baseline.frontier)
     if archive := archive_in(source):
         await archive.check_other_files()
     if streams:
         await streams.begin()
         watchers = together(watchers, streams.watchers)
-        walk.after_page.append(streams.after_page)
+        scan.after_page.append(streams.after_page)
     elif isinstance(source, AuditFile):
         source.reader.sums_every_byte = True
-    await content.run(watchers, progress, wants_endings=lambda: True)
+    await content.run(watchers, progress, awaits_results=lambda: True)
     signatures.finish()
-    content.complain_of_missing()
+    content.report_missing()
     tasks = task_check.close()
     if streams:
         await streams.finish()
         tasks.unread = streams.unread_tasks
     elif isinstance(source, AuditFile):
-        _check_file(walk, source)
+        _check_file(scan, source)
     if not signatures.keys:
-        walk.complain("the log does not begin with its opening", 1)
+        scan.report("the log does not begin with its opening", 1)
 
-    problems, trusted = walk.problems, signatures.trusted_through > 0
+    problems, trusted = scan.problems, signatures.trusted_through > 0
     first_bad = problems[0].position if problems else None
     return Verification(
         ok=not problems,
         verdict=_verdict(problems, signatures)
         + ("; repaired, with losses" if repairs else "")
         + (
-            f"; the archive, up to position {walk.began_after}, was not read"
-            if walk.began_after
+            f"; the archive, up to position {scan.began_after}, was not read"
+            if scan.began_after
             else ""
         ),
         first_bad_position=first_bad,
         problems=problems,
-        namespace=walk.state.namespace,
-        batches=walk.position,
-        events=walk.events,
-        head=walk.head,
+        namespace=scan.state.namespace,
+        batches=scan.position,
+        events=scan.events,
+        head=scan.head,
         public_keys=signatures.keys,
         signatures=signatures.count,
         signer_checked=trusted,
@@ -154,10 +154,10 @@ async def verify(
 class _TaskCheck:
     """Accounts for every message that was received."""
 
-    def __init__(self, walk: Walk) -> None:
-        self._walk, self._counts = walk, TaskCounts()
+    def __init__(self, scan: LogScan) -> None:
+        self._scan, self._counts = scan, TaskCounts()
         self._erased_ids: set[str] = set()
-        self._counts.received = sum(walk.state.finished.values()) + len(walk.state.tasks)
+        self._counts.received = sum(scan.state.finished.values()) + len(scan.state.tasks)
 
     @property
     def watchers(self) -> Watchers:
@@ -169,26 +169,26 @@ class _TaskCheck:
         }
 
     def close(self) -> TaskCounts:
-        counts, state = self._counts, self._walk.state
+        counts, state = self._counts, self._scan.state
         counts.by_status, counts.finished = dict(state.finished), sum(state.finished.values())
         counts.open, counts.open_ids = len(state.tasks), list(state.tasks)[:LISTED]
         counts.erased = len(self._erased_ids)
         return counts
 
     def _received(self, event: Received | Duplicated) -> None:
-        state, is_duplicate = self._walk.state, isinstance(event, Duplicated)
+        state, is_duplicate = self._scan.state, isinstance(event, Duplicated)
         self._counts.received += 1
         self._counts.duplicate += is_duplicate
-        may_be_archived = is_duplicate and self._walk.began_after
+        may_be_archived = is_duplicate and self._scan.began_after
         if is_duplicate != (event.task in state.used) and not may_be_archived:
             fault = "called a duplicate, and its id is new" if is_duplicate else "received twice"
-            self._walk.complain(f"task {event.task!r} is {fault}")
+            self._scan.report(f"task {event.task!r} is {fault}")
         if event.sequence <= state.tasks_read:
-            self._walk.complain(f"message {event.sequence} of the task stream is read out of order")
+            self._scan.report(f"message {event.sequence} of the task stream is read out of order")
 
     def _adopted(self, event: Adopted) -> None:
-        if event.task in self._walk.state.used:
-            self._walk.complain(f"task {event.task!r} has a second Result")
+        if event.task in self._scan.state.used:
+            self._scan.report(f"task {event.task!r} has a second Result")
 
     def _erased(self, event: Erased) -> None:
         self._erased_ids.add(event.task)
@@ -200,21 +200,23 @@ def _late_answers_in(source: Source) -> list[str]:
     return [f"The file has {count(found, 'late answer')}, which the log does not vouch for."]
 
 
-def _check_baseline(walk: Walk, log: LiveLog, event: Archived) -> None:
+def _check_baseline(scan: LogScan, log: LiveLog, event: Archived) -> None:
     if event.last == log.mark.position and event.baseline != log.mark.baseline:
-        walk.complain("what NATS keeps of the archived log is not what was logged")
+        scan.report("what NATS keeps of the archived log is not what was logged")
 
 
-def _check_file(walk: Walk, file: AuditFile) -> None:
+def _check_file(scan: LogScan, file: AuditFile) -> None:
     reader = file.reader
-    if reader.header and reader.header.namespace != walk.state.namespace:
-        walk.note(Problem(None, "the file's header names another namespace than its log does"))
+    if reader.header and reader.header.namespace != scan.state.namespace:
+        scan.note(LogProblem(None, "the file's header names another namespace than its log does"))
     if reader.unclaimed:
         lines = count(reader.unclaimed, "line")
-        walk.note(Problem(None, f"the file has {lines} of content that the log does not vouch for"))
+        scan.note(
+            LogProblem(None, f"the file has {lines} of content that the log does not vouch for")
+        )
     if reader.resaved:
         resaved = f"the file was saved again, with {listing(sorted(reader.resaved))}"
-        walk.note(Problem(None, f"{resaved}; use it as it was exported, or undo that"))
+        scan.note(LogProblem(None, f"{resaved}; use it as it was exported, or undo that"))
 
 
 def _describe_repair(event: Repaired) -> str:
@@ -223,7 +225,7 @@ def _describe_repair(event: Repaired) -> str:
     return f"A repair at {when} found: {'; '.join(event.findings)}.{evidence}"
 
 
-def _verdict(problems: list[Problem], signatures: SignatureCheck) -> str:
+def _verdict(problems: list[LogProblem], signatures: SignatureCheck) -> str:
     if problems:
         position = problems[0].position
         return f"not sound: the first bad position is {position}" if position else "not sound"

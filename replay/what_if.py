@@ -7,10 +7,10 @@ from datetime import datetime
 from msgspec import Struct
 
 from routebook.replay.differences import NONSENSE
+from routebook.replay.log_scan import LogProblem, LogScan, Progress
 from routebook.replay.recompute import Window
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.texts import Texts
-from routebook.replay.walk import Problem, Progress, Walk
 from routebook.replay.what_if_decision import Unknown, WhatIf
 from routebook.replay.wording import count
 from routebook.routing.decisions import REASONS, reasoning_of
@@ -52,7 +52,7 @@ class WhatIfReport(Struct, kw_only=True):
     needs_text: int = 0  # the text would have to be matched anew, and cannot be
     needs_strategy: int = 0  # a strategy would have to be asked anew
     moves: list[Move] = []  # the commonest first
-    problems: list[Problem] = []
+    problems: list[LogProblem] = []
     caveats: list[str] = []
 
     @property
@@ -92,38 +92,38 @@ async def what_if(
     progress: Progress | None = None,
 ) -> WhatIfReport:
     window = Window(task_id, since, until)
-    walk = await Walk.begin(source, task_id, window.since_ms)
-    return await _Trial(walk, other, window).run(progress)
+    scan = await LogScan.begin(source, task_id, window.since_ms)
+    return await _Trial(scan, other, window).run(progress)
 
 
 async def what_if_lately(log: LiveLog, other: Registry) -> WhatIfReport:
     """Try the registry on the last `RECENT_TASKS` tasks."""
     before = await log.bus.last_sequence(log.bus.names.task_stream) - RECENT_TASKS
-    walk = Walk(log, *await nearest_state(log.bus, lambda taken: taken.tasks_read <= before))
-    return await _Trial(walk, other, Window(None, None, None), before).run(None)
+    scan = LogScan(log, *await nearest_state(log.bus, lambda taken: taken.tasks_read <= before))
+    return await _Trial(scan, other, Window(None, None, None), before).run(None)
 
 
 class _Trial:
-    def __init__(self, walk: Walk, other: Registry, window: Window, after: int = 0) -> None:
-        self._walk, self._other, self._window, self._after = walk, other, window, after
-        self._texts = Texts(walk.source)
-        self._what_if = WhatIf(walk.state, other, self._texts)
+    def __init__(self, scan: LogScan, other: Registry, window: Window, after: int = 0) -> None:
+        self._scan, self._other, self._window, self._after = scan, other, window, after
+        self._texts = Texts(scan.source)
+        self._what_if = WhatIf(scan.state, other, self._texts)
         self._report = WhatIfReport()
         self._moves: dict[tuple[str | None, str | None], Move] = {}
         self._seen = window.task_id is None
         self._revisions: Counter[int] = Counter()
 
     async def run(self, progress: Progress | None) -> WhatIfReport:
-        walk, report = self._walk, self._report
-        await walk.run({Received: self._received, Decided: self._decided}, progress=progress)
-        if not self._seen and not walk.has_problems:
+        scan, report = self._scan, self._report
+        await scan.run({Received: self._received, Decided: self._decided}, progress=progress)
+        if not self._seen and not scan.has_problems:
             raise no_such_task(self._window.task_id or "")
         report.moves = sorted(self._moves.values(), key=lambda move: -move.count)
-        report.ok, report.problems = not walk.has_problems, walk.problems
+        report.ok, report.problems = not scan.has_problems, scan.problems
         report.caveats = [f"{why}." for why in self._texts.unavailable.values()]
-        if report.needs_text and not walk.source.has_content:
+        if report.needs_text and not scan.source.has_content:
             report.caveats.append("`routebook export --with-content` keeps the tasks' text.")
-        if older := report.checked - self._revisions[walk.state.registry.revision]:
+        if older := report.checked - self._revisions[scan.state.registry.revision]:
             report.caveats.append(
                 f"{count(older, 'task')} came before the latest revision, so changes that have "
                 "been applied since count too."
@@ -135,7 +135,7 @@ class _Trial:
         self._seen |= event.task == self._window.task_id
 
     def _decided(self, event: Decided) -> Awaitable[None] | None:
-        task = self._walk.state.tasks.get(event.task)
+        task = self._scan.state.tasks.get(event.task)
         if task and not task.attempt and task.sequence > self._after and self._window.holds(event):
             return self._try(event, task)
         return None
@@ -144,7 +144,7 @@ class _Trial:
         try:
             self._count(event, await self._what_if.decide_again(event, task))
         except NONSENSE as error:
-            self._walk.complain(f"task {event.task!r} cannot be decided again ({error!r})")
+            self._scan.report(f"task {event.task!r} cannot be decided again ({error!r})")
 
     def _count(self, event: Decided, outcome: Choice | Unknown) -> None:
         report, was = self._report, event.choice.agent

@@ -8,6 +8,7 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import astuple, replace
 
+from routebook.replay.log_scan import LogScan
 from routebook.replay.receipts.format import (
     RECEIPT_FORMAT,
     Entry,
@@ -19,7 +20,6 @@ from routebook.replay.receipts.format import (
 )
 from routebook.replay.receipts.inputs import record_inputs
 from routebook.replay.sources import Source
-from routebook.replay.walk import Walk
 from routebook.schemas import events
 from routebook.schemas.control import AskReceipt, Checkpoint
 from routebook.schemas.errors import DamagedLog, Refused
@@ -33,7 +33,9 @@ async def issue_receipt(
     request: AskReceipt, source: Source, tree: TreeIndex, head: Checkpoint, key: Ed25519PrivateKey
 ) -> bytes:
     """Return the sealed receipt of a task that is in the log up to `head`, which `key` signed."""
-    collector = _Collector(await Walk.begin(source, request.task_id), request.task_id, tree, head)
+    collector = _Collector(
+        await LogScan.begin(source, request.task_id), request.task_id, tree, head
+    )
     try:
         cuts = [_size_at(each, tree, head) for each in request.checkpoints if each.root]
         await collector.run()
@@ -63,25 +65,25 @@ def _size_at(checkpoint: Checkpoint, tree: TreeIndex, head: Checkpoint) -> int:
 class _Collector:
     """Reads the log while the task is open, for its events and the inputs of its decisions."""
 
-    def __init__(self, walk: Walk, task_id: str, tree: TreeIndex, head: Checkpoint) -> None:
-        self._walk, self._task_id, self._tree, self._head = walk, task_id, tree, head
+    def __init__(self, scan: LogScan, task_id: str, tree: TreeIndex, head: Checkpoint) -> None:
+        self._scan, self._task_id, self._tree, self._head = scan, task_id, tree, head
         self.leaves = tree.kept_leaves(task_id, head.leaves)
         self.inputs: dict[int, Inputs] = {}
         self._found: dict[events.Event, Inputs | None] = {}  # in the current batch
         self._has_ended = any(isinstance(event_of(e), events.Adopted) for e in self.leaves.values())
 
     async def run(self) -> None:
-        walk = self._walk
+        scan = self._scan
         kinds = [kind for kind in get_args(events.Event) if "task" in kind.__struct_fields__]
         watchers: dict[type, Any] = dict.fromkeys(kinds, self._on_event)
         watchers[events.DispatcherLeft] = self._on_dispatcher_left
-        walk.after_batch = self._after_batch
-        walk.after_page.append(lambda: asyncio.sleep(0))  # the coordinator goes on routing
-        await walk.run(
-            watchers, until=lambda: self._has_ended or walk.position >= self._head.position
+        scan.after_batch = self._after_batch
+        scan.after_page.append(lambda: asyncio.sleep(0))  # the coordinator goes on routing
+        await scan.run(
+            watchers, until=lambda: self._has_ended or scan.position >= self._head.position
         )
-        if walk.has_problems:
-            raise DamagedLog(f"the log is not sound ({walk.problems[0]}); run `routebook verify`")
+        if scan.has_problems:
+            raise DamagedLog(f"the log is not sound ({scan.problems[0]}); run `routebook verify`")
         if not (self.inputs or self._has_ended):
             raise DamagedLog("the part of the log that holds the task cannot be read")
 
@@ -89,23 +91,23 @@ class _Collector:
         if event.task != self._task_id:
             return
         if isinstance(event, events.Decided):
-            self._found[event] = record_inputs(self._walk.state, event.task)
+            self._found[event] = record_inputs(self._scan.state, event.task)
         else:
             self._found[event] = Inputs(0, ()) if isinstance(event, events.Received) else None
         self._has_ended |= isinstance(event, events.Finished)
 
     def _on_dispatcher_left(self, event: events.DispatcherLeft) -> None:
-        task = self._walk.state.tasks.get(self._task_id)
+        task = self._scan.state.tasks.get(self._task_id)
         if task and task.holder == event.dispatcher:
             self._found[event] = None
 
     def _after_batch(self) -> None:
-        walk = self._walk
-        if self._found and walk.position <= self._head.position and not walk.has_problems:
-            leaves = BatchLeaves(walk.batch, walk.state.secret_check)
+        scan = self._scan
+        if self._found and scan.position <= self._head.position and not scan.has_problems:
+            leaves = BatchLeaves(scan.batch, scan.state.secret_check)
             first = self._tree.number_of(leaves.leaf(0))
             kinds = set(map(type, self._found))
-            for index, event in enumerate(decode_batch(walk.position, walk.batch).events):
+            for index, event in enumerate(decode_batch(scan.position, scan.batch).events):
                 if type(event) in kinds and event in self._found:
                     self.leaves[first + index] = leaves.leaf(index)
                     if inputs := self._found[event]:

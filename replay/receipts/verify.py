@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from routebook.replay.log_scan import LogProblem, LogScan
 from routebook.replay.receipts.reader import ReceiptFile
-from routebook.replay.walk import Problem, Walk
 from routebook.replay.wording import count
 from routebook.schemas.control import Checkpoint
 from routebook.schemas.events import (
@@ -51,7 +51,7 @@ class Comparison(Struct, frozen=True):
 class ReceiptVerification(Struct, kw_only=True, frozen=True):
     ok: bool
     verdict: str
-    problems: list[Problem]
+    problems: list[LogProblem]
     task_id: str
     namespace: str
     status: str
@@ -85,12 +85,12 @@ async def verify_receipt(
     file: ReceiptFile, *, key: str | None = None, checkpoints: Sequence[Checkpoint] = ()
 ) -> ReceiptVerification:
     """Check a receipt. `key` is a trusted public key; by default, the checkpoints' keys."""
-    receipt, walk = file.receipt, await Walk.begin(file)
-    await walk.run(dict.fromkeys(get_args(_FollowUp), partial(_check_for_gap, walk)))
-    problems = walk.problems
+    receipt, scan = file.receipt, await LogScan.begin(file)
+    await scan.run(dict.fromkeys(get_args(_FollowUp), partial(_check_for_gap, scan)))
+    problems = scan.problems
     if file.is_resaved:
         resaved = "the file was saved again, with other line ends, blank lines or a byte-order mark"
-        problems.append(Problem(None, f"{resaved}; use it as it was written"))
+        problems.append(LogProblem(None, f"{resaved}; use it as it was written"))
 
     trusted = {each.public_key for each in checkpoints} if key is None else {key}
     is_trusted = not trusted.isdisjoint(receipt.keys)
@@ -100,12 +100,12 @@ async def verify_receipt(
             "was rotated after the receipt was made; then use the earlier key, or ask for a new "
             "receipt"
         )
-        problems.append(Problem(None, unknown))
+        problems.append(LogProblem(None, unknown))
     comparisons, caveats = [], []
     for checkpoint in checkpoints if file.subtrees else ():
         if fault := _contradiction(file, checkpoint):
             problems.append(
-                Problem(None, f"the checkpoint of position {checkpoint.position} {fault}")
+                LogProblem(None, f"the checkpoint of position {checkpoint.position} {fault}")
             )
         else:
             comparisons.append(comparison := _compare(file, checkpoint))
@@ -140,16 +140,16 @@ async def verify_receipt(
     )
 
 
-def _check_for_gap(walk: Walk, event: _FollowUp) -> None:
+def _check_for_gap(scan: LogScan, event: _FollowUp) -> None:
     """Notice an event that the key's holder left out, where a later one depends on it."""
-    if not (task := walk.state.tasks.get(event.task)):
-        return  # the walk reports this
+    if not (task := scan.state.tasks.get(event.task)):
+        return  # the scan reports this
     if isinstance(event, Decided):
         follows = event.attempt == task.attempt + 1 and task.agent is None
     else:
         follows = (task.agent if isinstance(event, Dispatched) else task.holder) is not None
     if not follows:
-        walk.complain(f"an event before this {type(event).__name__} was left out")
+        scan.report(f"an event before this {type(event).__name__} was left out")
 
 
 def _contradiction(file: ReceiptFile, checkpoint: Checkpoint) -> str | None:

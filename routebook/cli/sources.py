@@ -11,9 +11,9 @@ from routebook.broker.connection import open_bus
 from routebook.cli.options import Nats
 from routebook.cli.printing import one_line, progress_bar, say
 from routebook.replay.archived_log import is_archive, open_archive
+from routebook.replay.log_scan import LogProblem, Progress
 from routebook.replay.receipts.reader import ReceiptFile, is_receipt
 from routebook.replay.sources import LiveLog, Source, open_file
-from routebook.replay.walk import Problem, Progress
 from routebook.schemas.errors import InvalidInput
 
 From = Annotated[
@@ -54,7 +54,7 @@ async def reading(source: Source, label: str) -> AsyncIterator[Progress]:
         yield advance
 
 
-def print_problems(problems: list[Problem], of: str = "log") -> None:
+def print_problems(problems: list[LogProblem], of: str = "log") -> None:
     if problems:
         say(f"\nThe {of} is not sound:")
     for problem in problems[:SHOWN]:

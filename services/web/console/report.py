@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from routebook.replay.explain import Explanation, explain_each
 from routebook.replay.history import SELF_DECLARED, Revision
+from routebook.replay.log_scan import LogScan, Progress, Watcher
 from routebook.replay.recompute import ReplayReport, replay
 from routebook.replay.sources import Source
 from routebook.replay.verify import Verification, verify
-from routebook.replay.walk import Progress, Walk, Watcher
 from routebook.replay.what_if import WhatIfReport, what_if
 from routebook.routing.registry import Registry
 from routebook.schemas.clock import now_ms
@@ -110,7 +110,7 @@ async def _fill(
 
     Returns the latest task that each method decided, and how often each user made each request.
     """
-    walk = await Walk.begin(source)
+    scan = await LogScan.begin(source)
     latest: dict[str, str] = {}
     callers: Counter[tuple[str, str]] = Counter()
 
@@ -123,12 +123,12 @@ async def _fill(
         elif isinstance(event, Received) and event.producer:
             callers[event.producer, "send a task"] += 1
         if _fits_in_index(event):
-            index.chain.position = walk.position
+            index.chain.position = scan.position
             index.add([event])
 
     watchers: dict[type, Watcher] = {Requested: on_request}
     watchers |= dict.fromkeys((Received, Decided, Finished, *CONFIGURATION), on_event)
-    await walk.run(watchers, progress=progress)
+    await scan.run(watchers, progress=progress)
     return [latest[method] for method in get_args(Method) if method in latest], callers
 
 

@@ -25,7 +25,7 @@ Watchers = Mapping[type, Watcher]
 Progress = Callable[[int], None]  # told how many more batches have been read
 
 
-class Problem(Struct, frozen=True):
+class LogProblem(Struct, frozen=True):
     position: int | None  # None: no one batch is to blame
     message: str
 
@@ -54,7 +54,7 @@ class _LooseBatch(Struct):
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
-class Walk:
+class LogScan:
     def __init__(self, source: Source, state: State, chain: Chain) -> None:
         self.source, self.state = source, state
         self.began_after = chain.position
@@ -64,15 +64,15 @@ class Walk:
         self.page: list[bytes] = []
         self.after_batch: Callable[[], None] | None = None
         self.after_page: list[Callable[[], Awaitable[None]]] = []
-        self._problems: list[Problem] = []
-        self._source_damage: set[Problem] = set()
+        self._problems: list[LogProblem] = []
+        self._source_damage: set[LogProblem] = set()
         self._unreadable = False
         self._fell_back_at = 0  # where an earlier batch was repeated; its problems belong here
 
     @classmethod
     async def begin(
         cls, source: Source, task_id: str | None = None, since_ms: int | None = None
-    ) -> "Walk":
+    ) -> "LogScan":
         return cls(source, *await source.start(task_id, since_ms))
 
     @property
@@ -89,7 +89,7 @@ class Walk:
         return self._chain.data
 
     @property
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[LogProblem]:
         """The first `LISTED` problems, by position."""
         ordered = sorted(self._problems, key=lambda p: (p.position is None, p.position))
         return ordered[:LISTED]
@@ -98,11 +98,11 @@ class Walk:
     def has_problems(self) -> bool:
         return bool(self._problems)
 
-    def complain(self, message: str, position: int | None = None) -> None:
+    def report(self, message: str, position: int | None = None) -> None:
         """Record a problem at `position`, which is by default that of the current batch."""
-        self.note(Problem(position or max(self.position, self._fell_back_at), message))
+        self.note(LogProblem(position or max(self.position, self._fell_back_at), message))
 
-    def note(self, problem: Problem) -> None:
+    def note(self, problem: LogProblem) -> None:
         self._problems.append(problem)
         if len(self._problems) > 10 * LISTED:
             self._problems = self.problems
@@ -141,7 +141,7 @@ class Walk:
 
     def _note_source_damage(self) -> None:
         """A missing segment is named before the problems that follow from it."""
-        for problem in starmap(Problem, self.source.damage):
+        for problem in starmap(LogProblem, self.source.damage):
             if problem not in self._source_damage:
                 self._source_damage.add(problem)
                 self.note(problem)
@@ -155,7 +155,7 @@ class Walk:
             try:
                 fold(state, event)
             except (DamagedLog, *NONSENSE) as error:
-                self.complain(f"an event cannot follow those before it: {error}")
+                self.report(f"an event cannot follow those before it: {error}")
 
     def _read(self, stored: Stored) -> list[Event]:
         try:
@@ -172,10 +172,10 @@ class Walk:
         try:
             batch: Batch | None = decode_batch(data)
         except NewerFormat as error:
-            self.complain(str(error))
+            self.report(str(error))
             batch = _salvage(data)
         except ValueError as error:
-            self.complain(
+            self.report(
                 f"the batch cannot be read ({error}); it is damaged, or from a newer Routebook"
             )
             batch = _salvage(data)
@@ -186,18 +186,18 @@ class Walk:
 
     def _broken_link(self, batch: Batch, previous: str) -> None:
         if batch.previous == previous:
-            self.complain(f"the batch was altered: it gives its position as {batch.position}")
+            self.report(f"the batch was altered: it gives its position as {batch.position}")
         elif batch.position != self.position:
             fault = "dropped or moved" if batch.position > self.position else "inserted or moved"
-            self.complain(f"a batch was {fault}: the one here is number {batch.position}")
+            self.report(f"a batch was {fault}: the one here is number {batch.position}")
             self._fell_back_at = max(self._fell_back_at, self.position)
             self._chain.position = max(batch.position, 1)
         elif self.position == 1 or sum(map(str.__eq__, batch.previous, previous)) > 32:
             # No change to the batch before could leave its hash nearly the same.
-            self.complain("the batch was altered: it misquotes the hash of the one before")
+            self.report("the batch was altered: it misquotes the hash of the one before")
         elif not self._unreadable:
             altered = "the batch was altered: its hash is not the one that the next batch holds"
-            self.complain(altered, self.position - 1)
+            self.report(altered, self.position - 1)
 
 
 def _salvage(data: bytes) -> Batch | None:
