@@ -1,3 +1,5 @@
+import asyncio
+import cProfile
 import json
 
 import pytest
@@ -124,6 +126,23 @@ async def test_a_conversation_is_erased_with_all_its_turns_and_no_others(rig, da
     assert (await rig.book.result("other")).text == f"{REFUND} kept"
     with pytest.raises(routebook.NotFound):
         await rig.book.erase(conversation="never held")
+
+
+async def test_the_work_of_erasing_a_conversation_is_linear_in_its_turns(open_rig, nats_url):
+    rig = await open_rig(nats_url)
+    await rig.coordinator()
+
+    async def calls_for_each(turns):
+        """Count function calls, which other work on the machine does not change as it does time."""
+        name = f"of {turns}"
+        sends = (rig.book.publish("x", agent="nobody", conversation=name) for _ in range(turns))
+        await asyncio.gather(*map(rig.book.result, await asyncio.gather(*sends)))
+        with cProfile.Profile() as profile:
+            assert len((await rig.book.erase(conversation=name)).task_ids) == turns
+        return sum(entry.callcount for entry in profile.getstats()) / turns
+
+    few, many = await calls_for_each(20), await calls_for_each(200)
+    assert many < 1.1 * few
 
 
 async def test_a_conversation_takes_its_invalid_turns_with_it(rig, data):
