@@ -41,6 +41,8 @@ def turns_to_hand_off(state: State, task: OpenTask) -> tuple[PastTurn, ...]:
     agent = state.registry.agents.get(task.agent or "")
     if not (task.request.conversation and route and route.handoff_turns and agent):
         return ()
+    if agent.approval:  # it gets only what the reviewer saw
+        return ()
     newest_first = reversed(state.conversations[task.request.conversation].recent)
     missed = takewhile(lambda turn: turn.agent != agent.name, newest_first)
     allowed = [t for t in missed if (t.route, t.trust_domain) == (route.name, agent.trust_domain)]

@@ -71,6 +71,13 @@ async def test_a_turn_that_is_erased_while_a_call_is_throttled_is_not_sent_again
     assert ["private" in text for text in office.billing.texts] == [True, False]
 
 
+def test_an_agent_with_approval_gets_no_turn_that_its_reviewer_did_not_see():
+    state = world(agent("old"), agent("new", approval=True), handoff_turns=2)
+    state.conversations["c"] = Conversation(agent="old", recent=(PastTurn("default", "old", 1, 1),))
+    task = OpenTask(2, 0, "", Request(conversation="c"), agent="new")
+    assert turns_to_hand_off(state, task) == ()
+
+
 def test_a_turn_is_left_out_as_soon_as_its_erasure_is_logged():
     state = world(agent("old"), agent("new"), handoff_turns=2)
     turns = tuple(PastTurn("default", "old", number, number) for number in (1, 2))
