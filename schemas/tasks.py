@@ -239,14 +239,13 @@ class _WithConversation(msgspec.Struct):
     conversation: str
 
 
-def salvage_conversation(data: bytes) -> str | None:
-    """The conversation that a message names, even if it is not a task."""
+def salvage_conversation(task_id: str, data: bytes) -> str | None:
+    """Return the full name of the conversation that a message names, even if it is not a task."""
     try:
-        return msgspec.json.decode(
-            data.removeprefix(codecs.BOM_UTF8), type=_WithConversation
-        ).conversation
+        named = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_WithConversation)
     except (ValueError, msgspec.DecodeError, RecursionError):
         return None
+    return named.conversation and full_id(split_id(task_id)[0], named.conversation)
 
 
 class _WithUser(msgspec.Struct):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from routebook.replay import archiving
-from routebook.schemas.errors import Refused
+from routebook.schemas.errors import InvalidInput, Refused
 from routebook.store.states import load_state
 from tests.archive.test_moving import resend
 from tests.support.waiting import eventually
@@ -54,6 +54,28 @@ async def test_an_erased_id_stays_erased_and_leaves_the_state(desk):
 
     await eventually(is_wiped)
     await desk.assert_sound()
+
+
+@pytest.mark.parametrize("is_archived", [False, True])
+async def test_a_conversation_is_erased_for_one_producer_alone(desk, is_archived):
+    book, tasks = desk.book, desk.bus.names.tasks()
+    for producer in ("shop", "bank"):
+        for task_id, field in (("turn", "text"), ("typo", "txt")):
+            task = json.dumps({"id": task_id, field: "Refund my invoice", "conversation": "chat"})
+            await desk.bus.publish(f"{tasks}.default.from.{producer}", task.encode())
+            await book.result(f"@{producer}::{task_id}")
+    task = b'{"id": "only", "text": "Refund my invoice", "conversation": "call"}'
+    await desk.bus.publish(f"{tasks}.default.from.bank", task)
+    await book.result("@bank::only")
+    await desk.ask("last")
+    if is_archived:
+        await desk.archive()
+
+    with pytest.raises(InvalidInput, match="@shop::chat, @bank::chat"):
+        await book.erase(conversation="chat")
+    erased = await book.erase(conversation="@shop::chat")
+    assert erased.task_ids == ["@shop::turn", "@shop::typo"]
+    assert (await book.erase(conversation="call")).task_ids == ["@bank::only"]
 
 
 async def test_erasure_is_refused_while_the_archive_cannot_be_reached(desk, tmp_path):

@@ -118,7 +118,9 @@ class Archiver:
         def find(archive: Archive) -> list[str]:
             invalid = {each.task for each in archive.arrivals({INVALID_TASKS})}
             messages = (item for item in archive.items_of(invalid) if item.content == "task")
-            named = [m.task for m in messages if salvage_conversation(m.data) == conversation]
+            named = [
+                m.task for m in messages if salvage_conversation(m.task, m.data) == conversation
+            ]
             return [each.task for each in archive.arrivals({digest})] + named
 
         return await self.search(find) if self._state.archive.position else []

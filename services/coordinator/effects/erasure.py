@@ -10,7 +10,8 @@ from routebook.client.reruns import next_id, retry_prefix
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.events import AgentRegistered, Duplicated, Erased, Wiped
-from routebook.schemas.tasks import salvage_conversation
+from routebook.schemas.subjects import full_id
+from routebook.schemas.tasks import resolve_id, salvage_conversation
 from routebook.services.coordinator.control.archiver import Archiver
 from routebook.services.coordinator.effects.publisher import DecisionPublisher
 from routebook.services.coordinator.leader import Leader
@@ -86,21 +87,27 @@ class Eraser:
     async def erase_conversation(self, name: str) -> list[str]:
         """Erase every turn of a conversation, and return their ids."""
         await self._leader.committed()
-        turns = self._index.select("conversation = ?", self._keys.conversation(name))
+        turns, producers = {name: await self._turns_of(name)}, list(self._state.producers)
+        if not turns[name]:  # it may have been typed without its producer
+            for each in (full_id(producer, name) for producer in producers):
+                turns[each] = await self._turns_of(each)
+        if not (found := turns[resolve_id(name, producers, turns.get)]):
+            raise NotFound("no task belongs to that conversation")
+        return await self._erase_with_copies(found)
+
+    async def _turns_of(self, conversation: str) -> list[str]:
+        """Return the ids of the turns of the conversation with this full name, oldest first."""
+        digest = self._keys.conversation(conversation)
+        turns = self._index.select("conversation = ?", digest)
         # The log holds no field of an invalid task, but its message may name the conversation.
         for row in self._index.select("route = '' AND NOT erased"):
             read = partial(self._bus.get, self._bus.names.task_stream, row.sequence)
-            if (message := await retry_forever(read)) and salvage_conversation(
-                message.data
-            ) == name:
+            message = await retry_forever(read)
+            if message and salvage_conversation(row.task_id, message.data) == conversation:
                 turns.append(row)
-        archived = await self.archiver.turns_of(name, self._keys.conversation(name))
-        if not (turns or archived):
-            raise NotFound("no task belongs to that conversation")
         turns.sort(key=lambda row: row.sequence)
-        return await self._erase_with_copies(
-            [*dict.fromkeys(archived + [row.task_id for row in turns])]
-        )
+        archived = await self.archiver.turns_of(conversation, digest)
+        return [*dict.fromkeys(archived + [row.task_id for row in turns])]
 
     async def run(self) -> None:
         """Erase resent tasks again, and content that is older than `content_retention`."""
