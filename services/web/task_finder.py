@@ -52,9 +52,12 @@ class TaskFinder:
         return FoundTask(unread, 0, None) if unread else None
 
     def hold_of(self, task_id: str) -> HoldReason | None:
-        """Return why the task is held for a reviewer, if it is."""
-        task = self._projection.state.tasks.get(full_id(self._producer, task_id))
-        return task.hold.reason if task and task.hold else None
+        """Return why the task, or a child of it, is held for a reviewer, if it is."""
+        tasks = self._projection.state.tasks
+        task = tasks.get(full_id(self._producer, task_id))
+        children = task.split.children if task and task.split else ()
+        family = (task, *(tasks.get(child.task) for child in children))
+        return next((each.hold.reason for each in family if each and each.hold), None)
 
     def raise_if_archived(self, task_id: str) -> None:
         if self._projection.index.is_archived(full_id(self._producer, task_id)):

@@ -105,6 +105,18 @@ async def test_a_failed_child_makes_it_partial_and_is_retried_alone(desk, nats_u
     assert (await desk.book.result(await desk.book.retry(failed))).text == MOVE
 
 
+async def test_an_http_caller_learns_that_a_child_is_held(desk, nats_url, namespace):
+    await desk.start(agent="approval = true")
+    async with http_service(nats_url, namespace) as web:
+
+        async def says_held():
+            task, prefer = {"id": "both", "text": BOTH}, {"Prefer": "respond-async"}
+            answer = await web.post("/api/tasks", json=task, headers=prefer)
+            return answer.json().get("held") == "approval"
+
+        await eventually(says_held)
+
+
 async def test_the_next_turn_answers_the_child_that_asked(desk):
     await desk.start()
     desk.agent.script = in_turn(asks, echo)
