@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -71,23 +70,29 @@ class _Line(Struct, omit_defaults=True):
 async def export_user(bus: Bus, user_id: str, path: Path) -> UserExport:
     """Write the file. It appears whole or not at all, and only its owner can read it."""
     check_replaceable(path, _HEADER_START, "a person's export")
-    first = await command(bus, "user", AskUser(user_id), UserPage)
-    header: dict[str, Any] = {
-        "routebook_user_export": 1,
-        "user_id": split_id(first.user_id)[1],
-        "exported_at": to_datetime(now_ms()),
-    }
-    count, open_ids = 0, []
     with draft_of(path, 0o600) as draft, draft.open("wb") as file:
-        file.write(encode_exactly(header) + b"\n")
-        async with aclosing(_lines(bus, first)) as lines:
-            async for task_id, line in lines:
-                file.write(encode_exactly(line) + b"\n")
-                count += 1
-                open_ids += [task_id] * (line.status == "open")
+        done = await write_user(
+            bus, user_id, lambda line: file.write(encode_exactly(line) + b"\n"), str(path)
+        )
         file.flush()
         os.fsync(file.fileno())
-    return UserExport(str(path), first.user_id, count, open_ids, first.same_id_elsewhere)
+    return done
+
+
+async def write_user(
+    bus: Bus, user_id: str, write_line: Callable[[object], object], file_name: str
+) -> UserExport:
+    """Give the export's header, and then each task, to `write_line`."""
+    first = await command(bus, "user", AskUser(user_id), UserPage)
+    own_id, now = split_id(first.user_id)[1], to_datetime(now_ms())
+    write_line({"routebook_user_export": 1, "user_id": own_id, "exported_at": now})
+    count, open_ids = 0, []
+    async with aclosing(_lines(bus, first)) as lines:
+        async for task_id, line in lines:
+            write_line(line)
+            count += 1
+            open_ids += [task_id] * (line.status == "open")
+    return UserExport(file_name, first.user_id, count, open_ids, first.same_id_elsewhere)
 
 
 async def _lines(bus: Bus, page: UserPage) -> AsyncGenerator[tuple[str, _Line], None]:

@@ -22,13 +22,14 @@ from routebook.replay.sources import LiveLog
 from routebook.replay.trusted import read_checkpoints, read_trusted
 from routebook.replay.wording import count
 from routebook.schemas.control import Checkpoint, TakeCheckpoint
+from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id
 
 Checkpoints = Annotated[list[Path] | None, Parameter(name="--checkpoint")]
 
 
 async def export(
-    file: Path,
+    file: Path | None = None,
     /,
     *,
     with_content: bool = False,
@@ -45,16 +46,20 @@ async def export(
     ----------
     file
         Where to write. An earlier export there is replaced.
+        With --user it may be left out, to print the export.
     with_content
         Also include tasks, Results and LLMs' words. Erasure cannot reach such a file.
     user_id
         Write this person's tasks and answers instead, and nothing of anyone else's.
         --user means the same, unless it goes with a password.
     """
-    refuse_hyphen(file)
+    if file:
+        refuse_hyphen(file)
     user_id, nats = person_in(user_id, nats)
     if user_id:
         return await _export_user(file, user_id, json, nats)
+    if not file:
+        raise InvalidInput("name the file to write, as in `routebook export audit.jsonl`")
     async with (
         open_bus(nats.settings) as bus,
         reading(log := LiveLog(bus), "Exporting") as progress,
@@ -72,12 +77,17 @@ async def export(
     return 1 if done.problems else 0
 
 
-async def _export_user(file: Path, user_id: str, json: bool, nats: Nats) -> int:
-    async with nats.connect() as book:
-        done = await book.export(file, user=user_id)
-    if json:
+async def _export_user(file: Path | None, user_id: str, json: bool, nats: Nats) -> int:
+    from routebook.replay.user_export import export_user, write_user
+
+    async with open_bus(nats.settings) as bus:
+        if file:
+            done = await export_user(bus, user_id, file)
+        else:
+            done = await write_user(bus, user_id, print_json, "-")
+    if file and json:
         print_json(done)
-    else:
+    elif file:
         say(one_line(f"Wrote {file}: {count(done.tasks, 'task')} of {done.user_id}."))
     for open_id in done.open_task_ids:
         warn(f"Still open, so without a Result: {one_line(open_id)}")

@@ -63,6 +63,8 @@ async def test_a_persons_tasks_are_exported_and_erased_and_nobody_elses(rig, dat
     assert (done.returncode, "ada-open" in done.stderr) == (0, True)
     header, lines = lines_of(tmp_path / "ada.jsonl")
     assert header["user_id"] == ADA
+    printed = (await command("export", "--user", ADA)).stdout.splitlines()
+    assert list(map(json.loads, printed[1:])) == list(lines.values())
     assert list(lines) == [
         ("ada-1", "completed"),
         (retry, "completed"),
