@@ -131,9 +131,9 @@ class ArchivedLog:
     async def check_other_files(self) -> None:
         """Check the files that reading the log and its content does not need."""
         for segment in self._segments:
-            for ending in (LABELS, STATE):
+            for suffix in (LABELS, STATE):
                 try:
-                    await asyncio.to_thread(self.archive.read, segment, ending)
+                    await asyncio.to_thread(self.archive.read, segment, suffix)
                 except DamagedSegment as error:
                     self._report(segment, str(error))
 
@@ -156,7 +156,7 @@ class ArchivedLog:
         return unpacked.absence((digest.kind, digest.sequence)) if unpacked else None
 
     async def message(self, kind: Kind, sequence: int) -> bytes | None:
-        """Look in the segment that is being read, and in the one before it."""
+        """Return a message from the segment that is being read, or from the one before it."""
         for position in (self._reading, self._segment_at(self._reading).first - 1):
             unpacked = await self._content_of(self._segment_at(position))
             if unpacked and (item := unpacked.get((kind, sequence))):
@@ -164,7 +164,7 @@ class ArchivedLog:
         return None
 
     async def example_sets(self, keys: Collection[SetKey]) -> StoredSets:
-        """Examples stay in NATS."""
+        """Return no examples, since they stay in NATS."""
         return {}
 
     def _segment_at(self, position: int) -> Segment:

@@ -49,7 +49,7 @@ class ArchiveReport(Struct):
 
 
 class _Interrupted(Exception):
-    """An erasure, a new leader or another run came between."""
+    """An erasure, a new leader or another run interrupted this one."""
 
 
 async def archive(
@@ -68,7 +68,7 @@ async def archive(
         )
     location = await asyncio.to_thread(open_location, destination)
     before_ms = min(to_ms(before.astimezone()), now_ms())
-    run = _Run(bus, location, before_ms, with_content, progress)
+    run = _ArchiveRun(bus, location, before_ms, with_content, progress)
     tries = 0
     while True:
         segments = run.report.segments
@@ -83,7 +83,7 @@ async def archive(
             )
 
 
-class _Run:
+class _ArchiveRun:
     def __init__(
         self,
         bus: Bus,

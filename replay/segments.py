@@ -66,7 +66,7 @@ class Attachments:
 
 
 class SegmentBuilder:
-    """Takes the batches that follow a baseline."""
+    """Builds a segment from the batches that follow a baseline."""
 
     def __init__(self, before: Baseline, attachments: Attachments) -> None:
         self._before, self._attachments = before, attachments
@@ -86,7 +86,7 @@ class SegmentBuilder:
         self.size_bytes = 0
 
     def add(self, batch: events.Batch, chain: Chain) -> None:
-        """`chain` stands at the batch."""
+        """Add the batch at which `chain` stands."""
         self._chain = Chain(chain.position, chain.head, chain.sequence)
         self._batches.append(chain.data)
         self.size_bytes += len(chain.data)
@@ -107,12 +107,12 @@ class SegmentBuilder:
             self._keep(event)
         match event:
             case events.Received() | events.Duplicated():
-                self._want("task", event.sequence, task_id, event.digest)
+                self._expect("task", event.sequence, task_id, event.digest)
             case events.Decided():
                 for note in event.observed.notes:
-                    self._want("note", note.sequence, task_id, note.digest)
+                    self._expect("note", note.sequence, task_id, note.digest)
             case events.Finished() | events.Adopted():
-                self._want("result", event.sequence, task_id, getattr(event, "digest", ""))
+                self._expect("result", event.sequence, task_id, getattr(event, "digest", ""))
                 self._end(task_id, event.at)
             case events.Erased():
                 self._erased[task_id] = event.reason
@@ -122,7 +122,10 @@ class SegmentBuilder:
                 self._summary.configuration.append((self._chain.position, _encode_json(event)))
 
     def _end(self, task_id: str, at: int) -> None:
-        """A child stays in NATS while its parent, whose Result is made from its own, is open."""
+        """Note that a task has ended.
+
+        A child stays in NATS while its parent is open, since the parent's Result is made from it.
+        """
         arrival = self._open.get(task_id, [None])[0]
         if isinstance(arrival, events.Received) and arrival.parent in self._state.tasks:
             return
@@ -137,7 +140,7 @@ class SegmentBuilder:
         if isinstance(event, events.Received) and event.parent:
             self._children[event.parent].append(event.task)
 
-    def _want(
+    def _expect(
         self, kind: Literal["task", "result", "note"], sequence: int, task_id: str, digest: str
     ) -> None:
         self._digests.append(Digest(kind, sequence, task_id, digest, self._chain.position))
@@ -155,14 +158,14 @@ class SegmentBuilder:
             *(min(self._times, default=0), max(self._times, default=0)),
             *(self._state.tasks_read, sum(self._state.finished.values())),
             with_content,
-            {ending: Checksum(len(data), hash_of(data)) for ending, data in files.items()},
+            {suffix: Checksum(len(data), hash_of(data)) for suffix, data in files.items()},
         )
         archive, notes = Archive(location, [segment]), self._detach()
-        for ending, data in files.items():
-            await asyncio.to_thread(location.put, segment.file(ending), io.BytesIO(data))
-        for ending, data in ((LABELS, files[LABELS]), (LOG, log), (STATE, state)):
-            if await asyncio.to_thread(archive.read, segment, ending) != data:
-                raise DamagedSegment(location, segment.file(ending), "was not stored as written")
+        for suffix, data in files.items():
+            await asyncio.to_thread(location.put, segment.file(suffix), io.BytesIO(data))
+        for suffix, data in ((LABELS, files[LABELS]), (LOG, log), (STATE, state)):
+            if await asyncio.to_thread(archive.read, segment, suffix) != data:
+                raise DamagedSegment(location, segment.file(suffix), "was not stored as written")
         if with_content:
             with tempfile.TemporaryFile() as file:
                 written = await self._copy_content(bus, segment, notes, file)

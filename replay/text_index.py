@@ -36,11 +36,11 @@ _OFFSET_BITS = 16
 _OFFSETS = (1 << _OFFSET_BITS) - 1
 _HASHES = (1 << 64) - 1 - _OFFSETS
 _SEGMENT_ENTRIES = 1 << 17
-_ENDING = re.compile(r"(?<=...)(?:ings?|ed|ies|es|e|y|(?<!s)s)$")
+_SUFFIX = re.compile(r"(?<=...)(?:ings?|ed|ies|es|e|y|(?<!s)s)$")
 _ACCENT = re.compile("[\u0300-\u036f]")
 
 
-class _Segment(NamedTuple):
+class _SortedSegment(NamedTuple):
     """Sorted entries in the file."""
 
     first: int  # the sequence of the task at offset 0
@@ -57,9 +57,9 @@ class TextIndex:
         except OSError:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._bus, self._salt = bus, secrets.token_hex(16)
-        self._hash_of_word = lru_cache(50_000)(lambda word: self._hash(_without_ending(word)))
+        self._hash_of_word = lru_cache(50_000)(lambda word: self._hash(_without_suffix(word)))
         self.read_through = 0  # the sequence of the last message that was read
-        self._segments: list[_Segment] = []
+        self._segments: list[_SortedSegment] = []
         self._recent, self._recent_first = array("Q"), 0  # entries that are not in the file yet
         self._erased: set[int] = set()  # sequences that are still to be removed, or to be skipped
 
@@ -113,7 +113,7 @@ class TextIndex:
         words = words_of(query.words)
         if query.words and not 0 < len(words) <= MOST_WORDS:
             raise InvalidInput(f"a search takes from 1 to {MOST_WORDS} words of letters or digits")
-        hashes = [self._hash(_without_ending(word)) for word in words]
+        hashes = [self._hash(_without_suffix(word)) for word in words]
         if query.conversation:
             hashes.append(self._hash(f" {query.conversation}"))
         if not hashes:
@@ -157,7 +157,9 @@ class TextIndex:
         if size := len(self._recent):
             start = self._stored
             self._write(np.sort(np.array(self._recent, np.uint64)), start)
-            self._segments.append(_Segment(self._recent_first, self.read_through, start, size))
+            self._segments.append(
+                _SortedSegment(self._recent_first, self.read_through, start, size)
+            )
             self._recent = array("Q")
 
     def _write(self, entries: Column, start: int) -> None:
@@ -165,11 +167,11 @@ class TextIndex:
             raise OSError("the disk is full")
 
 
-def _without_ending(word: str) -> str:
+def _without_suffix(word: str) -> str:
     """Strip a word's suffix and accents, so that "refunds" finds "refunded", and "cafe" "café"."""
     if "\uac00" <= word[0] <= "\ud7a3":  # Korean joins particles to its words
         return stem_of(word)
-    return _ENDING.sub("", _ACCENT.sub("", unicodedata.normalize("NFD", word)))
+    return _SUFFIX.sub("", _ACCENT.sub("", unicodedata.normalize("NFD", word)))
 
 
 def _offsets(entries: Column) -> Column:

@@ -41,7 +41,7 @@ class Locate(Struct, tag="locate"):
     """Precedes a question of several parts, which a queue group would deal out among servers."""
 
 
-class Location(Struct):
+class ServerSubject(Struct):
     """The subject that reaches one server alone."""
 
     subject: str

@@ -36,7 +36,7 @@ async def archive(
     with_content
         Move the finished tasks' messages, Results and LLMs' words to the archive too.
     drop_content
-        Delete them for good. Their decisions still replay and verify.
+        Delete them permanently. Their decisions still replay and verify.
     """
     moment = parse_moment(before)
     async with open_bus(nats.settings) as bus, reading(LiveLog(bus), "Archiving") as progress:

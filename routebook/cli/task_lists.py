@@ -139,7 +139,7 @@ def _csv(with_content: bool) -> Printer:
 
 
 def _table(with_content: bool) -> Printer:
-    """Rows are printed as they come, so the first page sets the widths of the columns."""
+    """Return a printer of table rows. The first page sets the widths of the columns."""
     widths: list[int] = []
 
     def print_page(page: list[ListedTask]) -> None:

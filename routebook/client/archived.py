@@ -9,7 +9,7 @@ _TIMEOUT_S = 2
 
 
 async def archived_among(bus: Bus, task_ids: list[str]) -> list[str] | None:
-    """Return None if no coordinator answers, or this NATS user may not ask."""
+    """Return the archived ids, or None if no coordinator answers or this user may not ask."""
     if not task_ids:
         return []
     subject, request = bus.names.control("archived"), AskArchived(task_ids)

@@ -15,7 +15,7 @@ from routebook.client.strategy import CoordinatorStrategy
 from routebook.client.strategy_stages import answer
 from routebook.schemas.errors import InvalidInput, Refused
 from routebook.schemas.limits import NAME_CHARS
-from routebook.schemas.strategy import Locate, Location, Question
+from routebook.schemas.strategy import Locate, Question, ServerSubject
 from routebook.schemas.subjects import is_subject_name
 
 _QUEUE_GROUP = "strategies"
@@ -88,7 +88,7 @@ class StrategyServer:
 
     async def _answer(self, name: str, own_subject: str, request: Question | Locate) -> object:
         if isinstance(request, Locate):
-            return Location(own_subject)
+            return ServerSubject(own_subject)
         task_id = request.task.id
         try:
             async with asyncio.timeout(request.timeout_ms / 1000):

@@ -49,7 +49,7 @@ class LlmCall(msgspec.Struct):
     failure: str | None = None  # a code
 
 
-class _LlmAnswer(msgspec.Struct):
+class _ModelJson(msgspec.Struct):
     selected_uri: str | None
     reasoning: str = ""
     requests: list[str] | None = None
@@ -192,20 +192,20 @@ def _explained(error: Exception, model: Model) -> _LlmFailure:
     return _LlmFailure("error", model, f"could not be asked, or its reply not read ({kind})")
 
 
-def _read(reply: Reply, model: Model) -> _LlmAnswer:
+def _read(reply: Reply, model: Model) -> _ModelJson:
     if reply.fault:
         raise _LlmFailure(reply.fault, model, _FAULTS[reply.fault])
     # Where a server does not enforce the schema, a model tends to fence its JSON as Markdown.
     try:
         text = reply.text.strip().removeprefix("```json").strip("`")
-        return msgspec.json.decode(text, type=_LlmAnswer)
+        return msgspec.json.decode(text, type=_ModelJson)
     except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, AttributeError):
         raise _LlmFailure("not_json", model, _FAULTS["not_json"]) from None
 
 
 def _completed(
     verdict: Verdict,
-    answer: _LlmAnswer,
+    answer: _ModelJson,
     model: Model,
     prompt: Prompt,
     picks: Mapping[str | None, str | None],

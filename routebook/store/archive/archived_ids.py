@@ -39,7 +39,7 @@ class ArchivedIds:
         yield _PUT, (_row(number, b"") for number in range(_ROWS))
 
     def adding(self, digests: Sequence[bytes]) -> Statements:
-        """`digests` are sorted."""
+        """Return the statements that add these sorted digests."""
         rows = []
         for number, group in groupby(digests, _number):
             hashes = self._read(number)

@@ -77,7 +77,7 @@ async def _delete(bus: Bus, stream: str, sequences: Sequence[int]) -> None:
 
 
 async def _purge_object(bus: Bus, bucket: str, name: str) -> None:
-    """The chunks go first, so that a repeat still finds the object."""
+    """Purge an object, chunks first, so that a repeat still finds it."""
     with suppress(NoStream):
         for subject in (chunk_subject(bucket, name), info_subject(bucket, name)):
             await bus.api(f"STREAM.PURGE.{object_stream(bucket)}", {"filter": subject})

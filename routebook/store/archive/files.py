@@ -69,7 +69,10 @@ def write_manifest(location: Location, manifest: Manifest) -> None:
 
 
 class Archive:
-    """Methods raise `DamagedSegment` for a missing or altered file, or `ArchiveUnreachable`."""
+    """An archive's files.
+
+    Methods raise `DamagedSegment` for a missing or altered file, or `ArchiveUnreachable`.
+    """
 
     def __init__(self, location: Location, segments: list[Segment]) -> None:
         self.location, self.segments = location, segments
@@ -80,23 +83,23 @@ class Archive:
             for name in segment.file_names():
                 if name not in sizes:
                     raise DamagedSegment(self.location, name, "is missing")
-            for ending, checksum in segment.files.items():
-                if sizes[segment.file(ending)] != checksum.size_bytes:
-                    raise DamagedSegment(self.location, segment.file(ending), "has been altered")
+            for suffix, checksum in segment.files.items():
+                if sizes[segment.file(suffix)] != checksum.size_bytes:
+                    raise DamagedSegment(self.location, segment.file(suffix), "has been altered")
 
     def leftovers(self, names: Iterable[str]) -> list[str]:
         """Return the files of runs that were interrupted."""
         known = {name for segment in self.segments for name in segment.file_names()}
         return [name for name in names if is_segment_file(name) and name not in known]
 
-    def read(self, segment: Segment, ending: str) -> bytes:
+    def read(self, segment: Segment, suffix: str) -> bytes:
         """Return a file that never changes, unpacked."""
-        name, checksum = segment.file(ending), segment.files.get(ending)
+        name, checksum = segment.file(suffix), segment.files.get(suffix)
         with self._reading(name), self.location.open(name) as file:
             data = file.read(_UNPACKED_BYTES)
             if not checksum or hash_of(data) != checksum.sha256:
                 raise ValueError
-            is_packed = ending.endswith(".gz")
+            is_packed = suffix.endswith(".gz")
             return gzip.open(io.BytesIO(data)).read(_UNPACKED_BYTES) if is_packed else data
 
     def batches(self, segment: Segment) -> list[bytes]:
@@ -169,7 +172,10 @@ class Archive:
         is_due: Callable[[Item], bool],
         reason: Literal["request", "retention"],
     ) -> None:
-        """A request stores the file even if nothing is due: S3 may still have an older version."""
+        """Rewrite a content file with the due items erased.
+
+        On request, the file is stored even if nothing is due: S3 may still have an older version.
+        """
         with tempfile.TemporaryFile() as file:
             has_changed = reason == "request"
             with compressing(file) as packed:

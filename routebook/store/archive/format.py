@@ -17,7 +17,7 @@ MANIFEST = "manifest.json"
 LABEL_BYTES = 8
 INVALID_TASKS = "invalid"  # the label of a message that is not a task
 
-# The endings of a segment's files. Only the content file ever changes.
+# The suffixes of a segment's files. Only the content file ever changes.
 LOG, LABELS, STATE, CONTENT = "log.gz", "labels", "state.gz", "content.gz"
 
 _NAME = r"\d{12}-\d{12}-[0-9a-f]{8}"
@@ -44,18 +44,18 @@ class Segment(Struct, frozen=True, forbid_unknown_fields=True):
     tasks_read: int  # this and the next are the log's totals at its end
     finished: int
     with_content: bool
-    files: dict[str, Checksum]  # by ending
+    files: dict[str, Checksum]  # by suffix
 
     def event(self, baseline: str, at: int) -> Archived:
         span = self.first, self.last, self.first_at, self.last_at
         totals = self.tasks_read, self.finished
         return Archived(at, self.name, *span, *totals, baseline, self.with_content)
 
-    def file(self, ending: str) -> str:
-        return f"{self.name}.{ending}"
+    def file(self, suffix: str) -> str:
+        return f"{self.name}.{suffix}"
 
     def file_names(self) -> list[str]:
-        return [self.file(ending) for ending in (*self.files, *[CONTENT] * self.with_content)]
+        return [self.file(suffix) for suffix in (*self.files, *[CONTENT] * self.with_content)]
 
 
 class Manifest(Struct, frozen=True, forbid_unknown_fields=True):
@@ -84,7 +84,7 @@ decode_item = msgspec.json.Decoder(Item).decode
 
 
 def segment_name(first: int, last: int, run: str) -> str:
-    """Each run has a name of its own, so that no run overwrites the files of another."""
+    """Name a segment after its run too, so that no run overwrites the files of another."""
     return f"{first:012d}-{last:012d}-{run}"
 
 

@@ -19,7 +19,7 @@ class ArchiveUnreachable(Refused):
 
 
 class Location(Protocol):
-    """Each method may raise `ArchiveUnreachable`."""
+    """Where an archive's files are kept. Each method may raise `ArchiveUnreachable`."""
 
     url: str
 
@@ -29,7 +29,7 @@ class Location(Protocol):
         """Return the size of each file, by its name."""
 
     def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        """Raises `FileNotFoundError`."""
+        """Open a file for reading, or raise `FileNotFoundError`."""
 
     def put(self, name: str, file: IO[bytes]) -> None:
         """Store the file durably, whole or not at all. No earlier version of it is left."""

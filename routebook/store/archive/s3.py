@@ -30,7 +30,7 @@ class S3Prefix:
             self._client = boto3.Session().client("s3", config=_CONFIG)
 
     def create(self) -> None:
-        """The bucket must exist, and a prefix needs no making."""
+        """Do nothing: the bucket must exist, and a prefix need not be made."""
 
     def sizes(self) -> dict[str, int]:
         with self._reaching():
@@ -65,7 +65,7 @@ class S3Prefix:
                 self._delete_old_versions(key)
 
     def _delete_old_versions(self, key: str) -> None:
-        """A bucket with versioning would keep erased content."""
+        """Delete a key's old versions, in which a versioned bucket would keep erased content."""
         listing = self._client.get_paginator("list_object_versions")
         for page in listing.paginate(Bucket=self._bucket, Prefix=key):
             for each in page.get("Versions", ()):

@@ -16,7 +16,7 @@ from routebook.schemas.errors import Refused, RoutebookError
 from routebook.schemas.limits import MESSAGE_BYTES, STRATEGY_CANDIDATES, WORDS_CHARS
 from routebook.schemas.messages import Task
 from routebook.schemas.rules import ONE, Route, Tiebreaker
-from routebook.schemas.strategy import Answer, Candidate, Locate, Location, Question
+from routebook.schemas.strategy import Answer, Candidate, Locate, Question, ServerSubject
 
 QUESTIONS_IN_FLIGHT = 64  # for each strategy
 
@@ -76,7 +76,7 @@ async def _ask(
 async def _put(bus: Bus, subject: str, question: Question, timeout_s: float) -> Answer:
     body = msgspec.json.encode(question)
     if len(body) > MESSAGE_BYTES:
-        subject = (await call(bus, subject, Locate(), Location, timeout_s)).subject
+        subject = (await call(bus, subject, Locate(), ServerSubject, timeout_s)).subject
         if not bus.names.is_strategy(subject):
             raise Refused("its server named a subject that is not a strategy's")
     return await call(bus, subject, msgspec.Raw(body), Answer, timeout_s)

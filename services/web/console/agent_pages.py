@@ -31,7 +31,7 @@ class AgentHealth(Struct, frozen=True):
     cause: str | None
 
 
-class Confusion(Struct, frozen=True):
+class ConfusedAgent(Struct, frozen=True):
     agent: str
     doubts: int  # tasks for which the router hesitated between the two
     corrections: int  # tasks that a person moved from one to the other
@@ -107,7 +107,7 @@ async def _error_of(backend: Backend, row: TaskRow) -> str:
     return ""
 
 
-def _confusions(index: TaskIndex, name: str) -> list[Confusion]:
+def _confusions(index: TaskIndex, name: str) -> list[ConfusedAgent]:
     """Return the agents that this one is mistaken for, or nearly so, the commonest first."""
     doubts, corrections = Counter[str](), Counter[str]()
     latest = "SELECT sequence FROM tasks WHERE rival != '' ORDER BY sequence DESC LIMIT ?"
@@ -116,4 +116,4 @@ def _confusions(index: TaskIndex, name: str) -> list[Confusion]:
         counts = corrections if row.certainty == "corrected" else doubts
         counts[row.rival if row.agent == name else row.agent] += 1
     ranked = (doubts + corrections).most_common()
-    return [Confusion(other, doubts[other], corrections[other]) for other, _ in ranked]
+    return [ConfusedAgent(other, doubts[other], corrections[other]) for other, _ in ranked]

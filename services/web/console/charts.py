@@ -51,7 +51,7 @@ class Series(Struct, frozen=True):
         return int(self.values.sum())
 
 
-class Bar(Struct, frozen=True):
+class ChartBar(Struct, frozen=True):
     x: float
     caption: str
     pieces: list[tuple[str, float, float]]  # tone, y, height
@@ -62,7 +62,7 @@ class Plot(Struct, frozen=True):
     step_ms: int
     top: int
     slot_width: float
-    bars: list[Bar]
+    bars: list[ChartBar]
     ticks: list[tuple[float, str]]  # x, label
 
 
@@ -99,7 +99,7 @@ class Chart(Struct, frozen=True):
             filters = time_filters(self.traffic, start_ms, start_ms + step_ms)
             if self.field:
                 filters[self.field] = ",".join(dict.fromkeys(each.name for each, _ in parts))
-            bars.append(Bar(step * slot_width, caption, pieces, filters))
+            bars.append(ChartBar(step * slot_width, caption, pieces, filters))
         ticks = _ticks(self.traffic.start_ms, len(heights) * step_ms, most_ticks)
         return Plot(step_ms, top, slot_width, bars, ticks)
 
