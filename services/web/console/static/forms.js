@@ -43,6 +43,7 @@ async function askForKey() {
 
 async function act(form, submitter) {
   const fields = new FormData(form, submitter);
+  const next = form.closest("[data-item]")?.nextElementSibling?.id;
   if (signIn) fields.set("key", localStorage.getItem(KEY) ?? "");
   const response = await post(form, fields);
   if (response.status === 403 && signIn) {
@@ -59,8 +60,6 @@ async function act(form, submitter) {
   const said = page.querySelector("#outcome, #error") ?? page.body;
   tell(said.textContent, response.ok ? "good" : "bad");
   if (!response.ok) return;
-  const item = form.closest("[data-item]");
-  const next = item.nextElementSibling?.id;
   form.reset();
   await refresh(true);
   const following = document.getElementById(next)?.querySelector("[data-row]");

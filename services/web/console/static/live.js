@@ -10,7 +10,8 @@ let pointed = null;
 let touchedAt = -Infinity;
 let updatedAt = new Date();
 let isHeld = false;
-let latest = 0; // counts requests, so that an overtaken answer is dropped
+let requests = 0;
+let shownRequest = 0; // an answer that a later one has overtaken is dropped
 
 export const parse = (html) => new DOMParser().parseFromString(html, "text/html");
 
@@ -80,7 +81,7 @@ function patchRowsInPlace(list, fresh) {
 // With `force`, the page is updated even if it is paused or in use.
 export async function refresh(force = false) {
   const shown = [...document.querySelectorAll("[data-content]")].map((each) => each.dataset.content);
-  const [silence, number] = [setTimeout(reportSilence, SILENT_MS), ++latest];
+  const [silence, number] = [setTimeout(reportSilence, SILENT_MS), ++requests];
   try {
     const response = await fetch(location.origin + location.pathname + location.search, {
       headers: { "Routebook-Shown": [...new Set(shown)].join(" ") },
@@ -88,7 +89,8 @@ export async function refresh(force = false) {
     });
     const page = parse(await response.text());
     if (!page.getElementById("main")) throw new Error(response.statusText);
-    if (number !== latest) return;
+    if (number < shownRequest && !force) return;
+    shownRequest = number;
     // Erased text goes at once, also from a page that is paused or held.
     for (const sequence of response.headers.get("Routebook-Erased")?.match(/\d+/g) ?? []) {
       for (const each of document.querySelectorAll(`[data-content="${sequence}"]`)) {
