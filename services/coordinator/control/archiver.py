@@ -201,7 +201,7 @@ class Archiver:
             leader.submit(events.ArchiveCleared(now_ms(), baseline.position))
 
     async def _erase_pending(self) -> None:
-        """A run may have read the content already, so it has to begin its segment again."""
+        """Erase the pending content, and restart any run, which may have read it already."""
         pending, self._run = dict(self._to_erase), ""
 
         def erase(archive: Archive) -> None:
@@ -254,7 +254,7 @@ class Archiver:
 
 
 def _check_manifest(archive: Archive) -> None:
-    """An empty folder is what a share looks like while it is not mounted."""
+    """Refuse a location without a manifest, such as a share that is not mounted."""
     if MANIFEST not in archive.location.sizes():
         raise ArchiveUnreachable(archive.location.url, f"it has no {MANIFEST}")
 
