@@ -3,7 +3,8 @@
     uv run python -m bench.train_ranker SETS --cache FOLDER [--without SET...]
 
 SETS is laid out as for `bench.routing`. Each round draws a registry from one set: some of its
-agents, with none, some or all of their examples. Some of its tasks are for no agent in it.
+agents, perhaps merged into broader ones, with none, some or all of their skills and examples. Some
+of its tasks are for no agent in it.
 Tasks come from `history.jsonl` or, where a set has none, from the even rows of `dev.jsonl`.
 """
 
@@ -29,18 +30,20 @@ from routebook.matching.words import WordIndex
 from routebook.schemas.rules import Matching
 
 ROUNDS = {
-    "toole": 150,
-    "clinc150": 70,
-    "hwu64": 60,
-    "banking77": 60,
+    "toole": 220,
+    "clinc150": 110,
+    "hwu64": 70,
+    "banking77": 130,
     "sgd": 30,
     "xsid": 30,
-    "parakqc": 12,
+    "parakqc": 20,
 }
 NOT_ENGLISH = {"xsid", "parakqc"}
-TASKS = 70  # in a round
+TASKS = 60  # in a round
 UNREGISTERED, OFF_TOPIC = 0.12, 0.05  # shares of them
-HIDDEN, DECAY = 16, 4e-5
+RELATED = 0.5  # the share of registries whose agents are alike, as those of one company are
+MERGED = 0.5  # of those from the sets with many agents
+HIDDEN, DECAY = 20, 4e-5
 
 
 def training_rows(folder):
@@ -53,23 +56,49 @@ def training_rows(folder):
     return rows[::2]
 
 
-def draw_registry(agents, rows, chance):
+def merge_agents(agents, vectors, rows, chance):
+    """Give each agent's skills and rows to the nearest of some, so that cards differ in breadth."""
+    heads = chance.sample(range(len(agents)), len(agents) // chance.choice([2, 2, 3, 6]))
+    owners = [agents[heads[at]].name for at in (vectors @ vectors[heads].T).argmax(1)]
+    owner_of = {agent.name: owner for agent, owner in zip(agents, owners, strict=True)}
+
+    def widened(head):
+        own = [one for one in agents if owner_of[one.name] == head.name]
+        skills = tuple(skill for one in own for skill in one.card.skills)
+        return replace(head, card=replace(head.card, skills=skills))
+
+    rows = [row | {"agent": owner_of.get(row["agent"])} for row in rows]
+    return [widened(agents[at]) for at in heads], vectors[heads], rows
+
+
+def draw_registry(agents, vectors, rows, chance):
     """Return some of the agents, their examples, and the rows that are not examples."""
+    if len(agents) > 50 and chance.random() < MERGED:
+        agents, vectors, rows = merge_agents(agents, vectors, rows, chance)
     size = min(len(agents), chance.choice([1, 2, 2, 3, 5, 10, 10, 20, 20, 50, 200, 200]))
+    if size > 2 and chance.random() < RELATED:
+        nearest = (vectors @ chance.choice(vectors)).argsort()[::-1]
+        agents = [agents[at] for at in nearest[: 2 * size]]
+        names = {None, *(agent.name for agent in agents)}
+        rows = [row for row in rows if row["agent"] in names]
     agents = chance.sample(agents, size)
-    per_skill, skills = chance.choice([0, 0, 0, 1, 3, 10, 10]), chance.choice([0, 3, 99, 99, 99])
+    per_skill = chance.choice([0, 0, 0, 1, 3, 10, 10])
+    # Cards without examples often leave duties out too, and some more than others.
+    vague = [[3], [0, 1, 3, 5], [0, 3, 99]] if per_skill < 3 else [[99]] * 4
+    skills = chance.choice([[3], [99], [99], [99], *vague])
     uneven = chance.random() < 0.3
     bare = {agent.name for agent in agents if uneven and chance.random() < 0.5}
 
     def thinned(agent):
         kept = 0 if agent.name in bare else per_skill
-        own = chance.sample(agent.card.skills, min(skills, len(agent.card.skills)))
+        own = chance.sample(agent.card.skills, min(chance.choice(skills), len(agent.card.skills)))
         own = tuple(replace(skill, examples=skill.examples[:kept]) for skill in own)
         return replace(agent, card=replace(agent.card, skills=own))
 
     rows = chance.sample(rows, len(rows))
     count = min(size * chance.choice([0, 0, 0, 0, 0, 2, 10, 30, 100, 300]), 4_000)
-    taught = {agent.name for agent in agents} - bare
+    share = chance.choice([1, 1, 0.5, 0.5, 0.2]) if count and not uneven else 1
+    taught = {agent.name for agent in agents if chance.random() < share} - bare
     history = [row for row in rows[: len(rows) * 2 // 3] if row["agent"] in taught][:count]
     examples = [Example(row["text"], row["agent"]) for row in history]
     return list(map(thinned, agents)), examples, rows[len(rows) * 2 // 3 :] if count else rows
@@ -95,8 +124,9 @@ def collect(sets, models):
         others = others + [row for row in rows["clinc150"] if row["agent"] is None] * 50
         if name in NOT_ENGLISH:
             others = rows[(NOT_ENGLISH - {name}).pop()] if name == "parakqc" else others
+        vectors = models.main.encode([f"{one.name}: {one.card.description}" for one in everyone])
         for _ in range(rounds):
-            agents, examples, rest = draw_registry(everyone, rows[name], chance)
+            agents, examples, rest = draw_registry(everyone, vectors, rows[name], chance)
             foreign = name in NOT_ENGLISH or (len(examples) < 200 and chance.random() < 0.12)
             used = Models(models.multilingual if foreign else models.main)
             topics = Topics(agents, used.with_vectors(examples))

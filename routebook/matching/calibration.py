@@ -1,4 +1,4 @@
-"""Adjusts the ranker's log odds to one registry, from examples that were held out."""
+"""Adjusts the ranker's log odds to one registry: from held-out examples, or else by its size."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +11,23 @@ MIN_CASES = 10
 PRIOR_WEIGHTS = np.array([10.0, 0.05, 1.0])  # of leaving each number as it is
 # Examples seldom include tasks that no agent fits, though traffic does.
 ASSUMED_UNFIT_SHARE = 0.01
+
+FEW_CARDS, MANY_CARDS = 12, 30
+RANKER_AMONG_FEW, RANKER_AMONG_MANY = 0.87, 0.5  # the weight of its log odds
+CLOSENESS_AMONG_MANY, EVEN_CLOSENESS = 13.5, 0.17  # its weight, and where it adds nothing
+
+
+def without_examples(log_odds: Numbers, closeness: Numbers, cards: int, foreign: bool) -> Numbers:
+    """Adjust the log odds of a registry that has fewer examples than cards.
+
+    A few such cards are mostly one company's, whose duties overlap in ways that they do not state,
+    so the ranker is too sure. Among many, it is too cautious on cards unlike those that it was
+    fitted to, and closeness, which needs no fitting, takes half of its say. A text in another
+    language shares no words with the cards, so its closeness is too low for that.
+    """
+    many = 0 if foreign else min(1, max(0, cards - FEW_CARDS) / (MANY_CARDS - FEW_CARDS))
+    weight = RANKER_AMONG_FEW + many * (RANKER_AMONG_MANY - RANKER_AMONG_FEW)
+    return weight * log_odds + many * CLOSENESS_AMONG_MANY * (closeness - EVEN_CLOSENESS)
 
 
 class Calibration(NamedTuple):

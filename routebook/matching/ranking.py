@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from routebook.matching.calibration import Calibration, Case
+from routebook.matching.calibration import Calibration, Case, without_examples
 from routebook.matching.encoders import Floats
 from routebook.matching.equals import Equals
 from routebook.matching.evidence import Evidence, Index
@@ -24,7 +24,9 @@ SURE = 0.9  # with a lower probability an LLM may be asked, and needs the longer
 
 FIT_PER_LOG_ODDS = 0.08  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
-SHIFT_IN_REFUSAL = 0.25
+SHIFT_IN_REFUSAL = 0.5
+# Calibration sees no task for an untaught card, and underrates it once the others are well taught.
+UNTAUGHT_LOG_ODDS, WELL_TAUGHT = 1.3, 50
 MERGES = 3  # rounds of ranking again without equals
 # A correction is an exception to the cards: it must win its paraphrases, and only those.
 CORRECTION_REACH, CORRECTION_LOG_ODDS = 0.5, 25
@@ -97,6 +99,9 @@ class Ranking:
         self._ranker = load_ranker("meaning" if index.encoder else "words")
         self._scale = FitScale(topics, BY_MEANING if index.encoder else BY_WORDS)
         self._equals = Equals(topics, index)
+        self._lacks_examples = index.encoder and topics.is_example.sum() < len(topics.described)
+        allowance = UNTAUGHT_LOG_ODDS * min(1, topics.mean_learned / WELL_TAUGHT)
+        self._allowances = allowance * topics.is_untaught
         self.calibration: Calibration | None = None
         corrections = np.array([topic.is_correction for topic in topics.all])
         self._is_correction = corrections if corrections.any() else None
@@ -105,7 +110,7 @@ class Ranking:
         """Return how a held-out example for the agent is ranked."""
         topics = self._topics
         candidates = shortlist(topics, self.index, evidence, topics.described, self._foreign)
-        log_odds = self._ranker.log_odds(candidates.features, candidates.context)
+        log_odds = self._log_odds(candidates, len(topics.described))
         names = [topics.agents[card] for card in candidates.cards]
         kept = [at for at, own in enumerate(names) if own]
         right = next((place for place, at in enumerate(kept) if agent in names[at]), None)
@@ -172,25 +177,33 @@ class Ranking:
         The last is hardly calibrated: examples seldom include tasks that no agent fits.
         """
         candidates = shortlist(self._topics, self.index, evidence, cards, self._foreign)
-        log_odds = self._ranker.log_odds(candidates.features, candidates.context)
+        log_odds = self._log_odds(candidates, len(cards))
         odds = np.exp(log_odds)
         any_odds = sum(odds.tolist())
         if not self.calibration and self._is_correction is None:
             return candidates, odds, any_odds
         if self.calibration:
             log_odds = self.calibration.adjusted(log_odds, self._shortfalls(candidates))
+            log_odds += self._allowances[candidates.cards]
+            any_odds **= self.calibration.scale
             any_odds *= math.exp(SHIFT_IN_REFUSAL * self.calibration.shift)
         if self._is_correction is not None:
             near = self._topics.by_card(evidence.closeness * self._is_correction)[candidates.cards]
             log_odds += CORRECTION_LOG_ODDS * np.maximum(near - CORRECTION_REACH, 0)
         return candidates, np.exp(log_odds, dtype=float), any_odds
 
+    def _log_odds(self, candidates: Candidates, count: int) -> Floats:
+        log_odds = self._ranker.log_odds(candidates.features, candidates.context)
+        if self._lacks_examples:
+            return without_examples(log_odds, candidates.features[0], count, self._foreign)
+        return log_odds
+
     def _shortfalls(self, candidates: Candidates) -> Floats:
         """Return how far each card's regression score is below the best.
 
-        Only cards with many examples take part: the regression would swamp the others.
+        Untaught cards take no part: the regression would swamp them.
         """
-        taught = self._topics.example_counts[candidates.cards] >= self._topics.typical_count / 4
+        taught = ~self._topics.is_untaught[candidates.cards]
         scores = candidates.features[-1]
         return np.asarray((scores.max(where=taught, initial=0) - scores) * taught)
 

@@ -20,6 +20,7 @@ Numbers = NDArray[Any]
 MAX_TEXT_CHARS = 2_000
 MIN_DUTIES, MAX_DUTIES = 3, 20
 MANY_ON_A_CARD = 3  # examples
+UNTAUGHT_SHARE = 0.1  # of the mean number of examples among the cards that have learned any
 
 _PLACEHOLDER_STEMS = frozenset(map(stem_of, PLACEHOLDER_WORDS))
 
@@ -76,7 +77,10 @@ class Topics:
         self._first_link, self.topic_counts = counts.cumsum() - counts, counts
         amounts = np.log1p(self.example_counts) / 5
         self.sizes = np.array([amounts, np.log(counts) / 3], np.float32)
-        self.typical_count = float(np.median([*filter(None, self.example_counts.tolist())] or [0]))
+        # Cards that the examples pass over, though tasks may not.
+        learned = np.array([sum(len(self.all[at].learned) for at in own) for own in self.of_card])
+        self.mean_learned = float(learned.sum() / max(1, np.count_nonzero(learned)))
+        self.is_untaught = learned < UNTAUGHT_SHARE * self.mean_learned
         # How evenly the cards have examples, which says how far the regression can be trusted.
         amounts = amounts[self.described] if self.all else amounts
         self.evenness = [float(np.quantile(amounts, 0.1)), float(amounts.mean())]
