@@ -8,7 +8,7 @@ import numpy as np
 from routebook.matching.topics import Numbers
 
 MIN_CASES = 10
-PRIOR_WEIGHTS = np.array([10.0, 0.05, 1.0])  # of leaving each number as it is
+PRIOR_WEIGHTS = np.array([10.0, 0.05, 0.3])  # of leaving each number as it is
 # Examples seldom include tasks that no agent fits, though traffic does.
 ASSUMED_UNFIT_SHARE = 0.01
 

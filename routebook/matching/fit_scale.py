@@ -47,7 +47,7 @@ class FitScale:
         """Return the best card's fit, which decides whether the text is refused."""
         fit, floors = self.fit(card, closeness, regression), self._floors
         if self._has_many[card]:
-            if any_odds >= floors.any_odds:
+            if any_odds >= floors.any_odds and closeness >= floors.few_examples:
                 fit = max(fit, FLOOR_FIT)
             elif fit < CLEAR_FIT:
                 fit = min(fit, BELOW_FLOOR)

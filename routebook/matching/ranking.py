@@ -24,7 +24,7 @@ SURE = 0.9  # with a lower probability an LLM may be asked, and needs the longer
 
 FIT_PER_LOG_ODDS = 0.08  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
-SHIFT_IN_REFUSAL = 0.5
+SHIFT_IN_REFUSAL, MAX_SHIFT_IN_REFUSAL = 0.65, 1.5
 # Calibration sees no task for an untaught card, and underrates it once the others are well taught.
 UNTAUGHT_LOG_ODDS, WELL_TAUGHT = 1.3, 50
 MERGES = 3  # rounds of ranking again without equals
@@ -185,8 +185,9 @@ class Ranking:
         if self.calibration:
             log_odds = self.calibration.adjusted(log_odds, self._shortfalls(candidates))
             log_odds += self._allowances[candidates.cards]
-            any_odds **= self.calibration.scale
-            any_odds *= math.exp(SHIFT_IN_REFUSAL * self.calibration.shift)
+            any_odds *= math.exp(
+                min(SHIFT_IN_REFUSAL * self.calibration.shift, MAX_SHIFT_IN_REFUSAL)
+            )
         if self._is_correction is not None:
             near = self._topics.by_card(evidence.closeness * self._is_correction)[candidates.cards]
             log_odds += CORRECTION_LOG_ODDS * np.maximum(near - CORRECTION_REACH, 0)
