@@ -16,7 +16,7 @@ from routebook.replay.full_ids import find_full_id
 from routebook.replay.log_scan import LogProblem, LogScan, Progress, Watcher
 from routebook.replay.reason import remedy_for
 from routebook.replay.runner_up import runner_up
-from routebook.replay.sources import LiveLog, Source, no_such_task
+from routebook.replay.sources import LiveLog, Source, archive_in, no_such_task
 from routebook.replay.timeline import TaskEvent, in_words
 from routebook.replay.wording import moment
 from routebook.routing.decisions import decision_of, note_of
@@ -57,6 +57,7 @@ class Explanation(Struct, kw_only=True):
     waiting: Waiting | None = None  # what an open task waits for; live only
     remedy: str | None = None  # what to do if the choice is wrong
     erased: bool = False
+    archived: bool = False  # it ended in the part of the log that is archived
     attempts: list[ExplainedAttempt] = []
     timeline: list[Step] = []
     problems: list[LogProblem] = []
@@ -168,7 +169,8 @@ class _Explainer:
         explanation.ok = not explanation.problems and not any(
             each.differences for each in explanation.attempts
         )
-        if explanation.attempts and not explanation.erased and explanation.method != "split":
+        takes_feedback = not (explanation.erased or explanation.archived)
+        if explanation.attempts and takes_feedback and explanation.method != "split":
             is_held = explanation.status == "open" and bool(explanation.attempts[-1].decision.held)
             explanation.remedy = remedy_for(self._task_id, explanation.status, is_held=is_held)
         if not (scan.at_end or self._outline):
@@ -208,6 +210,8 @@ class _Explainer:
                     self._content.expect_notes(event)
             case events.Finished():
                 explanation.status, self._ended_at_event = event.status, self._scan.events
+                if log := archive_in(self._scan.source):
+                    explanation.archived = self._scan.position <= log.archive.segments[-1].last
                 if has_content and event.status != "completed":
                     self._content.expect_result(event)
             case events.Adopted():

@@ -67,6 +67,11 @@ async def _contents(log: LiveLog, wanted: list[Digest]) -> list[Content]:
         async for digest, content in contents:
             if log.keyless:
                 raise log.keyless
+            if not content and log.archive and log.archive.absence(digest) == "dropped":
+                raise Refused(
+                    f"the content of {digest.task!r} was deleted by `archive --drop-content`; "
+                    "leave out --with-content"
+                )
             if not (content and is_intact(digest, content)):
                 raise Refused(
                     f"the {digest.kind} message of {digest.task!r} is gone, altered, or in an "

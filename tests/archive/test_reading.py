@@ -111,3 +111,11 @@ async def test_dropped_content_is_accounted_for(desk, tmp_path):
     with open_file(tmp_path / "audit.jsonl") as file:
         report = await verify(file)
     assert (report.problems, report.content.dropped, report.content.checked) == ([], 2, 2)
+
+
+async def test_a_receipt_says_that_the_content_was_dropped(desk, tmp_path):
+    await desk.ask("old")
+    await desk.archive(with_content=False)
+    with pytest.raises(Refused, match="deleted by `archive --drop-content`"):
+        await desk.book.receipt("old", tmp_path / "receipt", with_content=True)
+    assert (await desk.book.receipt("old", tmp_path / "receipt")).events

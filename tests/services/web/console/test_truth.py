@@ -93,4 +93,8 @@ async def test_archived_tasks_leave_the_index_of_words(office, nats_url, namespa
             return listed((await web.get("/?q=zebra")).text) == ["new"]
 
         await eventually(finds_only_the_new_one)
-        assert "zebra" not in (await web.get("/task?id=old")).text
+        page = (await web.get("/task?id=old")).text
+        assert "archived" in page
+        assert not [
+            each for each in ("zebra", "none yet", "has no text", "feedback") if each in page
+        ]
