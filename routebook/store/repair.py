@@ -221,12 +221,22 @@ async def _rebuild_log(bus: Bus, plan: _Plan) -> None:
 
 
 async def _skip_archived_sequences(bus: Bus) -> int:
-    """Make a new, empty log stream begin after the archived part. Return that part's sequence."""
+    """Make a new, empty log stream begin after the archived part. Return that part's sequence.
+
+    When nats-server 2.10 restarts, it purges a stream whose first message is at its `first_seq`.
+    So that sequence is given to padding, which is removed before the stream refuses purges again.
+    """
     stream, archived = bus.names.log_stream, (await read_mark(bus)).sequence
     info = await bus.info(stream)
     if info["state"]["last_seq"] < archived:
         await delete_stream(bus, stream)
-        await create_stream(bus, stream, info["config"] | {"first_seq": archived + 1})
+        unprotected = {"first_seq": archived, "deny_delete": False, "deny_purge": False}
+        await create_stream(bus, stream, info["config"] | unprotected)
+        info = await bus.info(stream)
+    if not info["config"].get("deny_purge") and info["state"]["last_seq"] <= archived:
+        await pad_stream(bus, stream, bus.names.log, archived)
+        protected = info["config"] | {"deny_delete": True, "deny_purge": True}
+        await bus.api(f"STREAM.UPDATE.{stream}", protected)
     return archived
 
 

@@ -6,16 +6,19 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from routebook.broker import trimming
+from routebook.broker.bus import retry_forever
 from routebook.broker.streams import delete_stream, object_stream
 from routebook.replay import archiving
 from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify
 from routebook.schemas.errors import DamagedLog, InvalidInput, NotFound, Refused
 from routebook.services.coordinator.control import archiver
+from routebook.services.local_server import local_server
 from routebook.store.archive import clearing
 from routebook.store.archive.locations import Folder
 from routebook.store.snapshots import list_snapshots
 from routebook.store.states import load_state
+from tests.archive.conftest import Desk
 from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
@@ -246,6 +249,23 @@ async def test_repair_goes_on_from_the_archive_if_the_live_log_is_lost(desk):
     assert len(desk.rig.agent.calls) == 2
     await desk.archive()
     await desk.assert_sound(decisions=2)
+
+
+async def test_a_repaired_log_survives_a_restart_of_nats(open_rig, tmp_path):
+    with local_server(tmp_path / "data") as server:
+        desk = Desk(await open_rig(server.url))
+        bus, log = desk.bus, desk.bus.names.log_stream
+        await desk.start()
+        await desk.archive()
+        await desk.coordinator.crash()
+        await delete_stream(bus, log)
+        assert (await desk.book.repair(desk.rig.folder / "keys", yes=True)).repaired
+        repaired = await bus.info(log)
+        assert repaired["config"]["deny_purge"] and repaired["config"]["deny_delete"]
+        await asyncio.to_thread(server.restart)
+        restarted = await retry_forever(lambda: bus.info(log))
+        assert restarted["state"]["messages"] == repaired["state"]["messages"] > 0
+        assert (await verify(LiveLog(bus))).problems == []
 
 
 async def test_nobody_leads_or_repairs_without_the_archived_ids(desk):
