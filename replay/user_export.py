@@ -15,6 +15,7 @@ from routebook.broker.bus import Bus
 from routebook.broker.requests import command
 from routebook.replay.drafts import check_replaceable, draft_of
 from routebook.replay.sources import LiveLog
+from routebook.routing.examples import SetKey
 from routebook.schemas import events
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.control import AskUser, UserMessage, UserPage
@@ -26,6 +27,7 @@ from routebook.schemas.subjects import split_id
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.store.archive.files import Archive
 from routebook.store.archive.format import task_label
+from routebook.store.examples import read_sets
 from routebook.store.late_answers import find_late_answer, lacks_answer
 from routebook.store.results import decode_result, find_refusal, find_result
 
@@ -65,6 +67,7 @@ class _Line(Struct, omit_defaults=True):
     refusal: Result | None = None  # of an agent, before the task went to another
     late_answer: Result | None = None
     example_for: str | None = None
+    example_text: str | None = None  # if the example is all that is left of the task
 
 
 async def export_user(bus: Bus, user_id: str, path: Path) -> UserExport:
@@ -159,7 +162,12 @@ async def _line_of(bus: Bus, found: UserMessage, archived: dict[int, _Line]) -> 
         if found.is_duplicate:
             return old if old.task or old.message else None
         marker = await find_result(bus, found.task_id, whole=False)
-        return _Line(old.task_id, "erased") if marker and marker.status == "erased" else old
+        if marker and marker.status == "erased":
+            return _Line(old.task_id, "erased")
+        if old.example_for and not old.task:
+            for examples, _ in (await read_sets(bus, [SetKey("task", found.task_id)])).values():
+                old.example_text = "\n".join(examples.texts)
+        return old
     line = _Line(split_id(found.task_id)[1], "duplicate" if found.is_duplicate else "open")
     if stored := await bus.get(bus.names.task_stream, found.sequence):
         line.received_at = to_datetime(stored.time_ms)

@@ -78,6 +78,15 @@ async def test_a_conversation_is_erased_for_one_producer_alone(desk, is_archived
     assert (await book.erase(conversation="call")).task_ids == ["@bank::only"]
 
 
+async def test_an_export_has_the_text_that_outlives_its_task_as_an_example(desk, tmp_path):
+    await desk.ask("hers", user_id="ann")
+    await desk.book.feedback("hers", "billing", teach=True)
+    await desk.archive(with_content=False)
+    await desk.book.export(tmp_path / "ann.jsonl", user="ann")
+    _, hers = map(json.loads, (tmp_path / "ann.jsonl").read_text().splitlines())
+    assert "task" not in hers and "secret-hers." in hers["example_text"]
+
+
 async def test_erasure_is_refused_while_the_archive_cannot_be_reached(desk, tmp_path):
     await desk.ask("old", conversation="chat", user_id="ann")
     await desk.archive()
