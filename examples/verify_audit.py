@@ -90,7 +90,7 @@ def digests_in(event):
     if event["type"] in ("ExamplesImported", "AgentRegistered"):
         yield "examples", 0, None, event.get("digest") or event["agent"].get("examples_digest")
     for answer in event.get("observed", {}).values():
-        if note := answer.get("note"):
+        for note in filter(None, (answer.get("note"), answer.get("rewritten"))):
             yield "note", note["sequence"], event["task"], note["digest"]
 
 

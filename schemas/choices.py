@@ -172,7 +172,7 @@ class Choice(Strict, frozen=True, omit_defaults=True, gc=False):
     rejected: tuple[tuple[str, Reason], ...] = ()  # the nearest first
     rejected_counts: tuple[tuple[Reason, int], ...] = ()
     cause: str | None = None  # why the tiebreaker or the strategy failed
-    unsure: bool = False  # the confidence is below the route's `min_confidence`
+    unsure: bool = False  # the confidence is below `min_confidence`, or `also` is set
     shared_by: Literal["load", "share"] | None = None  # the rule that picked among equal agents
     held: HoldReason | None = None  # if set, `agent` is only proposed, and a reviewer decides
     also: tuple[str, ...] = ()  # the other agents that a part of the text asks for

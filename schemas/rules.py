@@ -98,7 +98,7 @@ class Route(Strict, frozen=True):
 
 
 class Rules(Strict, frozen=True):
-    """Every constant that a decision depends on."""
+    """The constants of `decide` that a user can set. `version` fixes all the others."""
 
     version: Annotated[int, NOT_IN_FILE] = RULES_VERSION
     floor: Fraction = 3_000  # an agent with a lower fit is not relevant

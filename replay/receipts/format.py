@@ -95,6 +95,7 @@ def content_digests(task_events: list[events.Event]) -> list[Digest]:
             case events.Finished():
                 digests.append(Digest("result", event.sequence, event.task, event.digest))
             case events.Decided(observed=observed):
-                notes = (each and each.note for each in (observed.advice, observed.verdict))
-                digests += [Digest("note", n.sequence, event.task, n.digest) for n in notes if n]
+                digests += [
+                    Digest("note", n.sequence, event.task, n.digest) for n in observed.notes
+                ]
     return list(dict.fromkeys(digests))

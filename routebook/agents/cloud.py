@@ -106,5 +106,5 @@ def _host(url: str) -> str:
 
 def _needs_extra(extra: str) -> PermanentError:
     return PermanentError(
-        "credentials", f'signing in to this host needs `pip install "routebook[{extra}]"`'
+        "credentials", f'signing in to this host needs the extra {extra}: pip install ".[{extra}]"'
     )

@@ -12,14 +12,18 @@ from routebook.schemas.limits import RECENT_TURNS
 from routebook.schemas.rules import ONE
 from routebook.schemas.turns import PastTurn
 
+# Logged decisions depend on these: a change needs a new rules version (versions.py).
 _DOUBTFUL_LEAD = 1_400  # within about this of the margin, staying and leaving are both plausible
 _DETOUR_TURNS = 2
 _AFTER_DETOUR = 7_000  # the confidence on returning from a detour to another agent
 
 
-class Stay(NamedTuple):
-    agent: str
-    confidence: int
+class TurnRouting(NamedTuple):
+    stays_with: str | None  # None: the turn is routed like a new task
+    confidence: int  # in staying, or in leaving
+
+
+_NEW_TASK = TurnRouting(None, ONE)
 
 
 def of_task(state: State, request: Request, allowed: frozenset[str]) -> Conversation | None:
@@ -57,17 +61,21 @@ def _not_erased(state: State, turns: list[PastTurn]) -> list[PastTurn]:
     return [turn for turn in turns if turn.task_sequence not in erased]
 
 
-def staying(conversation: Conversation, request: Request, ranking: CandidateRanking) -> Stay | None:
-    """Return the agent that keeps the turn, or None if the turn is routed like a new task."""
+def next_turn(
+    conversation: Conversation | None, request: Request, ranking: CandidateRanking
+) -> TurnRouting:
+    """Say whether a turn stays with an agent of its conversation, and how sure that is."""
+    if conversation is None:
+        return _NEW_TASK
     rules, agent, confidence = ranking.rules, conversation.agent or "", conversation.confidence
     is_waiting = conversation.question is not None
     margin = rules.question_margin if is_waiting else rules.stay_margin
     if not ranking.is_calibrated:
-        return Stay(agent, ONE) if _lead_over(agent, ranking) <= margin else None
+        return TurnRouting(agent, ONE) if _lead_over(agent, ranking) <= margin else _NEW_TASK
     if ranking.match is None:  # there is no text, or all agents are copies of one card
-        return Stay(agent, confidence)
+        return TurnRouting(agent, confidence)
     if request.is_child and agent not in relevant(ranking.fits or {}, rules):
-        return None  # it is a request of its own, and no follow-up
+        return _NEW_TASK  # it is a request of its own, and no follow-up
 
     if not (request.makes_request or is_waiting or request.is_child):
         margin += rules.question_margin
@@ -80,10 +88,9 @@ def staying(conversation: Conversation, request: Request, ranking: CandidateRank
         margin = max(lead, margin + rules.stay_margin)
     leaving = _chance_of_leaving(lead, margin)
     if lead > margin:
-        ranking.highest_confidence = leaving
-        return None
+        return TurnRouting(None, leaving)
     doubt = (ONE - confidence) * (ONE - ranking.probability(agent)) // ONE
-    return Stay(agent, (ONE - doubt) * (ONE - leaving) // ONE)
+    return TurnRouting(agent, (ONE - doubt) * (ONE - leaving) // ONE)
 
 
 def _lead_over(agent: str, ranking: CandidateRanking) -> int:

@@ -37,7 +37,7 @@ def decide(
         return Choice(None, "no_candidates", 0, (), (), (("route_removed", len(registry.agents)),))
 
     # The pool holds the agents that required skills, trust domain and a pin allow. No later step
-    # can go outside it.
+    # can lift these limits.
     pool, ranking = compiled.pool, CandidateRanking(state, compiled, task_id)
     conversation = conversations.of_task(state, request, pool.members)
     if request.pin is not None:
@@ -54,10 +54,12 @@ def decide(
             if observed.match is None:
                 return NeedsMatch(pool.allowed)
             ranking.read_match(observed.match, request)
-        if stay := conversation and conversations.staying(conversation, request, ranking):
-            ranking.bind(stay.agent, "conversation", stay.confidence)
+        turn = conversations.next_turn(conversation, request, ranking)
+        if turn.stays_with:
+            ranking.bind(turn.stays_with, "conversation", turn.confidence)
         elif names := relevant(ranking.fits or {}, ranking.rules):
             ranking.enter(names)
+            ranking.highest_confidence = turn.confidence
         elif compiled.limits.skills or any_will_do:
             ranking.enter_all()
 
@@ -86,18 +88,20 @@ def _may_split(ranking: CandidateRanking, request: Request, advice: Advice | Non
 
 def _choose(ranking: CandidateRanking, verdict: Verdict | None) -> Choice | NeedsVerdict:
     """Take the best candidate, unless the router is unsure or others are nearly as good."""
-    ranking.skip_unavailable()
     route, best = ranking.route, ranking.best()
-    if ranking.is_unsure(best):
+    is_unsure = ranking.is_unsure(best)  # before outages count: an outage is no doubt
+    if ranking.skip_unavailable():
+        best = ranking.best()
+    if is_unsure:
         match route.on_unsure or ("llm" if route.tiebreaker else "best"):
             case "llm":
                 return tiebreak.ask_openly(ranking, best, verdict)
             case "review" if best:  # the reviewer gets it as a proposal; no LLM is asked
                 return ranking.choose(best, ranking.bound_by or "structured")
-            case "fallback":
+            case "fallback" if best:
                 ranking.reject_all("unsure")
                 return ranking.choose_fallback()
-            case "unroutable":
+            case "unroutable" if best:
                 ranking.reject_all("unsure")
                 return ranking.choose(None, "no_candidates", 0)
     if best is None:
@@ -157,7 +161,10 @@ def _question_for_strategy(ranking: CandidateRanking) -> NeedsAdvice:
 
 
 def _failure_of(advice: Advice, ranking: CandidateRanking) -> str | None:
-    """Return why the advice cannot be used. Naming another agent than the pin is a refusal."""
+    """Return why the advice cannot be used, or None if it can.
+
+    For a pinned task another agent's name is no failure: `follow` treats it as a refusal.
+    """
     if advice.failure or ranking.bound_by == "pinned":
         return advice.failure
     named = {name for name, _ in advice.ranking} | ({advice.pick} - {None})

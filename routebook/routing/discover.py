@@ -72,7 +72,7 @@ class Pool:
         copies = registry.copies
         self.one_card = all(copies[name] is copies[self.names[0]] for name in self.names)
         offering = (registry.offering.get(skill, ()) for skill in limits.skills)
-        self.are_equals = any(self.members.issubset(names) for names in offering)  # by a skill's id
+        self.share_a_required_skill = any(self.members.issubset(names) for names in offering)
 
 
 def share_fits(registry: Registry, match: Match, members: frozenset[str]) -> dict[str, int]:
@@ -86,7 +86,7 @@ def share_fits(registry: Registry, match: Match, members: frozenset[str]) -> dic
     return fits
 
 
-def share_probabilities(registry: Registry, match: Match, agent: str) -> int:
+def probability_of(registry: Registry, match: Match, agent: str) -> int:
     """Return the probability that goes with the agent's best fit."""
     for fit, probability in zip(match.fits, match.probabilities, strict=False):
         if fit.agent == agent:

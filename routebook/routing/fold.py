@@ -31,8 +31,9 @@ _BOUND = {"pinned", "conversation", "fallback", "review"}
 
 
 def fold(state: State, event: events.Event) -> None:
+    apply = _FOLDS[type(event)]
     try:
-        _FOLDS[type(event)](state, event)
+        apply(state, event)
     except KeyError as error:
         raise DamagedLog(
             f"{type(event).__name__} names {error.args[0]!r}, which is not open at that point"

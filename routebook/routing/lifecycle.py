@@ -142,7 +142,7 @@ class Lifecycle:
                 self._emit(RequestUpdated(self.now, task_id, request))
             self.advance(task_id)
 
-    def observe(self, task_id: str, answer: Match | Verdict | Advice, revision: int) -> None:
+    def take_answer(self, task_id: str, answer: Match | Verdict | Advice, revision: int) -> None:
         observed = self._observing.pop(task_id, None)
         if observed is None:
             return

@@ -196,7 +196,7 @@ class Machine:
         self.lifecycle.update_request(reread.task, reread.request)
 
     def _on_observation(self, observation: Observation) -> None:
-        self.lifecycle.observe(observation.task, observation.answer, observation.revision)
+        self.lifecycle.take_answer(observation.task, observation.answer, observation.revision)
 
     def _on_review(self, given: ReviewGiven) -> None:
         self.lifecycle.review(given.task, given.review)

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from routebook.routing.compiled import CompiledRequest
-from routebook.routing.discover import Rejection, share_fits, share_probabilities
+from routebook.routing.discover import Rejection, probability_of, share_fits
 from routebook.routing.rejections import list_rejections
 from routebook.routing.score import Order, rank
 from routebook.routing.sharing import are_equal, most_reliable, pick_among_equals, pseudo_random
@@ -17,6 +17,7 @@ from routebook.schemas.choices import Advice, Choice, Match, Part, Reason, Reque
 from routebook.schemas.messages import Method
 from routebook.schemas.rules import ONE
 
+# Logged decisions depend on this: a change needs a new rules version (versions.py).
 _WEIGHED_FOR_LOAD = 16  # in a large pool: this many of the best, and as many at random
 
 
@@ -39,6 +40,7 @@ class CandidateRanking:
     highest_confidence = ONE  # lower where a turn may belong to the agent that it leaves
     _is_overruled = False  # the strategy put another agent first
     _confidence: int | None = None  # where it does not come from the match
+    _bound_agent = ""
     _skills_named = False
     _left_out_for: Reason = "not_relevant"
 
@@ -67,7 +69,7 @@ class CandidateRanking:
     def enter_all(self) -> None:
         """Make the whole pool the candidates, and ignore the text."""
         if self.is_calibrated:
-            is_a_guess = self.match and not (self._skills_named or self.pool.are_equals)
+            is_a_guess = self.match and not (self._skills_named or self.pool.share_a_required_skill)
             self._confidence = ONE // len(self.pool.names) if is_a_guess else ONE
         self.fits = None
         self._order, self.scores = self._compiled.pool_ranking(self._state.history)
@@ -75,9 +77,10 @@ class CandidateRanking:
     def bind(self, agent: str, by: Method, confidence: int) -> None:
         """Make a pinned agent, or the agent of a conversation, the only candidate."""
         self.enter([agent], others="conversation")
-        self.bound_by, self._confidence = by, confidence
+        self.bound_by, self._bound_agent, self._confidence = by, agent, confidence
 
     def add(self, names: Iterable[str]) -> None:
+        self.scores, self._order = self.scores.copy(), self._order.copy()  # they may be cached
         for name in names:
             scores = self.scores[name] = self.score(name)
             insort(self._order, (-scores.composite, name))
@@ -104,16 +107,11 @@ class CandidateRanking:
         return next(available, pick)
 
     def follow(self, advice: Advice) -> None:
-        """Replace the candidates by a strategy's."""
-        before, pick = self.best(), advice.pick
-        composites = {} if advice.decided and pick is None else dict(advice.ranking)
-        if self.bound_by == "pinned":
-            composites = {n: c for n, c in composites.items() if n == before and pick in (n, None)}
-            pick = pick if pick == before else None
-        kept = {name: replace(self.score(name), composite=c) for name, c in composites.items()}
-        if pick and pick not in kept:
-            kept[pick] = self.score(pick)
+        """Replace the candidates by a strategy's, and note whether it refused or overruled."""
+        before, (kept, pick) = self.best(), self._advised(advice)
+        left_out = [(name, why) for name, why in self._dropped if name not in kept]
         self._dropped = [(name, "strategy") for _, name in self._order if name not in kept]
+        self._dropped += left_out
         self.scores, self._order = self.scores | kept, rank(kept)
         self.has_followed_strategy = True
         self.is_refused = not kept and (advice.decided or before is not None)
@@ -124,10 +122,27 @@ class CandidateRanking:
             self.scores, self._dropped = {first: kept[first]}, []
             self._order = rank(self.scores)
 
-    def skip_unavailable(self) -> None:
-        """Drop candidates that are down or paused. If all are, the task waits for the best."""
-        if self._state.down or self._state.paused:
+    def _advised(self, advice: Advice) -> tuple[dict[str, Scores], str | None]:
+        """Return the strategy's candidates and its pick. Only its pin counts for a pinned task."""
+        pick = advice.pick
+        composites = {} if advice.decided and pick is None else dict(advice.ranking)
+        if self.bound_by == "pinned":
+            if pick not in (None, self._bound_agent):
+                return {}, None
+            composites = {n: c for n, c in composites.items() if n == self._bound_agent}
+        kept = {name: replace(self.score(name), composite=c) for name, c in composites.items()}
+        if pick and pick not in kept:
+            kept[pick] = self.score(pick)
+        return kept, pick
+
+    def skip_unavailable(self) -> bool:
+        """Drop candidates that are down or paused, and return whether any agent is.
+
+        If all candidates are, they stay, and the task waits for the best.
+        """
+        if has_outage := bool(self._state.down or self._state.paused):
             self._drop_unless_all(self.outages())
+        return has_outage
 
     def skip_unsuited(self, media_types: tuple[str, ...]) -> None:
         """Drop candidates whose cards do not take the task's files, if another's does.
@@ -151,11 +166,8 @@ class CandidateRanking:
                 del self._order[at]
 
     def _unbind_unless(self, agent: str | None) -> None:
-        if self.bound_by and agent != self._bound_agent():
+        if self.bound_by and agent != self._bound_agent:
             self.bound_by = self._confidence = None
-
-    def _bound_agent(self) -> str:
-        return next(iter(self.scores))  # it was the first to be scored
 
     # Questions about the candidates
 
@@ -267,7 +279,7 @@ class CandidateRanking:
         return self.rests_on_matcher and (is_low or bool(self.parts))
 
     def confidence(self, agent: str) -> int:
-        if self._confidence is not None and (not self.bound_by or agent == self._bound_agent()):
+        if self._confidence is not None and (not self.bound_by or agent == self._bound_agent):
             return self._confidence
         if self.match is not None and self.is_calibrated:
             return min(self.probability(agent), self.highest_confidence)
@@ -276,7 +288,7 @@ class CandidateRanking:
     def probability(self, agent: str) -> int:
         """Return the matcher's probability that the agent is right."""
         match = self.match or Match("", ())
-        probability = share_probabilities(self.registry, match, agent)
+        probability = probability_of(self.registry, match, agent)
         if self.requires_skills:
             return probability * ONE // max(1, sum(match.probabilities))
         return probability

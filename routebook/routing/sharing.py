@@ -11,6 +11,7 @@ from routebook.routing.state import State
 from routebook.schemas.choices import Scores
 from routebook.schemas.rules import ONE
 
+# Logged decisions depend on these: a change needs a new rules version (versions.py).
 _ASSUMED_SUCCESSES = 4 * ONE  # so that a new agent counts as reliable
 _RELIABILITY_MARGIN = 1_500  # an agent further below the most reliable one gets no part of the load
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # as a fraction of 2**64

@@ -1,12 +1,12 @@
 """How each version of the rules behaves. This is the only place that looks at the version number.
 
 A revision names its rules version, and its decisions replay under that version for ever. To change
-what `decide` or the fold does, add a field here that is false for the released versions.
+what `decide` or the fold does, add a field here that is false for the released versions,
+list the new version below, and raise `RULES_VERSION`.
 """
 
 from msgspec import Struct
 
-from routebook.schemas.rules import RULES_VERSION
 from routebook.schemas.upgrades import NewerFormat
 
 
@@ -22,7 +22,13 @@ class Behavior(Struct, frozen=True):
 
 _BEHAVIORS = {
     1: Behavior(),
-    RULES_VERSION: Behavior(**dict.fromkeys(Behavior.__struct_fields__, True)),
+    2: Behavior(
+        strategy_sees_every_task=True,
+        asks_when_unsure=True,
+        feedback_counts_once=True,
+        heeds_input_modes=True,
+        equal_agents_share_load=True,
+    ),
 }
 
 

@@ -23,7 +23,7 @@ class Leader:
     """
 
     effect_of: Callable[[Event], Effect | None]  # these two are set by `Term`
-    observe: Callable[[str, Needs], None]
+    ask_for: Callable[[str, Needs], None]
 
     def __init__(self, bus: Bus, state: State, chain: Chain, index: TaskIndex) -> None:
         self.bus, self.state, self.index = bus, state, index
@@ -37,7 +37,7 @@ class Leader:
         for event in events:
             self.log.queue(event, self.effect_of(event))
         for task_id, needs in self.machine.take_needs():
-            self.observe(task_id, needs)  # the answer comes back as another input
+            self.ask_for(task_id, needs)  # the answer comes back as another input
         return events
 
     async def run(self) -> None:

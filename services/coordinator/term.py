@@ -71,7 +71,7 @@ class Term:
         # The sources of inputs
         self._intake = Intake(leader, keys, contents, admission)
         self._observers = Observers(leader, keys, contents, matchers, deps.tiebreaker, group)
-        leader.observe = self._observers.observe
+        leader.ask_for = self._observers.ask_for
         self._cards = CardWatcher(leader, deps.fetcher)
         self._watchdog = Watchdog(leader, effects.decisions.recheck)
         self._signer = Signer(leader, keys)

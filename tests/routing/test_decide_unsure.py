@@ -6,6 +6,7 @@ from routebook.routing.decide import NeedsVerdict, decide
 from routebook.routing.state import Conversation
 from routebook.routing.tiebreak import is_sampled
 from routebook.routing.wording import makes_request
+from routebook.schemas.agents import Card, Skill
 from routebook.schemas.choices import Advice, Fit, Match, Observations, Request, Verdict
 from routebook.schemas.messages import Remote
 from routebook.schemas.rules import ONE, Rules, Tiebreaker
@@ -144,3 +145,24 @@ def test_a_doubtful_first_turn_does_not_lock_the_conversation_in():
 )
 def test_a_request_is_told_from_a_statement(text, expected):
     assert makes_request(text) == expected
+
+
+@pytest.mark.parametrize("on_unsure", ["fallback", "unroutable"])
+def test_on_unsure_leaves_a_task_that_fits_nobody_to_its_own_keys(on_unsure):
+    asking = desk(on_unsure=on_unsure, on_no_match="llm", tiebreaker=LLM, fallback="general")
+    assert isinstance(routed(asking, {}), NeedsVerdict)
+    assert routed(desk(on_unsure=on_unsure, fallback="general"), {}).agent == "general"
+
+
+def test_an_outage_sends_no_sure_task_to_the_fallback():
+    state = desk(on_unsure="fallback", fallback="general")
+    state.down["billing"] = 1
+    assert routed(state, {"billing": (8000, 9000), "shipping": (7900, 500)}).agent == "shipping"
+
+
+def test_a_strategy_keeps_the_rejection_of_an_agent_that_cannot_take_the_file():
+    text_only = Card("Text", skills=(Skill("billing"),), input_modes=("text/plain",))
+    state = world(agent("billing"), agent("plain", card=text_only), strategy="s")
+    advice = Advice((("billing", 7000),))
+    choice = routed(state, SURE, advice=advice, media_types=("application/pdf",))
+    assert (choice.agent, choice.rejected) == ("billing", (("plain", "input_mode"),))

@@ -14,7 +14,7 @@ try:
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
 except ImportError:
-    raise Refused("an archive in S3 needs boto3; run: pip install 'routebook[aws]'") from None
+    raise Refused("an archive in S3 needs the extra aws: pip install '.[aws]'") from None
 
 _CONFIG = Config(connect_timeout=5, retries={"mode": "standard", "max_attempts": 2})
 

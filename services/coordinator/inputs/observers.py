@@ -44,7 +44,7 @@ class Observers:
         self._hurry_to = 0  # a sequence in the task stream
         self._looked_at = 0.0
 
-    def observe(self, task_id: str, needs: Needs) -> None:
+    def ask_for(self, task_id: str, needs: Needs) -> None:
         route = self._state.tasks[task_id].request.route
         if isinstance(needs, NeedsMatch):
             self._unmatched.add(route, task_id)
