@@ -1,5 +1,6 @@
 """Adjusts the ranker's log odds to one registry: from held-out examples, or else by its size."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,10 @@ class Calibration(NamedTuple):
 
     def adjusted(self, log_odds: Numbers, shortfalls: Numbers) -> Numbers:
         return self.scale * log_odds - self.regression * shortfalls + self.shift
+
+    def adjusted_for_refusal(self, any_odds: float) -> float:
+        """Adjust the odds that any agent fits, but only in part: few examples are for no agent."""
+        return math.pow(any_odds, max(self.scale, 0.6)) * math.exp(min(self.shift / 2, 1.5))
 
 
 class Case(NamedTuple):

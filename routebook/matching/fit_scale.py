@@ -8,6 +8,7 @@ FLOOR_FIT, BELOW_FLOOR = 0.30, 0.29
 MANY_EXAMPLES = 50
 REGRESSION_IN_LEVEL = 0.35
 CLEAR_FIT = 0.6  # the ranker's doubt cannot refuse a text that fits so well
+MIN_CLOSENESS = 0.05  # nor can its confidence make a text relevant that is further off
 # With no word for its subject, or only one, a text says too little to leave a conversation.
 CEILINGS = (0.38, 0.48)
 
@@ -47,7 +48,7 @@ class FitScale:
         """Return the best card's fit, which decides whether the text is refused."""
         fit, floors = self.fit(card, closeness, regression), self._floors
         if self._has_many[card]:
-            if any_odds >= floors.any_odds and closeness >= floors.few_examples:
+            if any_odds >= floors.any_odds and closeness >= MIN_CLOSENESS:
                 fit = max(fit, FLOOR_FIT)
             elif fit < CLEAR_FIT:
                 fit = min(fit, BELOW_FLOOR)

@@ -24,7 +24,6 @@ SURE = 0.9  # with a lower probability an LLM may be asked, and needs the longer
 
 FIT_PER_LOG_ODDS = 0.08  # so that only a real toss-up falls within the margin of a tie
 MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
-SHIFT_IN_REFUSAL, MAX_SHIFT_IN_REFUSAL = 0.65, 1.5
 # Calibration sees no task for an untaught card, and underrates it once the others are well taught.
 UNTAUGHT_LOG_ODDS, WELL_TAUGHT = 1.3, 50
 MERGES = 3  # rounds of ranking again without equals
@@ -172,10 +171,7 @@ class Ranking:
         return tuple(fits), tuple([int(per_odds * row[0]) for row in rows[: len(fits)]])
 
     def _score(self, evidence: Evidence, cards: Numbers) -> tuple[Candidates, Floats, float]:
-        """Return the candidates, their odds, and the odds that any of them is right.
-
-        The last is hardly calibrated: examples seldom include tasks that no agent fits.
-        """
+        """Return the candidates, their odds, and the odds that any of them is right."""
         candidates = shortlist(self._topics, self.index, evidence, cards, self._foreign)
         log_odds = self._log_odds(candidates, len(cards))
         odds = np.exp(log_odds)
@@ -185,9 +181,7 @@ class Ranking:
         if self.calibration:
             log_odds = self.calibration.adjusted(log_odds, self._shortfalls(candidates))
             log_odds += self._allowances[candidates.cards]
-            any_odds *= math.exp(
-                min(SHIFT_IN_REFUSAL * self.calibration.shift, MAX_SHIFT_IN_REFUSAL)
-            )
+            any_odds = self.calibration.adjusted_for_refusal(any_odds)
         if self._is_correction is not None:
             near = self._topics.by_card(evidence.closeness * self._is_correction)[candidates.cards]
             log_odds += CORRECTION_LOG_ODDS * np.maximum(near - CORRECTION_REACH, 0)
