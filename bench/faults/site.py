@@ -14,12 +14,15 @@ from datetime import datetime
 from pathlib import Path
 
 from bench.faults.agents import ROLES, names_in
-from routebook.broker.connection import NatsSettings
+from routebook.broker.bus import retry_forever
+from routebook.broker.connection import NatsSettings, open_bus
+from routebook.broker.streams import create_stream, delete_stream
 from routebook.services.local_server import find_program, version_of
 from tests.support.waiting import eventually
 
 ROUTEBOOK = [sys.executable, "-m", "routebook"]
 PATIENCE_S = 120
+_CLUSTER_S = 20
 
 _taken_ports = set()
 
@@ -135,8 +138,31 @@ class Site:
             child.kill()
 
     async def start(self):
-        for children in (self.servers + self.agents, self.coordinators + self.dispatchers):
-            await asyncio.gather(*(child.start() for child in children))
+        await asyncio.gather(self.start_servers(), *(child.start() for child in self.agents))
+        await asyncio.gather(*(child.start() for child in self.coordinators + self.dispatchers))
+
+    async def start_servers(self):
+        """Start those that are not running, and wait until a cluster can hold a copy on each.
+
+        Servers of 2.10 that start together sometimes never offer one of themselves for a stream.
+        The cluster is then started again.
+        """
+        while True:
+            for server in self.servers:
+                if server.process is None or server.has_ended:
+                    await server.start()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CLUSTER_S):
+                    return await self._place_a_stream()
+            for server in self.servers:
+                await server.stop()
+
+    async def _place_a_stream(self):
+        if len(self.servers) > 1:
+            config = {"subjects": ["probe"], "num_replicas": len(self.servers)}
+            async with open_bus(self.settings) as bus:
+                await retry_forever(lambda: create_stream(bus, "PROBE", config))
+                await retry_forever(lambda: delete_stream(bus, "PROBE"))
 
     async def add_proxies(self):
         """Make each service reach NATS through a proxy of its own. Call this before `start`."""

@@ -55,7 +55,7 @@ async def test_a_coordinator_waits_for_its_cluster_to_form(site, open_rig, caplo
 
 
 async def test_a_coordinator_waits_for_a_server_for_each_replica(site, open_rig, caplog):
-    await asyncio.gather(*(server.start() for server in site.servers))
+    await site.start_servers()
     rig = await open_rig(site.settings.url)
     await retry_forever(lambda: rig.bus.api("INFO"))
     await site.servers[2].stop()
@@ -63,7 +63,7 @@ async def test_a_coordinator_waits_for_a_server_for_each_replica(site, open_rig,
 
 
 async def test_replicas_added_by_apply_outlive_the_first_server(site, open_rig):
-    await asyncio.gather(*(server.start() for server in site.servers))
+    await site.start_servers()
     rig = await open_rig(site.settings.url)
     leader = await rig.coordinator()
     await rig.dispatcher()
@@ -81,7 +81,7 @@ async def test_replicas_added_by_apply_outlive_the_first_server(site, open_rig):
 
 
 async def test_a_cluster_is_restored_from_its_servers_folders(site, open_rig, tmp_path):
-    await asyncio.gather(*(server.start() for server in site.servers))
+    await site.start_servers()
     rig = await open_rig(site.settings.url)
     services = [await rig.coordinator("[storage]\nreplicas = 3"), await rig.dispatcher()]
     first = await rig.book.ask(REFUND)
@@ -94,7 +94,7 @@ async def test_a_cluster_is_restored_from_its_servers_folders(site, open_rig, tm
         shutil.rmtree(tmp_path / name)
         shutil.copytree(backup, tmp_path / name)
 
-    await asyncio.gather(*(server.start() for server in site.servers))
+    await site.start_servers()
     await rig.coordinator("[storage]\nreplicas = 3")
     await rig.dispatcher()
     await rig.book.publish(REFUND, id=first.task_id)
@@ -104,7 +104,7 @@ async def test_a_cluster_is_restored_from_its_servers_folders(site, open_rig, tm
 
 
 async def test_shutting_the_gate_under_load_leaves_every_copy_whole(site):
-    await asyncio.gather(*(server.start() for server in site.servers))
+    await site.start_servers()
     async with open_bus(site.settings) as bus:
         await retry_forever(lambda: declare(bus, 3))
         stream, accepted, refused = bus.names.task_stream, [], []
@@ -146,7 +146,7 @@ async def test_a_cluster_older_than_2_10_is_refused(site):
 
 async def test_a_replicated_log_is_archived_beside_traffic(site, open_rig, monkeypatch):
     monkeypatch.setattr(trimming, "_SPARE_IN_A_CLUSTER", 2)
-    await asyncio.gather(*(server.start() for server in site.servers))
+    await site.start_servers()
     desk = Desk(await open_rig(site.settings.url))
     await desk.start()
     await retry_forever(lambda: desk.book.apply(desk.rig.config("[storage]\nreplicas = 3")))
