@@ -14,6 +14,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from routebook.broker.parts import PART, Assembler, Part
+from routebook.schemas.clock import to_ms
 from routebook.schemas.errors import Refused, RoutebookError, Unreachable
 from routebook.schemas.subjects import Names
 
@@ -99,7 +100,7 @@ class _ApiError(msgspec.Struct):
 class _ApiMessage(msgspec.Struct):
     subject: str
     seq: int
-    time: datetime
+    time: str
     data: bytes = b""
     hdrs: bytes = b""
 
@@ -221,7 +222,8 @@ class Bus:
         assert found
         lines = found.hdrs.decode(errors="replace").split("\r\n")[1:]
         headers = {key: value.strip() for key, _, value in (s.partition(":") for s in lines) if key}
-        time_ms = int(found.time.timestamp()) * 1000 + found.time.microsecond // 1000
+        # This cuts the nanoseconds off, as the consumer does. msgspec would round them.
+        time_ms = to_ms(datetime.fromisoformat(found.time))
         return Stored(found.seq, time_ms, found.subject, found.data, headers or None)
 
     async def info(self, stream: str, timeout_s: float = TIMEOUT_S) -> Any:

@@ -1,4 +1,5 @@
 import asyncio
+import re
 from contextlib import aclosing
 
 from routebook.broker.consumer import follow
@@ -58,3 +59,18 @@ async def test_an_object_is_one_that_other_nats_clients_read(rig):
     store = await rig.bus.connection.jetstream().object_store(rig.names.body_bucket)
     assert (await store.get(name)).data == data
     assert await get_object(rig.bus, rig.names.body_bucket, name) == data
+
+
+async def test_a_message_has_one_time_however_it_is_read(bus, monkeypatch):
+    """A leader compares the two, and takes a difference for a replaced stream."""
+    sequence = await bus.publish(bus.names.tasks(), b"{}")
+    async with aclosing(follow(bus, bus.names.task_stream)) as pages:
+        [followed] = await anext(pages)
+    request = bus.request
+
+    async def at_the_end_of_its_millisecond(*arguments):
+        return re.sub(rb"(:\d\d)\.?\d*Z", ending, await request(*arguments))
+
+    ending = rb"\1.%03d999900Z" % (followed.time_ms % 1000)
+    monkeypatch.setattr(bus, "request", at_the_end_of_its_millisecond)
+    assert (await bus.get(bus.names.task_stream, sequence)).time_ms == followed.time_ms

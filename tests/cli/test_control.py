@@ -157,7 +157,8 @@ async def test_erased_content_is_neither_shown_nor_retried(office):
     await office.book.ask(DNS, id="two", conversation="c")
     await office.book.ask(REFUND, id="kept")
     assert (await run("erase", "one")).out == "Erased one\n"
-    assert (await run("erase", "--conversation", "c", "--json")).rows == [{"task_ids": ["two"]}]
+    [erasure] = (await run("erase", "--conversation", "c", "--json")).rows
+    assert (erasure["task_ids"], erasure["open_task_ids"]) == (["two"], [])
     assert (await office.book.ask(DNS, id="one")).status == "erased"
     assert (await anext(office.book.results())).task_id == "kept"
     assert "erased" in (await run("retry", "one")).err

@@ -32,7 +32,11 @@ async def test_kill_9_under_load_loses_and_doubles_nothing(site, tmp_path):
         await sending
         await load.drained()
     found = await check(site, load)
-    assert (dict(found.broken), found.endings.total()) == ({}, 400)
+    splits = sum(count for ending, count in found.endings.items() if ending.startswith("split"))
+    assert (dict(found.broken), found.endings.total()) == (
+        {},
+        400 + 2 * splits,
+    )  # two children each
 
 
 async def test_a_copy_of_the_data_folder_restores_everything(site, tmp_path):

@@ -80,7 +80,12 @@ async def test_every_task_of_the_story_is_told_as_from_the_whole_log(story, issu
         report = await verify_receipt(file, checkpoints=[story.checkpoint])
         assert (report.problems, report.signer_checked) == ([], True), task_id
         told = await explain(file, task_id)
-        assert told == await explain(plain_file, task_id)
+        whole = await explain(plain_file, task_id)
+        # How a split task's children ended is not in its receipt: they are other tasks.
+        steps = [
+            replace(s, what=re.sub(r"(Joined as \w+);.*", r"\1", s.what)) for s in whole.timeline
+        ]
+        assert told == replace(whole, timeline=steps)
         assert told.ok
         assert (await replay(file)).matched == len(told.attempts)
 

@@ -59,7 +59,7 @@ class LlmAnswer(NamedTuple):
     """A verdict, with the words that the log may not hold."""
 
     verdict: Verdict
-    cause: str = ""  # the LLM's reasoning, or the cause of its failure
+    words: str = ""  # the LLM's reasoning, or the cause of its failure
     requests: Sequence[str] = ()  # each rewritten to stand alone, if the text has several
 
 

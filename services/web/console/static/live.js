@@ -98,9 +98,11 @@ export async function refresh(force = false) {
       }
     }
     isHeld = false;
+    const focused = document.activeElement;
     for (const fresh of page.querySelectorAll(paused && !force ? "[data-live=always]" : "[data-live]")) {
       patch(document.getElementById(fresh.id), fresh, !force);
     }
+    if (focused !== document.activeElement) focused.focus({ preventScroll: true }); // a move blurs it
     if (!paused) updatedAt = new Date();
     offline.hidden = true;
     showState();
