@@ -178,7 +178,7 @@ async def test_the_leader_can_be_killed_at_every_step(desk, monkeypatch, module,
 
 async def test_it_runs_beside_live_traffic(desk, monkeypatch):
     monkeypatch.setattr(archiving, "SEGMENT_BYTES", 20_000)
-    monkeypatch.setattr(clearing, "_MOST_OVERWRITTEN", 5)
+    monkeypatch.setattr(clearing, "_FILE_BYTES", 2_000)
     await desk.rig.coordinator()
     results, stop = [], asyncio.Event()
 

@@ -1,6 +1,7 @@
 """Removes from NATS what has been archived. Every step is safe to repeat."""
 
 import asyncio
+from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import aclosing, suppress
 
@@ -9,13 +10,16 @@ from routebook.broker.consumer import each_message
 from routebook.broker.objects import chunk_subject, info_subject
 from routebook.broker.streams import object_stream
 from routebook.schemas.events import Decided, DecisionMoved, Finished, Received
+from routebook.schemas.limits import MIB
 from routebook.store.archive.baseline import ArchiveBucket, Baseline
 from routebook.store.snapshots import list_snapshots
 from routebook.store.wiping import wipe_objects
 
-# NATS overwrites only about 150 messages a second. A purge is quick, and frees whole files, but it
-# leaves the bytes of the messages that share a file with one that stays.
-_MOST_OVERWRITTEN = 1_000
+# NATS overwrites only about 150 messages a second. A purge or a plain deletion is quick, but it
+# leaves the bytes until their whole file is freed. So a message is overwritten if it may share a
+# file with one that stays.
+_FILE_BYTES = 8 * MIB  # the largest file of a stream
+_RECORD_BYTES = 30  # what a file holds for each message, beside its subject, headers and data
 _AT_ONCE = 8  # live traffic waits behind them
 
 
@@ -32,7 +36,7 @@ async def clear_content(bus: Bus, baseline: Baseline, after: int) -> None:
     for segment, digest in zip(baseline.segments, baseline.summaries, strict=True):
         if segment.last > after:
             summary = await bucket.summary(digest)
-            await _delete(bus, names.note_stream, summary.notes)
+            await _delete(bus, names.note_stream, summary.notes, overwrite=True)
             for name in summary.bodies:
                 await wipe_objects(bus, names.body_bucket, name)
 
@@ -54,22 +58,55 @@ async def _remove_front(bus: Bus, stream: str, last: int, kept: Collection[int])
     if not state["messages"] or state["first_seq"] > last:
         return
     first_kept = min(kept, default=last + 1)
-    if first_kept > state["last_seq"] or first_kept - state["first_seq"] > _MOST_OVERWRITTEN:
-        await bus.api(f"STREAM.PURGE.{stream}", {"seq": first_kept}, timeout_s=300)
-    sequences = []
+    if first_kept > state["last_seq"]:  # nothing stays, so every file is freed
+        await _purge_before(bus, stream, first_kept)
+        return
+    near, far = await _split_by_distance(bus, stream, last, kept)
+    purged_before = min([first_kept, *near[:1]])
+    if purged_before > state["first_seq"]:
+        await _purge_before(bus, stream, purged_before)
+    await _delete(bus, stream, [each for each in far if each > purged_before], overwrite=False)
+    await _delete(bus, stream, near, overwrite=True)
+
+
+async def _split_by_distance(
+    bus: Bus, stream: str, last: int, kept: Collection[int]
+) -> tuple[list[int], list[int]]:
+    """Return the leaving sequences that may share a file with a message that stays, and the rest.
+
+    NATS does not tell where its files begin, so any message within a file's size may share one.
+    Headers and deleted messages are not counted, which can only make more messages near.
+    """
+    near: list[int] = []
+    far: list[int] = []
+    recent: deque[tuple[int, int]] = deque()  # the sequence and offset of the undecided messages
+    offset = near_until = 0
     async with aclosing(each_message(bus, stream)) as messages:
         async for message in messages:
             if message.sequence > last:
                 break
-            if message.sequence not in kept:
-                sequences.append(message.sequence)
-    await _delete(bus, stream, sequences)
+            if message.sequence in kept:
+                near.extend(sequence for sequence, _ in recent)
+                recent.clear()
+                near_until = offset + _FILE_BYTES
+            elif offset < near_until:
+                near.append(message.sequence)
+            else:
+                recent.append((message.sequence, offset))
+            offset += _RECORD_BYTES + len(message.subject) + len(message.data)
+            while recent and offset - recent[0][1] > _FILE_BYTES:
+                far.append(recent.popleft()[0])
+    return near + [sequence for sequence, _ in recent], far  # all messages after `last` stay
 
 
-async def _delete(bus: Bus, stream: str, sequences: Sequence[int]) -> None:
+async def _purge_before(bus: Bus, stream: str, sequence: int) -> None:
+    await bus.api(f"STREAM.PURGE.{stream}", {"seq": sequence}, timeout_s=300)
+
+
+async def _delete(bus: Bus, stream: str, sequences: Sequence[int], *, overwrite: bool) -> None:
     async def delete(sequence: int) -> None:
         with suppress(NoMessage):
-            request = {"seq": sequence, "no_erase": len(sequences) > _MOST_OVERWRITTEN}
+            request = {"seq": sequence, "no_erase": not overwrite}
             await bus.api(f"STREAM.MSG.DELETE.{stream}", request, timeout_s=60)
 
     for start in range(0, len(sequences), _AT_ONCE):

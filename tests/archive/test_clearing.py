@@ -1,0 +1,33 @@
+import re
+from contextlib import suppress
+
+import pytest
+
+from routebook.broker.consumer import each_message
+from routebook.broker.streams import declare
+from routebook.services.local_server import local_server
+from routebook.store.archive import clearing
+from tests.support.waiting import eventually
+
+
+@pytest.mark.parametrize(("last", "kept"), [(185, {100}), (95, set()), (210, set())])
+async def test_the_servers_files_hold_only_what_stays(open_rig, tmp_path, last, kept):
+    """The 210 messages fill six of the server's files."""
+    with local_server(tmp_path / "data") as server:
+        bus = (await open_rig(server.url)).bus
+        await declare(bus, replicas=1)
+        stream, subject = bus.names.note_stream, bus.names.notes("task", "reasoning")
+        for sequence in range(1, 211):
+            await bus.publish(subject, f"secret-{sequence}.".encode().ljust(200_000))
+
+        await clearing._remove_front(bus, stream, last, kept)
+
+        staying = kept | set(range(last + 1, 211))
+        assert {each.sequence async for each in each_message(bus, stream)} == staying
+
+        async def is_rest_gone():
+            with suppress(FileNotFoundError):  # the server deletes purged files in the background
+                stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*.blk"))
+                return set(map(int, re.findall(rb"secret-(\d+)\.", stored))) == staying
+
+        await eventually(is_rest_gone)
