@@ -100,7 +100,7 @@ async def test_erasure_is_refused_while_the_archive_cannot_be_reached(desk, tmp_
 
 
 async def test_an_erasure_during_a_run_is_not_archived(desk, monkeypatch):
-    real, pending = archiving._Run._ask_to_add, ["a"]
+    real, pending = archiving._ArchiveRun._ask_to_add, ["a"]
 
     async def erase_first(run, request):
         if pending:
@@ -109,7 +109,7 @@ async def test_an_erasure_during_a_run_is_not_archived(desk, monkeypatch):
             assert "secret-a." not in desk.archived_text()
         return await real(run, request)
 
-    monkeypatch.setattr(archiving._Run, "_ask_to_add", erase_first)
+    monkeypatch.setattr(archiving._ArchiveRun, "_ask_to_add", erase_first)
     await desk.ask("a", "b")
     await desk.archive()
     assert ("secret-a." in desk.archived_text(), "secret-b." in desk.archived_text()) == (
