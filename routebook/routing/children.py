@@ -1,7 +1,9 @@
 """What a split task knows of its children, and the status that their Results give it."""
 
 from routebook.routing.state import ChildState, Conversation, OpenTask, Split, State
+from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import Decided, Received
+from routebook.schemas.limits import CHILDREN
 from routebook.schemas.messages import Status
 
 JOINED = "joined"  # the code with which a parent is closed once all its children have ended
@@ -9,6 +11,8 @@ ASKING = ("input_required", "auth_required")
 
 
 def split_of(event: Decided) -> Split:
+    if event.choice.children > CHILDREN:
+        raise DamagedLog(f"Decided splits {event.task!r} into more than {CHILDREN} tasks")
     children = [ChildState() for _ in range(event.choice.children)]
     match, verdict = event.observed.match, event.observed.verdict
     if verdict and verdict.requests:
