@@ -18,6 +18,7 @@ TaskEvent = (
     | events.Returned
     | events.Declined
     | events.CancelRequested
+    | events.QuestionCanceled
     | events.Closed
     | events.Finished
     | events.Adopted
@@ -81,6 +82,8 @@ def in_words(state: State, event: TaskEvent) -> str:
             return f"Declined by {agent}"
         case events.CancelRequested():
             return "Asked to cancel"
+        case events.QuestionCanceled():
+            return f"Its question was canceled, so the next turn at {event.agent} starts a new task"
         case events.Closed() if event.code == JOINED:
             known = [one for one in children_of(state, event.task) if one.task]
             ended = "".join(f"; {c.task} {c.status} at {c.agent or NO_AGENT}" for c in known)

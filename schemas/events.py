@@ -251,6 +251,14 @@ class CancelRequested(Happened, frozen=True):
     task: str
 
 
+class QuestionCanceled(Happened, frozen=True):
+    """A task that ended with a question was canceled, so no later turn answers that question."""
+
+    task: str
+    conversation: str
+    agent: str
+
+
 class Closed(Happened, frozen=True):
     """The coordinator ends a task that no dispatcher holds, and will write its Result."""
 
@@ -406,6 +414,7 @@ Event = (
     | Returned
     | Declined
     | CancelRequested
+    | QuestionCanceled
     | Closed
     | Finished
     | Adopted

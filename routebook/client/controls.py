@@ -48,7 +48,10 @@ class Controls(ExampleControls, ReviewControls):
         return await command(self._bus, "preview", request, control.Previewed)
 
     async def cancel(self, task_id: str) -> control.Canceled:
-        """Stops a task. One that an agent has begun ends as that agent says."""
+        """Stops a task. One that an agent has begun ends as that agent says.
+
+        If the task has ended with a question, no later turn is taken as the answer.
+        """
         request = control.Cancel(check_id(task_id))
         return await command(self._bus, "cancel", request, control.Canceled)
 

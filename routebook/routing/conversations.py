@@ -9,6 +9,7 @@ from routebook.routing.ranking import CandidateRanking
 from routebook.routing.state import Conversation, OpenTask, State
 from routebook.schemas.choices import Request
 from routebook.schemas.limits import RECENT_TURNS
+from routebook.schemas.messages import Result
 from routebook.schemas.rules import ONE
 from routebook.schemas.turns import PastTurn
 
@@ -116,3 +117,13 @@ def _asker_before_detour(conversation: Conversation, ranking: CandidateRanking) 
         if is_open and fits.get(conversation.agent or "", 0) <= least:
             return turn.agent
     return None
+
+
+def is_open_question(conversation: Conversation, result: Result) -> bool:
+    """Whether the next turn at the Result's agent would answer the question in that Result."""
+    waiting = conversation.remote_of(result.agent).task_id
+    is_answered = any(  # an agent may ask again on the same A2A task
+        turn.agent == result.agent and turn.task_sequence > result.task_sequence
+        for turn in conversation.recent
+    )
+    return bool(waiting and result.remote and result.remote.task_id == waiting and not is_answered)

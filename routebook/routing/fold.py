@@ -342,6 +342,14 @@ def _cancel_requested(state: State, event: events.CancelRequested) -> None:
     state.tasks[event.task].cancel_requested = True
 
 
+def _question_canceled(state: State, event: events.QuestionCanceled) -> None:
+    conversation = state.conversations[event.conversation]
+    if event.agent == conversation.agent:
+        conversation.question, conversation.awaits_sign_in = None, False
+    else:
+        conversation.earlier[event.agent] = Remote("", conversation.earlier[event.agent].context_id)
+
+
 def _closed(state: State, event: events.Closed) -> None:
     task = state.tasks[event.task]
     task.closed, task.hold = (event.status, event.code), None
@@ -511,6 +519,7 @@ _FOLDS: dict[type, Callable[[State, Any], None]] = {
     events.Returned: _returned,
     events.Declined: _declined,
     events.CancelRequested: _cancel_requested,
+    events.QuestionCanceled: _question_canceled,
     events.Closed: _closed,
     events.Finished: _finished,
     events.Adopted: _adopted,

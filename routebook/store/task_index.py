@@ -175,6 +175,7 @@ class TaskIndex:
             events.Finished: self._finished,
             events.Corrected: self._corrected,
             events.Requested: self._note_if_later,
+            events.QuestionCanceled: self._note_if_later,
             events.Erased: self._erased,
             events.ArchiveCleared: self._archive_cleared,
             events.DuplicatesErased: self._drop_duplicates,
@@ -543,7 +544,12 @@ class TaskIndex:
         self._note_if_later(event)
 
     def _note_if_later(
-        self, event: events.Duplicated | events.Corrected | events.Requested | events.Erased
+        self,
+        event: events.Duplicated
+        | events.Corrected
+        | events.Requested
+        | events.QuestionCanceled
+        | events.Erased,
     ) -> None:
         if event.task not in self._open and (sequence := self.sequence_of(event.task)):
             row = sequence, self.chain.position, msgspec.json.encode(event)

@@ -91,7 +91,9 @@ def _methods(scribe):
     scribe.send("turn-2", "The work one", conversation="ticket-7")
     scribe.step(events.RequestUpdated(scribe.now, "turn-2", scribe.state.tasks["turn-2"].request))
     scribe.finish("turn-1", "input_required", "Which account?", remote)
-    scribe.finish("turn-2")
+    scribe.finish("turn-2", "input_required", "Which office?", remote)
+    digest = scribe.keys.conversation("ticket-7")
+    scribe.step(events.QuestionCanceled(scribe.now, "turn-2", digest, "accounts"))
     scribe.commit()
 
     scribe.run("failure", PARCEL, "failed", agent="shipping-2")

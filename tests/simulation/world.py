@@ -325,6 +325,12 @@ class World:
     def _cancel(self, leader):
         if leader.state.tasks:
             leader.submit(inputs.Cancellation(self.random.choice(list(leader.state.tasks))))
+        for digest, conversation in leader.state.conversations.items():
+            if conversation.question:
+                leader.submit(
+                    events.QuestionCanceled(self.now, "asked", digest, conversation.agent)
+                )
+                break
 
     def _revise(self, leader):
         chance, pick = self.random.random, self.random.choice

@@ -12,13 +12,23 @@ from routebook.agents.own_secrets import check_names
 from routebook.broker.app import Handler, Subscriber, current_request
 from routebook.broker.bus import retry_forever
 from routebook.broker.requests import request_id_of
+from routebook.routing.children import ASKING
+from routebook.routing.conversations import is_open_question
 from routebook.routing.differences import describe
 from routebook.routing.inputs import Cancellation
 from routebook.routing.revisions import plan, resolve
 from routebook.schemas import control, limits
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError, did_you_mean
-from routebook.schemas.events import AgentPaused, AgentResumed, AgentWentDown, Corrected, Requested
+from routebook.schemas.events import (
+    AgentPaused,
+    AgentResumed,
+    AgentWentDown,
+    Corrected,
+    QuestionCanceled,
+    Requested,
+)
+from routebook.schemas.messages import Result
 from routebook.schemas.subjects import Sender, full_id, split_id
 from routebook.schemas.task_lists import ListTasks, TaskPage
 from routebook.schemas.tasks import resolve_id
@@ -194,12 +204,34 @@ class Control:
 
     async def _cancel(self, cancel: control.Cancel) -> control.Canceled:
         await self._await_known(cancel.task_id)
+        if result := await find_result(self._bus, cancel.task_id, whole=False):
+            await self._cancel_questions(result)
         task = self._state.tasks.get(cancel.task_id)
         if task is None or (task.closed and not task.cancel_requested):
             return control.Canceled(cancel.task_id, "already_finished")
         self._leader.submit(Cancellation(cancel.task_id))
         is_over = task.closed is not None and task.closed[0] == "canceled"
         return control.Canceled(cancel.task_id, "canceled" if is_over else "requested")
+
+    async def _cancel_questions(self, result: Result) -> None:
+        """Drop the open question of a task that has ended, or those of its children."""
+        for child in result.children:
+            child_id = full_id(result.producer, child.task_id)
+            if child.status in ASKING and (
+                own := await find_result(self._bus, child_id, whole=False)
+            ):
+                await self._cancel_questions(own)
+        if result.status not in ASKING or not result.conversation or not result.agent:
+            return
+        give_up = asyncio.get_running_loop().time() + _CATCH_UP_S
+        while result.full_id in self._state.tasks:  # a caller can see a Result before it is logged
+            if asyncio.get_running_loop().time() > give_up:
+                raise Refused("the task's Result has not been read yet; try again")
+            await asyncio.sleep(0.01)
+        digest = self._keys.conversation(full_id(result.producer, result.conversation))
+        conversation = self._state.conversations.get(digest)
+        if conversation and is_open_question(conversation, result):
+            self._leader.submit(QuestionCanceled(now_ms(), result.full_id, digest, result.agent))
 
     async def _feedback(self, feedback: control.Feedback) -> control.Noted:
         task_id, right = feedback.task_id, self._known_agent(feedback.agent)

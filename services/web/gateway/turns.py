@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from routebook.agents.answers import INTERRUPTED
-from routebook.broker.bus import Denied
-from routebook.schemas.errors import InvalidInput, Refused
 from routebook.schemas.messages import Result, Task
 from routebook.schemas.subjects import full_id, key_of
 from routebook.schemas.tasks import InvalidTask, parse_task
@@ -110,10 +108,5 @@ async def abandoned_at(caller: Caller, name: str) -> int:
 
 async def abandon(caller: Caller, turn: GatewayTurn) -> None:
     """Cancel a turn that asks a question. It already has its Result, so a note records this."""
-    if caller.own_bus is not caller.bus:  # have NATS check that this user may cancel
-        try:
-            await caller.client.cancel(turn.id)
-        except (InvalidInput, Refused) as error:  # the turn itself has ended
-            if isinstance(error, Denied):
-                raise
+    await caller.client.cancel(turn.id)  # so that no later message is taken as the answer
     await store_note(caller.bus, full_id(caller.producer, turn.id), _ABANDONED, b"{}")

@@ -129,6 +129,16 @@ async def test_the_next_turn_answers_the_child_that_asked(desk):
     await assert_sound(desk)
 
 
+async def test_cancel_drops_the_question_of_a_child(desk):
+    await desk.start()
+    desk.agent.script = in_turn(asks, echo)
+    first = await desk.book.ask(BOTH, conversation="chat")
+    await desk.book.cancel(first.task_id)
+    await desk.book.ask(REFUND, conversation="chat")
+    assert "taskId" not in desk.agent.sends[1].message
+    await assert_sound(desk)
+
+
 async def test_cancel_and_the_deadline_reach_the_children(desk):
     await desk.start()
     desk.agent.script = keep_working

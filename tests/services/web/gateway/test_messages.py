@@ -178,6 +178,34 @@ async def test_cancel(web, agent):
     assert (await web.rpc("CancelTask", id=done["id"]))["error"]["code"] == -32002
 
 
+@pytest.mark.parametrize("after_detour", [False, True])
+async def test_a_later_message_does_not_answer_a_canceled_question(web, agent, book, after_detour):
+    await book.add_agent("weather", agent.url, skills=["forecast"], examples=["Will it rain?"])
+
+    def send(name):
+        return web.ask(message(contextId="chat"), metadata={"routebook": {"agent": name}})
+
+    agent.script = ask_which
+    asking = await send("billing")
+    if after_detour:
+        await send("weather")
+    await web.rpc("CancelTask", id=asking["id"])
+    await send("billing")
+    first, later = agent.sends[0].message, agent.sends[-1].message
+    assert "taskId" not in later and later["contextId"] == first["contextId"]
+    timeline = (await book.explain(asking["id"])).timeline
+    assert any("question was canceled" in step.what for step in timeline)
+
+
+async def test_canceling_an_answered_task_keeps_the_next_question(web, agent):
+    agent.script = ask_which
+    answered = await web.ask(message(contextId="chat"))
+    asking = await web.ask(message("12", contextId="chat"))
+    await web.rpc("CancelTask", id=answered["id"])
+    await web.ask(message("13", taskId=asking["id"]))
+    assert agent.sends[2].message["taskId"] == agent.sends[0].task_id
+
+
 async def test_endings_that_no_agent_gave_say_why(web, agent, book):
     async def ending(text=REFUND, **options):
         task = await web.ask(message(text), metadata={"routebook": options})
