@@ -8,9 +8,10 @@ from routebook.matching.classifier import Classifier
 from routebook.matching.clauses import joints_of
 from routebook.matching.ranking import MAX_UNSURE_FITS, Allowed, Listing, Ranked
 from routebook.schemas.choices import Fit, Part
+from routebook.schemas.limits import CHILDREN
 from routebook.schemas.rules import ONE
 
-MAX_PARTS, MAX_JOINTS = 8, 12
+MAX_JOINTS = 12
 MIN_WORDS = 2
 MAX_RIVALS = 8
 MIN_PROBABILITY = 0.6  # that the agents of two neighbouring clauses are both right
@@ -53,7 +54,7 @@ def requests_in(classifier: Classifier, text: str, whole: Ranked, allowed: Allow
         else:
             return []
     pairs = pairwise(request.ranked for request in requests)
-    return requests if len(requests) <= MAX_PARTS and all(starmap(_are_separate, pairs)) else []
+    return requests if len(requests) <= CHILDREN and all(starmap(_are_separate, pairs)) else []
 
 
 def _rivals(whole: Ranked, share: float, contrast: float) -> list[int]:
