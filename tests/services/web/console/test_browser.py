@@ -1,5 +1,7 @@
 """The console in Chromium."""
 
+import re
+
 from playwright.async_api import expect
 
 from tests.services.web.console.reading import MARKUP, PAGES, loaded
@@ -49,12 +51,14 @@ async def test_a_morning_at_the_keyboard(office, web, page):
     await expect(page.get_by_role("status")).to_contain_text("1 matched, 0 diverged")
 
     await page.get_by_role("link", name="Try").click()
+    await page.wait_for_url("**/try")  # and for its scripts, without which the form is a new page
     await page.get_by_role("textbox").fill("I was charged twice")
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("status")).to_contain_text("It would go to billing")
     assert "charged" not in page.url
-    for _ in range(3):
+    for earlier in ("replay=1$", r"task\?id=dns$", "q=dns"):
         await page.go_back()
+        await page.wait_for_url(re.compile(earlier))
     await expect(page.get_by_role("link", name="dns")).to_be_focused()
 
 

@@ -40,7 +40,8 @@ async def test_a_task_page_tells_why(past):
 
 async def test_search_traffic_and_revisions(past):
     assert listed((await past.get("/?route=careful&agent=premium")).text) == ["tie"]
-    assert listed((await past.get("/?id=turn-&status=input_required")).text) == ["turn-1"]
+    asking = await past.get("/?id=turn-&status=input_required")
+    assert listed(asking.text) == ["turn-2", "turn-1"]
     assert "No task matches" in (await past.get("/?until=2025-12-31")).text
     traffic = words((await past.get("/traffic")).text)
     assert "settled by the LLM 1 tiebreaker failed 1" in traffic
