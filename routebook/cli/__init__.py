@@ -29,7 +29,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "watch": ("watch:watch", "Follow decisions or results"),
         "tasks": ("task_lists:tasks", "List and filter tasks, as a table, JSON or CSV"),
         "cancel": ("tasks:cancel", "Stop a task"),
-        "retry": ("tasks:retry", "Send a task again under a new id"),
+        "retry": ("retry:retry", "Send a task again under a new id"),
         "feedback": ("tasks:feedback", "Record a misroute, rerun it, or teach the router"),
     },
     "Review": {

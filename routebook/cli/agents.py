@@ -1,25 +1,20 @@
 """`routebook agents`."""
 
-from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
-
 from routebook.broker.connection import open_bus
-from routebook.cli.options import NATS, Json, Nats
+from routebook.cli.options import NATS, ConfigFile, Json, Nats
 from routebook.cli.printing import one_line, print_json, print_table, say
 from routebook.replay.wording import count
 from routebook.schemas.agents import Agent
 from routebook.schemas.control import AgentStatus
 from routebook.schemas.errors import Unreachable
 
-_NONE_YET = "No agents yet; add some with `routebook init URL` and `routebook apply`."
+NO_AGENTS_YET = "No agents yet; add some with `routebook init URL` and `routebook apply`."
 
 
 async def agents(
     *,
     check: bool = False,
-    config: Annotated[Path | None, Parameter(alias="-c")] = None,
+    config: ConfigFile = None,
     json: Json = False,
     nats: Nats = NATS,
 ) -> int:
@@ -65,7 +60,7 @@ def _list(listed: list[AgentStatus], *, json: bool) -> None:
             print_json(agent)
         return
     if not listed:
-        say(_NONE_YET)
+        say(NO_AGENTS_YET)
         return
     print_table(
         ["agent", "state", "in flight", "queued", "success", "url"],
@@ -91,7 +86,7 @@ async def _check(listed: list[Agent], *, json: bool) -> int:
 
     checkups = await check_agents(listed)
     if not checkups and not json:
-        say(_NONE_YET)
+        say(NO_AGENTS_YET)
     for checkup in checkups:
         if json:
             print_json(checkup)

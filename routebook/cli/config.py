@@ -1,15 +1,13 @@
-"""`routebook apply` and `routebook config`."""
+"""`routebook apply`, `remove-agent`, `config` and `access`."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
 from msgspec import to_builtins
 from msgspec.structs import replace
 
 from routebook.broker.connection import open_bus
-from routebook.cli.options import NATS, Json, Nats
+from routebook.cli.options import NATS, Json, Message, Namespace, Nats
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.client.configs import read_config, with_live_cards
 from routebook.routing import revisions
@@ -20,8 +18,6 @@ from routebook.schemas.subjects import DEFAULT_NAMESPACE, Names
 from routebook.store.examples import configured_agents
 from routebook.store.states import load_state
 
-Namespace = Annotated[str, Parameter(env_var="ROUTEBOOK_NAMESPACE")]
-
 
 async def apply(
     file: Path,
@@ -30,7 +26,7 @@ async def apply(
     prune: bool = False,
     dry_run: bool = False,
     by: str | None = None,
-    message: Annotated[str, Parameter(alias="-m", show_default=False)] = "",
+    message: Message = "",
     json: Json = False,
     nats: Nats = NATS,
 ) -> None:
@@ -65,7 +61,7 @@ async def remove_agent(
     /,
     *,
     by: str | None = None,
-    message: Annotated[str, Parameter(alias="-m", show_default=False)] = "",
+    message: Message = "",
     json: Json = False,
     nats: Nats = NATS,
 ) -> None:

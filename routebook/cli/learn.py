@@ -59,11 +59,8 @@ async def learn(
             return print_json(status) if json else _print_sources(status)
         if forget:
             forgotten = await _forget(book, file, text_column)
-            return (
-                print_json(forgotten)
-                if json
-                else say(f"Forgot {count(forgotten.removed, 'example')}.")
-            )
+            removed = count(forgotten.removed, "example")
+            return print_json(forgotten) if json else say(f"Forgot {removed}.")
         with progress_bar("Reading the file", None):
             learned = await book.learn(
                 file,

@@ -1,10 +1,6 @@
 """`routebook fetch-models`."""
 
-from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
-
+from routebook.cli.options import ConfigFile
 from routebook.cli.printing import say, warn
 from routebook.client.configs import read_config
 from routebook.client.fitting import download_reporter
@@ -12,7 +8,7 @@ from routebook.matching.models import load_models
 from routebook.schemas.rules import Matching
 
 
-def fetch_models(*, config: Annotated[Path | None, Parameter(alias="-c")] = None) -> None:
+def fetch_models(*, config: ConfigFile = None) -> None:
     """Download the matcher's models now, so that no task waits for them and no network is needed.
 
     Parameters

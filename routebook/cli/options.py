@@ -38,6 +38,11 @@ _TIMES = "2h (ago), 2030-01-31 (local midnight) or 2030-01-31T17:00:00Z."
 Json = Annotated[bool, Parameter(help="Print JSON, one object a line.", show_default=False)]
 Since = Annotated[datetime | None, Parameter(converter=_past, help=f"From this time: {_TIMES}")]
 Until = Annotated[datetime | None, Parameter(converter=_past, help=f"Before this time: {_TIMES}")]
+ID = Parameter(name="ID", help="The task's id.")
+ConfigFile = Annotated[Path | None, Parameter(alias="-c")]
+Checkpoints = Annotated[list[Path] | None, Parameter(name="--checkpoint")]
+Message = Annotated[str, Parameter(alias="-m", show_default=False)]
+Namespace = Annotated[str, Parameter(env_var="ROUTEBOOK_NAMESPACE")]
 Deadline = Annotated[datetime | None, Parameter(converter=_future)]
 Seconds = Annotated[float | None, Parameter(converter=_seconds)]  # typed as 30, 30s or 5m
 
@@ -74,7 +79,7 @@ class Nats:
     url: Annotated[str | None, Parameter(name="--nats", env_var="NATS_URL")] = field(
         default=None, repr=False
     )
-    namespace: Annotated[str, Parameter(env_var="ROUTEBOOK_NAMESPACE")] = DEFAULT_NAMESPACE
+    namespace: Namespace = DEFAULT_NAMESPACE
     credentials: Annotated[Path | None, Parameter(alias="--creds", env_var="NATS_CREDS")] = None
     token: Annotated[str | None, Parameter(env_var="NATS_TOKEN")] = field(default=None, repr=False)
     user: Annotated[str | None, Parameter(env_var="NATS_USER")] = None
@@ -104,10 +109,10 @@ def person_in(user_id: str | None, nats: Nats) -> tuple[str | None, Nats]:
 
     `--user` is also the option for a NATS user, and stays that where it goes with a password.
     """
-    if user_id == "" or nats.user == "" != os.environ.get("NATS_USER"):
+    signs_in_as = os.environ.get("NATS_USER")
+    if user_id == "" or (nats.user == "" and signs_in_as != ""):
         raise InvalidInput("the user is empty; give the user_id that the person's tasks have")
-    signs_in_as = os.environ.get("NATS_USER") or None
     password_has_user = signs_in_as and nats.password == os.environ.get("NATS_PASSWORD")
     if user_id or nats.user in (None, "", signs_in_as) or (nats.password and not password_has_user):
         return user_id, nats
-    return nats.user, replace(nats, user=signs_in_as)
+    return nats.user, replace(nats, user=signs_in_as or None)

@@ -19,12 +19,12 @@ _CONTROL_IN_JSON = re.compile(f"[{_BEYOND_ASCII}]")
 
 
 def plain(text: object) -> str:
-    """The text with its control characters spelled out. Line breaks and tabs stay."""
+    """Return the text with its control characters spelled out. Line breaks and tabs stay."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
 
 
 def one_line(text: object, width: int | None = None) -> str:
-    """`plain`, on one line, and cut to `width` characters."""
+    """Return `plain(text)` on one line, cut to `width` characters."""
     line = plain(" ".join(str(text).split()))
     return line if width is None or len(line) <= width else line[: width - 1] + "…"
 
@@ -42,7 +42,7 @@ def print_json(value: object) -> None:
 
 
 def json_line(value: object) -> str:
-    """One line of JSON, for anything that msgspec encodes."""
+    """Return one line of JSON, for anything that msgspec encodes."""
     from routebook.schemas.free_json import encode_exactly
 
     line = encode_exactly(value).decode()
@@ -50,7 +50,7 @@ def json_line(value: object) -> str:
 
 
 def console(*, stderr: bool = False) -> "Console":
-    """A rich console that reads no markup. Style with `rich.text.Text(plain(...), style)`."""
+    """Return a rich console that reads no markup."""
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout

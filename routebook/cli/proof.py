@@ -1,17 +1,15 @@
 """`routebook export`, `receipt`, `checkpoint` and `verify`."""
 
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
-from cyclopts import Parameter
 
 from routebook.broker.connection import open_bus
 from routebook.broker.requests import command
-from routebook.cli.options import NATS, Json, Nats, person_in
+from routebook.cli.options import NATS, Checkpoints, Json, Nats, person_in
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.sources import From, open_source, print_caveats, print_problems, reading
-from routebook.cli.tasks import warn_of_namesakes
+from routebook.cli.tasks import warn_of_same_user_id
 from routebook.replay import export as exporting
 from routebook.replay import verify as verifying
 from routebook.replay.drafts import refuse_hyphen
@@ -24,8 +22,6 @@ from routebook.replay.wording import count
 from routebook.schemas.control import Checkpoint, TakeCheckpoint
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.tasks import check_id
-
-Checkpoints = Annotated[list[Path] | None, Parameter(name="--checkpoint")]
 
 
 async def export(
@@ -91,7 +87,7 @@ async def _export_user(file: Path | None, user_id: str, json: bool, nats: Nats) 
         say(one_line(f"Wrote {file}: {count(done.tasks, 'task')} of {done.user_id}."))
     for open_id in done.open_task_ids:
         warn(f"Still open, so without a Result: {one_line(open_id)}")
-    warn_of_namesakes(done.same_id_elsewhere)
+    warn_of_same_user_id(done.same_id_elsewhere)
     return 0
 
 

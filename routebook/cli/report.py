@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from routebook.cli.options import NATS, Json, Nats
+from routebook.cli.options import NATS, Checkpoints, Json, Nats
 from routebook.cli.printing import one_line, print_json, say
 from routebook.cli.sources import From, open_source, reading
 from routebook.cli.what_if import registry_for
@@ -27,7 +27,7 @@ async def report(
     tasks: Annotated[list[str] | None, Parameter(name="--task")] = None,
     what_if: Path | None = None,
     key: str | None = None,
-    checkpoints: Annotated[list[Path] | None, Parameter(name="--checkpoint")] = None,
+    checkpoints: Checkpoints = None,
     with_content: bool = False,
     file: From = None,
     json: Json = False,

@@ -6,12 +6,11 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
-from routebook.cli.options import NATS, Json, Nats
+from routebook.cli.options import ID, NATS, Json, Nats
 from routebook.cli.printing import json_line, one_line, print_json, print_table, say, warn
 from routebook.schemas.control import HeldTask, Reviewed
 from routebook.schemas.errors import InvalidInput
 
-ID = Parameter(name="ID", help="The task's id, as `routebook review` lists it.")
 By = Annotated[str | None, Parameter(help="Your name for the log, if you sign in as no user.")]
 
 _PAGE_TASKS = 1_000

@@ -1,12 +1,11 @@
 """`routebook route`."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from routebook.cli.options import NATS, Json, Nats
+from routebook.cli.options import NATS, ConfigFile, Json, Nats
 from routebook.cli.printing import one_line, print_json, print_table, say
 from routebook.schemas.control import Previewed
 from routebook.schemas.limits import MESSAGE_BYTES
@@ -17,7 +16,7 @@ async def route(
     text: Annotated[str, Parameter(allow_leading_hyphen=True)],
     /,
     *,
-    config: Annotated[Path | None, Parameter(alias="-c")] = None,
+    config: ConfigFile = None,
     route: str = DEFAULT_ROUTE,
     json: Json = False,
     nats: Nats = NATS,

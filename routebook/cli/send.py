@@ -13,7 +13,7 @@ from cyclopts import Group, Parameter
 from msgspec.structs import asdict
 
 from routebook.cli.answers import AnswerPrinter
-from routebook.cli.options import NATS, Deadline, Json, Nats, Seconds
+from routebook.cli.options import ID, NATS, Deadline, Json, Nats, Seconds
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.task_files import checked_tasks, send_all
 from routebook.client.asynchronous import Client
@@ -140,7 +140,7 @@ async def send(
 
 
 async def result(
-    task_id: Annotated[str, Parameter(name="ID")],
+    task_id: Annotated[str, ID],
     /,
     *,
     wait: bool = False,
@@ -152,8 +152,6 @@ async def result(
 
     Parameters
     ----------
-    task_id
-        The task's id.
     wait
         Wait until the task has ended.
     timeout

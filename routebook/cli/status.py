@@ -7,6 +7,7 @@ import msgspec
 
 from routebook.broker.connection import open_bus
 from routebook.broker.durability import Durability, durability_of
+from routebook.cli.agents import NO_AGENTS_YET
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, print_table, say
 from routebook.client.asynchronous import Client
@@ -115,7 +116,7 @@ def _print(system: SystemStatus, durability: Durability) -> None:
         say(f"{name:<13}{one_line(fact)}")
     say()
     if not system.agents:
-        say("No agents yet; add some with `routebook init` and `routebook apply`.")
+        say(NO_AGENTS_YET)
         return
     print_table(
         ["agent", "state", "in flight", "queued", "longest wait"],

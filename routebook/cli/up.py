@@ -21,7 +21,7 @@ from routebook.broker.connection import DEFAULT_PORT, NatsSettings
 from routebook.broker.durability import durability_of
 from routebook.broker.owner import declared_name
 from routebook.cli.logs import start_logging
-from routebook.cli.options import NATS, Nats, Seconds
+from routebook.cli.options import NATS, ConfigFile, Message, Nats, Seconds
 from routebook.cli.printing import one_line, say, warn
 from routebook.schemas.access import AccessFile, load_access
 from routebook.schemas.control import Applied, Apply
@@ -45,7 +45,7 @@ logger = logging.getLogger("routebook")
 
 def up(
     *,
-    config: Annotated[Path | None, Parameter(alias="-c")] = None,
+    config: ConfigFile = None,
     data: Path = Path("routebook-data"),
     keys: Path | None = None,
     access: Path | None = None,
@@ -55,7 +55,7 @@ def up(
     http: str | None = None,
     stop_timeout: Seconds = None,
     by: str | None = None,
-    message: Annotated[str, Parameter(alias="-m", show_default=False)] = "",
+    message: Message = "",
     nats: Nats = NATS,
 ) -> None:
     """Run a coordinator and a dispatcher until stopped, on a NATS server of their own.
@@ -66,7 +66,7 @@ def up(
 
     Given a URL, it starts no server. A second coordinator stands by.
     Once everything runs, it prints a line that starts with "ready".
-    Ctrl-C hands on running calls, or waits for them; a second Ctrl-C stops at once.
+    Ctrl-C hands running calls over, or waits for them; a second Ctrl-C stops at once.
 
     Parameters
     ----------
@@ -91,7 +91,7 @@ def up(
         Also serve the console, HTTP API, A2A gateway, /healthz and /metrics, at HOST:PORT.
         Beyond loopback it needs --access, or a token in ROUTEBOOK_HTTP_TOKEN.
     stop_timeout
-        How long a stop waits for calls that it cannot hand on, such as 30s.
+        How long a stop waits for calls that it cannot hand over, such as 30s.
         Default: until they end.
     by
         Who applies the file. Default: your user name.
@@ -246,7 +246,7 @@ def _say_while_stopping(text: str) -> None:
 
 
 async def _supervise(server: LocalServer, stop: asyncio.Event) -> None:
-    """Keeps the server running until the services have stopped. Raises if it dies before that."""
+    """Keep the server running until the services have stopped. Raises if it dies before that."""
     while True:
         if server.process.poll() is not None:
             # systemd signals the server and this process together, in either order.

@@ -1,13 +1,18 @@
 """`routebook.connect`."""
 
+import asyncio
 import os
+import threading
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import TypeVar
 
 from routebook.broker.connection import DEFAULT_URL, NatsSettings
 from routebook.client.asynchronous import Client, open_client
 from routebook.client.blocking import BlockingClient
 from routebook.schemas.subjects import DEFAULT_NAMESPACE
+
+T = TypeVar("T")
 
 
 class Connection:
@@ -15,8 +20,9 @@ class Connection:
 
     def __init__(self, settings: NatsSettings) -> None:
         self.settings = settings
-        self._clients: list[AsyncExitStack] = []
-        self._blocking_clients: list[BlockingClient] = []
+        # Tasks and threads may share a Connection, and each must close the client that it opened.
+        self._stacks: dict[AsyncExitStack, object] = {}  # with the task that opened it
+        self._blocking_clients: dict[BlockingClient, object] = {}  # with the thread
 
     def blocking(self) -> BlockingClient:
         """Return a client that stays open across a notebook's cells. End it with `close()`."""
@@ -25,18 +31,26 @@ class Connection:
     async def __aenter__(self) -> Client:
         stack = AsyncExitStack()
         client = await stack.enter_async_context(open_client(self.settings))
-        self._clients.append(stack)
+        self._stacks[stack] = asyncio.current_task()
         return client
 
     async def __aexit__(self, *_: object) -> None:
-        await self._clients.pop().aclose()
+        await _pop_latest(self._stacks, asyncio.current_task()).aclose()
 
     def __enter__(self) -> BlockingClient:
-        self._blocking_clients.append(client := self.blocking())
+        self._blocking_clients[client := self.blocking()] = threading.current_thread()
         return client
 
     def __exit__(self, *_: object) -> None:
-        self._blocking_clients.pop().close()
+        _pop_latest(self._blocking_clients, threading.current_thread()).close()
+
+
+def _pop_latest(opened: dict[T, object], opener: object) -> T:
+    """Remove and return the last entry of `opener`, or the last of all if it has none."""
+    entries = opened.copy()  # another thread may add one
+    latest = [each for each in entries if entries[each] is opener] or list(entries)
+    del opened[latest[-1]]
+    return latest[-1]
 
 
 def connect(

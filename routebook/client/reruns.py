@@ -10,9 +10,11 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from routebook.broker.bus import Bus
+from routebook.broker.requests import command
 from routebook.client.archived import raise_if_archived
 from routebook.client.outgoing import Outgoing, prepare
 from routebook.schemas.clock import now_ms, to_ms
+from routebook.schemas.control import AskWaiting, Waiting
 from routebook.schemas.errors import InvalidInput, NotFound, Refused
 from routebook.schemas.messages import Result
 from routebook.schemas.subjects import full_id, split_id
@@ -69,3 +71,13 @@ async def copy_of(bus: Bus, result: Result, new_id: str, pin: str | None = None)
     passed = task.deadline and to_ms(task.deadline) <= now_ms()
     task = replace(task, agent=pin or task.agent, deadline=None if passed else task.deadline)
     return prepare(task, route, {"id": new_id})
+
+
+async def is_known(bus: Bus, task_id: str) -> bool:
+    """Whether a task with this id has ended, or is open at the coordinator."""
+    if not await find_result(bus, task_id, whole=False):
+        try:
+            await command(bus, "waiting", AskWaiting(task_id), Waiting)
+        except NotFound:
+            return False
+    return True

@@ -14,6 +14,7 @@ from routebook.schemas import events
 from routebook.schemas.limits import CHILDREN, TASK_BYTES
 from routebook.services.coordinator.effects.children import ChildSender
 from routebook.services.coordinator.inputs import admission
+from tests.cli.running import run
 from tests.services.web.gateway.calling import http_service, message, remark_of, state_of
 from tests.support.llm import pick
 from tests.support.rig import REFUND
@@ -103,6 +104,35 @@ async def test_a_failed_child_makes_it_partial_and_is_retried_alone(desk, nats_u
     with pytest.raises(routebook.Refused, match=failed):
         await desk.book.retry(result.task_id)
     assert (await desk.book.result(await desk.book.retry(failed))).text == MOVE
+
+
+async def test_retrying_by_status_runs_each_request_once(desk, nats_url, namespace):
+    async def retry_all():
+        where = "--nats", nats_url, "--namespace", namespace
+        statuses = "--status", "failed", "--status", "partial"
+        done = await run("retry", *statuses, "--since", "1h", "--json", *where)
+        assert done.status == 0
+        return done.rows
+
+    await desk.start()
+    desk.agent.script, desk.address.script = in_turn(fails, fails, echo), fails
+    failed, retried_whole, partial = [await desk.book.ask(BOTH) for _ in range(3)]
+    assert [each.status for each in (failed, retried_whole, partial)] == [
+        *["failed"] * 2,
+        "partial",
+    ]
+    desk.address.script = echo
+    await desk.book.pause("address")
+    whole_retry = await desk.book.retry(retried_whole.task_id)  # it stays open for now
+
+    rows = await retry_all()
+    children = [child.task_id for child in (*failed.children, partial.children[1])]
+    assert sorted(row["retry_of"] for row in rows) == sorted(children)
+    await desk.book.resume("address")
+    for task_id in (whole_retry, *(row["task_id"] for row in rows)):
+        assert (await desk.book.result(task_id)).status == "completed"
+    assert await retry_all() == []
+    assert (len(desk.agent.sends), len(desk.address.sends)) == (5, 6)
 
 
 async def test_an_http_caller_learns_that_a_child_is_held(desk, nats_url, namespace):
