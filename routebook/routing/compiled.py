@@ -24,6 +24,7 @@ class CompiledRequest:
     def __init__(self, registry: Registry, request: Request, declined: tuple[str, ...]) -> None:
         self._registry, self._pin = registry, request.pin
         self.route = registry.routes[request.route]
+        self.rules, self.behavior = registry.settings.rules, registry.behavior
         self.limits = Limits(self.route, request, declined)
         self.pool = Pool(registry, self.limits, request.pin)
         self.scorer = Scorer(registry, self.route, request, self.limits)
@@ -42,11 +43,11 @@ class CompiledRequest:
         changed = history.journal.since(self._changes_seen) if history is self._history else None
         self._history, self._changes_seen = history, history.journal.count
         if changed is None:
-            self._scores = {n: self.scorer.score(n, None, history) for n in self.pool.names}
+            self._scores = self.scorer.scores(self.pool.names, None, history)
             self._order = rank(self._scores)
         for name in self._scores.keys() & changed if changed else ():
             del self._order[bisect_left(self._order, (-self._scores[name].composite, name))]
-            self._scores[name] = self.scorer.score(name, None, history)
+            self._scores |= self.scorer.scores([name], None, history)
             insort(self._order, (-self._scores[name].composite, name))
         return self._order, self._scores
 

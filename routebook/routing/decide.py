@@ -63,10 +63,10 @@ def decide(
         elif compiled.limits.skills or any_will_do:
             ranking.enter_all()
 
-    if request.media_types and registry.behavior.heeds_input_modes:
+    if request.media_types and ranking.behavior.heeds_input_modes:
         ranking.skip_unsuited(request.media_types)
 
-    skips_strategy = ranking.bound_by and not registry.behavior.strategy_sees_every_task
+    skips_strategy = ranking.bound_by and not ranking.behavior.strategy_sees_every_task
     if ranking.route.strategy and pool.names and not skips_strategy:
         outcome = _with_strategy(ranking, observed)
     else:
@@ -139,7 +139,7 @@ def _with_strategy(ranking: CandidateRanking, observed: Observations) -> Choice 
         return _choose(ranking, observed.verdict)
     if advice.decided and advice.pick in ranking.scores and not ranking.is_refused:
         return ranking.choose(advice.pick, "strategy", advice.confidence)
-    if ranking.is_refused and ranking.registry.behavior.strategy_sees_every_task:
+    if ranking.is_refused and ranking.behavior.strategy_sees_every_task:
         return ranking.choose_fallback()
     outcome = _choose(ranking, observed.verdict)
     if isinstance(outcome, Choice) and outcome.method == "structured":

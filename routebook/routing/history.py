@@ -17,7 +17,7 @@ class SuccessRate(Struct, array_like=True, gc=False):
     rate: int = ONE // 2
 
 
-_NO_OUTCOMES = SuccessRate()
+NO_OUTCOMES = SuccessRate()
 
 
 class ChangeJournal:
@@ -47,7 +47,7 @@ class History(Struct, dict=True):
         return ChangeJournal()
 
     def rate(self, name: str) -> int:
-        return self.records.get(name, _NO_OUTCOMES).rate
+        return self.records.get(name, NO_OUTCOMES).rate
 
     def add(self, name: str, succeeded: bool, kept: int) -> None:
         counts = self.records.get(name) or self.records.setdefault(name, SuccessRate())

@@ -28,43 +28,55 @@ def _takes(card: Card, media_types: tuple[str, ...]) -> bool:
     return all(one in modes or one.partition("/")[0] + "/*" in modes for one in media_types)
 
 
+def _drawn_from(order: Order, task_id: str) -> Order:
+    """Return `_WEIGHED_FOR_LOAD` evenly spaced entries, from a random start and around the end."""
+    first, step = pseudo_random(task_id, b"equals") % len(order), len(order) // _WEIGHED_FOR_LOAD
+    to_the_end = order[first::step]
+    return (to_the_end + order[(first - len(order)) % step :: step])[:_WEIGHED_FOR_LOAD]
+
+
 class CandidateRanking:
     """The working data of one call of `decide`. It starts with no candidates."""
-
-    fits: dict[str, int] | None = None  # None where the text plays no part
-    match: Match | None = None
-    parts: tuple[Part, ...] = ()  # the text's requests, if it has several
-    bound_by: Method | None = None  # a pin or a conversation names the only candidate
-    has_followed_strategy = False
-    is_refused = False  # the strategy left no candidate
-    highest_confidence = ONE  # lower where a turn may belong to the agent that it leaves
-    _is_overruled = False  # the strategy put another agent first
-    _confidence: int | None = None  # where it does not come from the match
-    _bound_agent = ""
-    _skills_named = False
-    _left_out_for: Reason = "not_relevant"
 
     def __init__(self, state: State, compiled: CompiledRequest, task_id: str) -> None:
         self._state, self._compiled, self.task_id = state, compiled, task_id
         self.registry, self.route, self.pool = state.registry, compiled.route, compiled.pool
-        self.rules = state.registry.settings.rules
+        self.rules, self.behavior = compiled.rules, compiled.behavior
         self.scores: dict[str, Scores] = {}  # of every agent that has been a candidate
         self._order: Order = []
         self._dropped: list[Rejection] = []
+        self._left_out_for: Reason = "not_relevant"
+
+        self.match: Match | None = None
+        self.fits: dict[str, int] | None = None  # None where the text plays no part
+        self.parts: tuple[Part, ...] = ()  # the text's requests, if it has several
+        self._skills_named = False
+        # Whether confidence is a probability. It is not for a match that 0.1.0 logged.
+        self.is_calibrated = self.behavior.asks_when_unsure
+        self.highest_confidence = ONE  # lower where a turn may belong to the agent that it leaves
+        self._confidence: int | None = None  # where it does not come from the match
+
+        self.bound_by: Method | None = None  # a pin or a conversation names the only candidate
+        self._bound_agent = ""
+        self.has_followed_strategy = False
+        self.is_refused = False  # the strategy left no candidate
+        self._is_overruled = False  # the strategy put another agent first
 
     # Who the candidates are
 
     def read_match(self, match: Match, request: Request) -> None:
         self.match, self._skills_named = match, bool(request.required_skills)
         self.fits, self.parts = share_fits(self.registry, match, self.pool.members), match.parts
+        if len(match.probabilities) != len(match.fits):
+            self.is_calibrated = False
 
     def enter(self, names: list[str], others: Reason = "not_relevant") -> None:
         """Make these the candidates. The rest of the pool is out for the reason `others`."""
-        self.scores = {name: self.score(name) for name in names}
+        self.scores = self._scores_of(names)
         self._order, self._left_out_for, self.bound_by = rank(self.scores), others, None
         if self._dropped:
             self._dropped = [entry for entry in self._dropped if entry[0] not in names]
-            self.scores |= {name: self.score(name) for name, _ in self._dropped}
+            self.scores |= self._scores_of(name for name, _ in self._dropped)
 
     def enter_all(self) -> None:
         """Make the whole pool the candidates, and ignore the text."""
@@ -94,7 +106,7 @@ class CandidateRanking:
 
     def narrow_to(self, pick: str) -> str:
         """Keep the LLM's pick and the copies of its card, and return the best that is available."""
-        copies = self.registry.copies[pick] if self.registry.behavior.asks_when_unsure else [pick]
+        copies = self.registry.copies[pick] if self.behavior.asks_when_unsure else [pick]
         kept = [name for name in copies if name in self.pool.members and self.llm_may_pick(name)]
         self._unbind_unless(pick)
         if not self._order:
@@ -172,8 +184,10 @@ class CandidateRanking:
     # Questions about the candidates
 
     def score(self, name: str) -> Scores:
-        fit = None if self.fits is None else self.fits.get(name, 0)
-        return self._compiled.scorer.score(name, fit, self._state.history)
+        return self._scores_of([name])[name]
+
+    def _scores_of(self, names: Iterable[str]) -> dict[str, Scores]:
+        return self._compiled.scorer.scores(names, self.fits, self._state.history)
 
     @property
     def requires_skills(self) -> bool:
@@ -242,7 +256,7 @@ class CandidateRanking:
             and one.capability_fit + self.rules.margin >= winner.capability_fit
         ]
         # Agents that share load get tasks anyway.
-        if self.registry.behavior.equal_agents_share_load:
+        if self.behavior.equal_agents_share_load:
             sharing = most_reliable(self._state, [best, *equals]) + self.registry.with_share
             equals = [
                 name
@@ -262,13 +276,6 @@ class CandidateRanking:
     # Confidence
 
     @property
-    def is_calibrated(self) -> bool:
-        """Whether confidence is a probability. It is not for a match that 0.1.0 logged."""
-        match = self.match
-        has_probabilities = match is None or len(match.probabilities) == len(match.fits)
-        return self.registry.behavior.asks_when_unsure and has_probabilities
-
-    @property
     def rests_on_matcher(self) -> bool:
         """Whether the best candidate is the matcher's, with a probability to go by."""
         is_open = not self._is_overruled and (self._order or not self.has_followed_strategy)
@@ -276,7 +283,7 @@ class CandidateRanking:
 
     def is_unsure(self, best: str | None) -> bool:
         is_low = (self.confidence(best) if best else 0) < self.route.min_confidence
-        return self.rests_on_matcher and (is_low or bool(self.parts))
+        return (is_low or bool(self.parts)) and self.rests_on_matcher
 
     def confidence(self, agent: str) -> int:
         if self._confidence is not None and (not self.bound_by or agent == self._bound_agent):
@@ -289,7 +296,7 @@ class CandidateRanking:
         """Return the matcher's probability that the agent is right."""
         match = self.match or Match("", ())
         probability = probability_of(self.registry, match, agent)
-        if self.requires_skills:
+        if self._compiled.limits.skills:
             return probability * ONE // max(1, sum(match.probabilities))
         return probability
 
@@ -345,30 +352,30 @@ class CandidateRanking:
         agent, rule = pick_among_equals(self._state, self.task_id, equals)
         return replace(self.choose(agent, method, self.confidence(best), cause), shared_by=rule)
 
-    def _equals_of(self, best: str, same_card: bool) -> list[str]:
-        order, scores, registry = self._order, self.scores, self.registry
+    def _equals_of(self, best: str, same_card: bool) -> set[str]:
+        """Return the candidates, `best` among them, that are equal to it and as available."""
+        order, scores, registry, state = self._order, self.scores, self.registry, self._state
         if len(order) < 2 or self.bound_by or self.has_followed_strategy:
-            return []
-        if not registry.behavior.equal_agents_share_load:
-            return []
+            return {best}
+        if not self.behavior.equal_agents_share_load:
+            return {best}
         if len(order) > 2 * _WEIGHED_FOR_LOAD:  # so that the cost does not grow with the pool
-            first, step = pseudo_random(self.task_id, b"equals"), len(order) // _WEIGHED_FOR_LOAD
-            drawn = (order[(first + n * step) % len(order)] for n in range(_WEIGHED_FOR_LOAD))
-            order = [*order[:_WEIGHED_FOR_LOAD], *drawn]
-        names, own = {best, *registry.with_share, *(name for _, name in order)}, scores[best]
-        return [
-            name
-            for name in names
-            if name in scores
-            and are_equal(scores[name], own)
-            and (
-                not same_card
-                or name in registry.with_share
-                or registry.copies[name] is registry.copies[best]
-            )
-            and self.is_candidate(name)
-            and self._state.outage(name) == self._state.outage(best)
-        ]
+            order = order[:_WEIGHED_FOR_LOAD] + _drawn_from(order, self.task_id)
+        own, equals = scores[best], {best}
+        for _, name in order:
+            if name != best and are_equal(scores[name], own):
+                equals.add(name)
+        for name in registry.with_share:
+            if name in scores and are_equal(scores[name], own):
+                equals.add(name)
+        if same_card:
+            equals.intersection_update((*registry.copies[best], *registry.with_share))
+        if self._dropped:
+            equals.difference_update(name for name, _ in self._dropped)
+        if state.down or state.paused:
+            outage = state.outage(best)
+            equals = {name for name in equals if state.outage(name) == outage}
+        return equals
 
     def choose_fallback(self, llm_failure: str | None = None) -> Choice:
         """Choose the route's fallback if the limits allow it, and otherwise nobody."""

@@ -1,6 +1,6 @@
 """Scores an agent on five dimensions, and takes their weighted mean."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from routebook.routing.discover import Limits
 from routebook.routing.history import History
@@ -25,18 +25,23 @@ class Scorer:
         )
         self._fixed: dict[str, tuple[int, int, int, int, int, int]] = {}
 
-    def score(self, name: str, fit: int | None, history: History) -> Scores:
-        """Score one agent. `fit` is None where the text plays no part."""
-        coverage, modes, cost, latency, trust, weighted = self._fixed.get(
-            name
-        ) or self._score_fixed(name)
-        capability = coverage if fit is None else (coverage + fit) // 2 if self._skills else fit
-        if share := self._modes_share:
-            capability = (capability * (ONE - share) + modes * share) // ONE
-        rate, weights = history.rate(name), self._weights
-        weighted += capability * weights.capability_fit + rate * weights.historical_performance
-        composite = (weighted + self._total_weight // 2) // self._total_weight
-        return Scores(name, composite, capability, cost, latency, trust, rate)
+    def scores(
+        self, names: Iterable[str], fits: Mapping[str, int] | None, history: History
+    ) -> dict[str, Scores]:
+        """Score each agent. `fits` is None where the text plays no part."""
+        scores, known, weights, total = {}, self._fixed, self._weights, self._total_weight
+        for name in names:
+            fixed = known.get(name) or self._score_fixed(name)
+            coverage, modes, cost, latency, trust, weighted = fixed
+            fit = None if fits is None else fits.get(name, 0)
+            capability = coverage if fit is None else (coverage + fit) // 2 if self._skills else fit
+            if share := self._modes_share:
+                capability = (capability * (ONE - share) + modes * share) // ONE
+            rate = history.rate(name)
+            weighted += capability * weights.capability_fit + rate * weights.historical_performance
+            composite = (weighted + total // 2) // total
+            scores[name] = Scores(name, composite, capability, cost, latency, trust, rate)
+        return scores
 
     def _score_fixed(self, name: str) -> tuple[int, int, int, int, int, int]:
         """Compute the scores that depend on neither the text nor the success rate."""

@@ -7,6 +7,7 @@ of `decide`, so it is pure, and reads the load from the folded state.
 from hashlib import blake2b
 from typing import Literal
 
+from routebook.routing.history import NO_OUTCOMES
 from routebook.routing.state import State
 from routebook.schemas.choices import Scores
 from routebook.schemas.rules import ONE
@@ -32,13 +33,13 @@ def are_equal(one: Scores, other: Scores) -> bool:
 
 
 def pick_among_equals(
-    state: State, task_id: str, equals: list[str]
+    state: State, task_id: str, equals: set[str]
 ) -> tuple[str, Literal["share", "load"]]:
     """Return the agent that gets the task, and the rule that chose it."""
-    agents, equals = state.registry.agents, sorted(equals)
-    draw = pseudo_random(task_id, b"sharing")
-    shares = {name: share for name in equals if (share := agents[name].share) is not None}
-    others = [name for name in equals if name not in shares]
+    agents, draw = state.registry.agents, pseudo_random(task_id, b"sharing")
+    with_share = (name for name in state.registry.with_share if name in equals)
+    shares = {name: agents[name].share or 0 for name in sorted(with_share)}
+    others = sorted(equals.difference(shares))
     if total := sum(shares.values()):
         # Multiples of the golden ratio spread more evenly than random numbers do. Without a log
         # there is no count of decisions, and the task's id stands in for it.
@@ -47,11 +48,16 @@ def pick_among_equals(
         for name, share in shares.items():
             if (point := point - share) < 0:
                 return name, "share"
-    reliable = most_reliable(state, others or equals)
-    loads = [state.load.get(name, 0) * ONE // agents[name].concurrency for name in reliable]
-    lowest = min(loads)
-    freest = [name for name, load in zip(reliable, loads, strict=True) if load == lowest]
+    freest = _least_loaded(state, most_reliable(state, others or sorted(equals)))
     return freest[draw % len(freest)], "share" if shares and len(others) == 1 else "load"
+
+
+def _least_loaded(state: State, names: list[str]) -> list[str]:
+    """Return the agents that use the smallest part of their `concurrency`."""
+    agents, load = state.registry.agents, state.load
+    used = [load[name] * ONE // agents[name].concurrency if name in load else 0 for name in names]
+    lowest = min(used)
+    return [name for name, part in zip(names, used, strict=True) if part == lowest]
 
 
 def most_reliable(state: State, names: list[str]) -> list[str]:
@@ -59,10 +65,10 @@ def most_reliable(state: State, names: list[str]) -> list[str]:
 
     The success rate in the scores would not do: it is low for an agent that is merely new.
     """
-    rates = []
+    records, rates = state.history.records, []
     for name in names:
-        counts = state.history.records.get(name)
-        successes, outcomes = (counts.successes, counts.outcomes) if counts else (0, 0)
-        rates.append((successes + _ASSUMED_SUCCESSES) * ONE // (outcomes + _ASSUMED_SUCCESSES))
+        counts = records.get(name, NO_OUTCOMES)
+        successes = counts.successes + _ASSUMED_SUCCESSES
+        rates.append(successes * ONE // (counts.outcomes + _ASSUMED_SUCCESSES))
     lowest = max(rates) - _RELIABILITY_MARGIN
     return [name for name, rate in zip(names, rates, strict=True) if rate >= lowest]
