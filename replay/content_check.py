@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 from msgspec import Struct
 
 from routebook.broker.bus import NoStream
-from routebook.replay.log_scan import LogScan, Progress, Watchers
+from routebook.replay.log_scan import LogScan, Progress, Watchers, together
 from routebook.replay.sources import Digest, LiveLog, archive_in, body_ref_in
 from routebook.replay.wording import count
 from routebook.schemas.events import (
@@ -164,13 +164,13 @@ class ContentCheck:
     ) -> None:
         """Read the log, and count the messages that are gone although no erasure is logged."""
         scan = self._scan
-        watchers = {
+        explaining_losses: Watchers = {
             ContentLost: self._lost.append,
             Archived: self._segments.append,
             ArchiveExpired: self._on_expired,
             DuplicatesErased: self._on_duplicates_erased,
-            **watchers,
         }
+        watchers = together(explaining_losses, watchers)
         live = scan.source if isinstance(scan.source, LiveLog) else None
         last_result = await live.last_result() if live else 0
         await scan.run(watchers, until=until, progress=progress)

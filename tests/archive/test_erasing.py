@@ -120,7 +120,7 @@ async def test_an_erasure_during_a_run_is_not_archived(desk, monkeypatch):
 
 
 async def test_retention_reaches_the_archive_and_its_examples(desk):
-    await desk.ask("a")
+    await desk.ask("a", "not-an-example")
     await desk.book.feedback("a", "billing", teach=True)
     await desk.archive()
     await desk.book.apply(desk.rig.config('[storage]\ncontent_retention = "1s"\n'))
