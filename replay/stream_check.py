@@ -17,10 +17,8 @@ from routebook.routing.decisions import decision_of
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import Adopted, Decided, DecisionMoved, Duplicated, Finished, Received
 from routebook.schemas.messages import Decision
-from routebook.schemas.subjects import key_of
 from routebook.store.damage import result_in
 from routebook.store.reader import read_log
-from routebook.store.results import decode_result
 from routebook.store.states import nearest_state
 
 _GAP_MESSAGES = 100_000
@@ -77,18 +75,13 @@ class StreamCheck:
     async def _check_result_gaps(self) -> None:
         scan, names, state = self._scan, self._names, self._scan.state
         for stored, position in await self._in_gaps(names.result_stream, self._result_gaps):
-            self._foreign_results += not result_in(names, stored)
-            with suppress(ValueError, RecursionError):  # no client takes it for a Result
-                result = decode_result(stored.data)
-                # One for an open task or an unused id is only waiting to be read.
-                is_late = result.task_id in state.used and result.task_id not in state.tasks
-                if (
-                    is_late
-                    and result.status != "erased"
-                    and stored.subject == names.results(key_of(result.task_id))
-                ):
-                    unlogged = f"a stored Result of task {result.task_id!r} is not the logged one"
-                    scan.report(unlogged, position)
+            if not (result := result_in(names, stored)):
+                self._foreign_results += 1
+                continue
+            # One for an open task or an unused id is only waiting to be read.
+            task_id = result.full_id
+            if task_id in state.used and task_id not in state.tasks and result.status != "erased":
+                scan.report(f"a stored Result of task {task_id!r} is not the logged one", position)
 
     async def finish(self) -> None:
         state = self._scan.state

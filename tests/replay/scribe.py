@@ -218,7 +218,7 @@ class Scribe:
         return self.keys.signing_key(self.state.public_key).sign(statement).hex()
 
     def _store_result(self, result):
-        task_id, data = result.task_id, encode(result)
+        task_id, data = result.full_id, encode(result)
         subject = self.names.results(key_of(task_id))
         return self.store("result", subject, task_id, data), data
 

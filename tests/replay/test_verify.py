@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from routebook.replay.sources import LiveLog, open_file
 from routebook.replay.verify import verify
 from routebook.schemas.messages import Result
+from routebook.schemas.subjects import key_of
 from routebook.store.keys import Keys
 from tests.replay.forging import dump, edited, find, rechained, sealed
 from tests.replay.scribe import Scribe, encode
@@ -168,12 +169,13 @@ async def test_a_message_deleted_without_an_erasure(desk, bus, stream):
     assert "of task 't4' is gone, and no erasure is logged" in problem.message
 
 
-async def test_a_decision_and_a_result_that_the_log_does_not_have(desk, bus):
-    desk.run("one", REFUND)
-    second = encode(Result(task_id="one", status="failed"))
-    desk.store("result", bus.names.results("one"), "one", second)
+@pytest.mark.parametrize("task_id", ["one", "@support::one"])
+async def test_a_decision_and_a_result_that_the_log_does_not_have(desk, bus, task_id):
+    desk.run(task_id, REFUND)
+    second = encode(Result(task_id=task_id, status="failed"))
+    desk.store("result", bus.names.results(key_of(task_id)), task_id, second)
     await desk.publish(bus)
     await bus.publish(bus.names.decisions("default"), b"{}")
     messages = [problem.message for problem in (await verify(LiveLog(bus))).problems]
-    assert "a stored Result of task 'one' is not the logged one" in messages
+    assert f"a stored Result of task {task_id!r} is not the logged one" in messages
     assert "the decision stream has 1 message that the log does not" in messages
