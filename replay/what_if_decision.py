@@ -114,7 +114,8 @@ class WhatIf:
         ):
             return request
         if content := await self._texts.task(task.sequence):
-            return request_of(content, request.route, self._other, request.conversation)
+            reread = request_of(content, request.route, self._other, request.conversation)
+            return replace(reread, is_child=request.is_child)
         return None
 
     async def _match(

@@ -10,7 +10,7 @@ from routebook.schemas.agents import Skill
 from routebook.schemas.choices import Advice, Fit, Match, Verdict
 from routebook.schemas.control import Apply
 from routebook.schemas.rules import ONE, Matching, Route, Tiebreaker, Weights
-from tests.replay.story import AGENTS, CONFIG, PARCEL, REFUND, ROUTES, agent
+from tests.replay.story import AGENTS, CONFIG, PARCEL, PASSWORD, REFUND, ROUTES, agent
 
 QUILTS = "Zebra quilting jamboree"
 CRAFTS = agent("crafts", "Crafts desk", Skill("chargebacks", examples=(QUILTS, REFUND)))
@@ -110,6 +110,15 @@ async def test_a_name_that_was_unknown_is_read_from_the_task(desk, trying):
     agents = AGENTS[0], replace(AGENTS[1], trust_domain="partners")
     live, file = await trying(Apply(agents))
     assert (moves(live), file.needs_text) == ({(None, "premium"): 1}, 1)
+
+
+async def test_a_child_that_is_read_again_is_not_split(desk, trying):
+    both = f"{PASSWORD}. {PARCEL}"
+    desk.send("parent", both, route="splitting")
+    desk.send("child", both, route="splitting", origin=("parent", 1), preferred_skills=["new"])
+    agents = *AGENTS[:-1], replace(AGENTS[-1], reasoning_modes=("new",))
+    live, _ = await trying(replace(CONFIG, agents=agents))
+    assert (live.unchanged, moves(live)) == (2, {})
 
 
 async def test_an_agent_below_the_recorded_fits_is_not_guessed_at(desk, trying):
