@@ -14,8 +14,7 @@ from routebook.schemas.errors import DamagedLog, InvalidInput, did_you_mean
 from routebook.schemas.task_lists import PAGE_TASKS, ListedTask, ListTasks, TaskPage
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.task_index import TaskIndex
-from routebook.store.task_lists import list_page
-from routebook.store.task_search import FIELDS, Query
+from routebook.store.task_search import FIELDS, Query, list_page
 
 Filter = str | list[str] | bool | date | None
 

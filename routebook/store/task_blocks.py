@@ -5,11 +5,17 @@ task index also keeps each block of rows as packed columns, until one of its row
 """
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from routebook.store.index_file import IndexFile, Statements
+
+SCHEMA = """
+CREATE TABLE blocks (number INTEGER PRIMARY KEY, summary BLOB, columns BLOB, ids BLOB);
+"""
 BLOCK_TASKS = 8_192  # consecutive sequences of the task stream
 # The columns that hold codes for names.
 NAMED = ("agent", "route", "status", "method", "producer", "certainty")
@@ -29,7 +35,7 @@ _COMPUTED = {
     "took_ms": "max(0, coalesce(finished_at, at) - at)",
     "tokens": "tokens_in + tokens_out > 0",
 }
-BLOCK_COLUMNS = ", ".join(_COMPUTED.get(column, column) for column in ("task_id", *_TYPES))
+_COLUMNS = ", ".join(_COMPUTED.get(column, column) for column in ("task_id", *_TYPES))
 
 
 class _Summary(msgspec.Struct, array_like=True):
@@ -44,10 +50,10 @@ _decode_summary = msgspec.msgpack.Decoder(_Summary).decode
 _decode_columns = msgspec.msgpack.Decoder(dict[str, memoryview]).decode
 
 
-def pack(rows: list[tuple[Any, ...]]) -> dict[str, bytes]:
+def _pack(rows: list[tuple[Any, ...]]) -> dict[str, bytes]:
     """Return the three parts of a block: `summary`, `columns` and `ids`.
 
-    `rows` hold the values of `BLOCK_COLUMNS`, and there is at least one.
+    `rows` hold the values of `_COLUMNS`, and there is at least one.
     """
     task_ids, *rest = zip(*rows, strict=True)
     columns: dict[str, Any] = dict(zip(_TYPES, rest, strict=True))
@@ -85,3 +91,53 @@ class Block:
 
     def ids(self) -> bytes:
         return self._load("ids")
+
+
+class Blocks:
+    """The blocks in the index's file. One that is missing is packed from the table `tasks`."""
+
+    def __init__(self, file: IndexFile) -> None:
+        self._file = file
+
+    def newest_first(self) -> Iterator[Block]:
+        # Read each summary only when it is due: tasks change and leave while the caller pauses.
+        for number in reversed(self._numbers()):
+            if summary := self._part(number, "summary"):
+                yield Block(summary, partial(self._part, number))
+
+    def pack_next(self) -> bool:
+        """Pack the oldest full block that is missing. Return False if there is none."""
+        kept = {number for (number,) in self._file.read("SELECT number FROM blocks")}
+        missing = [number for number in self._numbers()[:-1] if number not in kept]
+        return bool(missing and self._part(missing[0], "summary"))
+
+    @staticmethod
+    def dropping(sequences: Iterable[int]) -> Statements:
+        """Return the statement that drops the blocks of these changed tasks."""
+        numbers = {(sequence // BLOCK_TASKS,) for sequence in sequences}
+        return [("DELETE FROM blocks WHERE number = ?", numbers)]
+
+    def _numbers(self) -> list[int]:
+        """Return the blocks that hold a task. A damaged log may leave huge gaps between them."""
+        rows = self._file.read(
+            """WITH RECURSIVE found(number) AS (
+                SELECT min(sequence) / ?1 FROM tasks WHERE sequence >= 0 UNION ALL
+                SELECT (SELECT min(sequence) / ?1 FROM tasks WHERE sequence >= (number + 1) * ?1)
+                FROM found WHERE number IS NOT NULL
+            ) SELECT number FROM found WHERE number IS NOT NULL""",
+            BLOCK_TASKS,
+        )
+        return [number for (number,) in rows]
+
+    def _part(self, number: int, part: str) -> bytes:
+        """Return a block's summary, columns or ids; empty if the block has no task."""
+        if kept := self._file.read(f"SELECT {part} FROM blocks WHERE number = ?", number):
+            return bytes(kept[0][0])
+        query = f"SELECT {_COLUMNS} FROM tasks WHERE sequence BETWEEN ? AND ?"
+        first = number * BLOCK_TASKS
+        if not (rows := self._file.read(query, first, first + BLOCK_TASKS - 1)):
+            return b""
+        packed = _pack(rows)
+        row = number, packed["summary"], packed["columns"], packed["ids"]
+        self._file.write([("REPLACE INTO blocks VALUES (?, ?, ?, ?)", [row])])
+        return packed[part]

@@ -21,7 +21,7 @@ from msgspec.structs import astuple
 from routebook.broker.bus import Bus, retry_forever
 from routebook.schemas import events
 from routebook.schemas.choices import Choice, Match, Tokens
-from routebook.store import tree_index
+from routebook.store import task_blocks, tree_index
 from routebook.store.archive import archived_ids
 from routebook.store.archive.archived_ids import ArchivedIds, id_hash
 from routebook.store.archive.baseline import (
@@ -34,7 +34,7 @@ from routebook.store.archive.baseline import (
 from routebook.store.batches import Chain, hash_of
 from routebook.store.index_file import IndexFile, IndexLost, Statements
 from routebook.store.reader import read_log
-from routebook.store.task_blocks import BLOCK_COLUMNS, BLOCK_TASKS, Block, pack
+from routebook.store.task_blocks import Block, Blocks
 
 OPEN = "open"  # the status of a task that has no Result yet
 
@@ -87,10 +87,8 @@ CREATE TABLE later_events (sequence INTEGER, position INTEGER, event BLOB);
 CREATE INDEX later_events_by_task ON later_events (sequence);
 CREATE TABLE erased_on_request (task_id TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE configuration (position INTEGER, event BLOB);
--- The tasks again, in column form.
-CREATE TABLE blocks (number INTEGER PRIMARY KEY, summary BLOB, columns BLOB, ids BLOB);
 """
-_SCHEMA += tree_index.SCHEMA + archived_ids.SCHEMA
+_SCHEMA += task_blocks.SCHEMA + tree_index.SCHEMA + archived_ids.SCHEMA
 _SCHEMA_HASH = hash_of(_SCHEMA.encode())
 _NO_PROGRESS = _SCHEMA_HASH, 0, "", 0, 0, 0, None
 
@@ -157,7 +155,7 @@ class TaskIndex:
         self.tree, self._with_tree = tree_index.TreeIndex(self._query), with_tree
         self.chain = Chain()  # how far the log has been applied
         self._tasks = self._ids_checksum = 0
-        self._archived_ids = ArchivedIds(self._file)
+        self._archived_ids, self._blocks = ArchivedIds(self._file), Blocks(self._file)
         self._archived: int | None = None  # the tasks that ended up to this position have no row
         self._taking_archived = asyncio.Lock()
         self.is_archive_ahead = False  # `take_archived` has work to do
@@ -223,6 +221,11 @@ class TaskIndex:
         rows = self._query(f"SELECT * FROM tasks WHERE {condition}", *parameters)
         return [TaskRow(*row) for row in rows]
 
+    def at_sequences(self, sequences: list[int]) -> list[TaskRow]:
+        """Return the tasks at these sequences of the task stream, newest first."""
+        among = "sequence IN (SELECT value FROM json_each(?)) ORDER BY sequence DESC"
+        return self.select(among, str(sequences))
+
     def count(self, condition: str, *parameters: object) -> int:
         return int(self._query(f"SELECT count(*) FROM tasks WHERE {condition}", *parameters)[0][0])
 
@@ -267,47 +270,14 @@ class TaskIndex:
         return [(position, _decode_event(event)) for position, event in rows]
 
     def blocks(self) -> Iterator[Block]:
-        """Yield all tasks in column form, newest block first."""
+        """Yield all tasks in column form, newest block first. Use each before the next `await`."""
         self.flush()
-        kept = dict(self._file.read("SELECT number, summary FROM blocks"))
-        for number in reversed(self._block_numbers()):
-            if number in kept:
-                yield Block(kept[number], partial(self._block_part, number))
-            else:
-                packed = self._pack(number)
-                yield Block(packed["summary"], packed.__getitem__)
+        return self._blocks.newest_first()
 
     def pack_next_block(self) -> bool:
         """Prepare one full block ahead of `blocks`. Return False if there is none to prepare."""
-        kept = {number for (number,) in self._query("SELECT number FROM blocks")}
-        missing = [number for number in self._block_numbers()[:-1] if number not in kept]
-        return bool(missing and self._pack(missing[0]))
-
-    def _block_numbers(self) -> list[int]:
-        """Return the blocks that hold a task. Not a range, as a damaged log may claim
-        any sequence.
-        """
-        rows = self._file.read(
-            """WITH RECURSIVE found(number) AS (
-                SELECT min(sequence) / ?1 FROM tasks WHERE sequence >= 0 UNION ALL
-                SELECT (SELECT min(sequence) / ?1 FROM tasks WHERE sequence >= (number + 1) * ?1)
-                FROM found WHERE number IS NOT NULL
-            ) SELECT number FROM found WHERE number IS NOT NULL""",
-            BLOCK_TASKS,
-        )
-        return [number for (number,) in rows]
-
-    def _block_part(self, number: int, part: str) -> bytes:
-        rows = self._file.read(f"SELECT {part} FROM blocks WHERE number = ?", number)
-        return bytes(rows[0][0]) if rows else self._pack(number)[part]
-
-    def _pack(self, number: int) -> dict[str, bytes]:
-        query = f"SELECT {BLOCK_COLUMNS} FROM tasks WHERE sequence BETWEEN ? AND ?"
-        first = number * BLOCK_TASKS
-        packed = pack(self._file.read(query, first, first + BLOCK_TASKS - 1))
-        row = number, packed["summary"], packed["columns"], packed["ids"]
-        self._file.write([("REPLACE INTO blocks VALUES (?, ?, ?, ?)", [row])])
-        return packed
+        self.flush()
+        return self._blocks.pack_next()
 
     def _query(self, query: str, *parameters: object) -> list[Any]:
         self.flush()
@@ -409,13 +379,12 @@ class TaskIndex:
             sequences = [(sequence,) for *_, sequence in ids if sequence]
             self._ids_checksum -= sum(sum(row) % _CHECKSUM_PRIME for row in ids)
             self._tasks -= len(sequences)
-            blocks = {(sequence // BLOCK_TASKS,) for (sequence,) in sequences}
             self._write_now(
                 [
                     *self._archived_ids.adding(some),
                     ("DELETE FROM ids WHERE high = ? AND low = ? AND sequence = ?", ids),
                     ("DELETE FROM tasks WHERE sequence = ?", sequences),
-                    ("DELETE FROM blocks WHERE number = ?", blocks),
+                    *Blocks.dropping(sequence for (sequence,) in sequences),
                 ]
             )
             await asyncio.sleep(0)
@@ -451,8 +420,7 @@ class TaskIndex:
         self._tasks += sum(sequence > 0 for *_, sequence in ids)
         yield "REPLACE INTO ids VALUES (?, ?, ?)", ids
         yield _PUT_TASK, map(astuple, self._changed.values())
-        stale = {(row.sequence // BLOCK_TASKS,) for row in self._changed.values()}
-        yield "DELETE FROM blocks WHERE number = ?", stale
+        yield from Blocks.dropping(row.sequence for row in self._changed.values())
         yield from self._statements
         if self._with_tree:
             yield from self.tree.changes()
@@ -467,12 +435,10 @@ class TaskIndex:
     def _resume(self) -> bool:
         """Go on from where the file ends. Return False if it is incomplete or corrupt."""
         try:
-            progress = self._file.read("SELECT * FROM progress") or [_NO_PROGRESS]
-            if progress[0][0] != _SCHEMA_HASH or progress[0][2] == _RESTORING:
+            progress = (self._file.read("SELECT * FROM progress") or [_NO_PROGRESS])[0]
+            if progress[0] != _SCHEMA_HASH or progress[2] == _RESTORING:
                 return False
-            _, position, head, sequence, self._tasks, self._ids_checksum, self._archived = progress[
-                0
-            ]
+            _, position, head, sequence, self._tasks, self._ids_checksum, self._archived = progress
             self.chain, self._written = Chain(position, head, sequence), position
             if self._with_tree and not self.tree.resume(position, self._file.read):
                 return False
@@ -558,10 +524,9 @@ class TaskIndex:
     def _erased(self, event: events.Erased) -> None:
         if event.reason == "request":
             self._note_if_later(event)
+            self._statements.append((_PUT_ERASED, [(event.task,)]))
         if row := self._change(event.task):
             row.erased = True
-        if event.reason == "request":
-            self._statements.append((_PUT_ERASED, [(event.task,)]))
         self._drop_duplicates(event)
 
     def _drop_duplicates(self, event: events.Erased | events.DuplicatesErased) -> None:

@@ -3,15 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from time import monotonic
 from typing import Any, get_args
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from routebook.schemas.clock import parse_moment, to_ms
+from routebook.schemas.clock import parse_moment, to_datetime, to_ms
+from routebook.schemas.config_values import ONE
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.messages import Method, Status
+from routebook.schemas.subjects import own_id
+from routebook.schemas.task_lists import ListedTask, TaskPage
 from routebook.store.pace import Pace
 from routebook.store.task_blocks import NAMED, Block
 from routebook.store.task_index import OPEN, Certainty, TaskIndex, TaskRow
@@ -19,6 +23,8 @@ from routebook.store.task_index import OPEN, Certainty, TaskIndex, TaskRow
 FLAGS = ("unsure", "tokens")
 FIELDS = ("q", "id", "conversation", *NAMED, *FLAGS, "since", "until")
 PAGE_ROWS = 50
+_PAGE_S = 0.5  # a listing of something rare returns what it has found by then
+_NO_BOUND = 2**63 - 1
 NONE = "(none)"  # as a filter's value, it finds the tasks that have no agent, no method and so on
 
 # The filters that take one or more of a fixed set of values, with commas between them.
@@ -64,12 +70,18 @@ class Query(Struct, frozen=True):
         conversation = given.get("conversation", "") if typed["conversation"] else ""
         return cls(typed["id"], named, flags, since, until, typed["q"], conversation)
 
-    def matches(self, index: TaskIndex) -> Iterator[tuple[Block, dict[str, Column]]]:
-        """Yield each block that may hold a match, newest first, with its matching rows' columns."""
+    def matches(
+        self, index: TaskIndex, before: int = _NO_BOUND
+    ) -> Iterator[tuple[Block, dict[str, Column]]]:
+        """Yield each block that may hold a match, newest first, with its matching rows' columns.
+
+        Blocks that begin at the sequence `before` or later are skipped.
+        """
         if self.among is None and (self.words or self.conversation):
             raise InvalidInput("a search by words or by conversation needs the tasks' content")
         for block in index.blocks():
-            if self._may_match(block) and (found := self._ids_in(block)) is not False:
+            may_match = block.sequences[0] < before and self._may_match(block)
+            if may_match and (found := self._ids_in(block)) is not False:
                 columns = {name: np.asarray(data) for name, data in block.columns().items()}
                 for passes in self._tests(block, columns):
                     found = found & passes
@@ -140,9 +152,43 @@ async def search(
         page += sequences[:split][::-1][: limit - len(page)].tolist()
         await pace.yield_if_due()
     found.previous = above[limit] if len(above) > limit else None
-    listed = "sequence IN (SELECT value FROM json_each(?)) ORDER BY sequence DESC"
-    found.rows = index.select(listed, str(page))
+    found.rows = index.at_sequences(page)
     return found
+
+
+async def list_page(index: TaskIndex, query: Query, before: int | None, limit: int) -> TaskPage:
+    """Like `search`, but quicker, since it does not count the other matches."""
+    before = _NO_BOUND if before is None else before
+    page: list[int] = []
+    pace, due, resume = Pace(), monotonic() + _PAGE_S, None
+    for block, columns in query.matches(index, before):
+        sequences = columns["sequence"]
+        page += sequences[sequences < before][::-1][: limit - len(page)].tolist()
+        if len(page) == limit or monotonic() > due:
+            resume = page[-1] if len(page) == limit else block.sequences[0]
+            break
+        await pace.yield_if_due()
+    return TaskPage([_listed(row) for row in index.at_sequences(page)], resume)
+
+
+def _listed(row: TaskRow) -> ListedTask:
+    return ListedTask(
+        task_id=row.task_id,
+        parent=own_id(row.parent),
+        received_at=to_datetime(row.at),
+        route=row.route or None,
+        status=row.status,
+        agent=row.agent or None,
+        method=row.method or None,
+        confidence=row.confidence / ONE if row.method else None,
+        unsure=bool(row.unsure),
+        attempts=row.attempts,
+        duration_ms=row.took_ms,
+        tokens_in=row.tokens_in,
+        tokens_out=row.tokens_out,
+        erased=bool(row.erased),
+        task_sequence=row.sequence,
+    )
 
 
 def names_in(index: TaskIndex) -> dict[str, set[str]]:

@@ -12,7 +12,9 @@ from routebook.schemas import events
 from routebook.services.web.state_projection import StateProjection
 from routebook.store.batches import Chain
 from routebook.store.snapshots import list_snapshots
+from routebook.store.task_blocks import BLOCK_TASKS
 from routebook.store.task_index import TaskIndex, index_path, open_index
+from routebook.store.task_search import Query
 from tests.support.rig import REFUND, Running
 from tests.support.waiting import eventually
 
@@ -149,3 +151,15 @@ async def test_a_deleted_snapshot_bucket_is_made_again(rig):
     assert (await rig.book.status()).decisions == 1
     assert (await rig.book.explain("first")).ok
     await eventually(lambda: list_snapshots(rig.bus))
+
+
+def test_a_search_sees_the_changes_that_are_made_while_it_pauses():
+    newest = 2 * BLOCK_TASKS
+    with closing(TaskIndex()) as index:
+        index.add([events.Received(1, f"t{n}", n, "") for n in (1, 2, newest)])
+        list(index.blocks())  # so that the blocks are stored
+        matches = Query(named={"status": ("open",)}).matches(index)
+        assert next(matches)[1]["sequence"].tolist() == [newest]
+        index.add([events.Finished(2, "t1", 1, "", "completed")])
+        index.flush()
+        assert next(matches)[1]["sequence"].tolist() == [2]

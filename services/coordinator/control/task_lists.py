@@ -13,8 +13,7 @@ from routebook.store.keys import Keys
 async def list_tasks(leader: Leader, keys: Keys, users: Users, request: ListTasks) -> TaskPage:
     import numpy as np
 
-    from routebook.store.task_lists import list_page
-    from routebook.store.task_search import FIELDS, Query
+    from routebook.store.task_search import FIELDS, Query, list_page
 
     filters, index = request.filters, leader.index
     known = {*FIELDS, "user_id"} - {"q"}  # the index holds no words

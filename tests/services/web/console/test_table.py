@@ -10,7 +10,7 @@ from routebook.schemas.errors import InvalidInput
 from routebook.schemas.events import Decided, Finished, Received
 from routebook.services.web.console import charts
 from routebook.services.web.console.traffic import measure
-from routebook.store import task_index
+from routebook.store import task_blocks
 from routebook.store.task_index import TaskIndex
 from routebook.store.task_search import Query, search
 
@@ -20,7 +20,7 @@ TASKS = 300
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(task_index, "BLOCK_TASKS", 16)
+    monkeypatch.setattr(task_blocks, "BLOCK_TASKS", 16)
 
 
 def history(chance):
