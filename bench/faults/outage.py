@@ -19,36 +19,48 @@ from bench.faults.site import Site
 from routebook.client.asynchronous import open_client
 
 _BATCH = 500
+_PAUSE_S = 0.02
+_USUAL_S = 20
 
 
-async def time_others(load, label, seconds):
-    times_ms, ends_at = [], time.monotonic() + seconds
-    while time.monotonic() < ends_at or len(times_ms) < 20:
+async def time_others(load, label, period):
+    """Time one task after another for an agent that is up, until `period` has been awaited."""
+    times_ms, period = [], asyncio.ensure_future(period)
+    while not period.done() or len(times_ms) < 20:
         began = time.monotonic()
         await load.ask("refunds", "partner")
         times_ms.append(1000 * (time.monotonic() - began))
-        await asyncio.sleep(0.1)
-    cuts = statistics.quantiles(times_ms, n=100)
-    print(f"another agent's tasks, {label}: median {cuts[49]:.1f} ms, p99 {cuts[98]:.0f} ms")
+        await asyncio.sleep(_PAUSE_S)
+    await period
+    cuts = statistics.quantiles(times_ms, n=100, method="inclusive")
+    print(
+        f"another agent's {len(times_ms):,} tasks, {label}: median {cuts[49]:.1f} ms, "
+        f"p99 {cuts[98]:.1f} ms, most {max(times_ms):.0f} ms"
+    )
+
+
+async def queue_drained(book):
+    while any(agent.queued for agent in await book.agents()):
+        await asyncio.sleep(1)
 
 
 async def run(site, tasks, seconds):
     await site.start()
     async with open_client(site.settings) as book:
         load, absent = Load(book), site.agents[0]
-        await time_others(load, "before", seconds / 20)
+        await time_others(load, "before", asyncio.sleep(_USUAL_S))
         absent.kill()
         for start in range(0, tasks, _BATCH):
             await asyncio.gather(*(load.send("parcels") for _ in range(min(_BATCH, tasks - start))))
         await load.ask("refunds", "partner")  # so all before it have been routed
         print(f"queued: {sum(agent.queued for agent in await book.agents()):,}")
-        await time_others(load, "during", seconds)
+        await time_others(load, "during", asyncio.sleep(seconds))
         await absent.start()
         back_at = time.monotonic()
-        await time_others(load, "while the queue drains", seconds / 60)
-        await load.drained(120 + tasks / 100)
+        await time_others(load, "while the queue drains", queue_drained(book))
+        await load.drained()
         print(f"the queue was empty {time.monotonic() - back_at:.0f} s after the agent's return")
-        await time_others(load, "after", seconds / 20)
+        await time_others(load, "after", asyncio.sleep(_USUAL_S))
     found = await check(site, load)
     print(f"endings: {dict(found.endings)}; broken: {list(found.broken) or 'nothing'}")
     return not found.broken and set(found.endings) == {"completed"}
