@@ -12,7 +12,9 @@ import msgspec
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
+from routebook.broker.parser import Receiver, TolerantParser, parse_headers
 from routebook.broker.parts import PART, Assembler, Part
 from routebook.schemas.clock import to_ms
 from routebook.schemas.errors import Refused, RoutebookError, Unreachable
@@ -20,6 +22,7 @@ from routebook.schemas.subjects import Names
 
 T = TypeVar("T")
 Headers = dict[str, str] | None
+Reply = asyncio.Future[Msg]
 
 TIMEOUT_S = 5.0
 
@@ -107,6 +110,7 @@ class _ApiMessage(msgspec.Struct):
 
 class _ApiReply(msgspec.Struct):
     seq: int = 0
+    count: int = 0  # of the messages in an atomic batch
     message: _ApiMessage | None = None
     error: _ApiError | None = None
 
@@ -130,14 +134,17 @@ class Bus:
         self.js_domain = js_domain
         self.api_prefix = f"$JS.{js_domain}.API" if js_domain else "$JS.API"
         self.reconnects = 0
+        self._parser = TolerantParser(connection)
         self._inbox = connection.new_inbox()
         self._numbers = itertools.count()
-        self._waiting: dict[str, tuple[asyncio.Future[Msg], str, asyncio.TimerHandle]] = {}
+        self._waiting: dict[str, tuple[Reply, str, asyncio.TimerHandle]] = {}
         self._assembling: dict[str, Assembler] = {}  # by reply subject
         self._guarded: dict[asyncio.Future[Any], str] = {}
 
     async def open(self) -> None:
-        await self.connection.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+        self._parser.install()
+        replies = await self.connection.subscribe(f"{self._inbox}.*")
+        self._parser.add_receiver(replies, self._on_reply)
 
     async def tell(
         self, subject: str, data: bytes, headers: Headers = None, reply: str = ""
@@ -152,15 +159,18 @@ class Bus:
 
     async def send(
         self, subject: str, data: bytes, headers: Headers = None, timeout_s: float = TIMEOUT_S
-    ) -> asyncio.Future[Msg]:
+    ) -> Reply:
         """Start a request, and return a future for its reply. Requests leave in order."""
         reply = f"{self._inbox}.{next(self._numbers)}"
-        await self.tell(subject, data, headers, reply)
-        return self._expect(reply, subject, timeout_s)
+        future = self._expect(reply, subject, timeout_s)  # first, as the reply may overtake `tell`
+        try:
+            await self.tell(subject, data, headers, reply)
+        except BaseException:
+            self._forget(reply)
+            raise
+        return future
 
-    async def send_parts(
-        self, subject: str, parts: list[Part], timeout_s: float
-    ) -> asyncio.Future[Msg]:
+    async def send_parts(self, subject: str, parts: list[Part], timeout_s: float) -> Reply:
         """Like `send`, for a request that may need several messages."""
         reply = f"{self._inbox}.{next(self._numbers)}"
         future = self._expect(reply, subject, timeout_s)
@@ -174,9 +184,9 @@ class Bus:
             future.add_done_callback(lambda _: self._forget(reply))
         return future
 
-    def _expect(self, reply: str, subject: str, timeout_s: float) -> asyncio.Future[Msg]:
+    def _expect(self, reply: str, subject: str, timeout_s: float) -> Reply:
         loop = asyncio.get_running_loop()
-        future: asyncio.Future[Msg] = loop.create_future()
+        future: Reply = loop.create_future()
         self._waiting[reply] = future, subject, loop.call_later(timeout_s, self._time_out, reply)
         return future
 
@@ -200,6 +210,10 @@ class Bus:
     def acknowledged(reply: Msg) -> int:
         return _checked(reply.data).seq
 
+    @staticmethod
+    def batch_size(reply: Msg) -> int:
+        return _checked(reply.data).count
+
     async def api(self, path: str, body: object = None, timeout_s: float = TIMEOUT_S) -> Any:
         data = b"" if body is None else msgspec.json.encode(body)
         reply = await self.request(f"{self.api_prefix}.{path}", data, timeout_s=timeout_s)
@@ -220,11 +234,9 @@ class Bus:
         except NoMessage:
             return None
         assert found
-        lines = found.hdrs.decode(errors="replace").split("\r\n")[1:]
-        headers = {key: value.strip() for key, _, value in (s.partition(":") for s in lines) if key}
         # This cuts the nanoseconds off, as the consumer does. msgspec would round them.
         time_ms = to_ms(datetime.fromisoformat(found.time))
-        return Stored(found.seq, time_ms, found.subject, found.data, headers or None)
+        return Stored(found.seq, time_ms, found.subject, found.data, parse_headers(found.hdrs))
 
     async def info(self, stream: str, timeout_s: float = TIMEOUT_S) -> Any:
         """Return the stream's configuration and state, as its leader in the cluster has them."""
@@ -239,17 +251,31 @@ class Bus:
     @asynccontextmanager
     async def listening(
         self, subject: str, handler: Callable[[Msg], Awaitable[None]], queue: str = ""
-    ) -> AsyncIterator[None]:
+    ) -> AsyncIterator[Subscription]:
         """Subscribe to a subject for the block. The handler gets one message at a time."""
         try:
             subscription = await self.connection.subscribe(subject, queue, handler)
         except nats.errors.Error as error:
             raise Unreachable(f"the connection to NATS is down ({error})") from error
         try:
-            yield
+            yield subscription
         finally:
             with suppress(nats.errors.Error):
                 await subscription.unsubscribe()
+
+    @asynccontextmanager
+    async def receiving(self, subject: str, receive: Receiver) -> AsyncIterator[None]:
+        """Like `listening`, and faster, for a handler that never waits."""
+
+        async def receive_early(message: Msg) -> None:  # one that came while subscribing
+            receive(message)
+
+        async with self.listening(subject, receive_early) as subscription:
+            self._parser.add_receiver(subscription, receive)
+            try:
+                yield
+            finally:
+                self._parser.remove_receiver(subscription)
 
     @contextmanager
     def failing_if_denied(self, subject: str, future: asyncio.Future[Any]) -> Iterator[None]:
@@ -268,7 +294,7 @@ class Bus:
             if wanted.lower() == subject.lower() and not future.done():
                 future.set_exception(Denied(f"this NATS user may not use the subject {wanted}"))
 
-    async def _on_reply(self, message: Msg) -> None:
+    def _on_reply(self, message: Msg) -> None:
         if not message.data and message.headers and message.headers.get("Status") == "503":
             self._settle(
                 message.subject, NoRespondersError("nothing answers; is `routebook up` running?")

@@ -16,7 +16,6 @@ from nats.aio.client import Client
 
 from routebook.broker.bus import Bus
 from routebook.broker.owner import find_password, listening_host
-from routebook.broker.parser import make_tolerant
 from routebook.schemas.errors import InvalidInput, Unreachable
 from routebook.schemas.hosts import join_host
 from routebook.schemas.subjects import DEFAULT_NAMESPACE, SERVICE_USER, Names
@@ -156,7 +155,6 @@ class ConnectionSetup:
             connection.options.update(
                 user=SERVICE_USER, password=lambda: find_password(*local_address) or "unknown"
             )
-        make_tolerant(connection)
         self.bus = Bus(connection, self.names, self.settings.js_domain)
         await self.bus.open()
         return self.bus

@@ -56,7 +56,7 @@ class _PullConsumer:
         request["idle_heartbeat"] = _NS if request["expires"] > 2 * _NS else 0
 
     async def _subscribe(self) -> None:
-        await self._stack.enter_async_context(self._bus.listening(self._inbox, self._on_message))
+        await self._stack.enter_async_context(self._bus.receiving(self._inbox, self._on_message))
 
     async def _pull(self) -> bool:
         """Ask for messages, and wait for one or for a status. Returns False if nothing comes."""
@@ -69,7 +69,7 @@ class _PullConsumer:
             await asyncio.wait([received], timeout=_SILENCE_S)
         return received.done() and received.result() is None
 
-    async def _on_message(self, message: Msg) -> None:
+    def _on_message(self, message: Msg) -> None:
         # Only the reply subject tells a stored message from a status: users can set any header.
         if message.reply:
             self._requested -= 1

@@ -6,7 +6,7 @@ No stream discards old messages, since that could remove an open task or an unre
 from contextlib import suppress
 from typing import Any
 
-from routebook.broker.bulk import ONE_FLUSH_SINCE, publish_in_sequence
+from routebook.broker.bulk import publish_in_sequence, shares_flushes
 from routebook.broker.bus import Bus, Conflict, MaxBytesRequired, NoStream, Stored
 from routebook.schemas.errors import InvalidConfig, Refused, Unreachable
 from routebook.schemas.limits import MIB, TASK_BYTES
@@ -52,8 +52,9 @@ def stream_configs(names: Names) -> dict[str, dict[str, Any]]:
 async def declare(bus: Bus, replicas: int) -> None:
     """Make the streams that are missing."""
     _check_server(bus, replicas)
+    batched = bus.names.task_stream, bus.names.decision_stream, bus.names.result_stream
     for name, config in stream_configs(bus.names).items():
-        if name == bus.names.decision_stream and _version(bus) >= ONE_FLUSH_SINCE:
+        if name in batched and shares_flushes(bus):
             config["allow_atomic"] = True
         if not await stream_info(bus, name):
             await create_stream(bus, name, config | {"num_replicas": replicas})
@@ -167,13 +168,9 @@ def is_single_server(bus: Bus) -> bool:
     return not bus.js_domain and "cluster" not in bus.connection._server_info
 
 
-def _version(bus: Bus) -> tuple[int, int]:
-    version = bus.connection.connected_server_version
-    return version.major, version.minor
-
-
 def _check_server(bus: Bus, replicas: int) -> None:
-    major, minor = _version(bus)
+    version = bus.connection.connected_server_version
+    major, minor = version.major, version.minor
     if replicas > 1 and is_single_server(bus):
         raise InvalidConfig(f"storage.replicas is {replicas}, but NATS is a single server; use 1")
     if not (is_single_server(bus) or bus.js_domain) and (major, minor) < (2, 10):

@@ -185,7 +185,7 @@ class Client(Controls):
 
     def _subscribed_to_progress(
         self, task_id: str, handle: Callable[[Progress], object]
-    ) -> AbstractAsyncContextManager[None]:
+    ) -> AbstractAsyncContextManager[object]:
         async def on_message(message: Msg) -> None:
             try:
                 handle(_decode_progress(message.data))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from weakref import WeakValueDictionary
 
+from routebook.broker.bulk import GroupCommit
 from routebook.broker.bus import Bus, NoRespondersError, NoStream, retry
 from routebook.client.outgoing import Outgoing
 from routebook.schemas.errors import Refused, RoutebookError, Unreachable
@@ -33,7 +34,7 @@ def _trace_headers(trace: Trace) -> dict[str, str] | None:
 
 class Publisher:
     def __init__(self, bus: Bus) -> None:
-        self._bus = bus
+        self._bus, self._group = bus, GroupCommit(bus)
         self._window = asyncio.Semaphore(_WINDOW)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._failure: tuple[float, RoutebookError] | None = None
@@ -74,7 +75,7 @@ class Publisher:
                     "so send it again only under the same id"
                 ) from None
 
-        await retry(lambda: self._bus.publish(subject, data, headers), on_failure)
+        await retry(lambda: self._group.publish(subject, data, headers), on_failure)
 
     async def _fail_if_never_run(self) -> None:
         """Raise if the namespace has no streams.

@@ -112,7 +112,7 @@ class Waiters:
         subject, stack = self._bus.names.stored(key), AsyncExitStack()
         denial: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         denial.add_done_callback(self._on_denial)
-        await stack.enter_async_context(self._bus.listening(subject, self._on_stored))
+        await stack.enter_async_context(self._bus.receiving(subject, self._on_stored))
         stack.enter_context(self._bus.failing_if_denied(subject, denial))
         if key in self._subscriptions:  # another caller came in between
             await stack.aclose()
@@ -122,7 +122,7 @@ class Waiters:
     def _on_denial(self, denial: asyncio.Future[None]) -> None:
         self._must_poll = bool(denial.exception())
 
-    async def _on_stored(self, message: Msg) -> None:
+    def _on_stored(self, message: Msg) -> None:
         key = message.subject[self._prefix_length :]
         if key in self._futures and _is_result(key, message.data):
             self._settle(key, message.data)

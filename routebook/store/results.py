@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
+from routebook.broker.bulk import GroupCommit
 from routebook.broker.bus import Bus, Conflict, Stored, retry_forever
 from routebook.broker.objects import get_object, put_object
 from routebook.schemas.clock import now_ms, to_datetime
@@ -72,15 +73,15 @@ async def as_message(bus: Bus, result: Result) -> bytes:
     )
 
 
-async def store_result(bus: Bus, result: Result) -> bool:
-    """Store the Result unless the task has one.
+async def store_result(bus: Bus, result: Result, group: GroupCommit | None = None) -> bool:
+    """Store the Result unless the task has one. Results in one `group` may share a flush.
 
     Return True if this call is known to have done so.
     """
     subject, data = bus.names.results(key_of(result.full_id)), await as_message(bus, result)
     while True:
         try:
-            await retry_forever(lambda: bus.publish(subject, data, _CREATE_ONCE))
+            await retry_forever(lambda: (group or bus).publish(subject, data, _CREATE_ONCE))
             await _notify_producer(bus, result, data)
             return True
         except Conflict:

@@ -13,6 +13,7 @@ from routebook.agents.dialects import OutgoingMessage
 from routebook.agents.errors import CallError, PermanentError
 from routebook.agents.progress_guard import ProgressGuard
 from routebook.agents.shapes import Json
+from routebook.broker.bulk import GroupCommit
 from routebook.broker.bus import Bus, retry_forever
 from routebook.broker.streams import read_task
 from routebook.routing.attempt import FINAL, REPORTS, Attempt, Phase, Signal, StopReason
@@ -51,8 +52,14 @@ _AWAITS_TASK_ID = _CALL_IS_OPEN - {Phase.STREAMING}
 
 class Delivery:
     def __init__(
-        self, assignment: Assignment, client: AgentClient, session: LeaseSession, bus: Bus
+        self,
+        assignment: Assignment,
+        client: AgentClient,
+        session: LeaseSession,
+        bus: Bus,
+        result_group: GroupCommit,
     ) -> None:
+        self._result_group = result_group
         self._assignment, self._client, self._session, self._bus = assignment, client, session, bus
         self.attempt = Attempt(assignment, client.endpoint.idempotent)
         self._call = AgentCall(assignment, client, session, self._may_send, self._on_event)
@@ -279,7 +286,7 @@ class Delivery:
             await call.cancel()
 
     async def _store(self, result: Result, is_answer: bool = False) -> None:
-        if not await store_result(self._bus, result) and is_answer:
+        if not await store_result(self._bus, result, self._result_group) and is_answer:
             await store_late_answer(self._bus, result)
 
     def _result(self, phase: Phase, answer: AgentAnswer) -> Result:

@@ -14,6 +14,7 @@ from nats.aio.msg import Msg
 
 from routebook.agents.client import AgentClient
 from routebook.agents.session import open_session
+from routebook.broker.bulk import GroupCommit
 from routebook.broker.bus import Bus
 from routebook.routing.attempt import holder_answer
 from routebook.schemas.dispatch import Assignments, Lease
@@ -49,7 +50,7 @@ class Dispatcher:
 
     def __init__(self, bus: Bus, capacity: int = DEFAULT_CAPACITY) -> None:
         self.ready = asyncio.Event()
-        self._bus = bus
+        self._bus, self._result_group = bus, GroupCommit(bus)
         self._capacity = min(capacity, _connections_allowed(capacity), DISPATCHER_CAPACITY)
         self._session = LeaseSession(bus, self._capacity)
         self._clients: dict[str, AgentClient] = {}
@@ -170,7 +171,7 @@ class Dispatcher:
         for assignment in batch.assignments:
             if assignment.ticket > session.seen:
                 client = self._clients[assignment.agent].for_context(assignment.context_id)
-                delivery = Delivery(assignment, client, session, self._bus)
+                delivery = Delivery(assignment, client, session, self._bus, self._result_group)
                 key = session, assignment.ticket
                 self._held[key] = delivery, asyncio.create_task(self._run(key, delivery))
                 session.seen = assignment.ticket

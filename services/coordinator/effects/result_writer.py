@@ -2,6 +2,7 @@
 
 import asyncio
 
+from routebook.broker.bulk import GroupCommit
 from routebook.broker.bus import retry_forever
 from routebook.routing.children import JOINED
 from routebook.routing.registry import Registry
@@ -17,7 +18,7 @@ from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
 from routebook.store.results import find_refusal, stamp, store_result
 
-_WRITERS = 32
+_WRITERS = 128
 _BACKLOG = 4096
 
 _MESSAGES = {
@@ -46,6 +47,7 @@ _MESSAGES = {
 class ResultWriter:
     def __init__(self, leader: Leader, contents: Contents) -> None:
         self._bus, self._state, self._contents = leader.bus, leader.state, contents
+        self._group = GroupCommit(leader.bus)
         self._pending: asyncio.Queue[str] = asyncio.Queue()
         for task_id, task in self._state.tasks.items():
             if task.closed:
@@ -67,7 +69,7 @@ class ResultWriter:
         while True:
             task_id = await self._pending.get()
             if task := self._state.tasks.get(task_id):
-                await store_result(self._bus, await self._result(task_id, task))
+                await store_result(self._bus, await self._result(task_id, task), self._group)
 
     async def _result(self, task_id: str, task: OpenTask) -> Result:
         assert task.closed

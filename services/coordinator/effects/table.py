@@ -45,8 +45,12 @@ class Effects:
     def of(self, event: events.Event) -> Effect | None:
         """Return what must follow the event's commit."""
         match event:
+            case events.Dispatched():
+                return self.assignments.effect_of(event)
             case events.Received(request=None) | events.Closed():
                 return self.results.write(event.task)
+            case events.Received() | events.Finished():
+                return None
             case events.Decided(choice=choice) if choice.ends_task:
                 return _both(self.decisions.publish(event), self.results.write(event.task))
             case events.Decided(choice=choice) if choice.children:

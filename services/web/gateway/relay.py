@@ -30,7 +30,7 @@ class Relay:
         self._overrun = False
         self._sent: dict[str, Json] = {}  # the artifacts, as the caller now has them
 
-    def listening(self, turn_id: str) -> AbstractAsyncContextManager[None]:
+    def listening(self, turn_id: str) -> AbstractAsyncContextManager[object]:
         bus = self._caller.own_bus
         return bus.listening(bus.names.progress(turn_id), self._receive)
 
