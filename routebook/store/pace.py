@@ -1,9 +1,12 @@
-"""Splits long work into short slices, because a coordinator may share the event loop."""
+"""Shares the event loop: splits long work into short slices, and waits by polling."""
 
 import asyncio
+import math
+from collections.abc import Callable
 from time import perf_counter
 
 _SLICE_S = 0.003
+_POLL_S = 0.01
 
 
 class Pace:
@@ -15,3 +18,13 @@ class Pace:
         if (worked_s := perf_counter() - self._resumed) > _SLICE_S:
             await asyncio.sleep(rest * min(worked_s, 10 * _SLICE_S))
             self._resumed = perf_counter()
+
+
+async def wait_until(condition: Callable[[], bool], timeout_s: float = math.inf) -> bool:
+    """Poll until the condition holds. Return False if the time runs out first."""
+    give_up_at = perf_counter() + timeout_s
+    while not condition():
+        if perf_counter() > give_up_at:
+            return False
+        await asyncio.sleep(_POLL_S)
+    return True

@@ -76,7 +76,7 @@ class Term:
         self._watchdog = Watchdog(leader, effects.decisions.recheck)
         self._signer = Signer(leader, keys)
         self._control = Control(
-            leader, keys, self._cards, self._signer, matchers, effects.eraser, admission, group
+            leader, keys, self._cards, self._signer, matchers, effects.eraser, admission
         )
 
     async def lead(

@@ -1,7 +1,6 @@
 """The control verbs of review: list the held tasks, approve one, deny one."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from itertools import islice
 
 import msgspec
@@ -22,6 +21,7 @@ from routebook.schemas.messages import Task
 from routebook.schemas.rules import ONE
 from routebook.schemas.tasks import text_of
 from routebook.services.coordinator.contents import Contents
+from routebook.services.coordinator.control.lookups import await_known
 from routebook.services.coordinator.inputs.matchers import Matchers
 from routebook.services.coordinator.leader import Leader
 
@@ -31,22 +31,15 @@ _REFIT_WAIT_S = 0.5  # short, because a reviewer works through a queue
 
 
 class Reviews:
-    def __init__(
-        self, leader: Leader, matchers: Matchers, await_known: Callable[[str], Awaitable[None]]
-    ) -> None:
-        """`await_known` raises `NotFound` for an id that no task has."""
+    def __init__(self, leader: Leader, matchers: Matchers) -> None:
         self._leader, self._state, self._matchers = leader, leader.state, matchers
-        self._lifecycle, self._await_known = leader.machine.lifecycle, await_known
+        self._lifecycle = leader.machine.lifecycle
         self._contents, self._reads = Contents(leader.bus), asyncio.Semaphore(_READS_AT_ONCE)
-
-    async def waiting(self, request: control.AskWaiting) -> control.Waiting:
-        await self._await_known(request.task_id)
-        return waiting_for(self._state, self._lifecycle, request.task_id)
 
     async def listing(self, request: control.ListHeld) -> control.HeldPage:
         held, route, following = self._lifecycle.held, request.route, None
         if request.task_id is not None:
-            await self._await_known(request.task_id)
+            await await_known(self._leader, request.task_id)
             task_ids = [request.task_id]
         else:
             if route is not None and not held.count(route):
@@ -61,7 +54,7 @@ class Reviews:
     async def decide(self, request: control.Deny) -> control.Reviewed:
         """Carry out an Approve or a Deny. A repeat of either changes nothing."""
         task_id, message, state = request.task_id, current_request.get(), self._state
-        await self._await_known(task_id)
+        await await_known(self._leader, task_id)
         request_id, task = request_id_of(message), state.tasks.get(task_id)
         if task and request_id in task.reviews:  # under an earlier leader
             return control.Reviewed(task_id, task.agent, "already_decided")

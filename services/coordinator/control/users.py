@@ -14,6 +14,7 @@ from routebook.schemas.errors import NotFound
 from routebook.schemas.events import Duplicated, DuplicatesErased
 from routebook.schemas.subjects import full_id
 from routebook.schemas.tasks import resolve_id
+from routebook.services.coordinator.control.lookups import await_tasks_read
 from routebook.services.coordinator.effects.erasure import Eraser
 from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
@@ -58,6 +59,8 @@ class Users:
 
     async def page(self, request: control.AskUser) -> control.UserPage:
         """Answer the verb `user`, which says where all that an export needs is stored."""
+        if not request.after:
+            await await_tasks_read(self._leader)  # so that no new task is missed
         await self._leader.committed()
         archived = await self._in_archive(request.user_id)
         user_id, elsewhere = self.resolve(request.user_id, archived)

@@ -1,38 +1,40 @@
 """The control verbs. Each answers only once what it did is in the log."""
 
-import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from routebook.agents.own_secrets import check_names
 from routebook.broker.app import Handler, Subscriber, current_request
-from routebook.broker.bus import retry_forever
 from routebook.broker.requests import request_id_of
 from routebook.routing.children import ASKING
 from routebook.routing.conversations import is_open_question
-from routebook.routing.differences import describe
 from routebook.routing.inputs import Cancellation
-from routebook.routing.revisions import plan, resolve
+from routebook.routing.waiting import waiting_for
 from routebook.schemas import control, limits
 from routebook.schemas.clock import now_ms
-from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError, did_you_mean
+from routebook.schemas.errors import InvalidInput, NotFound, Refused, RoutebookError
 from routebook.schemas.events import (
     AgentPaused,
     AgentResumed,
-    AgentWentDown,
     Corrected,
     QuestionCanceled,
     Requested,
 )
 from routebook.schemas.messages import Result
 from routebook.schemas.subjects import Sender, full_id, split_id
-from routebook.schemas.task_lists import ListTasks, TaskPage
+from routebook.schemas.task_lists import ListTasks
 from routebook.schemas.tasks import resolve_id
+from routebook.services.coordinator.control.applying import Applier
 from routebook.services.coordinator.control.learning import Learning
+from routebook.services.coordinator.control.lookups import (
+    CATCH_UP_S,
+    await_known,
+    await_tasks_read,
+    known_agent,
+)
 from routebook.services.coordinator.control.preview import preview
 from routebook.services.coordinator.control.receipts import ReceiptIssuer
 from routebook.services.coordinator.control.reviews import Reviews
@@ -46,10 +48,9 @@ from routebook.services.coordinator.inputs.card_watcher import CardWatcher
 from routebook.services.coordinator.inputs.matchers import Matchers
 from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
+from routebook.store.pace import wait_until
 from routebook.store.results import find_result
 
-_MESSAGE_CHARS = 2_000
-_CATCH_UP_S = 5.0
 # The callers of these are not logged.
 _ONLY_READ = (
     "status",
@@ -77,32 +78,24 @@ class Control:
         matchers: Matchers,
         eraser: Eraser,
         admission: AdmissionControl,
-        group: asyncio.TaskGroup,
     ) -> None:
         self._leader, self._bus, self._state = leader, leader.bus, leader.state
         self._keys, self._cards, self._signer = keys, cards, signer
-        self._matchers, self._eraser, self._admission, self._group = (
-            matchers,
-            eraser,
-            admission,
-            group,
-        )
-        self._applying = asyncio.Lock()
-        self.learning = Learning(leader, matchers)
-        self._receipts = ReceiptIssuer(leader, keys, signer)
-        self._users = Users(leader, keys, eraser)
-        reviews = Reviews(leader, matchers, self._await_known)
+        self._matchers, self._eraser, self._admission = matchers, eraser, admission
+        self.learning, self._users = Learning(leader, matchers), Users(leader, keys, eraser)
+        self.apply = Applier(leader, cards, matchers, admission, self.learning).apply
+        reviews = Reviews(leader, matchers)
         self._verbs: dict[str, tuple[type, Handler]] = {
             "apply": (control.Apply, self.apply),
             "cancel": (control.Cancel, self._cancel),
-            "waiting": (control.AskWaiting, reviews.waiting),
+            "waiting": (control.AskWaiting, self._waiting),
             "review": (control.ListHeld, reviews.listing),
             "approve": (control.Approve, reviews.decide),
             "deny": (control.Deny, reviews.decide),
             "feedback": (control.Feedback, self._feedback),
             "erase": (control.Erase, self._erase),
-            "tasks": (ListTasks, self._tasks),
-            "user": (control.AskUser, self._user),
+            "tasks": (ListTasks, partial(list_tasks, leader, keys, self._users)),
+            "user": (control.AskUser, self._users.page),
             "learn": (control.Learn, self.learning.learn),
             "forget": (control.Forget, self.learning.forget),
             "examples": (control.Command, self.learning.listing),
@@ -116,20 +109,21 @@ class Control:
             "archive-add": (control.AddSegment, self._add_segment),
             "archive-clear": (control.Command, eraser.archiver.clear),
             "archived": (control.AskArchived, self._archived),
-            "receipt": (control.AskReceipt, self._receipt),
+            "receipt": (control.AskReceipt, ReceiptIssuer(leader, keys, signer).issue),
         }
 
     def subscribers(self) -> Iterator[Subscriber]:
-        """A subscriber for each verb, with and without a caller's name at the subject's end."""
+        """Yield a subscriber for each verb, with and without a caller's name in the subject."""
         subject = self._bus.names.control
         for verb, (request_type, handler) in self._verbs.items():
             for caller in ("", ".*.*"):
                 yield Subscriber(
-                    subject(verb) + caller, request_type, partial(self._commit, verb, handler)
+                    subject(verb) + caller, request_type, partial(self._answer, verb, handler)
                 )
         yield Subscriber(subject(">"), msgspec.Raw, self._no_such_verb, accepts=self._is_unknown)
 
-    async def _commit(self, verb: str, handler: Handler, request: Any) -> object:
+    async def _answer(self, verb: str, handler: Handler, request: Any) -> object:
+        """Run a verb's handler for its caller, log the call, and wait until that is committed."""
         _, caller = self._bus.names.split_sender(current_request.get().subject)
         if isinstance(request, control.Apply):
             request = replace(request, caller=caller and caller.name)
@@ -175,35 +169,12 @@ class Control:
         verb = current_request.get().subject.split(".", 2)[2]
         raise NotFound(f"there is no verb {verb!r}; use one of {', '.join(self._verbs)}")
 
-    async def apply(self, request: control.Apply) -> control.Applied:
-        state = self._state
-        async with self._applying:
-            if (apply := resolve(state, request)) is None:
-                return control.Applied(state.registry.revision, "applied_before")
-            _, settings = plan(state.registry, apply)  # refuses it before any card is fetched
-            await asyncio.to_thread(_check_secrets, apply)
-            apply = replace(apply, agents=await self._cards.with_cards(apply.agents))
-            _check_sizes(apply)
-            if settings.storage.replicas != state.registry.settings.storage.replicas:
-                await self._admission.set_replicas(settings.storage.replicas)
-            async with self.learning.storing(apply.agents):
-                before = state.registry
-                self._leader.submit(apply)
-            changes = describe(before, state.registry)
-            revision, problems = state.registry.revision, self._cards.problems
-        unread = {a.name: problems[a.name] for a in apply.agents if a.name in problems}
-        for name in (name for name, problem in unread.items() if problem.down):
-            self._leader.submit(AgentWentDown(now_ms(), name))
-        self._matchers.follow(state)
-        if settings.storage != before.settings.storage:
-            await retry_forever(self._admission.check)
-        reasons = {name: str(problem) for name, problem in unread.items()}
-        if revision == before.revision:
-            return control.Applied(revision, "unchanged", [], reasons)
-        return control.Applied(revision, "applied", changes, reasons)
+    async def _waiting(self, request: control.AskWaiting) -> control.Waiting:
+        await await_known(self._leader, request.task_id)
+        return waiting_for(self._state, self._leader.machine.lifecycle, request.task_id)
 
     async def _cancel(self, cancel: control.Cancel) -> control.Canceled:
-        await self._await_known(cancel.task_id)
+        await await_known(self._leader, cancel.task_id)
         if result := await find_result(self._bus, cancel.task_id, whole=False):
             await self._cancel_questions(result)
         task = self._state.tasks.get(cancel.task_id)
@@ -223,19 +194,17 @@ class Control:
                 await self._cancel_questions(own)
         if result.status not in ASKING or not result.conversation or not result.agent:
             return
-        give_up = asyncio.get_running_loop().time() + _CATCH_UP_S
-        while result.full_id in self._state.tasks:  # a caller can see a Result before it is logged
-            if asyncio.get_running_loop().time() > give_up:
-                raise Refused("the task's Result has not been read yet; try again")
-            await asyncio.sleep(0.01)
+        # A caller can see a Result before it is logged.
+        if not await wait_until(lambda: result.full_id not in self._state.tasks, CATCH_UP_S):
+            raise Refused("the task's Result has not been read yet; try again")
         digest = self._keys.conversation(full_id(result.producer, result.conversation))
         conversation = self._state.conversations.get(digest)
         if conversation and is_open_question(conversation, result):
             self._leader.submit(QuestionCanceled(now_ms(), result.full_id, digest, result.agent))
 
     async def _feedback(self, feedback: control.Feedback) -> control.Noted:
-        task_id, right = feedback.task_id, self._known_agent(feedback.agent)
-        await self._await_known(task_id)
+        task_id, right = feedback.task_id, known_agent(self._state, feedback.agent)
+        await await_known(self._leader, task_id)
         if self._leader.index.is_archived(task_id):
             raise Refused(f"the task {task_id!r} is archived, so it takes no feedback")
         result = await find_result(self._bus, task_id, whole=False)
@@ -260,27 +229,20 @@ class Control:
     async def _erase(self, erase: control.Erase) -> control.Erasure:
         if [erase.task_id, erase.conversation, erase.user_id].count(None) != 2:
             raise InvalidInput("name one thing to erase: a task_id, a conversation or a user_id")
-        await self._await_read(lambda: False)  # so that no duplicate or turn is missed
+        await await_tasks_read(self._leader)  # so that no duplicate or turn is missed
         if erase.user_id is not None:
             return await self._users.erase(erase.user_id)
         if erase.task_id is None:
             return control.Erasure(await self._eraser.erase_conversation(erase.conversation or ""))
-        await self._await_known(erase.task_id)
+        await await_known(self._leader, erase.task_id)
         return control.Erasure(await self._eraser.erase_task(erase.task_id))
 
-    async def _tasks(self, request: ListTasks) -> TaskPage:
-        return await list_tasks(self._leader, self._keys, self._users, request)
-
-    async def _user(self, request: control.AskUser) -> control.UserPage:
-        await self._await_read(lambda: request.after > 0)  # so that no new task is missed
-        return await self._users.page(request)
-
     async def _pause(self, switch: control.Switch) -> control.AgentStatus:
-        self._leader.submit(AgentPaused(now_ms(), self._known_agent(switch.agent)))
+        self._leader.submit(AgentPaused(now_ms(), known_agent(self._state, switch.agent)))
         return agent_status(self._leader, self._cards, switch.agent)
 
     async def _resume(self, switch: control.Switch) -> control.AgentStatus:
-        self._leader.submit(AgentResumed(now_ms(), self._known_agent(switch.agent)))
+        self._leader.submit(AgentResumed(now_ms(), known_agent(self._state, switch.agent)))
         return agent_status(self._leader, self._cards, switch.agent)
 
     async def _status(self, _: control.Command) -> control.SystemStatus:
@@ -292,10 +254,6 @@ class Control:
         if request.rotate_key:
             self._signer.rotate_key(request_id_of(current_request.get()))
         return await self._signer.checkpoint()
-
-    async def _receipt(self, request: control.AskReceipt) -> control.SealedReceipt:
-        await self._await_known(request.task_id)
-        return await self._receipts.issue(request)
 
     async def _content_keys(self, request: control.AskKeys) -> control.ContentKeys:
         is_used, is_erased = self._leader.used_ids.__contains__, self._eraser.was_erased_on_request
@@ -311,53 +269,3 @@ class Control:
         return control.ArchivedTasks(
             [t for t in request.task_ids if is_archived(full_id(producer, t))]
         )
-
-    def _known_agent(self, name: str) -> str:
-        agents = self._state.registry.agents
-        if name not in agents:
-            fix = did_you_mean(name[: limits.NAME_CHARS], agents) or "`routebook agents` lists them"
-            raise NotFound(f"there is no agent {name[: limits.NAME_CHARS]!r}; {fix}")
-        return name
-
-    async def _await_known(self, task_id: str) -> None:
-        await self._await_read(lambda: task_id in self._leader.used_ids)
-        if task_id not in self._leader.used_ids:
-            raise NotFound(f"no task has the id {task_id[: limits.ID_CHARS]!r}")
-
-    async def _await_read(self, enough: Callable[[], bool]) -> None:
-        """Wait until every task stored so far has been read, or until `enough` is true."""
-        if enough():
-            return
-        state, loop = self._state, asyncio.get_running_loop()
-        end = await self._bus.last_sequence(self._bus.names.task_stream)
-        give_up = loop.time() + _CATCH_UP_S
-        while state.tasks_read < end and not enough():
-            if loop.time() > give_up:
-                raise Refused(f"{end - state.tasks_read:,} tasks have not been read yet; try again")
-            await asyncio.sleep(0.01)
-
-
-def _check_secrets(apply: control.Apply) -> None:
-    for agent in apply.agents:
-        check_names(f"agents.{agent.name}", agent.access)
-    check_names("matcher", apply.matcher)
-
-
-def _check_sizes(apply: control.Apply) -> None:
-    """Refuse a revision with a part that would not fit in one message of the log."""
-    if (
-        max(map(len, (apply.by, apply.message, apply.source or "", apply.file or "")))
-        > _MESSAGE_CHARS
-    ):
-        raise InvalidInput(f"the author and the message may each have {_MESSAGE_CHARS} characters")
-    parts: list[tuple[str, object, int]] = [("the matcher", apply.matcher, limits.SETTINGS_BYTES)]
-    parts += [(f"the route {r.name}", r, limits.SETTINGS_BYTES) for r in apply.routes]
-    for agent in apply.agents:
-        parts += [
-            (f"the agent {agent.name}", replace(agent, card=None), limits.SETTINGS_BYTES),
-            (f"the card of {agent.name}", agent.card, limits.CARD_BYTES),
-            (f"the endpoint of {agent.name}", agent.endpoint, limits.ENDPOINT_BYTES),
-        ]
-    for what, part, most_bytes in parts:
-        if len(msgspec.json.encode(part)) > most_bytes:
-            raise InvalidInput(f"{what} would take over {most_bytes // limits.KIB} KiB; trim it")

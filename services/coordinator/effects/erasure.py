@@ -17,6 +17,7 @@ from routebook.services.coordinator.effects.publisher import DecisionPublisher
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
 from routebook.store.keys import Keys
+from routebook.store.pace import wait_until
 from routebook.store.results import find_result
 from routebook.store.wiping import wipe_task
 
@@ -40,12 +41,8 @@ class Eraser:
         archiver: Archiver,
         group: asyncio.TaskGroup,
     ) -> None:
-        self._leader, self._bus, self._state, self._index = (
-            leader,
-            leader.bus,
-            leader.state,
-            leader.index,
-        )
+        self._leader, self._bus = leader, leader.bus
+        self._state, self._index = leader.state, leader.index
         self._keys, self._decisions, self._group = keys, decisions, group
         self.archiver = archiver
         self._slots = asyncio.Semaphore(_AT_ONCE)
@@ -173,8 +170,7 @@ class Eraser:
     async def is_open(self, task_id: str) -> bool:
         if task_id in self._state.tasks and not await find_result(self._bus, task_id, whole=False):
             return True
-        while task_id in self._state.tasks:  # its Result is stored, and about to be read
-            await asyncio.sleep(0.01)
+        await wait_until(lambda: task_id not in self._state.tasks)  # its Result is about to be read
         return False
 
     def _note_resent(self, task_ids: Iterable[str]) -> None:
