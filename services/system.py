@@ -87,10 +87,10 @@ async def open_system(
         await stack.enter_async_context(JetStreamProxy(system.app.bus).serving())
         stack.push_async_callback(system._stop)
         if http:
-            from routebook.services.web.sites import all_sites  # a2a-sdk is slow to import
+            from routebook.services.web.app import serve_web  # a2a-sdk is slow to import
 
-            sites = all_sites(system.app.bus, settings, index_folder)
-            system.jobs.append(asyncio.create_task(http.run(sites)))
+            serving = serve_web(http, system.app.bus, settings, index_folder)
+            system.jobs.append(asyncio.create_task(serving))
         if only in (None, "coordinator"):
             system.coordinator = Coordinator(
                 system.app, keys, first, notify, disk=disk, index_folder=index_folder

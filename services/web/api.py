@@ -25,6 +25,8 @@ from routebook.services.web.callers import Caller, Callers, UnknownRoute, while_
 from routebook.services.web.host import http_status
 from routebook.services.web.openapi import openapi_document
 
+_Operation = Callable[[Caller, Request], Awaitable[Response]]
+
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _CODES = {400: "invalid_request", 403: "denied", 404: "not_found", 409: "id_conflict"}
 _PREVIEW_S = 30
@@ -38,40 +40,27 @@ class _AnyText(PathConvertor):
 register_url_convertor("any_text", _AnyText())
 
 
-class HttpApi:
-    def __init__(self, callers: Callers) -> None:
-        self._callers = callers
-        self.routes = [
-            self._route("POST", "/api/tasks", "route", _send_task),
-            self._route("GET", "/api/tasks/{id:any_text}", "id", _get_result),
-            self._route("POST", "/api/route", "route", _preview),
-            Route("/api/openapi.json", _describe),
-        ]
-
-    async def run(self) -> None:
-        """The API has no background job."""
-
-    def _route(
-        self,
-        method: str,
-        path: str,
-        parameter: str,
-        operation: Callable[[Caller, Request], Awaitable[Response]],
-    ) -> Route:
+def api_routes(callers: Callers) -> list[Route]:
+    def route(method: str, path: str, parameter: str, operation: _Operation) -> Route:
         async def respond(request: Request) -> Response:
             try:
                 # A mistyped `route` must not send the task on the default route.
-                if [name for name, _ in request.query_params.multi_items()] not in (
-                    [],
-                    [parameter],
-                ):
+                given = [name for name, _ in request.query_params.multi_items()]
+                if given not in ([], [parameter]):
                     raise InvalidInput(f'the query may have only "{parameter}", and only once')
-                return await operation(await self._callers.of(request), request)
+                return await operation(await callers.of(request), request)
             except RoutebookError as error:
                 status = http_status(error)
                 return _failure(status, _code_of(error, status), str(error), error.task_id)
 
         return Route(path, respond, methods=[method])
+
+    return [
+        route("POST", "/api/tasks", "route", _send_task),
+        route("GET", "/api/tasks/{id:any_text}", "id", _get_result),
+        route("POST", "/api/route", "route", _preview),
+        Route("/api/openapi.json", _describe),
+    ]
 
 
 async def _send_task(caller: Caller, request: Request) -> Response:

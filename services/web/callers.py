@@ -1,13 +1,12 @@
 """Gives each HTTP request a client that is signed in to NATS as the request's caller."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.routing import BaseRoute
 
 from routebook.broker.bus import Bus, Denied
 from routebook.broker.connection import NatsSettings, open_bus
@@ -52,8 +51,6 @@ class UnknownRoute(NotFound):
 
 
 class Callers:
-    routes: Sequence[BaseRoute] = ()
-
     def __init__(self, bus: Bus, projection: StateProjection, nats: NatsSettings) -> None:
         self._bus, self._projection, self._nats = bus, projection, nats
         self._by_name: dict[str, Caller] = {}
@@ -77,7 +74,8 @@ class Callers:
         self._connections.push_async_callback(caller.client.aclose)
         return caller
 
-    async def run(self) -> None:
+    async def keep_connections(self) -> None:
+        """Wait until cancelled, and then close the callers' connections."""
         async with self._connections:
             await asyncio.Event().wait()
 

@@ -38,9 +38,6 @@ class Metrics:
         projection.listeners.append(self._counts.count)
         self.routes = [Route("/metrics", self._answer)]
 
-    async def run(self) -> None:
-        """There is no background job: the projection calls `count` for each event."""
-
     async def _answer(self, _: Request) -> Response:
         backlog, status = await asyncio.gather(self._backlog(), self._status())
         metrics = [

@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 from pathlib import Path
 from time import monotonic
-
-from starlette.routing import BaseRoute
 
 from routebook.broker.bus import Bus, retry_forever
 from routebook.routing.fold import fold
@@ -34,8 +32,6 @@ logger = logging.getLogger("routebook")
 
 class StateProjection:
     """Folds the log into a state, from a snapshot on. The index catches up in the background."""
-
-    routes: Sequence[BaseRoute] = ()
 
     def __init__(self, bus: Bus, index_folder: Path | None = None) -> None:
         self.state, self.index = State(), TaskIndex(with_tree=False)

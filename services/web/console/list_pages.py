@@ -1,18 +1,24 @@
-"""The pages that take the filters of a search: Tasks, Traffic and Quality."""
+"""The pages that list history: Tasks, Traffic and Quality, which share filters, and Revisions."""
 
 from msgspec.structs import replace
 from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
 
+from routebook.replay.history import SELF_DECLARED
 from routebook.schemas.clock import MINUTE_MS, now_ms
-from routebook.services.web.console.page import Backend, Values, check_fields, whole_number
+from routebook.services.web.console.page import HEADERS, Backend, Values, check_fields, whole_number
+from routebook.services.web.console.revisions import Revisions
 from routebook.services.web.console.traffic import Traffic, extent, measure
 from routebook.store.task_search import CHOICES, FIELDS, Query, SearchPage, names_in, search
 
 _RECENT_MS = tuple(minutes * MINUTE_MS for minutes in (1, 2, 5, 10, 15, 30, 60))
 _UNROUTABLE_ROWS = 20
+_PAGE_REVISIONS = 20
 
 
-async def tasks(backend: Backend, request: Request, values: Values) -> None:
+async def tasks(backend: Backend, request: Request, values: Values) -> Response | None:
+    if not values["viewer"].reads_everything:
+        return RedirectResponse("/review", 303, HEADERS)
     values.update(choices=_choices(backend), found=SearchPage(), now=now_ms(), previews={})
     query = await _query(backend, request, values, "before")
     before = whole_number(request.query_params.get("before"), "before")
@@ -20,6 +26,7 @@ async def tasks(backend: Backend, request: Request, values: Values) -> None:
     is_filtered = any(value.strip() for value in values["given"].values())
     values["traffic"], values["recent_ms"] = await _measure(backend, query, whole=is_filtered)
     await _add_previews(backend, found, values)
+    return None
 
 
 async def traffic(backend: Backend, request: Request, values: Values) -> None:
@@ -35,6 +42,16 @@ async def quality(backend: Backend, request: Request, values: Values) -> None:
     found = await search(backend.index, unroutable, limit=_UNROUTABLE_ROWS)
     values.update(found=found, now=now_ms(), previews={})
     await _add_previews(backend, found, values)
+
+
+async def revisions(backend: Backend, request: Request, values: Values) -> None:
+    before = whole_number(request.query_params.get("before"), "before")
+    values["is_behind"] = await backend.is_behind()
+    history = Revisions(backend.index)
+    numbers = [number for number in history.numbers() if before is None or number < before]
+    values["revisions"] = await history.describe(numbers[:_PAGE_REVISIONS])
+    values["has_newer"] = len(numbers) < len(history.numbers())
+    values.update(has_older=len(numbers) > _PAGE_REVISIONS, caveat=SELF_DECLARED)
 
 
 async def _query(backend: Backend, request: Request, values: Values, *more: str) -> Query:

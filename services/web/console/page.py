@@ -17,9 +17,9 @@ from routebook.schemas.control import Command
 from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable, did_you_mean
 from routebook.services.web.callers import Callers
 from routebook.services.web.console.content import TaskContent
-from routebook.services.web.console.outage import find_outage
 from routebook.services.web.console.viewer import Viewer
 from routebook.services.web.console.views import render
+from routebook.services.web.health import find_outage
 from routebook.services.web.host import http_status
 from routebook.services.web.state_projection import StateProjection
 from routebook.store.task_index import TaskIndex

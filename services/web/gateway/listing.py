@@ -1,7 +1,7 @@
 """Finds the tasks of one ListTasks page in the task index."""
 
 import asyncio
-from contextlib import suppress
+import re
 from typing import NamedTuple
 
 from a2a import types as a2a
@@ -14,6 +14,7 @@ from routebook.services.web.callers import Caller
 from routebook.services.web.gateway.ids import ID_CHARS, ID_PREFIX, TaskIds, is_a2a_id
 from routebook.services.web.gateway.turns import abandoned_at
 from routebook.services.web.gateway.views import a2a_state
+from routebook.store.pace import wait_until
 from routebook.store.task_index import OPEN, TaskRow
 
 LISTED_TURNS = 10_000  # the latest turns, so that a page's cost does not grow with history
@@ -24,6 +25,7 @@ OF_OWNER = """instr(task_id, 'a2a-') AND substr(task_id, 1, instr(task_id, 'a2a-
 OF_CONTEXT = """instr(task_id, 'a2a-') AND task_id > ?1 AND task_id < ?1 || 'g'
     ORDER BY +sequence DESC LIMIT ?2"""
 
+_is_turn_suffix = re.compile(r"(-[0-9]+)?").fullmatch  # an operator's retry is not a turn
 _LOGGED_S = 1.0
 _SEQUENCES = 10**15  # a page token is a time and a sequence, as one number
 
@@ -65,8 +67,9 @@ async def _last_turns(caller: Caller, ids: TaskIds, context_id: str) -> dict[str
         condition, key = OF_OWNER, owner.partition(ID_PREFIX)[0]
     last: dict[str, TaskRow] = {}
     for row in caller.projection.index.select(condition, key, LISTED_TURNS):
-        task_id = row.task_id[len(owner) :][:ID_CHARS]
-        if row.task_id.startswith(owner) and is_a2a_id(task_id):
+        own_id = row.task_id.removeprefix(owner)
+        task_id, suffix = own_id[:ID_CHARS], own_id[ID_CHARS:]
+        if row.task_id.startswith(owner) and is_a2a_id(task_id) and _is_turn_suffix(suffix):
             last.setdefault(task_id, row)
     return {task_id: row for task_id, row in last.items() if not row.erased}
 
@@ -78,9 +81,11 @@ async def _wait_until_indexed(caller: Caller) -> None:
     tasks, results = await asyncio.gather(
         *map(bus.last_sequence, (bus.names.task_stream, bus.names.result_stream))
     )
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_LOGGED_S):
-            while state.tasks_read < tasks or state.results_read < results or projection.loaded < 1:
-                await asyncio.sleep(0.01)
+
+    def is_indexed() -> bool:
+        has_read = state.tasks_read >= tasks and state.results_read >= results
+        return has_read and projection.loaded == 1
+
+    await wait_until(is_indexed, _LOGGED_S)
     if projection.loaded < 1:
         raise Unreachable("the task index is still being built; try again in a moment")

@@ -29,9 +29,6 @@ class Gateway:
             self.routes += [Route(prefix + path, self._card) for path in CARD_PATHS]
             self.routes += operation_routes(handler, prefix)
 
-    async def run(self) -> None:
-        """The gateway has no background job."""
-
     async def _card(self, request: Request) -> Response:
         caller, route = await self._callers.of(request), request.path_params.get("route")
         state = await caller.projection.current()

@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from routebook.broker.connection import NatsSettings, open_bus
 from routebook.services.web.address import HttpSettings
+from routebook.services.web.app import serve_web
 from routebook.services.web.host import Host
-from routebook.services.web.sites import all_sites
 from tests.support.waiting import eventually
 
 CARD = "/.well-known/agent-card.json"
@@ -95,7 +95,7 @@ async def http_service(nats_url, namespace, host=None):
     """What `up --only http` runs: it shares nothing with the coordinator but NATS."""
     host = host or Host(HttpSettings())
     async with open_bus(NatsSettings(nats_url, namespace)) as bus, Caller(host.url) as caller:
-        serving = asyncio.create_task(host.run(all_sites(bus, NatsSettings(nats_url, namespace))))
+        serving = asyncio.create_task(serve_web(host, bus, NatsSettings(nats_url, namespace)))
         try:
             yield caller
         finally:

@@ -33,6 +33,14 @@ async def test_pages_hold_each_task_once_and_the_latest_first(web, book):
     assert await listed(web) == ids[1:]
 
 
+async def test_an_operators_retry_does_not_change_how_a_task_is_listed(web, agent, book):
+    agent.script = in_turn(replying(lambda call: call.task("failed")), echo)
+    failed = (await web.ask())["id"]
+    assert (await book.result(await book.retry(failed))).status == "completed"
+    assert await listed(web, status="TASK_STATE_FAILED") == [failed]
+    assert await listed(web, status="TASK_STATE_COMPLETED") == []
+
+
 async def test_a_task_is_listed_by_the_state_of_its_last_turn(web, agent):
     agent.script = in_turn(ask_which, ask_which, ask_which, echo, keep_working)
     answered, abandoned, asking = [(await web.ask())["id"] for _ in range(3)]
