@@ -47,7 +47,7 @@ def task_rows(contestants):
                 verdict(times, target, goal),
             ]
 
-    yield from rows("Tasks a second, words matcher", False, "busy", "per_s", "", 5, 10)
+    yield from rows("Tasks a second, words matcher", False, "busy", "per_s", "", 8, 10)
     yield from rows("Tasks a second, default matcher", True, "busy", "per_s", "", 5, 10)
     yield from rows("A lone task, words matcher", False, "lone", "median_ms", " ms", 2, 3)
 
@@ -71,8 +71,8 @@ def replay_row(rates):
         rates["replay"],
         f"Only decoding it: {figure(rates['decode'])}",
         f"{times:.1f} times as long",
-        "5; 3",
-        verdict(-times, -5, -3),
+        "4; 3",
+        verdict(-times, -4, -3),
     ]
 
 
