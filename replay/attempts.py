@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from routebook.replay.closest_example import ClosestExample
-from routebook.replay.differences import Difference
+from routebook.replay.divergence import Difference
 from routebook.replay.reason import reason_for
 from routebook.replay.runner_up import RunnerUp, shown_name
 from routebook.replay.wording import count, fraction, listing, moment, utc

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from routebook.broker.bus import NoStream
 from routebook.replay.log_scan import LogScan, Progress, Watchers, together
-from routebook.replay.sources import Digest, LiveLog, archive_in, body_ref_in
+from routebook.replay.sources import Digest, LiveLog, archive_in, body_ref_in, digests_in
 from routebook.replay.wording import count
 from routebook.schemas.events import (
     Archived,
@@ -20,6 +20,7 @@ from routebook.schemas.events import (
     Duplicated,
     DuplicatesErased,
     Erased,
+    Event,
     Finished,
     Received,
 )
@@ -47,6 +48,8 @@ class ContentCounts(Struct):
 
 
 class ContentCheck:
+    """Checks the messages that it is told to `expect`, and accounts for each one that is gone."""
+
     def __init__(
         self,
         scan: LogScan,
@@ -55,7 +58,7 @@ class ContentCheck:
     ) -> None:
         self._scan, self._on_content, self._on_page = scan, on_content, on_page
         self.counts = ContentCounts()
-        self.before_counting: list[Callable[[], None]] = []  # these may still call `is_gone`
+        self.before_counting: list[Callable[[], None]] = []  # these may still call `note_gone`
         self._to_check: list[Digest] = []
         self._gone: dict[str, list[Digest]] = {}  # until an Erased accounts for them
         self._erased: set[str] = set()
@@ -72,28 +75,15 @@ class ContentCheck:
         """The watchers that check every message of the log."""
         if not self._scan.source.has_content:
             return {}
-        return {
-            Received: self.expect_task,
-            Duplicated: self.expect_task,
-            Decided: self.expect_notes,
-            Finished: self.expect_result,
-            Erased: self.on_erased,
-        }
+        with_digests: tuple[type, ...] = Received, Duplicated, Decided, Finished
+        return {**dict.fromkeys(with_digests, self.expect), Erased: self.on_erased}
 
-    def expect_task(self, event: Received | Duplicated) -> None:
-        self.expect(Digest("task", event.sequence, event.task, event.digest, self._scan.position))
+    def expect(self, event: Event) -> None:
+        """Check the event's messages once its page has been read."""
+        self._to_check += digests_in(event, self._scan.position)
 
-    def expect_result(self, event: Finished) -> None:
-        self.expect(Digest("result", event.sequence, event.task, event.digest, self._scan.position))
-
-    def expect_notes(self, event: Decided) -> None:
-        for note in event.observed.notes:
-            self.expect(Digest("note", note.sequence, event.task, note.digest, self._scan.position))
-
-    def expect(self, digest: Digest) -> None:
-        self._to_check.append(digest)
-
-    def is_gone(self, digest: Digest) -> None:
+    def note_gone(self, digest: Digest) -> None:
+        """Count a missing message as erased, or keep it until a later event explains it."""
         if digest.task in self._erased or self._is_erased_duplicate(digest):
             self.counts.erased += 1
         else:
@@ -106,7 +96,7 @@ class ContentCheck:
     def _on_duplicates_erased(self, event: DuplicatesErased) -> None:
         self._erased_duplicates.update(event.sequences)
         for digest in self._gone.pop(event.task, ()):
-            self.is_gone(digest)
+            self.note_gone(digest)
 
     def _is_erased_duplicate(self, digest: Digest) -> bool:
         return digest.kind == "task" and digest.sequence in self._erased_duplicates
@@ -257,7 +247,7 @@ class ContentCheck:
             if absence == "dropped":
                 counts.dropped += 1
             elif absence != "unreadable":  # which is reported once
-                self.is_gone(digest)
+                self.note_gone(digest)
             if absence == "erased" and digest.task in self._gone:
                 self._marked.add(digest)
         elif not content.key and isinstance(self._scan.source, LiveLog):
@@ -266,7 +256,7 @@ class ContentCheck:
                 if self._on_content:
                     self._on_content(content)
             else:  # a coordinator withholds only the keys of erased tasks
-                self.is_gone(digest)
+                self.note_gone(digest)
         else:
             if is_intact(digest, content):
                 counts.checked += 1

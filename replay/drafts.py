@@ -1,5 +1,6 @@
 """Checks an output file's path, and writes the file so that it appears whole or not at all."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,4 +38,6 @@ def draft_of(path: Path, mode: int) -> Iterator[Path]:
         draft = Path(folder, "draft")
         draft.touch(mode)
         yield draft
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
         draft.replace(path)

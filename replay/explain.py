@@ -11,7 +11,7 @@ from routebook.broker.requests import call
 from routebook.replay.attempts import ExplainedAttempt, describe
 from routebook.replay.closest_example import AgentExamples
 from routebook.replay.content_check import ContentCheck
-from routebook.replay.differences import NONSENSE, differences
+from routebook.replay.divergence import ALTERED_EVENT_ERRORS, differences
 from routebook.replay.full_ids import find_full_id
 from routebook.replay.log_scan import LogProblem, LogScan, Progress, Watcher
 from routebook.replay.reason import remedy_for
@@ -132,6 +132,8 @@ async def explain_each(
 
 
 class _Explainer:
+    """Builds one task's explanation from its events, as a scan reads them."""
+
     def __init__(self, scan: LogScan, task_id: str, outline: Outline | None = None) -> None:
         self._scan, self._state, self._task_id = scan, scan.state, task_id
         self._explanation, self._outline = Explanation(task_id=task_id), outline
@@ -194,26 +196,23 @@ class _Explainer:
             return
         explanation, has_content = self._explanation, self._scan.source.has_content
         self._add_step(event, in_words(self._state, event))
-        if isinstance(event, events.Received):
-            explanation.producer = event.producer
         match event:
-            case events.Received() if has_content:
-                self._content.expect_task(event)
-                self._registry = self._state.registry
+            case events.Received():
+                explanation.producer, self._registry = event.producer, self._state.registry
+                if has_content:
+                    self._content.expect(event)
             case events.Decided():
-                explanation.selected_agent, explanation.method = (
-                    event.choice.agent,
-                    event.choice.method,
-                )
+                explanation.selected_agent = event.choice.agent
+                explanation.method = event.choice.method
                 self._add_attempt(event)
                 if has_content:
-                    self._content.expect_notes(event)
+                    self._content.expect(event)
             case events.Finished():
                 explanation.status, self._ended_at_event = event.status, self._scan.events
                 if log := archive_in(self._scan.source):
                     explanation.archived = self._scan.position <= log.archive.segments[-1].last
                 if has_content and event.status != "completed":
-                    self._content.expect_result(event)
+                    self._content.expect(event)
             case events.Adopted():
                 explanation.status = "adopted"
             case events.Erased():
@@ -233,14 +232,14 @@ class _Explainer:
         state = self._state
         try:
             decision = decision_of(event, self._scan.position, state.registry)
-        except NONSENSE:
+        except ALTERED_EVENT_ERRORS:
             self._scan.report(f"the decision of task {event.task!r} makes no sense")
             return
         attempt = ExplainedAttempt(decision=decision, differences=differences(state, event))
         self._explanation.attempts.append(attempt)
         if note := note_of(event.observed):
             self._noted.setdefault(note.sequence, []).append(attempt)
-        with suppress(*NONSENSE):  # an altered decision, which `differences` has reported
+        with suppress(*ALTERED_EVENT_ERRORS):  # `differences` has reported the alteration
             describe(attempt, state, event)
             if event.choice.agent and event.observed.match:
                 self._matched = attempt, AgentExamples(state, event.choice.agent)

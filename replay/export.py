@@ -1,7 +1,6 @@
 """Writes the live log as one audit file."""
 
 import logging
-import os
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -53,8 +52,6 @@ async def export(
         checkpoint = await call(log.bus, subject, TakeCheckpoint(), Checkpoint, _SIGNING_TIMEOUT_S)
     with draft_of(path, 0o600) as draft, draft.open("wb") as file:
         end, messages, problems = await _write(log, file, with_content, progress)
-        file.flush()
-        os.fsync(file.fileno())
     for caveat in log.caveats():
         logger.warning(caveat)
     size_bytes = path.stat().st_size

@@ -1,19 +1,34 @@
 """Finds the full id, such as `@support::ticket-7`, of a task named without its producer."""
 
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
 from routebook.replay.log_scan import LogScan
 from routebook.replay.sources import LiveLog, Source, no_such_task
+from routebook.schemas.errors import NotFound
 from routebook.schemas.events import Received
 from routebook.schemas.subjects import full_id
 from routebook.schemas.tasks import resolve_id
 from routebook.store.results import find_result
 from routebook.store.states import load_state
 
+T = TypeVar("T")
+
+
+async def with_full_id(
+    source: Source, task_id: str | None, run: Callable[[str | None], Awaitable[T]]
+) -> T:
+    """Call `run` with the id as typed and, if no task has that id, again with its full id."""
+    try:
+        return await run(task_id)
+    except NotFound:
+        if task_id is None:
+            raise
+        return await run(await find_full_id(source, task_id))
+
 
 async def find_full_id(source: Source, task_id: str) -> str:
-    """Return the full id for one that the log lacks.
-
-    Raises unless just one producer has used it.
-    """
+    """Return the full id for one that the log lacks. Raises unless just one producer used it."""
     used: set[str] = set()
     if isinstance(source, LiveLog):
         state = await load_state(source.bus)

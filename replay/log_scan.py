@@ -9,12 +9,12 @@ import msgspec
 from msgspec import Struct
 
 from routebook.broker.bus import Stored
-from routebook.replay.differences import NONSENSE
+from routebook.replay.divergence import ALTERED_EVENT_ERRORS
 from routebook.replay.sources import Source
 from routebook.routing.fold import fold
 from routebook.routing.state import State
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.events import Batch, Event
+from routebook.schemas.events import Batch, Event, decode_event
 from routebook.schemas.upgrades import NewerFormat, decode_batch
 from routebook.store.batches import Chain
 
@@ -51,10 +51,9 @@ class _LooseBatch(Struct):
     events: list[msgspec.Raw]
 
 
-_decode_event = msgspec.json.Decoder(Event).decode
-
-
 class LogScan:
+    """Folds a source's events into `state`, calls a watcher before each, and lists problems."""
+
     def __init__(self, source: Source, state: State, chain: Chain) -> None:
         self.source, self.state = source, state
         self.began_after = chain.position
@@ -154,7 +153,7 @@ class LogScan:
                 await pending
             try:
                 fold(state, event)
-            except (DamagedLog, *NONSENSE) as error:
+            except (DamagedLog, *ALTERED_EVENT_ERRORS) as error:
                 self.report(f"an event cannot follow those before it: {error}")
 
     def _read(self, stored: Stored) -> list[Event]:
@@ -209,7 +208,7 @@ def _salvage(data: bytes) -> Batch | None:
     events = []
     for raw in loose.events:
         try:
-            events.append(_decode_event(raw))
+            events.append(decode_event(raw))
         except (ValueError, RecursionError):
             continue
     return Batch(loose.position, loose.previous, "", events)

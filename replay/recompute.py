@@ -8,15 +8,15 @@ from math import inf
 from msgspec import Struct
 
 from routebook.replay.content_check import ContentCheck, ContentCounts
-from routebook.replay.differences import NONSENSE, Difference, differences
-from routebook.replay.full_ids import find_full_id
+from routebook.replay.divergence import ALTERED_EVENT_ERRORS, Difference, differences
+from routebook.replay.full_ids import with_full_id
 from routebook.replay.log_scan import LISTED, Excerpt, LogProblem, LogScan, Progress, Watcher
 from routebook.replay.rematch import Rematched, Rematcher
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.wording import count, moment
 from routebook.routing.state import SNAPSHOT_FORMAT, encode_state
 from routebook.schemas.clock import to_ms
-from routebook.schemas.errors import InvalidInput, NotFound
+from routebook.schemas.errors import InvalidInput
 from routebook.schemas.events import Adopted, Decided, Dispatched, Erased, Received, SnapshotTaken
 from routebook.store.batches import hash_of
 
@@ -104,12 +104,7 @@ async def replay(
         scan = await LogScan.begin(source, task_id, window.since_ms)
         return await _Replay(scan, window, rematch, check_content).run(progress)
 
-    try:
-        return await run(task_id)
-    except NotFound:
-        if task_id is None:
-            raise
-        return await run(await find_full_id(source, task_id))
+    return await with_full_id(source, task_id, run)
 
 
 class _Replay:
@@ -147,7 +142,7 @@ class _Replay:
     def _arrived(self, event: Received | Adopted) -> None:
         self._seen |= event.task == self._window.task_id
         if self._checks_content and isinstance(event, Received) and self._window.holds(event):
-            self._content.expect_task(event)
+            self._content.expect(event)
 
     def _decided(self, event: Decided) -> Awaitable[None] | None:
         if not (self._window.is_whole or self._window.holds(event)):
@@ -169,7 +164,7 @@ class _Replay:
             report.recorded.llm_verdicts += observed.verdict is not None
             report.recorded.strategy_replies += observed.advice is not None
             if self._checks_content:
-                self._content.expect_notes(event)
+                self._content.expect(event)
         if self._rematcher and observed.match and (task := self._state.tasks.get(event.task)):
             return self._rematcher.check(event, task, observed.match)
         return None
@@ -185,7 +180,7 @@ class _Replay:
         self._report.snapshots_checked += 1
         try:
             sound = hash_of(encode_state(self._state)) == event.digest
-        except NONSENSE:
+        except ALTERED_EVENT_ERRORS:
             sound = False
         if not sound:
             self._scan.report("the snapshot is not the state that the events before it give")

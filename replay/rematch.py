@@ -6,7 +6,7 @@ A different fit is drift, not a divergence: the decision rightly followed the fi
 from msgspec import Struct
 from msgspec.structs import replace
 
-from routebook.replay.differences import NONSENSE
+from routebook.replay.divergence import ALTERED_EVENT_ERRORS
 from routebook.replay.log_scan import LISTED, LogScan
 from routebook.replay.texts import Texts
 from routebook.replay.wording import fraction
@@ -44,7 +44,7 @@ class Rematcher:
     async def check(self, event: Decided, task: OpenTask, logged: Match) -> None:
         try:
             await self._check(event, task, logged)
-        except NONSENSE as error:
+        except ALTERED_EVENT_ERRORS as error:
             self._scan.report(f"task {event.task!r} cannot be matched again ({error!r})")
 
     async def _check(self, event: Decided, task: OpenTask, logged: Match) -> None:

@@ -13,7 +13,7 @@ import msgspec
 from routebook.broker.bus import Bus
 from routebook.broker.consumer import each_message
 from routebook.broker.objects import list_objects
-from routebook.replay.sources import Digest, LiveLog
+from routebook.replay.sources import Digest, LiveLog, digests_in
 from routebook.routing.fold import fold
 from routebook.routing.state import encode_state
 from routebook.schemas import events
@@ -105,14 +105,13 @@ class SegmentBuilder:
         is_open = task_id in self._open or isinstance(event, events.Received)
         if is_open and not isinstance(event, events.Duplicated):
             self._keep(event)
+        self._digests += digests_in(event, self._chain.position)
         match event:
-            case events.Received() | events.Duplicated():
-                self._expect("task", event.sequence, task_id, event.digest)
-            case events.Decided():
-                for note in event.observed.notes:
-                    self._expect("note", note.sequence, task_id, note.digest)
-            case events.Finished() | events.Adopted():
-                self._expect("result", event.sequence, task_id, getattr(event, "digest", ""))
+            case events.Finished():
+                self._end(task_id, event.at)
+            case events.Adopted():  # its Result is archived too, although the log has no digest
+                result = Digest("result", event.sequence, task_id, "", self._chain.position)
+                self._digests.append(result)
                 self._end(task_id, event.at)
             case events.Erased():
                 self._erased[task_id] = event.reason
@@ -139,11 +138,6 @@ class SegmentBuilder:
         self._open[getattr(event, "task", "")].append(event)
         if isinstance(event, events.Received) and event.parent:
             self._children[event.parent].append(event.task)
-
-    def _expect(
-        self, kind: Literal["task", "result", "note"], sequence: int, task_id: str, digest: str
-    ) -> None:
-        self._digests.append(Digest(kind, sequence, task_id, digest, self._chain.position))
 
     async def store(
         self, bus: Bus, location: Location, run: str, with_content: bool

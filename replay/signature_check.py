@@ -121,9 +121,7 @@ class SignatureCheck:
             self._cover(event.position, point.events)
 
     def _check_root(self, point: _Point, signed: Signed | Checkpoint) -> None:
-        """Check a signed root, unless damage is already reported, after which every
-        root differs.
-        """
+        """Check a signed root. After reported damage every root differs, so none is checked."""
         if not (self._scan.has_problems or point.has_root_of(signed)):
             wrong = "the root that was signed here is not that of the log's events"
             self._scan.report(wrong, signed.position)
@@ -147,17 +145,15 @@ class SignatureCheck:
 
     def _compare(self, checkpoint: Checkpoint) -> None:
         scan, position = self._scan, checkpoint.position
+        name = f"the checkpoint of position {position}"
         if not is_valid_checkpoint(checkpoint):
-            scan.note(
-                LogProblem(None, f"the checkpoint of position {position} is not validly signed")
-            )
+            scan.note(LogProblem(None, f"{name} is not validly signed"))
         elif checkpoint.namespace != scan.state.namespace:
             scan.note(
                 LogProblem(None, f"the checkpoint is of the namespace {checkpoint.namespace}")
             )
         elif position < scan.began_after:
-            unread = "is in the archived part, which was not read"
-            scan.note(LogProblem(None, f"the checkpoint of position {position} {unread}"))
+            scan.note(LogProblem(None, f"{name} is in the archived part, which was not read"))
         elif position > scan.position and isinstance(scan.source, ArchivedLog):
             self.later_checkpoints += 1
         elif position > scan.position:

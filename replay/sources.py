@@ -18,6 +18,7 @@ from routebook.routing.examples import SetKey
 from routebook.routing.state import State
 from routebook.schemas.control import AskKeys, ContentKeys
 from routebook.schemas.errors import DamagedLog, NotFound, RoutebookError
+from routebook.schemas.events import Decided, Duplicated, Event, Finished, Received
 from routebook.schemas.messages import BodyRef
 from routebook.store.archive.baseline import (
     ArchivedMeanwhile,
@@ -50,7 +51,21 @@ class Digest(Struct, frozen=True, gc=False):
     position: int = 0
 
 
+def digests_in(event: Event, position: int = 0) -> list[Digest]:
+    """Return the stored messages that the event holds a digest of."""
+    if isinstance(event, (Received, Duplicated)):
+        return [Digest("task", event.sequence, event.task, event.digest, position)]
+    if isinstance(event, Finished):
+        return [Digest("result", event.sequence, event.task, event.digest, position)]
+    if isinstance(event, Decided):
+        notes = event.observed.notes
+        return [Digest("note", note.sequence, event.task, note.digest, position) for note in notes]
+    return []
+
+
 class Source(Protocol):
+    """Where a command reads a log: NATS, an audit file, an archive or a receipt."""
+
     @property
     def has_content(self) -> bool: ...
 
@@ -239,17 +254,14 @@ class LiveLog:
     async def contents(
         self, wanted: list[Digest]
     ) -> AsyncGenerator[tuple[Digest, Content | None], None]:
-        if (
-            wanted
-            and not self._is_joined
-            and min(each.position for each in wanted) <= (await read_mark(self.bus)).position
-        ):
-            await self.join_archive()
+        if wanted and not self._is_joined:
+            archived_through = (await read_mark(self.bus)).position
+            if any(each.position <= archived_through for each in wanted):
+                await self.join_archive()
         if self.archive:
             last = self.baseline.position
-            async with aclosing(
-                self.archive.contents([d for d in wanted if d.position <= last])
-            ) as old:
+            archived = [each for each in wanted if each.position <= last]
+            async with aclosing(self.archive.contents(archived)) as old:
                 async for digest, content in old:
                     yield digest, content
             wanted = [each for each in wanted if each.position > last]

@@ -3,27 +3,24 @@
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
 
-import msgspec
 from msgspec.structs import replace
 
 from routebook.broker.bus import NoStream, Stored
 from routebook.broker.consumer import each_message
 from routebook.replay.content_check import ContentCheck
-from routebook.replay.differences import NONSENSE
+from routebook.replay.divergence import ALTERED_EVENT_ERRORS
 from routebook.replay.log_scan import LogProblem, LogScan, Watchers
 from routebook.replay.sources import Digest, LiveLog
 from routebook.replay.wording import count
 from routebook.routing.decisions import decision_of
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import Adopted, Decided, DecisionMoved, Duplicated, Finished, Received
-from routebook.schemas.messages import Decision
+from routebook.schemas.messages import Decision, decode_decision
 from routebook.store.damage import result_in
 from routebook.store.reader import read_log
 from routebook.store.states import nearest_state
 
 _GAP_MESSAGES = 100_000
-
-_decode_decision = msgspec.json.Decoder(Decision).decode
 
 
 class StreamCheck:
@@ -110,9 +107,8 @@ class StreamCheck:
                 message = f"the stored Decision of task {logged.full_id!r} differs in {fields}"
                 self._scan.report(message, logged.position)
             else:
-                self._content.is_gone(
-                    Digest("decision", number, logged.full_id, "", logged.position)
-                )
+                gone = Digest("decision", number, logged.full_id, "", logged.position)
+                self._content.note_gone(gone)
 
     async def _check_unread_tasks(self, last_task: int) -> None:
         """Count the tasks that wait to be read, and report those deleted before they were."""
@@ -184,7 +180,7 @@ class StreamCheck:
     def _decided(self, event: Decided) -> None:
         if self._scan.position <= self._log.baseline.position:
             return
-        with suppress(*NONSENSE):
+        with suppress(*ALTERED_EVENT_ERRORS):
             scan = self._scan
             self._expected[event.number] = decision_of(event, scan.position, scan.state.registry)
 
@@ -221,7 +217,7 @@ class StreamCheck:
 def _differing(logged: Decision, data: bytes) -> Iterator[str]:
     """Yield the fields that differ. `reasoning` is skipped: the log lacks an LLM's words."""
     try:
-        stored = replace(_decode_decision(data), reasoning=logged.reasoning)
+        stored = replace(decode_decision(data), reasoning=logged.reasoning)
     except (ValueError, RecursionError):
         yield "every field"
         return

@@ -23,6 +23,8 @@ _LLM_CHOICES_PER_FIT = 250
 
 
 class Texts:
+    """Reads past tasks, and matches them as the matcher of a given state would."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self.unavailable: dict[Matching, str] = {}  # a model's setting: why it cannot be loaded

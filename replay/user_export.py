@@ -1,13 +1,11 @@
 """Writes all that is stored about one person, as a file that can be handed to that person."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from datetime import datetime
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -21,7 +19,7 @@ from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.control import AskUser, UserMessage, UserPage
 from routebook.schemas.errors import Refused
 from routebook.schemas.free_json import encode_exactly
-from routebook.schemas.messages import Decision, Result, Task
+from routebook.schemas.messages import Result, Task, decode_decision
 from routebook.schemas.rules import ONE
 from routebook.schemas.subjects import split_id
 from routebook.schemas.tasks import InvalidTask, parse_task
@@ -34,7 +32,6 @@ from routebook.store.results import decode_result, find_refusal, find_result
 _HEADER_START = b'{"routebook_user_export"'
 _AT_ONCE = 32  # tasks that are read together
 _NOTE_FIELDS = {"refusal": "refusal", "late": "late_answer"}
-_decode_decision = msgspec.json.Decoder(Decision).decode
 
 
 class UserExport(Struct, frozen=True):
@@ -74,12 +71,9 @@ async def export_user(bus: Bus, user_id: str, path: Path) -> UserExport:
     """Write the file. It appears whole or not at all, and only its owner can read it."""
     check_replaceable(path, _HEADER_START, "a person's export")
     with draft_of(path, 0o600) as draft, draft.open("wb") as file:
-        done = await write_user(
+        return await write_user(
             bus, user_id, lambda line: file.write(encode_exactly(line) + b"\n"), str(path)
         )
-        file.flush()
-        os.fsync(file.fileno())
-    return done
 
 
 async def write_user(
@@ -192,7 +186,7 @@ async def _decisions_of(bus: Bus, found: UserMessage) -> list[_Routing]:
     for number in found.decisions:
         stored = await bus.get(bus.names.decision_stream, number)
         with suppress(ValueError, RecursionError):  # gone, or a foreign message in its place
-            if (one := _decode_decision(stored.data if stored else b"")).full_id == found.task_id:
+            if (one := decode_decision(stored.data if stored else b"")).full_id == found.task_id:
                 # An LLM or a strategy may have quoted another person's turn.
                 names_others = found.shares_conversation or one.method == "review"
                 decisions.append(

@@ -6,7 +6,8 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from routebook.replay.differences import NONSENSE
+from routebook.replay.divergence import ALTERED_EVENT_ERRORS
+from routebook.replay.full_ids import with_full_id
 from routebook.replay.log_scan import LogProblem, LogScan, Progress
 from routebook.replay.recompute import Window
 from routebook.replay.sources import LiveLog, Source, no_such_task
@@ -91,9 +92,12 @@ async def what_if(
     until: datetime | None = None,
     progress: Progress | None = None,
 ) -> WhatIfReport:
-    window = Window(task_id, since, until)
-    scan = await LogScan.begin(source, task_id, window.since_ms)
-    return await _Trial(scan, other, window).run(progress)
+    async def run(task_id: str | None) -> WhatIfReport:
+        window = Window(task_id, since, until)
+        scan = await LogScan.begin(source, task_id, window.since_ms)
+        return await _Trial(scan, other, window).run(progress)
+
+    return await with_full_id(source, task_id, run)
 
 
 async def what_if_lately(log: LiveLog, other: Registry) -> WhatIfReport:
@@ -104,6 +108,8 @@ async def what_if_lately(log: LiveLog, other: Registry) -> WhatIfReport:
 
 
 class _Trial:
+    """Decides each task of the window again under `other`, and counts the outcomes."""
+
     def __init__(self, scan: LogScan, other: Registry, window: Window, after: int = 0) -> None:
         self._scan, self._other, self._window, self._after = scan, other, window, after
         self._texts = Texts(scan.source)
@@ -143,7 +149,7 @@ class _Trial:
     async def _try(self, event: Decided, task: OpenTask) -> None:
         try:
             self._count(event, await self._what_if.decide_again(event, task))
-        except NONSENSE as error:
+        except ALTERED_EVENT_ERRORS as error:
             self._scan.report(f"task {event.task!r} cannot be decided again ({error!r})")
 
     def _count(self, event: Decided, outcome: Choice | Unknown) -> None:

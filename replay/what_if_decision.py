@@ -125,10 +125,7 @@ class WhatIf:
         then = self._asked(event, task, Observations())
         coverage = "wider"
         if recorded and isinstance(then, NeedsMatch):
-            coverage, recorded = (
-                change.coverage(then.allowed, allowed),
-                change.renamed(recorded),
-            )
+            coverage, recorded = change.coverage(then.allowed, allowed), change.renamed(recorded)
         if coverage == "same":
             return recorded
         if content := await self._texts.task(task.sequence):

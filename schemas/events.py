@@ -6,6 +6,8 @@ Times are milliseconds since 1970.
 
 from typing import Literal
 
+import msgspec
+
 from routebook.schemas.agents import Agent
 from routebook.schemas.choices import Choice, Observations, Request
 from routebook.schemas.messages import Remote, Status
@@ -441,3 +443,6 @@ class Batch(Strict, frozen=True):
     writer: str
     events: list[Event]
     format: int = 1  # format 1 did not write this field
+
+
+decode_event = msgspec.json.Decoder(Event).decode

@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from routebook.schemas.limits import ID_CHARS
@@ -200,3 +201,6 @@ class Progress(Struct, AboutTask, omit_defaults=True):
     append: bool = False
     artifact_name: str = ""
     producer: str | None = None
+
+
+decode_decision = msgspec.json.Decoder(Decision).decode

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -17,6 +17,8 @@ from routebook.schemas.errors import InvalidInput
 from routebook.schemas.free_json import decode_exactly, is_nested_beyond
 from routebook.schemas.messages import Task
 from routebook.schemas.subjects import full_id, split_id
+
+T = TypeVar("T")
 
 
 class InvalidTask(InvalidInput):
@@ -239,11 +241,15 @@ class _WithConversation(msgspec.Struct):
     conversation: str
 
 
+def _decoded(data: bytes, kind: type[T]) -> T | None:
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind)
+    return None
+
+
 def salvage_conversation(task_id: str, data: bytes) -> str | None:
     """Return the full name of the conversation that a message names, even if it is not a task."""
-    try:
-        named = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_WithConversation)
-    except (ValueError, msgspec.DecodeError, RecursionError):
+    if not (named := _decoded(data, _WithConversation)):
         return None
     return named.conversation and full_id(split_id(task_id)[0], named.conversation)
 
@@ -254,30 +260,19 @@ class _WithUser(msgspec.Struct):
 
 def salvage_user_id(data: bytes) -> str | None:
     """Return the user that an invalid message names, also as a number or in broken JSON."""
-    written = _written_user_id(data)
-    for source in (data, b"{%b}" % written[0]) if written else (data,):
-        with suppress(ValueError, RecursionError):
-            found = msgspec.json.decode(source.removeprefix(codecs.BOM_UTF8), type=_WithUser)
-            return str(found.user_id) or None
-        if _is_json(source):  # so a "user_id" in it is part of another field
-            break
-    return None
-
-
-def _is_json(data: bytes) -> bool:
-    with suppress(ValueError, RecursionError):
-        return bool(msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=msgspec.Raw))
-    return False
+    found = _decoded(data, _WithUser)
+    # In valid JSON, any other "user_id" is part of another field.
+    if not (found or _decoded(data, msgspec.Raw)) and (written := _written_user_id(data)):
+        found = _decoded(b"{%b}" % written[0], _WithUser)
+    return (str(found.user_id) or None) if found else None
 
 
 def _salvage_id(data: bytes) -> str | None:
     """The id of a message that is not a task. Of broken JSON, only a leading id can be read."""
     leading = _leading_id(data)
     for source in (data, b'{"id":%b}' % leading[1]) if leading else (data,):
-        try:
-            return _id("id", msgspec.json.decode(source, type=WithId).id) or None
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            continue
+        if (found := _decoded(source, WithId)) and len(found.id) <= limits.ID_CHARS:
+            return found.id or None
     return None
 
 

@@ -5,7 +5,7 @@ The file has the receipt on its first line, the seal on the second, and then any
 
 import msgspec
 
-from routebook.replay.sources import Digest
+from routebook.replay.sources import Digest, digests_in
 from routebook.schemas import events
 from routebook.schemas.control import Checkpoint
 from routebook.schemas.strict import Strict
@@ -85,17 +85,6 @@ def event_of(leaf: Leaf) -> events.Event:
 
 def content_digests(task_events: list[events.Event]) -> list[Digest]:
     """Return the messages that a receipt with content holds, in order. An erased task has none."""
-    digests = []
-    for event in task_events:
-        match event:
-            case events.Erased():
-                return []
-            case events.Received() | events.Duplicated():
-                digests.append(Digest("task", event.sequence, event.task, event.digest))
-            case events.Finished():
-                digests.append(Digest("result", event.sequence, event.task, event.digest))
-            case events.Decided(observed=observed):
-                digests += [
-                    Digest("note", n.sequence, event.task, n.digest) for n in observed.notes
-                ]
-    return list(dict.fromkeys(digests))
+    if any(isinstance(event, events.Erased) for event in task_events):
+        return []
+    return list(dict.fromkeys(each for event in task_events for each in digests_in(event)))

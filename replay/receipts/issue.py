@@ -164,9 +164,7 @@ def _entry(number: int, leaf: Leaf) -> Entry:
 
 
 def _without_examples(leaf: Leaf, event: events.Event) -> Leaf:
-    """Remove configured examples from a leaf of format 1, since they may be other
-    people's tasks.
-    """
+    """Remove configured examples from a leaf of format 1: they may be other people's tasks."""
     if not (isinstance(event, events.AgentRegistered) and event.agent.examples):
         return leaf
     restated = replace(event, agent=event.agent.without_text())

@@ -202,9 +202,5 @@ def _intact_content(digest: Digest, line: bytes) -> Content | None:
     except (ValueError, RecursionError):
         return None
     is_in_place = (content.content, content.sequence) == (digest.kind, digest.sequence)
-    is_whole = not (content.text and content.base64)
-    return (
-        content
-        if is_canonical and is_in_place and is_whole and is_intact(digest, content)
-        else None
-    )
+    is_canonical &= not (content.text and content.base64)
+    return content if is_canonical and is_in_place and is_intact(digest, content) else None

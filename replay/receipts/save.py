@@ -13,7 +13,7 @@ from routebook.replay.content_check import is_intact
 from routebook.replay.drafts import check_folder, draft_of
 from routebook.replay.receipts.format import content_digests
 from routebook.replay.receipts.reader import ReceiptFile, is_receipt
-from routebook.replay.sources import Digest, LiveLog
+from routebook.replay.sources import Digest, LiveLog, digests_in
 from routebook.schemas.control import AskReceipt, Checkpoint, SealedReceipt
 from routebook.schemas.errors import InvalidInput, Refused
 from routebook.store.audit_file import Content
@@ -57,7 +57,7 @@ async def save_receipt(
 def _wanted(file: ReceiptFile) -> list[Digest]:
     """Give each digest its position, which says whether its message is archived."""
     entries = zip(file.receipt.events, file.events, strict=True)
-    positions = {d: entry.position for entry, event in entries for d in content_digests([event])}
+    positions = {d: entry.position for entry, event in entries for d in digests_in(event)}
     return [replace(each, position=positions[each]) for each in content_digests(file.events)]
 
 

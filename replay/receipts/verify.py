@@ -161,9 +161,9 @@ def _contradiction(file: ReceiptFile, checkpoint: Checkpoint) -> str | None:
     differs = checkpoint.position == head.position and checkpoint.head != head.head
     for span, peak in zip(peak_spans(checkpoint.leaves), checkpoint.peaks, strict=True):
         differs |= span in file.subtrees and file.subtrees[span].hex() != peak
-    return (
-        "contradicts the receipt: it is of another log, or the log was rewritten" * differs or None
-    )
+    if differs:
+        return "contradicts the receipt: it is of another log, or the log was rewritten"
+    return None
 
 
 def _compare(file: ReceiptFile, checkpoint: Checkpoint) -> Comparison:

@@ -11,14 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from routebook.broker.bus import Bus, NoRespondersError, NoStream, Stored
 from routebook.broker.consumer import each_message
 from routebook.broker.streams import is_single_server, object_stream, stream_info
 from routebook.routing.state import State
 from routebook.schemas.errors import DamagedLog, Refused, Unreachable
-from routebook.schemas.messages import Decision, Result
+from routebook.schemas.messages import Decision, Result, decode_decision
 from routebook.schemas.subjects import Names, key_of
 from routebook.store.archive.baseline import ArchivedMeanwhile
 from routebook.store.batches import Chain
@@ -27,8 +25,6 @@ from routebook.store.reader import read_log
 from routebook.store.results import decode_result
 
 _TRIES = 3  # a cluster that is choosing a leader can answer wrongly for a moment
-
-_decode_decision = msgspec.json.Decoder(Decision).decode
 
 
 class NeedsRepair(DamagedLog):
@@ -157,9 +153,7 @@ async def lost_messages(bus: Bus, state: State, chain: Chain) -> list[str]:
 
 
 async def signs_of_lost_events(bus: Bus, state: State, chain: Chain) -> list[str]:
-    """Find signs that the log has lost events: gaps, or Results and Decisions from
-    after its end.
-    """
+    """Find gaps in the log, or Results and Decisions from after its end."""
     findings = await _beyond_the_log(bus, state, chain)
     # If the log has grown meanwhile, these are another leader's work, and not damage.
     return findings if findings and not await _has_batches(bus, chain) else []
@@ -214,7 +208,7 @@ def result_in(names: Names, message: Stored) -> Result | None:
 
 def decision_in(message: Stored) -> Decision | None:
     with suppress(ValueError, RecursionError):
-        if (decision := _decode_decision(message.data)).task_id:
+        if (decision := decode_decision(message.data)).task_id:
             return decision
     return None
 

@@ -89,7 +89,7 @@ class Keys:
         return keyed_hash(self._secret, f"{purpose}:".encode() + data).hex()
 
     def new_signing_key(self) -> str:
-        """Makes and keeps a key, and returns its public half."""
+        """Make and keep a key, and return its public half."""
         key = Ed25519PrivateKey.generate()
         public_key = key.public_key().public_bytes_raw().hex()
         self._create(_signing_file(public_key), key.private_bytes_raw())

@@ -262,12 +262,12 @@ class TaskIndex:
     def later_events(self, row: TaskRow) -> list[tuple[int, events.Event]]:
         """Return the task's events since it finished, each with its position."""
         query = "SELECT position, event FROM later_events WHERE sequence = ? ORDER BY rowid"
-        return [(at, _decode_event(event)) for at, event in self._query(query, row.sequence)]
+        return [(at, events.decode_event(event)) for at, event in self._query(query, row.sequence)]
 
     def configuration(self) -> list[tuple[int, events.Event]]:
         """Return the events that changed the configuration, each with its position."""
         rows = self._query("SELECT position, event FROM configuration ORDER BY rowid")
-        return [(position, _decode_event(event)) for position, event in rows]
+        return [(position, events.decode_event(event)) for position, event in rows]
 
     def blocks(self) -> Iterator[Block]:
         """Yield all tasks in column form, newest block first. Use each before the next `await`."""
@@ -563,9 +563,6 @@ def _rival_of(choice: Choice, match: Match | None) -> str:
     # A fit names only one of several equal agents, so the router's own choice may not be named.
     fits = match.fits[1:] if choice.agent and choice.shared_by and not is_llms else match.fits
     return next((fit.agent for fit in fits if fit.agent != choice.agent), "")
-
-
-_decode_event = msgspec.json.Decoder(events.Event).decode
 
 
 async def open_index(

@@ -21,7 +21,7 @@ from routebook.schemas.choices import Match, Note
 from routebook.schemas.control import AskKeys, ContentKeys
 from routebook.schemas.dispatch import Heartbeat, Report
 from routebook.schemas.messages import Result
-from routebook.schemas.subjects import Names, key_of
+from routebook.schemas.subjects import Names, key_of, split_id
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.batches import Chain, encode_batch, hash_of
 from routebook.store.merkle import BatchLeaves, Frontier
@@ -94,6 +94,7 @@ class Scribe:
         except InvalidTask:
             request = None
         arrival = Arrival(task_id, sequence, self.now, self.keys.digest(task_id, data), request)
+        arrival = replace(arrival, producer=split_id(task_id)[0])
         if origin:
             request = replace(request, is_child=True)
             arrival = replace(arrival, request=request, parent=origin[0], part=origin[1])

@@ -61,6 +61,7 @@ ALTERATIONS = {
     "scores.billing.cost_fit": ("Decided", "plain", _score),
     "selected_agent": ("Decided", "plain", _set("choice", "agent", to="premium")),
     "method": ("Decided", "plain", _set("choice", "method", to="pinned")),
+    "shared_by": ("Decided", "plain", _set("choice", "shared_by", to="load")),
     "confidence": ("Decided", "plain", _set("choice", "confidence", to=1)),
     "rejected.accounts": ("Decided", "plain", _set("choice", "rejected", to=[])),
     "revision": ("Decided", "plain", _set("revision", to=2)),

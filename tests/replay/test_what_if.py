@@ -49,6 +49,13 @@ async def test_the_same_configuration_moves_nothing(source):
     assert {e.task_id for move in report.moves for e in move.examples} <= {"explored", "later"}
 
 
+async def test_a_task_may_be_named_without_its_producer(desk, bus):
+    desk.run("@support::refund", REFUND)
+    await desk.publish(bus)
+    report = await what_if(LiveLog(bus), desk.state.registry, "refund")
+    assert report.unchanged == 1
+
+
 async def test_weights_need_no_text(desk, trying):
     for number in range(4):
         desk.run(f"refund-{number}", REFUND)

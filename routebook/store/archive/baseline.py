@@ -13,7 +13,7 @@ from routebook.broker.objects import chunk_subject, get_object, put_object
 from routebook.broker.streams import object_stream
 from routebook.routing.state import SNAPSHOT_FORMAT, State, decode_state
 from routebook.schemas.errors import DamagedLog, Refused
-from routebook.schemas.events import Event
+from routebook.schemas.events import Event, decode_event
 from routebook.store.archive.format import Segment
 from routebook.store.batches import Chain, hash_of
 from routebook.store.merkle import Frontier
@@ -65,7 +65,7 @@ class Baseline(Struct):
         return Chain(self.position, self.segments[-1].head if self.segments else "", self.sequence)
 
     def events_of_open_tasks(self) -> list[Event]:
-        return [_decode_event(each) for each in self.open_events]
+        return [decode_event(each) for each in self.open_events]
 
 
 class Mark(Struct, frozen=True):
@@ -84,7 +84,6 @@ class Mark(Struct, frozen=True):
 encode = msgspec.msgpack.Encoder().encode
 decode_baseline = msgspec.msgpack.Decoder(Baseline).decode
 _decode_summary = msgspec.msgpack.Decoder(SegmentSummary).decode
-_decode_event = msgspec.json.Decoder(Event).decode
 
 
 async def read_mark(bus: Bus) -> Mark:

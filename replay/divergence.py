@@ -12,9 +12,10 @@ from routebook.schemas.choices import Choice, Scores
 from routebook.schemas.events import Decided
 
 _OBSERVATIONS = {NeedsMatch: "match", NeedsVerdict: "verdict", NeedsAdvice: "advice"}
+_DETAILED = ("scores", "confidence", "rejected", "rejected_counts")  # each has its own comparison
 
 # What `decide` and the fold can raise on an altered event, which no coordinator would have logged.
-NONSENSE = (ArithmeticError, LookupError, ValueError, TypeError, StopIteration)
+ALTERED_EVENT_ERRORS = (ArithmeticError, LookupError, ValueError, TypeError, StopIteration)
 
 
 class Difference(Struct, frozen=True):
@@ -47,7 +48,7 @@ def differences(state: State, event: Decided) -> list[Difference]:
         found.append(Difference("method", "review", "none is due: the task is not held"))
     try:
         choice = decide(state, event.task, task.request, event.observed, task.declined)
-    except NONSENSE as error:
+    except ALTERED_EVENT_ERRORS as error:
         return [*found, Difference("choice", event.choice.agent, f"impossible ({error!r})")]
     if choice == event.choice:
         return found
@@ -71,13 +72,11 @@ def _unequal(
 
 
 def _in_choice(logged: Choice, recomputed: Choice) -> Iterator[Difference]:
-    for field in ("agent", "method", "cause", "unsure", "held", "also", "children"):
-        if (old := getattr(logged, field)) != (new := getattr(recomputed, field)):
+    for field in Choice.__struct_fields__:
+        old, new = getattr(logged, field), getattr(recomputed, field)
+        if old != new and field not in _DETAILED:
             yield Difference("selected_agent" if field == "agent" else field, old, new)
-    names = (
-        [scores.agent for scores in logged.scores],
-        [scores.agent for scores in recomputed.scores],
-    )
+    names = [[scores.agent for scores in choice.scores] for choice in (logged, recomputed)]
     if names[0] != names[1]:
         yield Difference("scores", *names)
     by_agent = {scores.agent: scores for scores in recomputed.scores}
