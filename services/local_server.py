@@ -57,10 +57,7 @@ class LocalServer:
         return f"nats://{dial_address(self._host, self.port)}"
 
     def needs_restart(self) -> bool:
-        """Whether the disk was full and has free space again.
-
-        A failed write can break the server.
-        """
+        """Whether the disk was full, which can break the server, and has free space again."""
         with self.log_file.open("rb") as log:
             log.seek(self._log_read)
             new_lines = log.read()
@@ -114,7 +111,7 @@ def local_server(
     program: str | None = None,
     extra_config: str = "",
 ) -> Iterator[LocalServer]:
-    """Runs a server with JetStream that stores under `data`. Port 0 takes a free port.
+    """Run a server with JetStream that stores under `data`. Port 0 takes a free port.
 
     `authorization` holds a `token`, or a `user` and a `password`, with which a client may do
     everything. Instead, `accounts` may turn the service user's password into configuration that
@@ -177,10 +174,7 @@ def check_loopback(host: str) -> None:
 
 
 def _service_password(store: Path) -> str:
-    """Return the data folder's service password.
-
-    It never changes, so other programs can keep it.
-    """
+    """Return the data folder's service password. It never changes, so programs can keep it."""
     file = store / PASSWORD_FILE
     file.touch(mode=0o600)
     if not (password := file.read_text().strip()):

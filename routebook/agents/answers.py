@@ -247,7 +247,7 @@ class AgentAnswer:
             raise too_large()
 
     def _new_texts(self) -> list[str]:
-        """The text of each artifact that this turn made or grew. Chunks join with no space."""
+        """Return the text of each artifact that this turn made or added to."""
         return [text for parts in self._new_parts() if (text := "".join(texts(parts)))]
 
     def _new_parts(self) -> list[list[Json]]:

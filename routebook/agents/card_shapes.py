@@ -105,7 +105,7 @@ def _capabilities(card: dict[str, Any]) -> dict[str, Any]:
 
 
 def _input_modes(card: dict[str, Any]) -> tuple[str, ...]:
-    """The media types that the agent or any of its skills takes; none if the card does not say."""
+    """Return the media types that the agent or any of its skills takes, if the card says."""
     modes = _texts(card.get("defaultInputModes"))
     for skill in objects(card.get("skills")) if modes else ():
         modes += _texts(skill.get("inputModes"))

@@ -83,8 +83,7 @@ class CardFetcher:
     async def load(
         self, agents: Iterable[Agent], known: Mapping[str, Agent] = {}
     ) -> tuple[tuple[Agent, ...], dict[str, CardProblem]]:
-        """Return the agents with their cards, and the problem of each agent whose card was not
-        read.
+        """Return the agents with their cards, and the problem with each card that was not read.
 
         An agent that has a card keeps it. One whose card is not read gets the card that it has in
         `known`, if that came from the same place.
@@ -129,7 +128,7 @@ class CardFetcher:
             raise CardProblem(f"the address or credentials of {address} are malformed") from None
 
     def max_age_s(self, name: str) -> int:
-        """How long the agent's last reply said that its card may be kept."""
+        """Return how long the agent's last reply said that its card may be kept."""
         source = self._sources.get(name)
         return source.reply.max_age_s if source and source.reply else 0
 

@@ -128,7 +128,7 @@ def _without(secrets: list[Secret], text: str) -> str:
 
 
 def _secret_parts(header_value: str) -> Iterator[str]:
-    """The secret in a value such as "Bearer abc", and the password in "Basic dTpw"."""
+    """Find the secret in a value such as "Bearer abc", and the password in "Basic dTpw"."""
     scheme, _, credentials = header_value.partition(" ")
     yield header_value.split()[-1]
     if credentials and scheme.lower() not in ("basic", "bearer", "token"):
@@ -147,7 +147,10 @@ def _encodings(value: str) -> Iterator[str]:
 
 
 def _escapes(value: str) -> set[str]:
-    """The value after one or two of the usual escapes. `_patterns` finds any, but only whole."""
+    """Escape the value once and twice, in the usual ways.
+
+    These can be recognised from their start alone; `_patterns` matches only a whole secret.
+    """
     escapes: list[Callable[[str], str]] = [
         str,
         lambda text: json.dumps(text)[1:-1],
@@ -162,7 +165,7 @@ def _escapes(value: str) -> set[str]:
 
 
 def _base64(value: str) -> Iterator[str]:
-    """The base64 digits that the secret alone decides, at each of its three possible offsets."""
+    """List the base64 digits that depend on the secret alone, at each of three offsets."""
     data = value.encode()
     for offset in range(3):
         first, last = -(-offset * 8 // 6), (offset + len(data)) * 8 // 6
@@ -173,7 +176,7 @@ def _base64(value: str) -> Iterator[str]:
 
 
 def _patterns(value: str) -> Iterator[str]:
-    """A pattern for each run of one character, escaped for JSON, Python, a URL or HTML."""
+    """Make a pattern for each run of a character, as JSON, Python, URLs or HTML escape it."""
     for character, run in groupby(value):
         count, code = len(list(run)), ord(character)
         if character.isalnum():

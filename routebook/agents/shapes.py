@@ -24,7 +24,7 @@ def string(value: object) -> str:
 
 
 def texts(parts: list[Json]) -> list[str]:
-    """The text of each part, except for a model's reasoning."""
+    """Return the text of each part, except for a model's reasoning."""
     return [
         text
         for part in parts
@@ -89,7 +89,7 @@ def older_part(part: Json) -> Json:
 
 
 def older_rest_part(part: Json) -> Json:
-    """A part for 0.3 over HTTP+JSON, which is the JSON form of that version's protobuf."""
+    """Convert a part for 0.3 over HTTP+JSON, which is the JSON form of that version's protobuf."""
     older = older_part(part)
     kind = older.pop("kind")
     if kind == "data":

@@ -14,7 +14,7 @@ from routebook.broker.connection import NatsSettings, open_bus
 from routebook.client.archived import raise_if_archived
 from routebook.client.controls import Controls
 from routebook.client.feeds import Feeds, Since
-from routebook.client.outgoing import Outgoing, TaskFields, TaskLike, check_route, prepare
+from routebook.client.outgoing import Outgoing, TaskFields, TaskLike, check_route_name, prepare
 from routebook.client.publishing import Trace
 from routebook.client.waiting import Waiters
 from routebook.schemas.errors import DamagedLog, IdConflict, TimedOut
@@ -136,7 +136,7 @@ class Client(Controls):
             return decision
 
         names = self._bus.names
-        subject = names.decisions(check_route(route)) if route else None
+        subject = names.decisions(check_route_name(route)) if route else None
         return self._feeds.read(names.decision_stream, subject, decode, durable, since, count)
 
     def results(

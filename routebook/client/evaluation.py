@@ -43,10 +43,7 @@ class RoutedCase(Struct, frozen=True):
 
     @property
     def chosen(self) -> str | None:
-        """The selected agent.
-
-        A fallback counts as a refusal, unless the case expects that agent.
-        """
+        """The selected agent. A fallback counts as a refusal, unless the case expects it."""
         is_refusal = self.method == "fallback" and self.selected_agent not in self.expected
         return None if is_refusal else self.selected_agent
 
@@ -187,7 +184,7 @@ def evaluate(
 
 
 def calibration_error(rows: Sequence[RoutedCase]) -> float | None:
-    """The mean gap between confidence and accuracy, in bins of confidence weighted by size."""
+    """Return the mean gap between confidence and accuracy, over bins weighted by their size."""
     gaps = defaultdict[int, float](float)
     for row in rows:
         place = min(int(row.confidence * CALIBRATION_BINS), CALIBRATION_BINS - 1)

@@ -65,7 +65,7 @@ class Feeds:
         since: Since,
         count: int | None,
     ) -> AsyncGenerator[T, None]:
-        """Yields what `decode` makes of each message, unless that is None.
+        """Yield each message as `decode` returns it, unless that is None.
 
         `decode` raises ValueError for a foreign message, which is then reported and skipped.
         """

@@ -42,14 +42,14 @@ class Outgoing(msgspec.Struct, frozen=True):
     id_is_new: bool  # nobody can have used it before
 
 
-def check_route(route: str) -> str:
+def check_route_name(route: str) -> str:
     if not is_subject_name(route):
         raise InvalidInput(f"{route!r} is not a route's name; those have letters, digits, - and _")
     return route
 
 
 def prepare(task: TaskLike, route: str | None, overrides: Mapping[str, Any]) -> Outgoing:
-    route = check_route(route) if route else DEFAULT_ROUTE
+    route = check_route_name(route) if route else DEFAULT_ROUTE
     fields = {**_fields_of(task), **overrides}
     if id_is_new := fields.get("id") in (None, ""):
         fields["id"] = secrets.token_hex(12)

@@ -91,7 +91,7 @@ class CoordinatorStrategy:
         trust_domain: str | None,
         context: Any,
     ) -> Any:
-        """Returns the candidates. Built in: the allowed agents that are relevant to the text."""
+        """Return the candidates. Built in: the allowed agents that are relevant to the text."""
         current = _current()
         return [replace(current.offered[uri]) for uri in current.relevant]
 

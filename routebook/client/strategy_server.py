@@ -51,14 +51,14 @@ class StrategyServer:
         self._strategies[name] = strategy
 
     def run(self) -> None:
-        """Serves until Ctrl-C. Like `routebook up`, it prints a line that starts with "ready"."""
+        """Serve until Ctrl-C. Like `routebook up`, it prints a line that starts with "ready"."""
         names, address = ", ".join(self._strategies), self._settings.address
         line = f"ready: {names} in the namespace {self._settings.namespace} at {address}"
         with suppress(KeyboardInterrupt):
             asyncio.run(self.serve(lambda: print(line, flush=True)))
 
     async def serve(self, on_ready: Callable[[], object] = lambda: None) -> None:
-        """Serves until it is cancelled."""
+        """Serve until it is cancelled."""
         async with self:
             on_ready()
             await asyncio.Future()

@@ -103,7 +103,7 @@ class JetStreamProxy:
         return reply
 
     def _key_in(self, subject: str) -> str:
-        """The part of a Result's or a body's subject that starts with its task's key."""
+        """Return the part of a Result's or a body's subject that starts with its task's key."""
         if not subject.startswith("$O."):
             return subject.removeprefix(self._names.results(""))
         _, _, kind, name = subject.split(".", 3)

@@ -16,7 +16,7 @@ class Rights(NamedTuple):
     verbs: tuple[str, ...]  # the control verbs that it may call
 
     def streams(self, names: Names) -> tuple[str, ...]:
-        """The streams that the role may read whole."""
+        """Return the streams that the role may read whole."""
         results = (names.result_stream, names.decision_stream, object_stream(names.body_bucket))
         return {"own results": (), "results": results, "everything": ALL}[self.reads]
 

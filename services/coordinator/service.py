@@ -76,7 +76,7 @@ class Coordinator:
         self.applied: Applied | None = None  # what came of `first`
 
     def stop(self) -> None:
-        """Makes `run` return, with the log signed if this one leads."""
+        """Make `run` return. A leader first signs the log."""
         self._stopping.set()
 
     async def run(self) -> None:
@@ -105,7 +105,7 @@ class Coordinator:
                 async with asyncio.TaskGroup() as group:
                     group.create_task(index.keep_up(self._bus))
                     state, chain = await retry_forever(partial(self._load, index))
-                    await self._await_turn(state, chain, index)
+                    await self._await_vacancy(state, chain, index)
                     self._check_keys(state)
                     check = partial(damage.check_before_leading, self._bus, state, chain)
                     await retry_forever(partial(damage.refuse_if_damaged, self._bus, check))
@@ -146,11 +146,11 @@ class Coordinator:
         self._check_keys(state)
         return state, chain
 
-    async def _await_turn(self, state: State, chain: Chain, index: TaskIndex) -> None:
+    async def _await_vacancy(self, state: State, chain: Chain, index: TaskIndex) -> None:
         """Return when no leader answers. If NATS was slow too, it may be the cause: ask again."""
         clock = asyncio.get_running_loop().time
         while True:
-            if await damage.ping_leader(self._bus, _PING_TIMEOUT_S) is not False:
+            if await damage.is_led(self._bus):
                 await self._stand_by(state, chain, index)
             silent_at = clock()
             check = partial(damage.deleted_streams, self._bus)
@@ -181,6 +181,7 @@ class Coordinator:
             pass
 
     async def _get_ready(self, state: State) -> None:
+        """As a standby, have the leader apply the first file, and keep the matcher up to date."""
         while True:
             # A leader of an older version cannot read the request, so the file waits for the next.
             if self._first and not 0 < state.format < LOG_FORMAT:

@@ -97,6 +97,7 @@ class LeaseSession:
             with suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_MS / 1000):
                     await self._due.wait()
+        # Not `retry_forever`: its growing pauses would use up the lease during a takeover.
         while not self._abandoned:
             with suppress(Unreachable):
                 return await self._beat_once()

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from routebook.broker.requests import call
-from routebook.client.outgoing import check_route
+from routebook.client.outgoing import check_route_name
 from routebook.schemas.control import Preview, Previewed
 from routebook.schemas.errors import IdConflict, InvalidInput, NotFound, RoutebookError, TimedOut
 from routebook.schemas.free_json import encode_exactly
@@ -107,7 +107,8 @@ async def _describe(request: Request) -> Response:
 async def _read_task(caller: Caller, request: Request) -> tuple[Task, str]:
     """Return the task and its route. The body is JSON even if `curl -d` calls it a form."""
     task = parse_task(await request.body())
-    await caller.check_route(route := check_route(request.query_params.get("route", DEFAULT_ROUTE)))
+    route = check_route_name(request.query_params.get("route", DEFAULT_ROUTE))
+    await caller.check_route(route)
     return task, route
 
 

@@ -53,7 +53,7 @@ class Prompt(msgspec.Struct, frozen=True):
 
     @property
     def answer_schema(self) -> dict[str, Any]:
-        """It names no candidate, because providers compile each new schema."""
+        """The answer's schema. It names no candidate, since providers compile each new one."""
         fields: dict[str, object] = {"selected_uri": _STRING, "reasoning": _STRING}
         if self.asks_for_requests:
             fields["requests"] = {"type": "array", "items": _STRING}
@@ -129,7 +129,7 @@ def _skills(agent: Agent, chars: int) -> object:
 
 
 def _bounded(value: object, chars: int) -> object:
-    """The value itself, or, if that is too long, the ends of its JSON."""
+    """Return the value itself or, if that is too long, the start and the end of its JSON."""
     text = msgspec.json.encode(value).decode()
     return value if len(text) <= chars else clip(text, chars)
 

@@ -89,7 +89,7 @@ class LlmTiebreaker:
         turns: Sequence[Turn] = (),
         on_call: Callable[[LlmCall], None] | None = None,
     ) -> LlmAnswer:
-        """`on_call` is told of each request to a model, once it has ended."""
+        """Ask each model in turn until one answers. `on_call` gets each request that has ended."""
         failures: list[_LlmFailure] = []
         models = []
         for model in models_of(needs.tiebreaker):

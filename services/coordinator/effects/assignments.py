@@ -78,9 +78,7 @@ class AssignmentSender:
         await respond(self._leader.bus, reply, lease)
 
     def _on_reply(self, dispatcher: str, message: Assignments, reply: asyncio.Future[Msg]) -> None:
-        """Handle the reply to assignments, which only ever says that the dispatcher is
-        not there.
-        """
+        """Note assignments that reached no dispatcher. A dispatcher itself never replies."""
         if isinstance(reply.exception(), NoRespondersError):
             self._undelivered.put_nowait((dispatcher, message))
 

@@ -94,7 +94,7 @@ class ResultWriter:
         return stamp(result, content, route, task.sequence, task.received_at)
 
     async def _read(self, task: OpenTask) -> tuple[str, Task | None, Problem | None]:
-        """The task's route, and its content or why that cannot be read."""
+        """Return the task's route, and its content or why that cannot be read."""
         message = await self._contents.message(task.sequence)
         if message is None:
             return task.request.route, None, Problem("content_lost", _MESSAGES["content_lost"])

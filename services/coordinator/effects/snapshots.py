@@ -49,7 +49,7 @@ class Snapshots:
         await retry_forever(lambda: self._store(snapshot, data))
 
     async def _store(self, snapshot: Snapshot, data: bytes) -> None:
-        """The bucket is a cache, so it is made again if it was deleted."""
+        """Store a snapshot. The bucket is a cache, so it is made again if it was deleted."""
         bus, replicas = self._leader.bus, self._leader.state.registry.settings.storage.replicas
         if not await stream_info(bus, stream := object_stream(bus.names.snapshot_bucket)):
             config = stream_configs(bus.names)[stream] | {"num_replicas": replicas}

@@ -148,5 +148,5 @@ class CardWatcher:
 
 
 def _outline(card: Card) -> tuple[Card, set[str]]:
-    """A card without its prose: how to call the agent, and which skills it has."""
+    """Return a card without its prose: how to call the agent, and which skills it has."""
     return replace(card, name="", description="", skills=()), {skill.id for skill in card.skills}

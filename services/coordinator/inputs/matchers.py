@@ -340,7 +340,7 @@ class Matchers:
 
 
 def _inputs_of_matcher(registry: Registry) -> object:
-    """What a matcher is built from, apart from the examples."""
+    """Return what a matcher is built from, apart from the examples."""
     profiles = {name: agent.profile for name, agent in registry.agents.items()}
     return profiles, registry.settings.matcher
 

@@ -65,7 +65,7 @@ class Observers:
                     await asyncio.wait_for(self._batch_matched.wait(), _LOOK_AHEAD_S)
 
     async def _look_ahead(self) -> None:
-        """Finds an unread task of a route, or a producer, that has no part in the backlog."""
+        """Find an unread task whose route, or producer, has no task in the backlog."""
         bus, names, state = self._leader.bus, self._leader.bus.names, self._state
         query = {"subjects_filter": f"{names.namespace}.*.*.*.*"}  # those that name their sender
         named = (await bus.api(f"STREAM.INFO.{names.task_stream}", query))["state"].get("subjects")

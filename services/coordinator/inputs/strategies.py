@@ -58,7 +58,7 @@ async def _ask(
     question = _question(needs, msgspec.structs.replace(task, id=task_id), route, registry)
     try:
         async with asyncio.timeout(timeout_s):
-            answer = await _put(bus, bus.names.strategy(name), question, timeout_s)
+            answer = await _send(bus, bus.names.strategy(name), question, timeout_s)
     except NoRespondersError:
         return Advice(failure="absent"), f"No strategy server has registered {name}."
     except TimeoutError:
@@ -73,7 +73,7 @@ async def _ask(
     return _advice(answer, needs, registry), clip(answer.reasoning, WORDS_CHARS)
 
 
-async def _put(bus: Bus, subject: str, question: Question, timeout_s: float) -> Answer:
+async def _send(bus: Bus, subject: str, question: Question, timeout_s: float) -> Answer:
     body = msgspec.json.encode(question)
     if len(body) > MESSAGE_BYTES:
         subject = (await call(bus, subject, Locate(), ServerSubject, timeout_s)).subject

@@ -95,7 +95,7 @@ async def _check_rights(
 async def _correct(
     backend: Backend, client: Client, viewer: Viewer, task_id: str, agent: str, rerun: bool
 ) -> str:
-    """Give feedback. It teaches the matcher unless the task's route has `learn = false`."""
+    """Record the right agent. That teaches the matcher unless the route has `learn = false`."""
     row = backend.index.find(task_id)
     route = backend.state.registry.routes.get(row.route) if row else None
     teach, rerun = not route or route.learn, rerun and not (row and row.agent == agent)
