@@ -1,13 +1,13 @@
 """The filters of a search for tasks, and the rows of the task index that pass them."""
 
-import re
 from collections.abc import Iterator, Mapping
-from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from datetime import UTC, tzinfo
 from time import monotonic
 from typing import Any, get_args
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from routebook.schemas.clock import parse_moment, to_datetime, to_ms
@@ -36,11 +36,6 @@ CHOICES: dict[str, tuple[str, ...]] = {
 }
 _YES_OR_NO = dict.fromkeys(("1", "true", "yes", "on"), True)
 _YES_OR_NO |= dict.fromkeys(("0", "false", "no", "off"), False)
-_DAY_AND_TIME = re.compile(
-    r"(?:(today|yesterday)|(\d{4})[-/](\d\d?)[-/](\d\d?))?"
-    r"(?:[t ]*(?<!\d)(\d\d?):(\d\d)(?::(\d\d)(?:\.(\d{1,6}))?)?)?",
-    re.ASCII,
-)
 
 Column = NDArray[Any]
 
@@ -79,16 +74,27 @@ class Query(Struct, frozen=True):
         """
         if self.among is None and (self.words or self.conversation):
             raise InvalidInput("a search by words or by conversation needs the tasks' content")
+        query = self._in_known_case(index)
         for block in index.blocks():
-            may_match = block.sequences[0] < before and self._may_match(block)
+            may_match = block.sequences[0] < before and query._may_match(block)
             if may_match and (found := self._ids_in(block)) is not False:
                 columns = {name: np.asarray(data) for name, data in block.columns().items()}
-                for passes in self._tests(block, columns):
+                for passes in query._tests(block, columns):
                     found = found & passes
                 if found is not True:
                     slots = np.flatnonzero(found)
                     columns = {name: values[slots] for name, values in columns.items()}
                 yield block, columns
+
+    def _in_known_case(self, index: TaskIndex) -> "Query":
+        """Replace each name that no task has with those that differ only in letter case."""
+        named = dict(self.named)
+        for column in named.keys() - CHOICES.keys():
+            names = named[column]
+            if not any(name in block.names[column] for block in index.blocks() for name in names):
+                wanted = {name.casefold() for name in names}
+                named[column] = tuple(n for n in names_in(index)[column] if n.casefold() in wanted)
+        return replace(self, named=named)
 
     def _may_match(self, block: Block) -> bool:
         return (
@@ -205,7 +211,7 @@ def _within(block: Block, sequences: Column) -> Column:
 def _names(column: str, text: str) -> tuple[str, ...]:
     names = [text]
     if choices := CHOICES.get(column):
-        names = [name.strip() for name in text.lower().split(",")]
+        names = [name.strip().replace("-", "_") for name in text.lower().split(",")]
         if unknown := set(names) - {*choices, NONE}:
             raise InvalidInput(f'"{column}" is "{min(unknown)}"; use one of {", ".join(choices)}')
     return tuple("" if name == NONE else name for name in names)
@@ -218,24 +224,8 @@ def _flag(column: str, text: str) -> bool:
 
 
 def _time_ms(field: str, text: str, zone: tzinfo | None) -> int | None:
-    """Read a time. A time of day is today's, and `until` a day includes that day."""
-    if not text:
-        return None
+    """Read a time. `until` a day includes that day."""
     try:
-        if not (written := _DAY_AND_TIME.fullmatch(text.lower())):
-            return to_ms(parse_moment(text))
-        word, year, month, number, hour, minute, second, fraction = written.groups("")
-        day = datetime.now(zone).date() - timedelta(word == "yesterday")
-        if year:
-            day = date(int(year), int(month), int(number))
-        if hour:
-            clock = time(int(hour), int(minute), int(second or 0), int(fraction.ljust(6, "0")))
-            return to_ms(datetime.combine(day, clock, zone))
-        if field == "until":
-            return to_ms(datetime.combine(day, time(23, 59, 59), zone)) + 1000
-        return to_ms(datetime.combine(day, time(), zone))
-    except (ValueError, OverflowError, InvalidInput):
-        raise InvalidInput(
-            f'"{field}" is "{text}", which is not a time that can be read in only one way; use a '
-            "duration (30m, 2h, 7d), today, 15:10, 2030-01-31 or 2030-01-31 17:00"
-        ) from None
+        return to_ms(parse_moment(text, zone=zone, end_of_day=field == "until")) if text else None
+    except InvalidInput as error:
+        raise InvalidInput(f'"{field}": {error}') from None

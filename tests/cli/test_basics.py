@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
 
 import msgspec
 import pytest
@@ -119,7 +119,11 @@ def test_durations(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["2030-01-31T17:00:00Z", "2030-01-31t17:00z", "2030-02-01 02:00+09:00"]
+    "text",
+    [
+        *("2030-01-31T17:00:00Z", "2030-01-31t17:00z", "2030-02-01 02:00+09:00"),
+        *("2030/2/1 2:00 +0900", "2030-01-31\u00a017:00 GMT", "2030-01-31T170000.000Z"),
+    ],
 )
 def test_times(text):
     assert parse_moment(text) == datetime(2030, 1, 31, 17, tzinfo=UTC)
@@ -129,7 +133,26 @@ def test_a_date_is_local_midnight():
     assert parse_moment("2030-01-31") == datetime(2030, 1, 31).astimezone()
 
 
-@pytest.mark.parametrize("text", ["", "5", "6M", "-2h", "1.2.2030", "2030-02-30", "9" * 20 + "d"])
+def test_days_and_times_as_people_type_them():
+    seoul = timezone(timedelta(hours=9))
+    assert parse_moment("2030-1-31 17", zone=seoul) == datetime(2030, 1, 31, 8, tzinfo=UTC)
+    assert parse_moment("2030/01/31", end_of_day=True) == datetime(2030, 2, 1).astimezone()
+    assert f"{parse_moment('9:05', zone=seoul):%H:%M}" == "00:05"
+    for text, least_h in ("Today", 0), ("yesterday", 24), ("2 Days Ago", 48):
+        start = parse_moment(text, zone=UTC)
+        assert least_h <= (datetime.now(UTC) - start) / timedelta(hours=1) < least_h + 24.1
+    assert parse_moment("in 10 min", "ahead") > datetime.now(UTC) + timedelta(minutes=9)
+    with pytest.raises(InvalidInput):
+        parse_moment("today", "ahead")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "5", "6M", "6M 2w", "-2h", "1.2.2030", "2030-02-30", "9" * 20 + "d"),
+        *("2030-01-31+09:00", "2030-01-31 17.30", "2030-01-31 17:00 CST"),
+    ],
+)
 def test_ambiguous_or_impossible_times_are_refused(text):
     with pytest.raises(InvalidInput):
         parse_moment(text)

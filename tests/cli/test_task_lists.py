@@ -2,7 +2,7 @@
 
 import csv
 import io
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
@@ -35,7 +35,9 @@ async def test_live_and_from_a_file_list_the_same_tasks(office, tmp_path, monkey
     assert await ids() == newest_first
     assert await ids(limit=1) == ["nobody"]
     assert await ids(agent="billing", status="completed") == [formula, "1234567890123456789"]
-    assert await ids(conversation="ticket-7") == ["환불-é"]
+    assert await ids(conversation="ticket-7") == await ids(agent="Network") == ["환불-é"]
+    assert await ids(since="yesterday", until="2999-01-31") == newest_first
+    assert await ids(until=date(2020, 1, 31)) == await ids(status="Input-Required") == []
     assert await ids(user_id="ada") == await ids(search="refund", id="789") == newest_first[3:]
     assert await ids(user_id="bob") == await ids(since=datetime.now(UTC) + timedelta(1)) == []
     with pytest.raises(routebook.InvalidInput, match="did you mean status"):

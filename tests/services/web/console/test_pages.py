@@ -57,7 +57,7 @@ async def test_search_traffic_and_revisions(past):
     [
         ("/?since=yesterdayish", 400, "use a duration"),
         ("/traffic?since=1h&until=2h", 400, "no time lies between"),
-        ("/?until=noon", 400, '"until" is "noon"'),
+        ("/?until=noon", 400, '"until": "noon" is not a time'),
         ("/?colour=red", 400, 'cannot filter by "colour"'),
         ("/?status=done", 400, "use one of open, completed"),
         ("/agent?name=biling", 404, "billing"),
