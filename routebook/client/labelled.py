@@ -3,6 +3,7 @@
 import difflib
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from os import PathLike
@@ -21,6 +22,7 @@ Labelled = tuple[str, str | None]  # a text and its agent; None where no agent f
 Examples = str | PathLike[str] | Iterable[Labelled]  # a file, or its rows
 
 _BAD_ROWS_LISTED = 10
+_SUGGESTIONS = 100  # finding the nearest name is slow, and a wrong column has a new label each row
 _NO_AGENT = ("none", "null", "(none)")
 _YES, _NO = ("true", "yes", "y", "1"), ("false", "no", "n", "0", "")
 
@@ -47,7 +49,10 @@ class LabelledReader:
     ) -> None:
         self._agents, self._on_bad_row = agents, on_bad_row
         self._text, self._agent = text_column, agent_column
-        self._resolve = cache(self._look_up)
+        self._resolve, self._unknown_labels = cache(self._look_up), 0
+        self._by_spelling = defaultdict[str, list[str]](list)
+        for name in agents:
+            self._by_spelling[_spelling(name)].append(name)
 
     def examples(self, given: Examples) -> list[Labelled]:
         if isinstance(given, str | PathLike):
@@ -127,20 +132,27 @@ class LabelledReader:
 
     def _look_up(self, label: str) -> tuple[str, ...] | str:
         """Return the agents that a cell names, or what is wrong with it."""
-        if label in self._agents:
-            return (label,)
-        alike = [name for name in self._agents if _spelling(name) == _spelling(label)]
-        if len(alike) == 1:
-            return (alike[0],)
+        if name := self._named(label):
+            return (name,)
         if not label or label.casefold() in _NO_AGENT:
             return ()
-        listed = [part.strip("[]'\" ") for part in re.split("[,;|]", label)]
-        if listed != [label] and all(name in self._agents for name in listed):
+        listed = [self._named(part.strip("[]'\" ")) for part in re.split("[,;|]", label)]
+        if all(listed):
             return tuple(listed)
-        shown = " ".join(label.split())[:80]
+        shown = " ".join(unicodedata.normalize("NFC", label).split())[:80]
+        self._unknown_labels += 1
+        if self._unknown_labels > _SUGGESTIONS:
+            return f'no agent is named "{shown}"'
         nearest = difflib.get_close_matches(shown, self._agents, 1, cutoff=0)
         fix = f'the nearest is "{nearest[0]}"' if nearest else "apply a configuration first"
         return f'no agent is named "{shown}"; {fix}'
+
+    def _named(self, label: str) -> str:
+        """Return the one agent that has this name in some spelling, or else an empty string."""
+        if label in self._agents:
+            return label
+        alike = self._by_spelling.get(_spelling(label), ())
+        return alike[0] if len(alike) == 1 else ""
 
 
 def _spelling(name: str) -> str:
@@ -150,4 +162,7 @@ def _spelling(name: str) -> str:
 def _string(cell: object) -> str:
     if isinstance(cell, dict | list):
         raise ValueError("it has a list or an object where text is expected")
-    return "" if cell is None else str(cell).replace("\r\n", "\n").strip()
+    text = "" if cell is None else str(cell).replace("\r\n", "\n").strip()
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise ValueError("it has half of a character, such as an emoji that was cut in two")
+    return text

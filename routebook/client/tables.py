@@ -3,14 +3,15 @@
 import codecs
 import csv
 import io
+import json
 import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -23,6 +24,7 @@ LINE_BYTES = 16 * MIB
 FILE_BYTES = 1024 * MIB  # of a table; for xlsx, once it is unpacked
 
 _HEADER_WITHIN_ROWS = 30
+_SHEET_ROWS = 1_048_576  # the most that xlsx allows
 _DELIMITERS = ",;\t|"
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
@@ -107,16 +109,32 @@ class _Columns:
 
     def pick(self, header: Sequence[object], rows: Iterator[_Cells], name: str) -> Iterator[Row]:
         found = self.find(header)
-        if len(dict(found)) < len(found):
-            twice = next(column for column, index in found if dict(found)[column] != index)
+        if twice := _repeated(found):
             raise InvalidInput(f'{name} has two columns named "{twice}"; rename one')
+        width = 1 + max(index for column, index in found if column in self.required)
         for place, cells in rows:
-            if cells == header or all(map(_is_blank, cells)):  # pasted exports repeat the header
+            if cells == header:  # pasted exports repeat it
                 continue
-            filled = {i: cell for i, cell in enumerate(cells) if not _is_blank(cell)}
-            values = {column: filled.get(index, "") for column, index in found}
-            is_too_wide = max(filled) >= len(header)
-            yield Row(place, values, "it has more cells than the header" if is_too_wide else None)
+            values = {c: cells[i] if i < len(cells) else None for c, i in found}
+            if all(map(_is_blank, values.values())) and all(map(_is_blank, cells)):
+                continue
+            fault = None
+            if len(cells) < width:  # `eval` would take the missing agent for "none"
+                fault = "it has fewer cells than the header"
+            elif not all(map(_is_blank, cells[len(header) :])):
+                fault = "it has more cells than the header"
+            yield Row(place, {c: "" if v is None else v for c, v in values.items()}, fault)
+
+    def of_object(self, place: str, fields: object) -> Row:
+        """Pick the columns from a line of JSON Lines."""
+        if not isinstance(fields, dict):
+            return Row(place, {}, "it is not a JSON object")
+        found, cells = self.find(fields), list(fields.values())
+        values = {column: cells[index] for column, index in found}
+        if twice := _repeated(found):
+            return Row(place, {}, f'it has two fields named "{twice}"; rename one')
+        absent = next((column for column in self.required if column not in values), None)
+        return Row(place, values, absent and f"Object missing required field `{absent}`")
 
     def missing(self, name: str) -> InvalidInput:
         wanted = " and ".join(f'"{column}"' for column in self.required)
@@ -127,6 +145,11 @@ class _Columns:
             f"{name} has no header with the columns {wanted}; it has {has}. "
             "Name the columns with --text-column and --agent-column"
         )
+
+
+def _repeated(found: list[tuple[str, int]]) -> str | None:
+    last = dict(found)
+    return next((column for column, index in found if last[column] != index), None)
 
 
 def _is_blank(cell: object) -> bool:
@@ -152,20 +175,20 @@ def _json_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, bytes]]:
 
 
 def _json_rows(data: bytes, name: str, columns: _Columns) -> Iterator[Row]:
-    decode = msgspec.json.Decoder(dict[str, object]).decode
+    # Python writes an empty cell of a data frame as NaN.
+    decode = json.JSONDecoder(parse_constant=lambda _: "").decode
     for number, line in _json_lines(io.BytesIO(data), name):
         place = f"line {number}"
         try:
-            fields = decode(line)
+            fields = decode(line.decode())
         except UnicodeDecodeError:
             yield Row(place, {}, "it is not UTF-8; save the file as UTF-8")
-        except (ValueError, RecursionError) as error:
-            yield Row(place, {}, str(error))
+        except json.JSONDecodeError as error:
+            yield Row(place, {}, f"it is not JSON ({error.msg}: column {error.colno})")
+        except (ValueError, RecursionError):
+            yield Row(place, {}, "it has too long a number, or is nested too deeply")
         else:
-            cells = list(fields.values())
-            values = {column: cells[index] for column, index in columns.find(fields)}
-            absent = next((column for column in columns.required if column not in values), None)
-            yield Row(place, values, absent and f"Object missing required field `{absent}`")
+            yield columns.of_object(place, fields)
 
 
 def _csv_rows(data: bytes, name: str, columns: _Columns) -> Iterator[Row]:
@@ -200,37 +223,51 @@ def _csv_cells(text: str, name: str, delimiter: str, *, strict: bool) -> Iterato
 def _xlsx_rows(data: bytes, name: str, columns: _Columns) -> Iterator[Row]:
     """Read every visible sheet that has the columns."""
     has_header = False
-    for sheet in _xlsx_sheets(data, name):
-        rows = iter(sheet)
+    for rows in _xlsx_sheets(data, name):
         if header := columns.skip_to_header(rows):
             has_header = True
-            # In a sheet, a note beside the table cannot shift the cells.
+            # In a sheet, neither a note beside the table nor an empty cell shifts the others.
             yield from (row._replace(fault=None) for row in columns.pick(header, rows, name))
     if not has_header:
         raise columns.missing(name)
 
 
-def _xlsx_sheets(data: bytes, name: str) -> list[list[_Cells]]:
+def _xlsx_sheets(data: bytes, name: str) -> Iterator[Iterator[_Cells]]:
     import openpyxl  # type: ignore[import-untyped]
-    from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
 
-    sheets = []
-    try:
+    with _reading_xlsx(name):
         if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).filelist) > FILE_BYTES:
             raise ValueError("it unpacks to more than 1 GiB")
-        with (
-            warnings.catch_warnings(action="ignore"),  # of styles and other parts that are not read
-            closing(openpyxl.load_workbook(io.BytesIO(data), True, data_only=True)) as book,
-        ):
-            for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
-                sheet.reset_dimensions()  # some exporters state a wrong size
-                where = f"sheet {sheet.title}, " if len(book.worksheets) > 1 else ""
-                rows: list[_Cells] = [
-                    (f"{where}row {n}", [unescape(c) if isinstance(c, str) else c for c in cells])
-                    for n, cells in enumerate(sheet.values, 1)
-                    if cells
-                ]
-                sheets.append(rows)
+        book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+    with closing(book):
+        for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+            where = f"sheet {sheet.title}, " if len(book.worksheets) > 1 else ""
+            yield _xlsx_cells(sheet, name, where)
+
+
+def _xlsx_cells(sheet: Any, name: str, where: str) -> Iterator[_Cells]:
+    from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
+
+    def text_of(cell: str) -> str:
+        """Undo escapes such as _x000D_. Some exporters write an emoji as two of them."""
+        return str(unescape(cell)).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+    sheet.reset_dimensions()  # some exporters state a wrong size
+    filled = ((n, cells) for n, cells in enumerate(sheet.values, 1) if cells or n > _SHEET_ROWS)
+    while True:
+        with _reading_xlsx(name):
+            number, cells = next(filled, (0, ()))
+            if number > _SHEET_ROWS:
+                raise ValueError(f"a sheet has over {_SHEET_ROWS:,} rows")
+        if not number:
+            return
+        yield f"{where}row {number}", [text_of(c) if isinstance(c, str) else c for c in cells]
+
+
+@contextmanager
+def _reading_xlsx(name: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles and other parts not read
+            yield
     except Exception as error:  # openpyxl passes on the errors of zipfile and of the XML parser
         raise InvalidInput(f"{name} cannot be read as xlsx: {error}") from None
-    return sheets

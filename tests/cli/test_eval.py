@@ -121,7 +121,7 @@ def test_an_unavailable_model_is_named_and_words_go_on(run):
             'line 2: no agent is named "Biling"; the nearest is "billing"',
         ),
         ('{"text": " ", "agent": null}', "its text is empty"),
-        ("text,agent", "line 1: JSON is malformed"),
+        ("text,agent", "line 1: it is not JSON"),
     ],
 )
 def test_bad_rows_name_the_line_and_the_cause(run, rows, message):

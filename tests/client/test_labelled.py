@@ -1,5 +1,8 @@
 """One reader serves `learn` and `eval`, and takes a ticket export as people save it."""
 
+import io
+import zipfile
+
 import openpyxl
 import pytest
 
@@ -88,3 +91,49 @@ def test_cases_have_lists_and_turns(saved):
         Case("a", ("billing", "7")),
         Case("b", (), "c1", "Which?", asks=True),
     ]
+
+
+def test_json_that_python_wrote_from_a_data_frame_has_empty_cells(saved):
+    line = '{"text": "a", "agent": "billing", "conversation": NaN, "hours": Infinity}'
+    assert LabelledReader(AGENTS).cases(saved(line)) == [Case("a", ("billing",))]
+
+
+def test_a_list_of_agents_is_read_in_any_spelling(saved):
+    path = saved("text,agent\na,Billing; IT Helpdesk")
+    assert LabelledReader(AGENTS).cases(path) == [Case("a", ("billing", "it_helpdesk"))]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("text,agent\nMy PC\nis dead,it_helpdesk", "line 2: it has fewer cells than the header"),
+        ('{"text": "a", "Text": "b", "agent": null}', 'two fields named "text"'),
+        ('{"text": "a\\ud83d", "agent": null}', "half of a character"),
+        ('{"text": "a", "agent": null}\n7', "line 2: it is not a JSON object"),
+    ],
+)
+def test_a_case_that_could_be_misread_is_refused(saved, content, message):
+    with pytest.raises(InvalidInput, match=message):
+        LabelledReader(AGENTS).cases(saved(content))
+
+
+def workbook(*rows):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+def test_an_emoji_that_a_workbook_has_as_two_escapes_is_one_character(saved):
+    path = saved(workbook(["text", "agent"], ["Thanks _xD83D__xDE00_", "billing"]), "t.xlsx")
+    assert LabelledReader(AGENTS).examples(path) == [("Thanks \U0001f600", "billing")]
+
+
+def test_a_row_far_past_the_end_of_a_sheet_is_refused(tmp_path):
+    original = zipfile.ZipFile(io.BytesIO(workbook(["text", "agent"], ["a", "billing"])))
+    with zipfile.ZipFile(tmp_path / "t.xlsx", "w") as copy:
+        for name in original.namelist():
+            copy.writestr(name, original.read(name).replace(b'row r="2"', b'row r="99999999999"'))
+    with pytest.raises(InvalidInput, match="over 1,048,576 rows"):
+        LabelledReader(AGENTS).examples(tmp_path / "t.xlsx")
