@@ -9,6 +9,7 @@ A struct may have a method `mistake`, which says what is wrong with its keys tak
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from pathlib import Path
@@ -24,6 +25,12 @@ from routebook.schemas.subjects import is_plain
 
 MISTAKES_SHOWN = 10
 
+# tomllib's time and memory grow with the square of the number of parts in a dotted key.
+_has_deep_key = re.compile(
+    r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){100}""",
+    re.MULTILINE,
+).search
+
 T = TypeVar("T")
 Place = tuple[object, ...]  # the keys and list indexes that lead to a value
 
@@ -35,7 +42,7 @@ def load_toml(path: Path, parse: Callable[[dict[str, Any], Path], T]) -> T:
             data = file.read(REQUEST_BYTES + 1)
         if len(data) > REQUEST_BYTES:
             raise InvalidConfig(f"it is over the limit of {REQUEST_BYTES // MIB} MiB")
-        return parse(tomllib.loads(data.decode("utf-8-sig")), path.absolute().parent)
+        return parse(_decode(data.decode("utf-8-sig")), path.absolute().parent)
     except OSError as error:
         problem = f"cannot read it: {error.strerror}"
     except UnicodeDecodeError:
@@ -47,6 +54,32 @@ def load_toml(path: Path, parse: Callable[[dict[str, Any], Path], T]) -> T:
     except ValueError as error:
         problem = f"it is not valid TOML: {error}"
     raise InvalidConfig("\n".join(f"{path}: {line}" for line in problem.split("\n")))
+
+
+def _decode(text: str) -> dict[str, Any]:
+    if _has_deep_key(text):
+        raise InvalidConfig("a key has over 100 parts with dots between them")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{error}{_cause_of(str(error), text)}") from None
+
+
+def _cause_of(error: str, text: str) -> str:
+    """Name what pasting or a Windows path has put at the error's place. Secrets are not quoted."""
+    if not (place := re.search(r"line (\d+), column (\d+)\)$", error)):
+        return ""
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+    if found.startswith("```"):
+        return "; remove the lines with ```"
+    if error.startswith(("Unescaped", "Invalid hex")):
+        return "; put a text that has backslashes in single quotes"
+    if found.removesuffix("\r").startswith("\r"):
+        return "; its lines end in CR alone, so save it with LF or CRLF"
+    if not found[:1].isascii():
+        name = unicodedata.name(found[0], "character").lower()
+        return f"; the {name} there is not ASCII, so retype it or put the text in plain quotes"
+    return ""
 
 
 def read_table(
@@ -185,7 +218,10 @@ class _Reader:
                 SECRET_WORD.search(str(key)) for key in place[2:]
             )
             problem = "cannot be used" if may_be_secret else f"is {shown(value)}"
-            self._note(place, f"{problem}; {fix}")
+            is_quoted = isinstance(value, str) and re.fullmatch(r"true|false|[0-9.]+", value)
+            takes_no_text = str(fix).startswith(("use true", "use a number", "use a whole"))
+            unquoted = ", without quotes" if is_quoted and takes_no_text else ""
+            self._note(place, f"{problem}; {fix}{unquoted}")
             return None
 
     def _note(self, place: Place, mistake: str) -> None:
