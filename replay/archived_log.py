@@ -141,13 +141,13 @@ class ArchivedLog:
         self, wanted: list["Digest"]
     ) -> AsyncGenerator[tuple["Digest", Content | None], None]:
         for each in wanted:
-            unpacked = await self._content_of(self._segment_at(each.position))
+            unpacked = await self._content_of(self.segment_at(each.position))
             item = unpacked and unpacked.get((each.kind, each.sequence))
             yield each, item.as_content() if item and not item.erased else None
 
     def absence(self, digest: "Digest") -> Absence | None:
         """Say why `contents` has just found no message, if the archive says why."""
-        segment = self._segment_at(digest.position)
+        segment = self.segment_at(digest.position)
         if digest.position > segment.last:
             return None
         if not segment.with_content:
@@ -157,8 +157,8 @@ class ArchivedLog:
 
     async def message(self, kind: Kind, sequence: int) -> bytes | None:
         """Return a message from the segment that is being read, or from the one before it."""
-        for position in (self._reading, self._segment_at(self._reading).first - 1):
-            unpacked = await self._content_of(self._segment_at(position))
+        for position in (self._reading, self.segment_at(self._reading).first - 1):
+            unpacked = await self._content_of(self.segment_at(position))
             if unpacked and (item := unpacked.get((kind, sequence))):
                 return None if item.erased else item.data
         return None
@@ -167,7 +167,7 @@ class ArchivedLog:
         """Return no examples, since they stay in NATS."""
         return {}
 
-    def _segment_at(self, position: int) -> Segment:
+    def segment_at(self, position: int) -> Segment:
         number = bisect_left(self._segments, position, key=lambda segment: segment.last)
         return self._segments[min(number, len(self._segments) - 1)]
 

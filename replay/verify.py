@@ -5,6 +5,7 @@ from functools import partial
 
 from msgspec import Struct
 
+from routebook.replay.archived_log import ArchivedLog
 from routebook.replay.content_check import ContentCheck, ContentCounts
 from routebook.replay.log_scan import LISTED, LogProblem, LogScan, Progress, Watchers, together
 from routebook.replay.signature_check import SignatureCheck
@@ -97,6 +98,8 @@ async def verify(
             signatures.begin_at(source.baseline.frontier)
     if archive := archive_in(source):
         await archive.check_other_files()
+        if archive is source:
+            watchers = together(watchers, {Archived: partial(_check_manifest, scan, archive)})
     if streams:
         await streams.begin()
         watchers = together(watchers, streams.watchers)
@@ -203,6 +206,12 @@ def _late_answers_in(source: Source) -> list[str]:
 def _check_baseline(scan: LogScan, log: LiveLog, event: Archived) -> None:
     if event.last == log.mark.position and event.baseline != log.mark.baseline:
         scan.report("what NATS keeps of the archived log is not what was logged")
+
+
+def _check_manifest(scan: LogScan, archive: ArchivedLog, event: Archived) -> None:
+    """The manifest is not signed, yet it says which content was dropped on purpose."""
+    if archive.segment_at(event.first).event(event.baseline, event.at) != event:
+        scan.report(f"the manifest does not describe the segment {event.segment} as the log does")
 
 
 def _check_file(scan: LogScan, file: AuditFile) -> None:

@@ -100,6 +100,16 @@ async def test_content_that_was_rewritten_or_marked_erased_is_caught(archived):
         assert "marks 1 message as erased" in alone.caveats[0] if line == marked else not alone.ok
 
 
+async def test_a_manifest_cannot_pass_off_deleted_content_as_dropped(archived):
+    path = archived.folder / "manifest.json"
+    manifest = json.loads(path.read_text())
+    first, *rest = manifest["segments"]
+    for change in {"last_at": 0}, {"with_content": False}:
+        path.write_text(json.dumps(manifest | {"segments": [first | change, *rest]}))
+        (problem,) = (await verify(open_archive(archived.folder))).problems
+        assert f"does not describe the segment {first['name']}" in problem.message
+
+
 async def test_dropped_content_is_accounted_for(desk, tmp_path):
     await desk.ask("a")
     await desk.archive(with_content=False)

@@ -103,9 +103,11 @@ class Archive:
             return gzip.open(io.BytesIO(data)).read(_UNPACKED_BYTES) if is_packed else data
 
     def batches(self, segment: Segment) -> list[bytes]:
-        batches = self.read(segment, LOG).split(b"\n")[:-1]
-        if len(batches) != segment.last - segment.first + 1 or not batches:
+        data = self.read(segment, LOG)
+        # A small file can unpack to millions of empty lines, so count before splitting.
+        if b"\n\n" in data or not 0 < data.count(b"\n") == segment.last - segment.first + 1:
             raise DamagedSegment(self.location, segment.file(LOG), "has been altered")
+        batches = data.split(b"\n")[:-1]
         if hash_of(batches[-1]) != segment.head:
             raise DamagedSegment(self.location, segment.file(LOG), "has been altered")
         return batches

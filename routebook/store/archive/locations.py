@@ -43,7 +43,7 @@ def open_location(given: str | Path) -> Location:
         from routebook.store.archive.s3 import S3Prefix
 
         return S3Prefix(text[3:].strip("/"))
-    if not text.strip() or "://" in text:
+    if not text.strip() or "://" in text or "\0" in text:
         raise InvalidInput(f"the archive is {text!r}; use a folder, or s3://BUCKET/PREFIX")
     return Folder(Path(text).expanduser().resolve())
 
