@@ -31,7 +31,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from routebook.agents.json_passthrough import JsonPassthrough
-from routebook.agents.shapes import Json, modernise
+from routebook.agents.shapes import Json, modernise, objects
 from routebook.schemas.agents import Skill
 from routebook.schemas.free_json import decode_exactly, encode_exactly
 from routebook.schemas.limits import ID_CHARS
@@ -42,6 +42,7 @@ CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _INTERFACES = (("JSONRPC", "1.0"), ("JSONRPC", "0.3"), ("HTTP+JSON", "1.0"))
 _MODES = ("text/plain", "application/json", "*/*")
 _PAGE_SIZE = 50
+_is_base64 = re.compile(r"[A-Za-z0-9+/]*").fullmatch
 _is_question = re.compile(r'"state":"(input|auth)-required"').search
 
 
@@ -67,6 +68,7 @@ class A2aRequest(Request):
         self.is_forbidden = False  # answered with HTTP 403, since A2A has no such error
         self._data = data.removeprefix(codecs.BOM_UTF8)
         self._rest_body: bytes | None = None
+        self._mistake = ""  # in a value that the SDK would garble, or call an internal error
 
     @staticmethod
     def of(context: ServerCallContext) -> "A2aRequest":
@@ -75,6 +77,7 @@ class A2aRequest(Request):
 
     def read_message(self, params: a2a.SendMessageRequest) -> tuple[Json, Json]:
         """Return the checked message and the request's metadata, with their exact values."""
+        self.check_values()
         validate_history_length(params.configuration)
         if params.configuration.HasField("task_push_notification_config"):
             raise errors.PushNotificationNotSupportedError
@@ -87,6 +90,10 @@ class A2aRequest(Request):
         if len(message["parts"]) > MOST_PARTS:
             raise errors.InvalidParamsError(f"the message has over {MOST_PARTS:,} parts; join some")
         return message, fields.get("metadata", {})
+
+    def check_values(self) -> None:
+        if self._mistake:
+            raise errors.InvalidParamsError(self._mistake)
 
     async def json(self) -> Any:
         """Return the body as the SDK's JSON-RPC binding reads it."""
@@ -114,12 +121,27 @@ class A2aRequest(Request):
     def _hide_values(self, params: object) -> object:
         if type(params) is not dict:
             return params
+        for holder in objects([params, params.get("configuration")]):
+            if type(length := holder.get("historyLength")) is int and abs(length) >= 2**31:
+                self._mistake = "historyLength is out of range; leave it out to get all history"
         hidden = self.passthrough.hide(params)
         if type(message := hidden.get("message")) is dict:
             if type(message.get("parts")) is list:
                 del message["parts"][MOST_PARTS + 1 :]  # enough to be refused, and quickly
+            for part in objects(message.get("parts")):
+                self._standardize_base64(part, "raw")
+                self._standardize_base64(part.get("file"), "bytes")
             hidden["message"] = self.passthrough.hide(message)
         return hidden
+
+    def _standardize_base64(self, holder: object, key: str) -> None:
+        """Rewrite a file's content in the one form that the SDK decodes without dropping bytes."""
+        if type(holder) is dict and type(holder.get(key)) is str:
+            text = "".join(holder[key].split()).rstrip("=").replace("-", "+").replace("_", "/")
+            if not _is_base64(text) or len(text) % 4 == 1:
+                self._mistake = f'a part\'s "{key}" is not base64; give it with no "data:" prefix'
+                text = ""
+            holder[key] = text + "=" * (-len(text) % 4)
 
 
 class BaseHandler(RequestHandler):
@@ -168,6 +190,8 @@ def operation_routes(handler: BaseHandler, prefix: str = "") -> list[Route]:
 
 class _Contexts(ServerCallContextBuilder):
     def build(self, request: Request) -> ServerCallContext:
+        if isinstance(request, A2aRequest):
+            request.check_values()
         return ServerCallContext(state={"headers": request.headers, "request": request})
 
 

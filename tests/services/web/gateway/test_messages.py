@@ -83,6 +83,26 @@ async def test_version_0_3_gets_its_own_shapes(web, agent):
     assert (await web.rpc("tasks/get", id=task["id"]))["result"] == task
 
 
+async def test_a_file_arrives_whole_or_is_refused(web, agent):
+    def sending(content):
+        newer, old = message(), older()
+        newer["parts"].append({"raw": content})
+        old["parts"].append({"kind": "file", "file": {"bytes": content}})
+        return [("SendMessage", newer), ("message/send", old)]
+
+    for method, sent in sending("-_-_\nAP8"):
+        assert "result" in await web.rpc(method, message=sent)
+        assert agent.sends[-1].message["parts"][1] == {"raw": "+/+/AP8="}
+    for method, sent in sending("data:image/jpeg;base64,AP8=") + sending("é"):
+        reply = await web.rpc(method, message=sent)
+        assert (reply["id"], reply["error"]["code"]) == (7, -32602)
+        assert "is not base64" in reply["error"]["message"]
+    body = {"message": sending("a.b")[0][1]}
+    reply = await web.post("/message:send", json=body, headers={"A2A-Version": "1.0"})
+    assert (reply.status_code, len(agent.sends)) == (400, 2)
+    assert (await web.rpc("tasks/get", id="a", historyLength=2**31))["error"]["code"] == -32602
+
+
 async def test_large_and_deep_answers_come_back_whole(web, agent):
     deep = json.loads("[" * 100 + "1" + "]" * 100)
     parts = [{"text": "é" * MIB}, {"data": deep}]
