@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from routebook.client import evaluation
 from routebook.client.configs import read_config
 from routebook.client.labelled import Examples, LabelledReader
 from routebook.client.local_registry import Agents, by_name, config_of, registry_of
@@ -16,10 +17,12 @@ from routebook.client.outgoing import Outgoing, TaskFields, TaskLike, prepare
 from routebook.routing.children import split_of
 from routebook.routing.decide import NeedsVerdict
 from routebook.routing.decisions import decision_of, hold_in_words
+from routebook.routing.preview import check_route
 from routebook.schemas.choices import Verdict
 from routebook.schemas.control import Apply, Previewed
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.messages import Decision, Task
+from routebook.schemas.subjects import DEFAULT_ROUTE
 from routebook.schemas.tasks import requests_in, text_of
 
 if TYPE_CHECKING:
@@ -131,6 +134,24 @@ class Router:
         """
         reader = LabelledReader(self._registry.agents, text_column, agent_column)
         return self._routing.learn(reader.examples(examples))
+
+    def evaluate(
+        self,
+        cases: str | Path,
+        *,
+        route: str = DEFAULT_ROUTE,
+        text_column: str = "text",
+        agent_column: str = "agent",
+    ) -> evaluation.Evaluation:
+        """Measure routing on a file of labelled tasks, as `routebook eval` does.
+
+        What the Router has learned counts. No LLM is asked, and nothing is remembered.
+        """
+        check_route(self._registry, route)
+        labelled = LabelledReader(self._registry.agents, text_column, agent_column).cases(cases)
+        trial = LocalRouting(evaluation.showing_near_ties(self._registry, route), logger.warning)
+        trial.matcher = self._routing.matcher
+        return evaluation.evaluate(trial, route, labelled)[0]
 
     def close(self) -> None:
         """Close the connections to the LLM, if there are any."""

@@ -36,6 +36,18 @@ def test_it_calls_the_function_that_fits():
     assert router.call(ZEBRA) == f"billing got {ZEBRA}"
 
 
+def test_it_measures_itself_with_what_it_has_learned(tmp_path):
+    router = routebook.Router([billing, shipping], matcher=WORDS)
+    (cases := tmp_path / "cases.csv").write_text(
+        f"text,agent,conversation\n{ZEBRA},billing,\ntrack my parcel,shipping,c"
+    )
+    assert router.evaluate(cases).accuracy == 0.5
+    router.learn([(ZEBRA, "billing")])
+    assert router.evaluate(cases).accuracy == 1
+    with pytest.raises(routebook.NotFound, match="no turn of the conversation"):
+        router.replied("c")
+
+
 def test_it_calls_nothing_that_needs_a_reviewer():
     routes = {"default": {"on_unsure": "review", "fallback": "billing"}}
     router = routebook.Router([billing, shipping], matcher=WORDS, routes=routes)
