@@ -89,7 +89,7 @@ class ListHeld(Command, frozen=True):
 
     task_id: str | None = None
     route: str | None = None
-    after: int = 0  # the `next` of the page before
+    after: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # the `next` of the page before
     limit: Annotated[int, Meta(ge=1, le=1_000)] = 50
 
 
@@ -205,7 +205,7 @@ class AskUser(Command, frozen=True):
     """Asks for a page of one person's messages, oldest first."""
 
     user_id: str
-    after: int = 0  # the `next` of the page before
+    after: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # the `next` of the page before
 
 
 class UserMessage(Struct, frozen=True, omit_defaults=True):

@@ -76,5 +76,5 @@ def _read_keys(path: str) -> list[Any]:
         return [key.key for key in jwt.PyJWKSet(document.get("keys", [document])).keys]
     except OSError as error:
         raise CardProblem(f"card_key {path} cannot be read: {error.strerror}") from None
-    except (ValueError, TypeError, jwt.PyJWTError):
+    except (ValueError, TypeError, RecursionError, jwt.PyJWTError):
         raise CardProblem(f"card_key {path} is not a public key in PEM or JWK form") from None

@@ -21,6 +21,7 @@ from routebook.schemas.clock import parse_moment
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.limits import CARD_BYTES
 from tests.cli.running import run
+from tests.limits.mutating import places_in
 from tests.replay.forging import batches_in, dump, rechained, sealed
 from tests.replay.write_stored import STORED
 from tests.routing.worlds import agent
@@ -103,13 +104,6 @@ def test_a_time_is_read_or_refused(text):
             assert parse_moment(text, direction).tzinfo
         except InvalidInput as error:
             assert "use a duration" in str(error)
-
-
-def places_in(value):
-    for key in list(value) if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places_in(value[key])
 
 
 def forged(seed):
