@@ -71,7 +71,8 @@ def _parse(written: Mapping[str, Any], folder: Path) -> AccessFile:
             'users is missing; add a table such as [users.me] with role = "operator"'
         )
     try:
-        Names() if file.namespace is None else Names(file.namespace)
+        if file.namespace is not None:
+            Names(file.namespace)  # which checks it
     except InvalidInput as error:
         raise InvalidConfig(str(error)) from None
     owners = {file.service_secret_env: "service_secret_env"}

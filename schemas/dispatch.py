@@ -61,7 +61,7 @@ class Assignments(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     """
 
     after: int
-    assignments: list[Assignment] = field(default_factory=list, name="orders")
+    assignments: list[Assignment] = field(default_factory=list, name="orders")  # as in 0.1.0
     endpoints: dict[str, Endpoint] = {}
     cancel: list[int] = []  # tickets; to be noted before any of `assignments` starts
     recall: list[int] = []  # tickets to hand back, unless the agent may have the task

@@ -44,6 +44,8 @@ Status = Literal[
     "erased",
     "invalid",
 ]
+# The statuses that an agent can give.
+AGENT_STATUSES = frozenset({"completed", "failed", "input_required", "auth_required", "rejected"})
 
 
 class Task(Struct, omit_defaults=True):

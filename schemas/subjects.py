@@ -73,6 +73,8 @@ def key_prefix(producer: str) -> str:
 
 
 class Names:
+    """The streams, buckets and subjects of one namespace."""
+
     def __init__(self, namespace: str = DEFAULT_NAMESPACE) -> None:
         # Lower case only: streams are named in upper case, so `a` and `A` would share them.
         if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", namespace):

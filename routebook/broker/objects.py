@@ -47,7 +47,7 @@ def _digest(data: bytes) -> str:
 
 
 async def put_object(bus: Bus, bucket: str, prefix: str, data: bytes) -> str:
-    """Stores `data` under a new name that starts with `prefix` and a dot, and returns the name."""
+    """Store `data` under a new name that starts with `prefix` and a dot, and return the name."""
     name = f"{prefix}.{secrets.token_hex(6)}"
     starts = range(0, len(data), _CHUNK_BYTES)
     for start in starts:

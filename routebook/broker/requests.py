@@ -85,7 +85,7 @@ def _on_the_wire(reply: object) -> object:
 
 
 async def respond(bus: Bus, reply: str, answer: object) -> None:
-    """Sends `answer`, which may be one of our errors, to the subject that a request named."""
+    """Send `answer`, which may be one of our errors, to the subject that a request named."""
     if answer is None or not 0 < len(reply.encode()) <= _REPLY_SUBJECT_BYTES:
         return
     try:

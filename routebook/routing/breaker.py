@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import cast, get_args
 
 from routebook.schemas.events import Fault
-from routebook.schemas.messages import Status
+from routebook.schemas.messages import AGENT_STATUSES, Status
 
 FAULTS_TO_OPEN = 5  # faults in a row; fewer if the concurrency is lower, but at least two
 # A run of bad tasks gives these too, so they alone do not show that an agent is broken.
 UNCERTAIN_FAULTS = ("agent_error", "refused")
 
 _FAULTS = frozenset(get_args(Fault))
-_ANSWERED = frozenset({"completed", "failed", "input_required", "auth_required", "rejected"})
 _SHORT_PAUSE_MS, _LONGEST_SHORT_PAUSE_MS = 1_000, 60_000
 _LONG_PAUSE_FACTOR = 15  # where a trial would risk a task that an equal agent could do
 _TRIAL_WITHOUT_PROBE_MS = 300_000  # an agent may take tasks, and yet fail the probe
@@ -35,7 +34,7 @@ def fault_in(status: Status, code: str | None, agent_replied: bool) -> Fault | N
 
 def is_answer(status: Status, code: str | None) -> bool:
     """Whether a Result is the agent's own answer, which shows that the agent works."""
-    return status in _ANSWERED and code not in _FAULTS
+    return status in AGENT_STATUSES and code not in _FAULTS
 
 
 @dataclass

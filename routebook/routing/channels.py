@@ -50,6 +50,8 @@ class _Channel:
 
 
 class Channels:
+    """Queues each dispatcher's assignments, cancels and recalls, until it acknowledges them."""
+
     def __init__(self, machine: Machine, inline: Inliner = lambda _: NO_BODY) -> None:
         self._state, self._lifecycle, self._inline = machine.state, machine.lifecycle, inline
         self._channels: defaultdict[str, _Channel] = defaultdict(_Channel)
@@ -156,11 +158,8 @@ class Channels:
 
     def _recall(self) -> AfterCommit:
         """Recall the unsent attempts that a pause, an outage or a change of trust now forbids."""
-        tasks, not_permitted = self._state.tasks, self._lifecycle.held_and_barred()
-        held = [
-            (tasks[task_id].holder or "", tasks[task_id].ticket, task_id)
-            for task_id in not_permitted
-        ]
+        tasks, recalled = self._state.tasks, self._lifecycle.attempts_to_recall()
+        held = [(tasks[name].holder or "", tasks[name].ticket, name) for name in recalled]
 
         def queue() -> None:
             for holder, ticket, task_id in held:

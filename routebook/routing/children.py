@@ -1,6 +1,6 @@
 """What a split task knows of its children, and the status that their Results give it."""
 
-from routebook.routing.state import ChildState, Conversation, OpenTask, Split, State
+from routebook.routing.state import ChildState, OpenTask, Split, State
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.events import Decided, Received
 from routebook.schemas.limits import CHILDREN
@@ -31,13 +31,7 @@ def note_arrival(state: State, event: Received) -> None:
         child.task = event.task
 
 
-def take_turn(conversation: Conversation, event: Received) -> None:
-    """Queue a child as a turn of the conversation, just ahead of its parent, which ends last."""
-    turns = conversation.turns
-    turns.insert(turns.index(event.parent) if event.parent in turns else len(turns), event.task)
-
-
-def note_ending(state: State, task_id: str, task: OpenTask, status: Status) -> None:
+def note_finish(state: State, task_id: str, task: OpenTask, status: Status) -> None:
     for child in children_of(state, task.parent):
         if child.task == task_id:
             child.status, child.agent = status, task.agent
@@ -61,20 +55,7 @@ def joined_status(split: Split) -> Status | None:
     return "unknown" if "unknown" in failures else "failed"
 
 
-def return_to_question(conversation: Conversation, split: Split) -> None:
-    """Leave the conversation with the first child that asked, since the next turn answers it."""
-    asker = next((child for child in split.children if child.status in ASKING), None)
-    if asker and conversation.agent and asker.agent in conversation.earlier:
-        remote = conversation.earlier.pop(asker.agent)
-        conversation.earlier[conversation.agent] = conversation.remote_of(conversation.agent)
-        conversation.agent, conversation.context_id = asker.agent, remote.context_id
-        conversation.question = remote.task_id or None
-        conversation.awaits_sign_in = asker.status == "auth_required"
-
-
 def follows_a_siblings_question(state: State, task: OpenTask) -> bool:
-    """Whether the agent's open question came from a sibling, so that this task does not
-    answer it.
-    """
+    """Whether the agent's open question came from a sibling. If so, this task is no answer."""
     siblings = children_of(state, task.parent)
     return any(one.agent == task.agent and one.status in ASKING for one in siblings)

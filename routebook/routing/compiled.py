@@ -6,10 +6,9 @@ With them a decision costs about the same among a thousand agents as among ten (
 from bisect import bisect_left, insort
 from collections.abc import Collection, Mapping
 
-from routebook.routing.discover import Limits, Pool
+from routebook.routing.discover import Limits, Pool, Rejections, list_rejections
 from routebook.routing.history import History
 from routebook.routing.registry import Registry
-from routebook.routing.rejections import Rejections, list_rejections
 from routebook.routing.score import Order, Scorer, rank
 from routebook.schemas.choices import Reason, Request, Scores
 
@@ -54,9 +53,7 @@ class CompiledRequest:
     def rejections(
         self, entered: Collection[str], fits: Mapping[str, int], why: Reason
     ) -> Rejections:
-        """Return `list_rejections`, cached: most tasks leave out the same agents as an
-        earlier one.
-        """
+        """Return `list_rejections`, cached, since many tasks leave out the same agents."""
         if len(entered) + len(fits) > _NAMES_IN_A_KEY:
             return list_rejections(self.pool, entered, [], fits, why)
         cache: dict[object, Rejections] = self._registry.rejections_memo

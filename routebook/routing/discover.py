@@ -1,14 +1,16 @@
-"""Finds the agents that may take a task, and those of them that are relevant to its text."""
+"""Finds the agents that may take a task, those relevant to its text, and why the rest are out."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import filterfalse, islice
+from operator import itemgetter
 
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import UNKNOWN_NAME, Match, Reason, Request
 from routebook.schemas.rules import Route, Rules
 
 Rejection = tuple[str, Reason]
+Rejections = tuple[tuple[Rejection, ...], tuple[tuple[Reason, int], ...]]  # the nearest; counts
 
 
 class Limits:
@@ -64,15 +66,45 @@ class Pool:
             if count := len(before) - len(after):
                 self.counts[reason] = count
                 in_order = filter(before.__contains__, registry.sorted_names)
-                out, unfilled = (
-                    filterfalse(after.__contains__, in_order),
-                    listed - len(self.rejected),
-                )
+                out = filterfalse(after.__contains__, in_order)
+                unfilled = listed - len(self.rejected)
                 self.rejected += [(name, reason) for name in islice(out, min(count, unfilled))]
         copies = registry.copies
         self.one_card = all(copies[name] is copies[self.names[0]] for name in self.names)
         offering = (registry.offering.get(skill, ()) for skill in limits.skills)
         self.share_a_required_skill = any(self.members.issubset(names) for names in offering)
+
+
+def list_rejections(
+    pool: Pool,
+    entered: Collection[str],
+    dropped: list[Rejection],
+    fits: Mapping[str, int],
+    why: Reason,
+) -> Rejections:
+    """Return the nearest rejected agents, and how many were rejected for each reason.
+
+    `entered` were candidates, and `dropped` are those of them that lost their place. The rest of
+    the pool is out for the reason `why`.
+    """
+    counts, barred = pool.counts.copy(), pool.rejected
+    for _, reason in dropped:
+        counts[reason] = counts.get(reason, 0) + 1
+    entered_members = len(entered)
+    if entered_members <= len(dropped) + 1:
+        for name in set(entered) - pool.members:  # a fallback whose card is unread
+            barred = [rejection for rejection in barred if rejection[0] != name]
+            entered_members -= 1
+            counts["no_card"] -= 1
+    nearest = barred
+    if left_out := len(pool.names) - entered_members:
+        counts[why] = left_out
+        near = [(name, why) for name in fits if name not in entered]
+        first = pool.names[: pool.listed + entered_members]
+        far = [(name, why) for name in first if name not in entered and name not in fits]
+        nearest = [*near, *barred, *far]
+    listed = (dropped + nearest)[: pool.listed]
+    return tuple(listed), tuple(sorted(filter(itemgetter(1), counts.items())))
 
 
 def share_fits(registry: Registry, match: Match, members: frozenset[str]) -> dict[str, int]:

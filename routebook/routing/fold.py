@@ -3,31 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-from routebook.routing import children
+from routebook.routing import children, learning, turns
 from routebook.routing.examples import TaskLabel
 from routebook.routing.registry import Registry
-from routebook.routing.state import Conversation, Hold, OpenTask, State
-from routebook.routing.tiebreak import is_sampled
+from routebook.routing.state import Hold, OpenTask, State
 from routebook.routing.versions import behavior_of
 from routebook.schemas import events
-from routebook.schemas.choices import Choice, Request, Review
+from routebook.schemas.choices import Choice, Request
 from routebook.schemas.errors import DamagedLog
-from routebook.schemas.limits import EARLIER_AGENTS, LLM_EXAMPLES, RECENT_TURNS, TAUGHT_EXAMPLES
-from routebook.schemas.messages import Remote, Status
+from routebook.schemas.messages import Status
 from routebook.schemas.rules import ONE, Route, Rules, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE
-from routebook.schemas.turns import PastTurn
 from routebook.schemas.upgrades import check_format, route_of_format_1
 
-_DAY_MS = 86_400_000
 _ROTATIONS_KEPT = 100
 _CORRECTIONS_KEPT = 10_000
 _ALTERNATIVES = 3  # offered to a reviewer
 _PLAIN_REQUEST = Request()
 _SUCCEEDED = {"completed": True, "input_required": True, "failed": False}
-_REACHED_AGENT = {"completed", "failed", "input_required", "auth_required", "rejected"}
 _CONFIRMED = {"llm_tiebreaker", "strategy", "review"}  # methods that outrank the matcher
-_BOUND = {"pinned", "conversation", "fallback", "review"}
+_BOUND = {"pinned", "conversation", "fallback", "review"}  # no equal agent may take these over
 
 
 def fold(state: State, event: events.Event) -> None:
@@ -148,7 +143,7 @@ def _track_files(state: State, event: events.Revised) -> None:
 
 def _received(state: State, event: events.Received) -> None:
     _task_read(state, event)
-    _use(state, event.task)
+    _mark_used(state, event.task)
     if event.producer:
         state.producers[event.producer] = None
     request = event.request or _PLAIN_REQUEST
@@ -159,12 +154,7 @@ def _received(state: State, event: events.Received) -> None:
     if event.request is None:
         task.closed = "invalid", "invalid_task"
     elif request.conversation:
-        _forget_idle_conversations(state, event.at)
-        conversation = state.conversations.setdefault(request.conversation, Conversation())
-        if event.parent:
-            children.take_turn(conversation, event)
-        else:
-            conversation.turns.append(event.task)
+        turns.begin(state, request.conversation, event)
     if event.sequence <= state.in_doubt_through:
         task.closed = "unknown", "log_lost"
 
@@ -177,22 +167,9 @@ def _task_read(state: State, event: events.Received | events.Duplicated) -> None
     state.tasks_read, state.last_task_at = event.sequence, event.at
 
 
-def _use(state: State, task_id: str) -> None:
+def _mark_used(state: State, task_id: str) -> None:
     state.used[task_id] = None
     state.used_ids += 1
-
-
-def _forget_idle_conversations(state: State, now: int) -> None:
-    """Drop idle conversations once a day, or when there are a quarter more than the limit."""
-    rules, known = state.registry.settings.rules, state.conversations
-    crowded = len(known) - len(state.tasks) > rules.conversations_kept * 5 // 4
-    if crowded or now - state.conversations_swept_at > _DAY_MS:
-        state.conversations_swept_at = now
-        oldest = now - rules.conversation_idle_ms
-        idle = [key for key, one in known.items() if not one.turns and one.active_at >= oldest]
-        idle.sort(key=lambda key: (known[key].question is not None, known[key].active_at))
-        kept = set(idle[-rules.conversations_kept :])
-        state.conversations = {key: one for key, one in known.items() if one.turns or key in kept}
 
 
 def _decided(state: State, event: events.Decided) -> None:
@@ -200,7 +177,10 @@ def _decided(state: State, event: events.Decided) -> None:
     state.decisions = event.number
     task.attempt, task.revision = event.attempt, event.revision
     if review := event.observed.review:
-        _reviewed(state, event, task, review)
+        state.reviews[review.by] = state.reviews.get(review.by, 0) + 1
+        if review.request:
+            task.reviews += (review.request,)
+        learning.from_reviewer(state, event, task)
     _set_agent(state, task, None if choice.held else choice.agent)
     task.started_at, task.hold, task.is_approved = 0, None, choice.method == "review"
     if choice.held:
@@ -216,52 +196,13 @@ def _decided(state: State, event: events.Decided) -> None:
         insisted = choice.method == "strategy" and advice and advice.insists
         task.equals = None if insisted or choice.method in _BOUND else _equals(choice)
     if event.observed.verdict and choice.method == "llm_tiebreaker":
-        _learn_from_llm(state, event, task)
+        learning.from_llm(state, event, task)
 
 
 def _alternatives(choice: Choice) -> tuple[str, ...]:
     nearest = [scores.agent for scores in choice.scores]
     nearest += [name for name, why in choice.rejected if why in ("not_relevant", "conversation")]
     return tuple(name for name in nearest if name != choice.agent)[:_ALTERNATIVES]
-
-
-def _reviewed(state: State, event: events.Decided, task: OpenTask, review: Review) -> None:
-    """Count the review, and make it an example if the reviewer chose between agents.
-
-    Approving an agent that the router was sure of does not count as choosing.
-    """
-    state.reviews[review.by] = state.reviews.get(review.by, 0) + 1
-    if review.request:
-        task.reviews += (review.request,)
-    agent, hold, route = event.choice.agent, task.hold, state.registry.routes.get(event.route)
-    state.examples.overrule_llm(event.task, agent, by_person=True)
-    if not (agent and hold and route and route.learn and task.request.has_text):
-        return
-    is_routing = hold.reason != "approval" or agent != hold.agent
-    if is_routing and not (task.request.pin or _goes_on_with(state, task, agent)):
-        label = TaskLabel(agent, task.sequence, "reviewer")
-        state.examples.add_by_reviewer(event.task, label, TAUGHT_EXAMPLES)
-
-
-def _goes_on_with(state: State, task: OpenTask, agent: str | None) -> bool:
-    """Whether the task is a turn that stays with the agent of its conversation."""
-    conversation = state.conversations.get(task.request.conversation or "")
-    return conversation is not None and conversation.agent == agent
-
-
-def _learn_from_llm(state: State, event: events.Decided, task: OpenTask) -> None:
-    """Make the LLM's pick an example, if the pick says what the text alone asks for.
-
-    It does not if it settled a near tie, if the task narrowed the candidates, if the text has
-    several requests, or if the turn went on with its conversation's agent.
-    """
-    choice, route = event.choice, state.registry.routes.get(event.route)
-    stays = _goes_on_with(state, task, choice.agent)
-    is_open = not (stays or choice.also or task.declined or task.request.required_skills)
-    was_in_doubt = choice.unsure or is_sampled(event.task, state.registry.settings.rules)
-    if route and route.learn and choice.agent and event.observed.match and is_open and was_in_doubt:
-        label = TaskLabel(choice.agent, task.sequence, "llm" if choice.unsure else "sample")
-        state.examples.add_by_llm(event.task, label, LLM_EXAMPLES)
 
 
 def _status_without_agent(choice: Choice, route: Route | None) -> tuple[Status, str]:
@@ -342,14 +283,6 @@ def _cancel_requested(state: State, event: events.CancelRequested) -> None:
     state.tasks[event.task].cancel_requested = True
 
 
-def _question_canceled(state: State, event: events.QuestionCanceled) -> None:
-    conversation = state.conversations[event.conversation]
-    if event.agent == conversation.agent:
-        conversation.question, conversation.awaits_sign_in = None, False
-    else:
-        conversation.earlier[event.agent] = Remote("", conversation.earlier[event.agent].context_id)
-
-
 def _closed(state: State, event: events.Closed) -> None:
     task = state.tasks[event.task]
     task.closed, task.hold = (event.status, event.code), None
@@ -361,55 +294,19 @@ def _finished(state: State, event: events.Finished) -> None:
     _release_load(state, task)
     state.finished[status] = state.finished.get(status, 0) + 1
     if task.parent:
-        children.note_ending(state, event.task, task, status)
-    reached = status in _REACHED_AGENT and not task.closed
-    if reached and task.agent in state.registry.agents:
+        children.note_finish(state, event.task, task, status)
+    if task.was_answered(status) and task.agent in state.registry.agents:
         state.failing_since.pop(task.agent, None)
         if status in _SUCCEEDED:
             kept = state.registry.settings.rules.history_kept
             state.history.add(task.agent, _SUCCEEDED[status], kept)
     if task.request.conversation:
-        conversation = state.conversations[task.request.conversation]
-        conversation.turns.remove(event.task)
-        conversation.active_at = event.at
-        if task.split:
-            children.return_to_question(conversation, task.split)
-        elif reached or event.remote:
-            _turn_answered(conversation, task, event)
-            _remember_turn(state, conversation, task, event.sequence)
-
-
-def _remember_turn(
-    state: State, conversation: Conversation, task: OpenTask, result_sequence: int
-) -> None:
-    request, route = task.request, state.registry.routes.get(task.request.route)
-    turn = PastTurn(
-        request.route, task.agent or "", task.sequence, result_sequence, task.trust_domain
-    )
-    kept = max(RECENT_TURNS, len(conversation.recent), route.handoff_turns if route else 0)
-    conversation.recent = (*conversation.recent, turn)[-kept:]
-
-
-def _turn_answered(conversation: Conversation, task: OpenTask, event: events.Finished) -> None:
-    agent, earlier = task.agent or "", conversation.earlier
-    if conversation.agent != task.agent:
-        if conversation.agent:
-            earlier[conversation.agent] = conversation.remote_of(conversation.agent)
-        conversation.agent = task.agent
-        conversation.context_id = earlier.pop(agent, Remote()).context_id
-        if len(earlier) > EARLIER_AGENTS:
-            del earlier[next(iter(earlier))]
-    conversation.confidence = task.confidence
-    conversation.question, conversation.awaits_sign_in = None, event.status == "auth_required"
-    if event.remote:
-        conversation.context_id = event.remote.context_id or conversation.context_id
-        if event.status in ("input_required", "auth_required"):
-            conversation.question = event.remote.task_id
+        turns.end(state, state.conversations[task.request.conversation], task, event)
 
 
 def _adopted(state: State, event: events.Adopted) -> None:
     state.results_read = event.sequence
-    _use(state, event.task)
+    _mark_used(state, event.task)
 
 
 def _corrected(state: State, event: events.Corrected) -> None:
@@ -519,7 +416,7 @@ _FOLDS: dict[type, Callable[[State, Any], None]] = {
     events.Returned: _returned,
     events.Declined: _declined,
     events.CancelRequested: _cancel_requested,
-    events.QuestionCanceled: _question_canceled,
+    events.QuestionCanceled: turns.cancel_question,
     events.Closed: _closed,
     events.Finished: _finished,
     events.Adopted: _adopted,

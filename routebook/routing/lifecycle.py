@@ -244,7 +244,7 @@ class Lifecycle:
         allowed = compiled.pool.members if compiled else ()
         return [n for n in (*task.equals, *newcomers) if n in allowed and not state.outage(n)]
 
-    def held_and_barred(self) -> list[str]:
+    def attempts_to_recall(self) -> list[str]:
         """Return the attempts that a dispatcher holds, and that would not be dispatched now."""
         state = self._state
         return [
@@ -368,19 +368,9 @@ class Lifecycle:
     def _record(self, task_id: str, task: OpenTask, choice: Choice, observed: Observations) -> None:
         """Log the decision, and put the task where it then waits."""
         state, registry = self._state, self._state.registry
-        attempt, number, request = task.attempt + 1, state.decisions + 1, task.request
+        request, numbers = task.request, (task.attempt + 1, state.decisions + 1, registry.revision)
         self._emit(
-            Decided(
-                self.now,
-                task_id,
-                attempt,
-                number,
-                registry.revision,
-                request.route,
-                choice,
-                observed,
-                task.parent,
-            )
+            Decided(self.now, task_id, *numbers, request.route, choice, observed, task.parent)
         )
         max_queue = registry.settings.rules.max_queue
         if task.hold:
@@ -446,9 +436,7 @@ class Lifecycle:
             return task_id if self._to_recover.pop(task_id, False) is None else None
         name, _ = self._woken.popitem(last=False)
         agent, queue = state.registry.agents.get(name), self.queues[name]
-        if not agent or not queue or state.outage(name):
-            return None
-        if not self.has_free_slot(name):
+        if not agent or not queue or state.outage(name) or not self.has_free_slot(name):
             return None
         task_id = queue.pop()
         if queue:

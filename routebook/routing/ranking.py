@@ -7,8 +7,7 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from routebook.routing.compiled import CompiledRequest
-from routebook.routing.discover import Rejection, probability_of, share_fits
-from routebook.routing.rejections import list_rejections
+from routebook.routing.discover import Rejection, list_rejections, probability_of, share_fits
 from routebook.routing.score import Order, rank
 from routebook.routing.sharing import are_equal, most_reliable, pick_among_equals, pseudo_random
 from routebook.routing.state import State
@@ -301,9 +300,7 @@ class CandidateRanking:
         return probability
 
     def _uncalibrated_confidence(self, agent: str) -> int:
-        """Return the text's fit: halved at a tie with a different card, and whole at a
-        clear lead.
-        """
+        """Return the text's fit: half of it at a tie with another card, all at a clear lead."""
         fit = ONE if self.fits is None else self.fits.get(agent, 0)
         copies, clear = self.registry.copies, max(1, self.rules.clear_lead)
         own = self.scores.get(agent) or self.score(agent)

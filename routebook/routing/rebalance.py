@@ -46,11 +46,10 @@ class Rebalancer:
         state, backlog = self._state, self._backlogs[name]
         backlog.due_at = now
         if moved := [state.tasks[task_id] for task_id in backlog.moving if task_id in state.tasks]:
-            if any(not (task.agent or task.closed or task.split) for task in moved) and (
-                backlog.has_idle_equal
-            ):
+            is_deciding = any(not (task.agent or task.closed or task.split) for task in moved)
+            if is_deciding and backlog.has_idle_equal:
                 backlog.has_idle_equal, backlog.due_at = False, now + _MOVE_DELAY_MS
-                return ()  # they are still being decided
+                return ()
             if all(task.agent == name for task in moved):
                 pause_ms = min(4 * backlog.pause_ms, _LONGEST_PAUSE_MS)
                 self._backlogs[name] = _Backlog(now + pause_ms, pause_ms=pause_ms)

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from routebook.routing.registry import Registry
-from routebook.routing.wording import makes_request
+from routebook.routing.request_cues import makes_request
 from routebook.schemas.choices import UNKNOWN_NAME, Request
 from routebook.schemas.clock import to_ms
 from routebook.schemas.messages import Task

@@ -11,7 +11,7 @@ from routebook.routing.history import History
 from routebook.routing.registry import Registry
 from routebook.schemas.choices import Note, Request
 from routebook.schemas.events import LOG_FORMAT, Change, Corrected, Erased, Fault
-from routebook.schemas.messages import HoldReason, Remote, Status
+from routebook.schemas.messages import AGENT_STATUSES, HoldReason, Remote, Status
 from routebook.schemas.rules import ONE
 from routebook.schemas.turns import PastTurn
 
@@ -76,6 +76,10 @@ class OpenTask(Struct, array_like=True, gc=False):
     def may_have_run(self) -> bool:
         return self.in_doubt or self.accepted is not None
 
+    def was_answered(self, status: Status) -> bool:
+        """Whether a Result with this status came from the agent, and not from the coordinator."""
+        return status in AGENT_STATUSES and not self.closed
+
 
 class Conversation(Struct, array_like=True):
     turns: list[str] = []  # open tasks, in order; only the first may run
@@ -86,14 +90,13 @@ class Conversation(Struct, array_like=True):
     confidence: int = ONE  # that `agent` is right
     earlier: dict[str, Remote] = {}  # the agents that it has left, each with any open question
     recent: tuple[PastTurn, ...] = ()
+    awaits_sign_in: bool = False  # the status of `question` is auth_required
 
     def remote_of(self, agent: str | None) -> Remote:
         """Return the conversation's context at an agent, and any A2A task that awaits an answer."""
         if agent == self.agent:
             return Remote(self.question or "", self.context_id)
         return self.earlier.get(agent or "", Remote())
-
-    awaits_sign_in: bool = False  # that task's status is auth_required
 
 
 class ArchiveState(Struct):

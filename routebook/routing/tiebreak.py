@@ -15,9 +15,8 @@ def is_sampled(task_id: str, rules: Rules) -> bool:
 
     Without the sample, calibration would see only hard cases, and drift would go unnoticed.
     """
-    return (
-        bool(rules.sample_one_in) and pseudo_random(task_id, b"sample") % rules.sample_one_in == 0
-    )
+    one_in = rules.sample_one_in
+    return bool(one_in) and pseudo_random(task_id, b"sample") % one_in == 0
 
 
 def ask_if_due(
@@ -84,7 +83,7 @@ def _near_tie(ranking: CandidateRanking, threshold: int, near_misses: list[str])
 
 
 def _near_misses(ranking: CandidateRanking, threshold: int) -> list[str]:
-    """Agents that fit too little to be candidates, but within `threshold` of the best.
+    """Return the agents whose fit is too low for a candidate, but within `threshold` of the best.
 
     They join a tie only where the match has no probabilities to say whether the best is sure.
     """

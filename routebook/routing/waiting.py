@@ -60,11 +60,8 @@ def _after_its_decision(state: State, lifecycle: Lifecycle, task: OpenTask, name
         return Waiting("agent_down", f"{name} is down {queued}", name)
     if not lifecycle.leases:
         return Waiting("dispatcher", "no dispatcher runs; start one with `routebook up`", name)
-    if (
-        not task.may_have_run
-        and name in state.registry.agents
-        and not lifecycle.has_free_slot(name)
-    ):
+    needs_slot = not task.may_have_run and name in state.registry.agents
+    if needs_slot and not lifecycle.has_free_slot(name):
         return Waiting("agent_busy", f"{name} is busy {queued}", name)
     if lifecycle.last_ticket is not None and state.tickets >= lifecycle.last_ticket:
         return Waiting("storage", "storage has no free space for its answer", name)

@@ -20,7 +20,7 @@ from routebook.schemas.messages import Decision, Result, decode_decision
 from routebook.schemas.subjects import Names, key_of
 from routebook.store.archive.baseline import ArchivedMeanwhile
 from routebook.store.batches import Chain
-from routebook.store.keys import has_led, has_led_unnamed, has_secret, missing_keys
+from routebook.store.keys import has_led, has_led_as_0_1_0, has_secret, missing_keys
 from routebook.store.reader import read_log
 from routebook.store.results import decode_result
 
@@ -83,7 +83,7 @@ async def is_folder_used(bus: Bus, keys_folder: Path) -> bool:
     """Whether the key folder shows that this namespace once had a log."""
     if has_led(keys_folder, bus.names.namespace):
         return True
-    if not has_led_unnamed(keys_folder):
+    if not has_led_as_0_1_0(keys_folder):
         return False
     with suppress(Refused):
         logs = (await bus.api("STREAM.NAMES", {"subject": "*.log"}))["streams"] or ()
@@ -108,9 +108,8 @@ async def ping_leader(bus: Bus, timeout_s: float = 1) -> bool | None:
 
 
 async def unfinished_repair(bus: Bus) -> list[str]:
-    return (
-        ["a repair has not finished"] if await stream_info(bus, journal_stream(bus.names)) else []
-    )
+    has_journal = await stream_info(bus, journal_stream(bus.names))
+    return ["a repair has not finished"] if has_journal else []
 
 
 async def deleted_streams(bus: Bus) -> list[str]:

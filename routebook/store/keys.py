@@ -31,7 +31,7 @@ def has_led(folder: Path, namespace: str) -> bool:
     return (folder / _NAMESPACES / namespace).exists()
 
 
-def has_led_unnamed(folder: Path) -> bool:
+def has_led_as_0_1_0(folder: Path) -> bool:
     """Whether Routebook 0.1.0, which did not record the namespace, has led with this folder."""
     return not (folder / _NAMESPACES).exists() and any(folder.glob(_signing_file("*")))
 
@@ -116,10 +116,7 @@ class Keys:
         return key
 
     def _create(self, name: str, key: bytes) -> None:
-        """Write a key unless it exists.
-
-        The step is atomic, so coordinators starting together agree.
-        """
+        """Write a key unless it exists, atomically, so that coordinators starting at once agree."""
         with tempfile.NamedTemporaryFile("w", dir=self.folder) as draft:
             print(key.hex(), file=draft, flush=True)
             os.fsync(draft.fileno())

@@ -69,7 +69,7 @@ async def _find(bus: Bus, stream: str, subject: str) -> dict[int, str]:
     It searches forwards: after a deletion, a server may fail to find a subject's last message.
     """
     found: dict[int, str] = {}
-    while message := await bus.get(stream, max(found, default=0) + 1, subject):
+    while message := await bus.get(stream, next(reversed(found), 0) + 1, subject):
         found[message.sequence] = message.subject
     return found
 

@@ -3,9 +3,9 @@
 import pytest
 
 from routebook.routing.decide import NeedsVerdict, decide
+from routebook.routing.request_cues import makes_request
 from routebook.routing.state import Conversation
 from routebook.routing.tiebreak import is_sampled
-from routebook.routing.wording import makes_request
 from routebook.schemas.agents import Card, Skill
 from routebook.schemas.choices import Advice, Fit, Match, Observations, Request, Verdict
 from routebook.schemas.messages import Remote
