@@ -1,23 +1,28 @@
 """Reads finished turns of a conversation from the task and result streams."""
 
-import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 
 import msgspec
 
 from routebook.broker.bus import Bus
+from routebook.broker.objects import get_object
+from routebook.schemas.errors import DamagedLog
+from routebook.schemas.limits import MESSAGE_BYTES
+from routebook.schemas.messages import BodyRef
 from routebook.schemas.tasks import parse_task, text_of
 from routebook.schemas.turns import PastTurn, Turn
 
 
 class _ResultText(msgspec.Struct):
     text: str = ""
+    body_ref: BodyRef | None = None
 
 
 async def read_turns(bus: Bus, past: Iterable[PastTurn]) -> list[Turn]:
     """Return what was said in these turns. One whose content is gone is left out."""
-    turns = await asyncio.gather(*(_read_turn(bus, turn) for turn in past))
-    return [turn for turn in turns if turn]
+    # One at a time, so that at most one large Result is in memory.
+    return [turn for each in past if (turn := await _read_turn(bus, each))]
 
 
 async def _read_turn(bus: Bus, past: PastTurn) -> Turn | None:
@@ -25,5 +30,12 @@ async def _read_turn(bus: Bus, past: PastTurn) -> Turn | None:
     result = await bus.get(bus.names.result_stream, past.result_sequence)
     if task is None or result is None:
         return None
-    reply = msgspec.json.decode(result.data, type=_ResultText).text
-    return Turn(text_of(parse_task(task.data)), past.agent, reply)
+    reply = msgspec.json.decode(result.data, type=_ResultText)
+    if reply.body_ref:
+        body = None
+        with suppress(DamagedLog):  # it is being erased
+            body = await get_object(bus, bus.names.body_bucket, reply.body_ref.name)
+        if body is None:
+            return None
+        reply = msgspec.json.decode(body, type=_ResultText)
+    return Turn(text_of(parse_task(task.data)), past.agent, reply.text[:MESSAGE_BYTES])

@@ -39,6 +39,17 @@ async def test_a_new_agent_gets_the_last_turns_that_it_has_not_seen(office):
     assert await say(office, "billing", "i") == ["h"]
 
 
+async def test_the_reply_of_a_large_result_is_handed_over(office):
+    async def at_length(call):
+        return "Here is the trace. " + "x" * 1_100_000
+
+    await office.book.add_route("default", handoff_turns=1)
+    office.network.script = at_length
+    await office.book.ask("a", agent="network", conversation="c")
+    await office.book.ask("b", agent="billing", conversation="c")
+    assert '"reply":"Here is the trace. x' in office.billing.texts[-1]
+
+
 async def test_no_turn_leaves_its_trust_domain_or_its_route(office):
     book = office.book
     await book.add_route("default", handoff_turns=5)
