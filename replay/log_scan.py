@@ -99,9 +99,13 @@ class LogScan:
 
     def report(self, message: str, position: int | None = None) -> None:
         """Record a problem at `position`, which is by default that of the current batch."""
-        self.note(LogProblem(position or max(self.position, self._fell_back_at), message))
+        self._note(LogProblem(position or max(self.position, self._fell_back_at), message))
 
-    def note(self, problem: LogProblem) -> None:
+    def report_general(self, message: str) -> None:
+        """Record a problem for which no one batch is to blame."""
+        self._note(LogProblem(None, message))
+
+    def _note(self, problem: LogProblem) -> None:
         self._problems.append(problem)
         if len(self._problems) > 10 * LISTED:
             self._problems = self.problems
@@ -143,7 +147,7 @@ class LogScan:
         for problem in starmap(LogProblem, self.source.damage):
             if problem not in self._source_damage:
                 self._source_damage.add(problem)
-                self.note(problem)
+                self._note(problem)
 
     async def _take(self, events: list[Event], watchers: Watchers) -> None:
         state, watcher_of = self.state, watchers.get

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from routebook.replay.archived_log import ArchivedLog
-from routebook.replay.log_scan import LogProblem, LogScan, Watchers
+from routebook.replay.log_scan import LogScan, Watchers
 from routebook.schemas.control import Checkpoint
 from routebook.schemas.events import KeyRotated, LogOpened, Signed
 from routebook.store.merkle import BatchLeaves, Frontier, root_of
@@ -85,7 +85,7 @@ class SignatureCheck:
             cause = "has signed nothing in this log" if self._trusted_seen else "is not this log's"
             if self._scan.began_after and not self._trusted_seen:
                 cause += ", or was replaced in the archived part, which was not read"
-            self._scan.note(LogProblem(None, f"the trusted key {cause}"))
+            self._scan.report_general(f"the trusted key {cause}")
 
     def _opened(self, event: LogOpened) -> None:
         if self.keys or self._scan.position != 1:
@@ -147,13 +147,11 @@ class SignatureCheck:
         scan, position = self._scan, checkpoint.position
         name = f"the checkpoint of position {position}"
         if not is_valid_checkpoint(checkpoint):
-            scan.note(LogProblem(None, f"{name} is not validly signed"))
+            scan.report_general(f"{name} is not validly signed")
         elif checkpoint.namespace != scan.state.namespace:
-            scan.note(
-                LogProblem(None, f"the checkpoint is of the namespace {checkpoint.namespace}")
-            )
+            scan.report_general(f"the checkpoint is of the namespace {checkpoint.namespace}")
         elif position < scan.began_after:
-            scan.note(LogProblem(None, f"{name} is in the archived part, which was not read"))
+            scan.report_general(f"{name} is in the archived part, which was not read")
         elif position > scan.position and isinstance(scan.source, ArchivedLog):
             self.later_checkpoints += 1
         elif position > scan.position:

@@ -9,7 +9,7 @@ from routebook.broker.bus import NoStream, Stored
 from routebook.broker.consumer import each_message
 from routebook.replay.content_check import ContentCheck
 from routebook.replay.divergence import ALTERED_EVENT_ERRORS
-from routebook.replay.log_scan import LogProblem, LogScan, Watchers
+from routebook.replay.log_scan import LogScan, Watchers
 from routebook.replay.sources import Digest, LiveLog
 from routebook.replay.wording import count
 from routebook.routing.decisions import decision_of
@@ -166,7 +166,7 @@ class StreamCheck:
         try:
             return await self._log.bus.last_sequence(stream)
         except NoStream:
-            self._scan.note(LogProblem(None, f"the stream {stream} has been deleted"))
+            self._scan.report_general(f"the stream {stream} has been deleted")
             return 0
 
     def _task_read(self, event: Received | Duplicated) -> None:

@@ -217,15 +217,13 @@ def _check_manifest(scan: LogScan, archive: ArchivedLog, event: Archived) -> Non
 def _check_file(scan: LogScan, file: AuditFile) -> None:
     reader = file.reader
     if reader.header and reader.header.namespace != scan.state.namespace:
-        scan.note(LogProblem(None, "the file's header names another namespace than its log does"))
+        scan.report_general("the file's header names another namespace than its log does")
     if reader.unclaimed:
         lines = count(reader.unclaimed, "line")
-        scan.note(
-            LogProblem(None, f"the file has {lines} of content that the log does not vouch for")
-        )
+        scan.report_general(f"the file has {lines} of content that the log does not vouch for")
     if reader.resaved:
         resaved = f"the file was saved again, with {listing(sorted(reader.resaved))}"
-        scan.note(LogProblem(None, f"{resaved}; use it as it was exported, or undo that"))
+        scan.report_general(f"{resaved}; use it as it was exported, or undo that")
 
 
 def _describe_repair(event: Repaired) -> str:

@@ -203,7 +203,7 @@ class Bus:
     async def publish(
         self, subject: str, data: bytes, headers: Headers = None, timeout_s: float = TIMEOUT_S
     ) -> int:
-        """Stores a message and returns its sequence. After `Unreachable` it may be stored."""
+        """Store a message and return its sequence. After `Unreachable` it may be stored."""
         return self.acknowledged(await (await self.send(subject, data, headers, timeout_s)))
 
     @staticmethod

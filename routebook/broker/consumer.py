@@ -293,7 +293,7 @@ async def _open(
 async def follow(
     bus: Bus, stream: str, after: int = 0, subject: str | None = None
 ) -> AsyncGenerator[list[Stored], None]:
-    """Yields the messages past sequence `after`, as they come, for ever.
+    """Yield the messages past sequence `after`, as they come, for ever.
 
     It reads no faster than the caller. Close it with `contextlib.aclosing`.
     """

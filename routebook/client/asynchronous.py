@@ -18,7 +18,7 @@ from routebook.client.outgoing import Outgoing, TaskFields, TaskLike, check_rout
 from routebook.client.publishing import Trace
 from routebook.client.waiting import Waiters
 from routebook.schemas.errors import DamagedLog, IdConflict, TimedOut
-from routebook.schemas.messages import Decision, Progress, Result
+from routebook.schemas.messages import Decision, Progress, Result, decode_decision
 from routebook.schemas.subjects import key_of
 from routebook.schemas.tasks import check_id, task_sha256
 from routebook.store.late_answers import find_late_answer
@@ -26,7 +26,6 @@ from routebook.store.results import decode_result, find_result, whole_result
 
 logger = logging.getLogger("routebook")
 
-_decode_decision = msgspec.json.Decoder(Decision).decode
 _decode_progress = msgspec.json.Decoder(Progress).decode
 
 
@@ -130,7 +129,7 @@ class Client(Controls):
         """
 
         async def decode(message: Stored) -> Decision:
-            decision = _decode_decision(message.data)
+            decision = decode_decision(message.data)
             if not (decision.task_id and message.subject == names.decisions(decision.route)):
                 raise ValueError
             return decision

@@ -27,7 +27,7 @@ PAGE_BYTES = MIB
 Kind = Literal["task", "result", "note"]
 Place = tuple[str, int]  # a kind, and a sequence in its stream
 
-_LINE_BYTES = 3 * RESULT_BYTES  # quoting can double a Result
+LINE_BYTES = 3 * RESULT_BYTES  # quoting can double a Result
 _HEADER_START = b'{"routebook_audit":'
 _content_start = re.compile(rb'\{"content": ?"(task|result|note)", ?"sequence": ?(\d{1,19}),').match
 _examples_start = re.compile(rb'\{"examples": ?"([0-9a-f]{64})",').match
@@ -218,7 +218,7 @@ class AuditReader:
         else:
             self._file.seek(0)
         offset = self._file.tell()
-        while raw := self._file.readline(_LINE_BYTES):
+        while raw := self._file.readline(LINE_BYTES):
             line = raw.removesuffix(b"\n")
             if line.endswith(b"\r"):
                 self.resaved.add("CRLF line ends")

@@ -125,7 +125,7 @@ async def _wipe_unused_body(bus: Bus, ours: Result) -> None:
 
 
 async def whole_result(bus: Bus, data: bytes) -> Result:
-    """Decodes a Result's message, following `body_ref`."""
+    """Decode a Result's message, following `body_ref`."""
     result = decode_result(data)
     if not result.body_ref:
         return result
@@ -166,7 +166,7 @@ async def store_note_once(bus: Bus, task_id: str, kind: str, data: bytes) -> boo
 
 
 async def store_refusal(bus: Bus, result: Result) -> None:
-    """Keeps an agent's `rejected` Result, which becomes the task's if no other agent takes it."""
+    """Keep an agent's `rejected` Result, which becomes the task's if no other agent takes it."""
     await store_note(bus, result.full_id, _REFUSAL, await as_message(bus, result))
 
 

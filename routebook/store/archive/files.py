@@ -13,7 +13,7 @@ import msgspec
 
 from routebook.schemas.errors import DamagedLog, InvalidInput
 from routebook.schemas.events import Duplicated, Event, Received
-from routebook.schemas.limits import MIB, RESULT_BYTES
+from routebook.schemas.limits import MIB
 from routebook.store.archive.format import (
     ARCHIVE_FORMAT,
     CONTENT,
@@ -33,12 +33,12 @@ from routebook.store.archive.format import (
     task_label,
 )
 from routebook.store.archive.locations import Location
+from routebook.store.audit_file import LINE_BYTES
 from routebook.store.batches import decode_batch, hash_of
 
 EXPIRED = compress(b"")  # the content file once content_retention has erased all of it
 
 _UNPACKED_BYTES = 512 * MIB  # of a log file or a state file
-_LINE_BYTES = 3 * RESULT_BYTES  # quoting can double a Result
 
 
 class DamagedSegment(DamagedLog):
@@ -118,7 +118,7 @@ class Archive:
         with self._reading(name), self.location.open(name) as file, gzip.open(file) as lines:
             if not lines.peek(1) and not file.tell():  # a file of no bytes reads as an empty one
                 raise ValueError
-            while line := lines.readline(_LINE_BYTES):
+            while line := lines.readline(LINE_BYTES):
                 yield decode_item(line), line
 
     def labelled(self, labels: Iterable[str]) -> Iterator[Segment]:
