@@ -13,7 +13,7 @@ from routebook.replay.recompute import Window
 from routebook.replay.sources import LiveLog, Source, no_such_task
 from routebook.replay.texts import Texts
 from routebook.replay.what_if_decision import Unknown, WhatIf
-from routebook.replay.wording import count
+from routebook.replay.wording import NO_AGENT, count
 from routebook.routing.decisions import REASONS, reasoning_of
 from routebook.routing.registry import Registry
 from routebook.routing.state import OpenTask
@@ -35,7 +35,7 @@ class MovedTask(Struct, frozen=True):
 
 
 class Move(Struct, rename={"origin": "from", "destination": "to"}):
-    origin: str | None  # None: no agent
+    origin: str | None  # these two are values of `_destination`
     destination: str | None
     count: int
     examples: list[MovedTask]  # the first few, each with its reason
@@ -153,21 +153,22 @@ class _Trial:
             self._scan.report(f"task {event.task!r} cannot be decided again ({error!r})")
 
     def _count(self, event: Decided, outcome: Choice | Unknown) -> None:
-        report, was = self._report, event.choice.agent
+        report, was = self._report, _destination(event.choice)
         report.checked += 1
         self._revisions[event.revision] += 1
         if not isinstance(outcome, Choice):
             setattr(report, outcome, getattr(report, outcome) + 1)
-        elif outcome.agent == was:
+        elif (now := _destination(outcome)) == was:
             report.unchanged += 1
         else:
             report.moved += 1
-            move = self._moves.get((was, outcome.agent)) or Move(was, outcome.agent, 0, [])
+            move = self._moves.setdefault((was, now), Move(was, now, 0, []))
             move.count += 1
             move.task_ids.append(event.task)
             if len(move.examples) < _EXAMPLES:
-                move.examples.append(MovedTask(event.task, self._reason(was, outcome)))
-            self._moves[was, outcome.agent] = move
+                move.examples.append(
+                    MovedTask(event.task, self._reason(event.choice.agent, outcome))
+                )
 
     def _reason(self, was: str | None, choice: Choice) -> str:
         if was is not None and was not in self._other.agents:
@@ -175,3 +176,10 @@ class _Trial:
         if why := dict(choice.rejected).get(was or ""):
             return f"{was} is rejected: {REASONS[why]}. {reasoning_of(choice)}"
         return reasoning_of(choice)
+
+
+def _destination(choice: Choice) -> str | None:
+    """Return the task's agent, or None if it has none. A split or a hold is named in brackets."""
+    if choice.children:
+        return "(split)"
+    return f"{choice.agent or NO_AGENT} (held)" if choice.held else choice.agent

@@ -128,6 +128,15 @@ async def test_a_child_that_is_read_again_is_not_split(desk, trying):
     assert (live.unchanged, moves(live)) == (2, {})
 
 
+async def test_a_new_hold_or_split_counts_as_a_move(desk, trying):
+    desk.run("password", PASSWORD)
+    desk.send("both", f"{REFUND}. {PARCEL}")
+    chosen = desk.state.tasks["both"].agent
+    agents = *AGENTS[:-1], replace(AGENTS[-1], approval=True)
+    live, _ = await trying(Apply(agents, (Route("default", split=True),)))
+    assert moves(live) == {("accounts", "accounts (held)"): 1, (chosen, "(split)"): 1}
+
+
 async def test_an_agent_below_the_recorded_fits_is_not_guessed_at(desk, trying):
     crowd = [agent(f"a{n}", f"Desk {n}", Skill(f"s{n}")) for n in range(6)]
     desk.step(Apply(tuple(crowd)))
