@@ -86,12 +86,15 @@ async def _pages(
             f"the log holds a {min(keyed)} only as a keyed digest, so that filter needs a running "
             "coordinator, and cannot read a file"
         )
-    with closing(TaskIndex(with_tree=False)) as index:
-        await _fill(index, source)
-        read = partial(list_page, index, Query.parse(typed))
-        yield (page := await read(None, size)).tasks
-        while page.next is not None:
-            yield (page := await read(page.next, size)).tasks
+    try:
+        with closing(TaskIndex(with_tree=False)) as index:
+            await _fill(index, source)
+            read = partial(list_page, index, Query.parse(typed))
+            yield (page := await read(None, size)).tasks
+            while page.next is not None:
+                yield (page := await read(page.next, size)).tasks
+    except OverflowError:
+        raise DamagedLog("the log has a number that no Routebook writes; it was altered") from None
 
 
 async def _fill(index: TaskIndex, source: Source) -> None:

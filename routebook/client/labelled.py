@@ -136,7 +136,8 @@ class LabelledReader:
             return (name,)
         if not label or label.casefold() in _NO_AGENT:
             return ()
-        listed = [self._named(part.strip("[]'\" ")) for part in re.split("[,;|]", label)]
+        parts = dict.fromkeys(re.split("[,;|]", label))
+        listed = [self._named(part.strip("[]'\" ")) for part in parts]
         if all(listed):
             return tuple(listed)
         shown = " ".join(unicodedata.normalize("NFC", label).split())[:80]

@@ -129,6 +129,7 @@ async def test_no_forged_audit_file_crashes_a_command(seed, tmp_path):
         ["replay"],
         ["replay", "--what-if", config],
         ["history"],
+        ["tasks"],
         ["explain", task_id.replace("\x00", "")],
         ["report", tmp_path / "report.html"],
     ):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 import tomllib
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -24,8 +25,11 @@ from routebook.replay.verify import verify
 from routebook.schemas.access import load_access
 from routebook.schemas.errors import DamagedLog, InvalidInput, RoutebookError
 from routebook.store.task_search import FIELDS, Query
+from tests.cli.running import run
 from tests.client.test_labelled import AGENTS, CSV, workbook
 from tests.limits.mutating import ODD_TEXTS, damaged, mutated
+from tests.replay.forging import batches_in, rechained, sealed
+from tests.replay.write_stored import STORED
 from tests.support.rig import REFUND
 
 
@@ -152,3 +156,11 @@ async def test_control_requests(running, chance):
         reply = await running.bus.request(running.names.control(verb), body)
         assert b"internal error" not in reply, (verb, body[:200])
     await running.still_works()
+
+
+async def test_a_list_of_tasks_from_a_log_with_a_huge_number(tmp_path):
+    batches = batches_in(STORED / "format-1" / "log.jsonl")
+    huge = [re.sub(rb'"sequence":\d+', b'"sequence":%d' % 10**30, each) for each in batches]
+    (file := tmp_path / "audit.jsonl").write_bytes(sealed(rechained(huge), "routebook"))
+    done = await run("tasks", "--from", file)
+    assert (done.status, "it was altered" in done.err) == (1, True)
