@@ -1,10 +1,10 @@
 """`explain`: why a task went where it did, and what became of it."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import datetime
-from typing import get_args
+from typing import TypeVar, get_args
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from routebook.broker.bus import Bus
 from routebook.broker.requests import call
@@ -16,23 +16,29 @@ from routebook.replay.full_ids import find_full_id
 from routebook.replay.log_scan import LogProblem, LogScan, Progress, Watcher
 from routebook.replay.reason import remedy_for
 from routebook.replay.runner_up import runner_up
-from routebook.replay.sources import LiveLog, Source, archive_in, no_such_task
+from routebook.replay.sources import AuditFile, LiveLog, Source, archive_in, no_such_task
 from routebook.replay.timeline import TaskEvent, in_words
 from routebook.replay.wording import moment
 from routebook.routing.decisions import decision_of, note_of
 from routebook.routing.requests import unknown_names
 from routebook.routing.state import OpenTask
 from routebook.schemas import events, messages
-from routebook.schemas.control import AskWaiting, Waiting
+from routebook.schemas.control import AskWaiting, Command, Waiting
 from routebook.schemas.errors import NotFound, RoutebookError
+from routebook.schemas.subjects import retry_prefix
+from routebook.schemas.task_lists import AskRelated, Related
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.audit_file import Content
 from routebook.store.late_answers import find_late_answer
+from routebook.store.related import related_to
 from routebook.store.results import decode_result
+from routebook.store.task_index import TaskIndex, fits_in_index
 
 # How far past a task's end the live log is searched for feedback, duplicates and erasure.
 _EVENTS_AFTER_END = 10_000
-_WAITING_TIMEOUT_S = 1
+_ASK_TIMEOUT_S = 1
+
+T = TypeVar("T")
 
 
 class Step(Struct, frozen=True):
@@ -55,6 +61,7 @@ class Explanation(Struct, kw_only=True):
     error: messages.Problem | None = None  # the Result's
     late_answer: messages.Result | None = None  # from the agent, after the Result; live only
     waiting: Waiting | None = None  # what an open task waits for; live only
+    related: Related = field(default_factory=Related)
     remedy: str | None = None  # what to do if the choice is wrong
     erased: bool = False
     archived: bool = False  # it ended in the part of the log that is archived
@@ -84,7 +91,8 @@ async def _explain(
     source: Source, task_id: str, progress: Progress | None, outline: Outline | None = None
 ) -> Explanation:
     scan = await LogScan.begin(source, task_id)
-    found = await _Explainer(scan, task_id, outline).read(progress)
+    explainer = _Explainer(scan, task_id, outline)
+    found = await explainer.read(progress)
     if scan.began_after and not (found.timeline and found.timeline[0].event == "Received"):
         # The Result gave a wrong sequence for the task, so read the log from its beginning.
         found = await _Explainer(await LogScan.begin(source), task_id).read(progress)
@@ -93,16 +101,39 @@ async def _explain(
     if isinstance(source, LiveLog) and found.error:
         found.late_answer = await find_late_answer(source.bus, task_id)
     if isinstance(source, LiveLog) and found.status == "open":
-        found.waiting = await _waiting_for(source.bus, task_id)
+        found.waiting = await _ask(source.bus, "waiting", AskWaiting(task_id), Waiting)
+    if isinstance(source, LiveLog) and not outline:  # who has an outline has a task index too
+        found.related = await _ask(source.bus, "related", AskRelated(task_id), Related) or Related()
+    elif isinstance(source, AuditFile) and explainer.has_relatives and not found.problems:
+        found.related = await _related_in(source, task_id, explainer.conversation)
     return found
 
 
-async def _waiting_for(bus: Bus, task_id: str) -> Waiting | None:
-    """Ask the coordinator. Returns None if none answers."""
+async def _ask(bus: Bus, verb: str, request: Command, reply: type[T]) -> T | None:
+    """Ask the coordinator. Return None if none answers."""
     with suppress(RoutebookError):
-        subject = bus.names.control("waiting")
-        return await call(bus, subject, AskWaiting(task_id), Waiting, _WAITING_TIMEOUT_S)
+        return await call(bus, bus.names.control(verb), request, reply, _ASK_TIMEOUT_S)
     return None
+
+
+async def _related_in(file: AuditFile, task_id: str, conversation: str | None) -> Related:
+    """Read the file again, and index only the task's turns and retries."""
+    stem, wanted = retry_prefix(task_id).removesuffix("-retry-"), set[str]()
+    with closing(TaskIndex(with_tree=False)) as index:
+
+        def on_event(event: events.Received | events.Decided | events.Finished) -> None:
+            if isinstance(event, events.Received):
+                is_turn = (
+                    conversation and event.request and event.request.conversation == conversation
+                )
+                if is_turn or event.task.startswith(stem):
+                    wanted.add(event.task)
+            if event.task in wanted and fits_in_index(event):
+                index.add([event])
+
+        kinds = events.Received, events.Decided, events.Finished
+        await (await LogScan.begin(file)).run(dict.fromkeys(kinds, on_event))
+        return related_to(index, task_id)
 
 
 async def explain_each(
@@ -125,10 +156,11 @@ async def explain_each(
     watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), on_event)
     await scan.run(watchers | {events.DispatcherLeft: on_dispatcher_left}, progress=progress)
     explanations = [explainer.conclude() for explainer in explainers.values()]
-    for each in explanations:
-        if not each.timeline and not each.problems:
-            raise no_such_task(each.task_id)
-    return explanations
+    # An id that was not found may lack its producer, which `explain` looks for.
+    return [
+        each if each.timeline or each.problems else await explain(source, each.task_id)
+        for each in explanations
+    ]
 
 
 class _Explainer:
@@ -143,6 +175,9 @@ class _Explainer:
         self._noted: dict[int, list[ExplainedAttempt]] = {}
         self._ended_at_event: int | None = None
         self._registry = scan.state.registry  # as of the task's arrival
+        self._retry_prefix = retry_prefix(task_id)
+        self.conversation: str | None = None  # the digest of its name
+        self.has_relatives = False  # it has a conversation, or is or has a retry
 
     async def read(self, progress: Progress | None) -> Explanation:
         watchers: dict[type, Watcher] = dict.fromkeys(get_args(TaskEvent), self.on_event)
@@ -192,6 +227,7 @@ class _Explainer:
         return live and ended is not None and scan.events > ended + _EVENTS_AFTER_END
 
     def on_event(self, event: TaskEvent) -> None:
+        self.has_relatives |= event.task.startswith(self._retry_prefix)
         if event.task != self._task_id:
             return
         explanation, has_content = self._explanation, self._scan.source.has_content
@@ -199,6 +235,8 @@ class _Explainer:
         match event:
             case events.Received():
                 explanation.producer, self._registry = event.producer, self._state.registry
+                self.conversation = event.request.conversation if event.request else None
+                self.has_relatives |= bool(self.conversation)
                 if has_content:
                     self._content.expect(event)
             case events.Decided():

@@ -52,6 +52,12 @@ def own_id(task_id: str | None) -> str | None:
     return task_id and split_id(task_id)[1]
 
 
+def retry_prefix(task_id: str) -> str:
+    """Return how the ids of the task's retries and reruns begin."""
+    producer, own_id = split_id(task_id)
+    return full_id(producer, re.sub(r"-retry-[0-9a-f]{10}\Z", "", own_id)[:180] + "-retry-")
+
+
 def is_subject_name(name: str) -> bool:
     """Whether the name is valid for a route, a strategy or a durable reader."""
     return len(name) <= NAME_CHARS and bool(is_plain(name))

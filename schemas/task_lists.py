@@ -1,4 +1,4 @@
-"""The control verb `tasks`, and the rows that `routebook tasks` prints."""
+"""The control verbs `tasks` and `related`, and the rows that `routebook tasks` prints."""
 
 from datetime import datetime
 from typing import Annotated
@@ -44,3 +44,21 @@ class ListedTask(Struct, AboutTask, kw_only=True, gc=False):
 class TaskPage(Struct, frozen=True):
     tasks: list[ListedTask]  # may be short, or empty, before the last page
     next: int | None  # None on the last page
+
+
+class AskRelated(Command, frozen=True):
+    task_id: str
+
+
+class RelatedTask(Struct, frozen=True):
+    task_id: str  # the full id
+    received_at: datetime
+    status: str
+    agent: str | None
+
+
+class Related(Struct, frozen=True):
+    """The tasks that belong with one task. A list has that task too, oldest first, or is empty."""
+
+    turns: list[RelatedTask] = []  # the nearest of its conversation
+    retries: list[RelatedTask] = []  # the original, with its retries and reruns

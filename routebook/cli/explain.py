@@ -9,6 +9,7 @@ from routebook.replay.explain import Explanation
 from routebook.replay.receipts.reader import ReceiptFile, is_receipt
 from routebook.replay.wording import utc
 from routebook.schemas.errors import InvalidInput
+from routebook.schemas.task_lists import RelatedTask
 from routebook.schemas.tasks import check_id
 
 _COLUMNS = {
@@ -76,12 +77,24 @@ def print_explanation(explanation: Explanation) -> None:
     if any(attempt.decision.scores for attempt in explanation.attempts):
         say()
         print_table(("Score", "Meaning, from 0 to 1"), list(LEGEND.items()))
+    _print_related("Turns of its conversation", explanation.related.turns, explanation.task_id)
+    _print_related("The original and its reruns", explanation.related.retries, explanation.task_id)
     if explanation.timeline:
         say()
         rows = [(utc(step.time), step.position, step.what) for step in explanation.timeline]
         print_table(("Time", "Position", "What happened"), rows)
     print_problems(explanation.problems)
     print_caveats(explanation.caveats)
+
+
+def _print_related(heading: str, tasks: list[RelatedTask], own_id: str) -> None:
+    if tasks:
+        say()
+        marks = {own_id: f"{own_id} (this task)"}
+        rows = [
+            (marks.get(t.task_id, t.task_id), utc(t.received_at), t.agent, t.status) for t in tasks
+        ]
+        print_table((heading, "Received", "Agent", "Status"), rows)
 
 
 def _print_reason(attempt: ExplainedAttempt, is_numbered: bool) -> None:

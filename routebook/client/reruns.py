@@ -4,7 +4,6 @@ The new id follows from the old one. So asking twice publishes one id twice, whi
 """
 
 import hashlib
-import re
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -17,15 +16,9 @@ from routebook.schemas.clock import now_ms, to_ms
 from routebook.schemas.control import AskWaiting, Waiting
 from routebook.schemas.errors import InvalidInput, NotFound, Refused
 from routebook.schemas.messages import Result
-from routebook.schemas.subjects import full_id, split_id
+from routebook.schemas.subjects import retry_prefix as retry_prefix
 from routebook.schemas.tasks import parse_task, task_sha256
 from routebook.store.results import find_result
-
-
-def retry_prefix(task_id: str) -> str:
-    """Return how the ids of the task's retries and reruns begin."""
-    producer, own_id = split_id(task_id)
-    return full_id(producer, re.sub(r"-retry-[0-9a-f]{10}\Z", "", own_id)[:180] + "-retry-")
 
 
 def next_id(task_id: str, pin: str | None = None) -> str:

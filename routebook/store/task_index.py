@@ -596,3 +596,11 @@ async def open_index(
 def index_path(folder: Path | None, namespace: str, service: str) -> Path | None:
     """Return where a service keeps its index."""
     return folder and folder / f"{namespace}.{service}.sqlite"
+
+
+def fits_in_index(event: events.Event) -> bool:
+    """Whether SQLite can hold the event's numbers. An altered event may have any."""
+    numbers = [event.at, getattr(event, "sequence", 0)]
+    if isinstance(event, events.Decided):
+        numbers += event.attempt, event.choice.confidence
+    return min(numbers) >= 0 and max(numbers) < 2**62

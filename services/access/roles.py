@@ -30,7 +30,7 @@ RIGHTS = {
     "auditor": Rights(
         False,
         "everything",
-        ("status", *_ABOUT_A_TASK, "checkpoint", "keys", "receipt", "user", "tasks"),
+        ("status", *_ABOUT_A_TASK, "checkpoint", "keys", "receipt", "user", "tasks", "related"),
     ),
     "operator": Rights(True, "everything", ALL),
     ANONYMOUS_USER: Rights(True, "results", ()),

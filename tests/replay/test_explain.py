@@ -14,9 +14,11 @@ from routebook.schemas.control import Apply
 from routebook.schemas.errors import NotFound
 from routebook.schemas.rules import ONE, Route, Rules, Weights
 from routebook.store.keys import Keys
+from tests.cli.running import run
 from tests.replay.forging import edited, rechained, sealed
 from tests.replay.scribe import Scribe
 from tests.replay.story import AGENTS, PARCEL, REFUND, WORDS, open_desk
+from tests.support.waiting import eventually
 
 
 async def test_a_plain_decision(source):
@@ -190,3 +192,30 @@ async def test_the_content_says_which_name_was_mistyped_and_what_went_wrong(offi
     assert "pinned to a name that no agent has" in told.attempts[0].decision.reasoning
     await book.erase("pin")
     assert "biling" not in repr(await book.explain("pin"))
+
+
+async def test_turns_and_retries_are_linked_live_and_in_a_file(office, tmp_path):
+    book = office.book
+    for task_id in ("one", "two", "three"):
+        await book.ask(REFUND, id=task_id, conversation="chat")
+    for task_id in ("plain", "plain-retry-1"):
+        await book.ask(REFUND, id=task_id)
+    await book.result(retry := await book.retry("plain"))
+
+    async def has_logged_all():
+        return not (await book.status()).open_tasks
+
+    await eventually(has_logged_all)
+    await run("export", path := tmp_path / "audit.jsonl")
+    with open_file(path) as file:
+        for task_id, turns, retries in (
+            ("two", ["one", "two", "three"], []),
+            ("plain", [], ["plain", retry]),
+            (retry, [], ["plain", retry]),
+            ("plain-retry-1", [], []),
+        ):
+            related = (await book.explain(task_id)).related
+            assert [each.task_id for each in related.turns] == turns
+            assert [each.task_id for each in related.retries] == retries
+            assert (await explain(file, task_id)).related == related
+    assert re.search(r"two \(this task\) .* billing +completed", (await run("explain", "two")).out)

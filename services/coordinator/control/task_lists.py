@@ -1,13 +1,14 @@
-"""Answers the verb `tasks` from the leader's task index."""
+"""Answers the verbs `tasks` and `related` from the leader's task index."""
 
 from msgspec.structs import replace
 
 from routebook.schemas.errors import InvalidInput, NotFound
 from routebook.schemas.subjects import full_id
-from routebook.schemas.task_lists import ListTasks, TaskPage
+from routebook.schemas.task_lists import AskRelated, ListTasks, Related, TaskPage
 from routebook.services.coordinator.control.users import Users
 from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
+from routebook.store.related import related_to
 
 
 async def list_tasks(leader: Leader, keys: Keys, users: Users, request: ListTasks) -> TaskPage:
@@ -37,3 +38,8 @@ async def list_tasks(leader: Leader, keys: Keys, users: Users, request: ListTask
     if found:
         query = replace(query, among=np.array(sorted(set.intersection(*found)), np.int64))
     return await list_page(index, query, request.before, request.limit)
+
+
+async def list_related(leader: Leader, request: AskRelated) -> Related:
+    await leader.committed()
+    return related_to(leader.index, request.task_id)

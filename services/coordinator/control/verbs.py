@@ -25,7 +25,7 @@ from routebook.schemas.events import (
 )
 from routebook.schemas.messages import Result
 from routebook.schemas.subjects import Sender, full_id, split_id
-from routebook.schemas.task_lists import ListTasks
+from routebook.schemas.task_lists import AskRelated, ListTasks
 from routebook.schemas.tasks import resolve_id
 from routebook.services.coordinator.control.applying import Applier
 from routebook.services.coordinator.control.learning import Learning
@@ -39,7 +39,7 @@ from routebook.services.coordinator.control.preview import preview
 from routebook.services.coordinator.control.receipts import ReceiptIssuer
 from routebook.services.coordinator.control.reviews import Reviews
 from routebook.services.coordinator.control.status import agent_status, system_status
-from routebook.services.coordinator.control.task_lists import list_tasks
+from routebook.services.coordinator.control.task_lists import list_related, list_tasks
 from routebook.services.coordinator.control.users import Users
 from routebook.services.coordinator.effects.erasure import Eraser
 from routebook.services.coordinator.effects.signer import Signer
@@ -63,6 +63,7 @@ _ONLY_READ = (
     "waiting",
     "user",
     "tasks",
+    "related",
 )
 _LOG_THEIR_CALLER = ("apply", "approve", "deny")  # in an event of their own
 _NOT_SETTLED = (*_ONLY_READ, "learn", "approve", "deny")  # they do not wait for the next matcher
@@ -95,6 +96,7 @@ class Control:
             "feedback": (control.Feedback, self._feedback),
             "erase": (control.Erase, self._erase),
             "tasks": (ListTasks, partial(list_tasks, leader, keys, self._users)),
+            "related": (AskRelated, partial(list_related, leader)),
             "user": (control.AskUser, self._users.page),
             "learn": (control.Learn, self.learning.learn),
             "forget": (control.Forget, self.learning.forget),

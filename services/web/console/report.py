@@ -27,14 +27,13 @@ from routebook.schemas.messages import Method
 from routebook.services.web.console.revisions import Revisions
 from routebook.services.web.console.traffic import Traffic, extent, measure
 from routebook.services.web.console.views import asset, render
-from routebook.store.task_index import CONFIGURATION, TaskIndex
+from routebook.store.task_index import CONFIGURATION, TaskIndex, fits_in_index
 from routebook.store.task_search import Query
 
 MOST_TASKS = 100
 _MOST_REVISIONS = 50
 _MOST_DIVERGED = 5
 _LEAST_SPAN_MS = 60_000
-_LARGEST = 2**62  # an altered event may hold any number; the other passes report it
 
 Stage = Callable[[str], AbstractAsyncContextManager[Progress | None]]
 
@@ -122,7 +121,7 @@ async def _fill(
             latest[event.choice.method] = event.task
         elif isinstance(event, Received) and event.producer:
             callers[event.producer, "send a task"] += 1
-        if _fits_in_index(event):
+        if fits_in_index(event):
             index.chain.position = scan.position
             index.add([event])
 
@@ -130,13 +129,6 @@ async def _fill(
     watchers |= dict.fromkeys((Received, Decided, Finished, *CONFIGURATION), on_event)
     await scan.run(watchers, progress=progress)
     return [latest[method] for method in get_args(Method) if method in latest], callers
-
-
-def _fits_in_index(event: Event) -> bool:
-    numbers = [event.at, getattr(event, "sequence", 0)]
-    if isinstance(event, Decided):
-        numbers += event.attempt, event.choice.confidence
-    return min(numbers) >= 0 and max(numbers) < _LARGEST
 
 
 def page(found: Audit, *, origin: str, other_name: str | None, with_content: bool) -> str:

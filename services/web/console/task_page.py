@@ -10,7 +10,6 @@ from msgspec import Struct
 from starlette.requests import Request
 
 from routebook.broker.bus import Bus, Denied, Stored
-from routebook.client.reruns import retry_prefix
 from routebook.replay.explain import Outline, explain
 from routebook.replay.recompute import replay
 from routebook.replay.sources import LiveLog, no_such_task
@@ -22,11 +21,11 @@ from routebook.services.web.console.review_queue import review_item
 from routebook.services.web.console.viewer import Viewer
 from routebook.store.batches import Chain
 from routebook.store.pace import Pace
+from routebook.store.related import original_and_retries, parent_and_children, turns_around
 from routebook.store.results import find_result
 from routebook.store.task_index import TaskIndex, TaskRow
 
 _PAGE_BYTES = 64 * 1024
-_RELATED_ROWS = 20
 
 
 class Attachment(Struct, frozen=True):
@@ -103,21 +102,11 @@ async def _locate(backend: Backend, task_id: str, viewer: Viewer) -> tuple[str, 
 
 def _related(index: TaskIndex, row: TaskRow, viewer: Viewer) -> dict[str, list[TaskRow]]:
     """Return, under each heading, the tasks that belong with this one, oldest first."""
-    half, related = _RELATED_ROWS // 2, {}
-    if row.conversation:
-        turns = "conversation = ? AND sequence {} ? ORDER BY sequence {} LIMIT ?"
-        earlier = index.select(turns.format("<=", "DESC"), row.conversation, row.sequence, half)
-        later = index.select(turns.format(">", ""), row.conversation, row.sequence, half)
-        related["Turns of its conversation"] = [*reversed(earlier), *later]
-    prefix = retry_prefix(row.task_id)
-    copies = "instr(task_id, '-retry-') AND task_id > ? AND task_id < ? LIMIT ?"
-    reruns = index.select(copies, prefix, prefix + "g", _RELATED_ROWS)  # hex digits follow
-    original = index.find(prefix.removesuffix("-retry-"))
-    reruns.sort(key=lambda rerun: rerun.sequence)
-    related["The original and its reruns"] = [original, *reruns] if original else reruns
-    if parent := (index.find(row.parent) if row.parent else row):
-        children = index.select("parent = ? ORDER BY sequence", parent.task_id)
-        related["The whole task and its parts"] = [parent, *children]
+    related = {
+        "Turns of its conversation": turns_around(index, row),
+        "The original and its reruns": original_and_retries(index, row),
+        "The whole task and its parts": parent_and_children(index, row),
+    }
     readable = {heading: list(filter(viewer.may_read, rows)) for heading, rows in related.items()}
     return {heading: rows for heading, rows in readable.items() if len(rows) > 1}
 

@@ -245,7 +245,8 @@ async def test_an_operators_retry_stays_the_producers_and_is_erased_with_it(comp
     await support.ask(TASK, id="first")
     retry = await operator.retry("first")
     assert (await support.result(retry.removeprefix("@support::"))).status == "completed"
-    assert (await operator.explain(retry)).producer == "olga"
+    assert (told := await operator.explain(retry)).producer == "olga"
+    assert [each.task_id for each in told.related.retries] == ["@support::first", retry]
     assert (await operator.erase("first")).task_ids == ["@support::first", retry]
 
 

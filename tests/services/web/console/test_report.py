@@ -1,6 +1,7 @@
 """`routebook report`, on the story's file and on a running system."""
 
 import json
+import re
 from contextlib import nullcontext
 
 import msgspec
@@ -44,6 +45,7 @@ async def test_an_outsider_reads_the_file_in_a_browser(story, page, tmp_path):
     await page.goto(output.as_uri())
     await expect(page.locator(".story")).to_have_count(11)  # one for each method
     await expect(page.locator(".chart.tall > svg")).to_have_css("height", "168px")
+    await expect(page.get_by_role("alert")).to_have_count(0)
     assert await page.locator("script, link, [src]").count() == 0
     assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
@@ -63,7 +65,7 @@ async def test_the_live_system_with_content_and_a_what_if(office, tmp_path):
     assert output.stat().st_mode & 0o077 == 0
 
 
-async def test_a_forged_decision_is_shown(story, tmp_path):
+async def test_a_forged_decision_is_shown(story, page, tmp_path):
     def redirect(event, _):
         event["choice"]["agent"] = "shipping"
 
@@ -74,6 +76,27 @@ async def test_a_forged_decision_is_shown(story, tmp_path):
     assert "The log is not sound" in text
     assert "Task plain diverged" in text
     assert "selected_agent: logged shipping, recomputed billing" in text
+    await page.set_viewport_size({"width": 360, "height": 700})
+    await page.goto(output.as_uri())
+    banner = page.get_by_role("alert")
+    await expect(banner).to_contain_text("Do not rely on this log. It is not sound")
+    await expect(banner).to_contain_text(re.compile(r"left out\.\s+\d+ decisions do not follow"))
+    await expect(banner).to_be_in_viewport(ratio=1)
+
+
+async def test_a_what_if_that_needs_the_text_says_that_none_could_be_judged(office, page, tmp_path):
+    await office.book.ask(DNS)
+    await routebook("export", file := tmp_path / "audit.jsonl")
+    card = {"name": "parcels", "description": "Tracks parcels and late deliveries."}
+    (tmp_path / "parcels.json").write_text(json.dumps(card))
+    agents = agents_toml({"billing": office.billing.url, "network": office.network.url})
+    parcels = f'[agents.parcels]\nurl = "{office.billing.url}"\ncard = "parcels.json"\n'
+    more = write_config(tmp_path / "more.toml", f"{agents}\n{parcels}")
+    await routebook("report", output := tmp_path / "audit.html", "--from", file, "--what-if", more)
+    await page.goto(output.as_uri())
+    summary = page.locator(".answers tr", has_text="another configuration")
+    await expect(summary).to_contain_text("Of 1 past task, none could be judged.")
+    await expect(summary).to_contain_text("without matching the text again")
 
 
 @pytest.mark.parametrize("number", [-(10**18), 2**63 - 1, 10**50])
