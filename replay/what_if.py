@@ -76,8 +76,8 @@ class WhatIfReport(Struct, kw_only=True):
         """Return a sentence for each kind of task whose outcome cannot be known."""
         causes = {
             "would have been a new question for the LLM": self.would_tie,
-            "cannot be judged without matching the text again, and it, a card or the model is "
-            "not available": self.needs_text,
+            "cannot be judged without matching the text again, and the text, a card or the model "
+            "is not available": self.needs_text,
             "would have been a new question for a strategy": self.needs_strategy,
         }
         return [f"{count(n, 'task')} {cause}." for cause, n in causes.items() if n]

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from routebook.agents.errors import PermanentError, Throttled
 from routebook.schemas.agents import Access
 
-Signer = Callable[[str, str, bytes], dict[str, str]]  # (method, URL, body) -> headers
+RequestSigner = Callable[[str, str, bytes], dict[str, str]]  # (method, URL, body) -> headers
 
 _AGENTCORE_SESSION_HEADER = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
 _AGENTCORE = re.compile(r"bedrock-agentcore(-fips)?\.[a-z0-9-]+\.amazonaws\.com(\.cn)?").fullmatch
@@ -35,7 +35,7 @@ def default_session_header(url: str) -> str | None:
     return _AGENTCORE_SESSION_HEADER if _AGENTCORE(_host(url)) else None
 
 
-def aws_signer(url: str, region: str | None) -> tuple[Signer, list[str]]:
+def aws_signer(url: str, region: str | None) -> tuple[RequestSigner, list[str]]:
     """Return a SigV4 signer with the credentials of the moment, and the secrets among them."""
     try:
         import botocore.session

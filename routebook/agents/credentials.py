@@ -35,7 +35,7 @@ class SignIn:
 
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     secrets: tuple[str, ...] = field(default=(), repr=False)
-    signer: cloud.Signer | None = field(default=None, compare=False)
+    signer: cloud.RequestSigner | None = field(default=None, compare=False)
 
 
 class Credentials:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from routebook.client.labelled import Case
+from routebook.client.labelled import LabelledCase
 from routebook.client.local_routing import LocalRouting
 from routebook.matching.matcher import Matcher
 from routebook.matching.topics import namesake_skills
@@ -24,7 +24,7 @@ OVERLAP_FIT = 7_500
 THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 CALIBRATION_BINS = 10
 
-StandIn = Callable[[NeedsVerdict, Case], Verdict]  # answers in the place of an LLM
+StandIn = Callable[[NeedsVerdict, LabelledCase], Verdict]  # answers in the place of an LLM
 
 
 class RoutedCase(Struct, frozen=True):
@@ -100,7 +100,10 @@ def showing_near_ties(registry: Registry, name: str) -> Registry:
 
 
 def route_cases(
-    routing: LocalRouting, route: str, cases: Iterable[Case], stand_in: StandIn | None = None
+    routing: LocalRouting,
+    route: str,
+    cases: Iterable[LabelledCase],
+    stand_in: StandIn | None = None,
 ) -> Iterator[RoutedCase]:
     """Route each case in turn. A turn follows where its conversation went, rightly or not."""
     for number, case in enumerate(cases):
@@ -108,7 +111,7 @@ def route_cases(
 
 
 def _route_case(
-    routing: LocalRouting, route: str, task_id: str, case: Case, stand_in: StandIn | None
+    routing: LocalRouting, route: str, task_id: str, case: LabelledCase, stand_in: StandIn | None
 ) -> RoutedCase:
     questions: list[NeedsVerdict] = []
 
@@ -135,7 +138,7 @@ def _route_case(
     )
 
 
-def _is_right(decision: Decision, case: Case) -> bool:
+def _is_right(decision: Decision, case: LabelledCase) -> bool:
     if decision.method == "split":
         return set(decision.also) == set(case.agents)
     if case.agents:
@@ -146,7 +149,7 @@ def _is_right(decision: Decision, case: Case) -> bool:
 def evaluate(
     routing: LocalRouting,
     route: str,
-    cases: Sequence[Case],
+    cases: Sequence[LabelledCase],
     advance: Callable[[int], None] = lambda steps: None,
     stand_in: StandIn | None = None,
 ) -> tuple[Evaluation, list[RoutedCase]]:

@@ -27,7 +27,7 @@ _NO_AGENT = ("none", "null", "(none)")
 _YES, _NO = ("true", "yes", "y", "1"), ("false", "no", "n", "0", "")
 
 
-class Case(msgspec.Struct, frozen=True):
+class LabelledCase(msgspec.Struct, frozen=True):
     """A task, and where it should go."""
 
     text: str
@@ -60,7 +60,7 @@ class LabelledReader:
             return self._parse_all(name_of(Path(given)), rows, self._example)
         return self._parse_all("the list of examples", self._rows_of(given), self._example)
 
-    def cases(self, path: str | Path) -> list[Case]:
+    def cases(self, path: str | Path) -> list[LabelledCase]:
         rows = read_table(path, (self._text, self._agent), ("conversation", "reply", "asks"))
         return self._parse_all(name_of(path), rows, self._case)
 
@@ -105,12 +105,12 @@ class LabelledReader:
             raise ValueError("it has several agents, and an example takes one")
         return text.strip()[:EXAMPLE_CHARS], agents[0] if agents else None
 
-    def _case(self, row: Row) -> Case:
+    def _case(self, row: Row) -> LabelledCase:
         values = row.values
         asks = _string(values.get("asks")).casefold()
         if asks not in _YES + _NO:
             raise ValueError(f'asks is "{asks[:40]}"; use true or false')
-        return Case(
+        return LabelledCase(
             self._text_of(row),
             self._agents_of(values[self._agent]),
             _string(values.get("conversation")) or None,

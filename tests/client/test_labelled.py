@@ -6,7 +6,7 @@ import zipfile
 import openpyxl
 import pytest
 
-from routebook.client.labelled import Case, LabelledReader
+from routebook.client.labelled import LabelledCase, LabelledReader
 from routebook.schemas.errors import InvalidInput
 
 AGENTS = {"billing", "it_helpdesk", "7"}
@@ -88,19 +88,19 @@ def test_a_file_that_cannot_be_read_says_why(saved, content, message):
 def test_cases_have_lists_and_turns(saved):
     path = saved('text,agent,conversation,reply,asks\na,"billing, 7",,,\nb,,c1,Which?,TRUE\n')
     assert LabelledReader(AGENTS).cases(path) == [
-        Case("a", ("billing", "7")),
-        Case("b", (), "c1", "Which?", asks=True),
+        LabelledCase("a", ("billing", "7")),
+        LabelledCase("b", (), "c1", "Which?", asks=True),
     ]
 
 
 def test_json_that_python_wrote_from_a_data_frame_has_empty_cells(saved):
     line = '{"text": "a", "agent": "billing", "conversation": NaN, "hours": Infinity}'
-    assert LabelledReader(AGENTS).cases(saved(line)) == [Case("a", ("billing",))]
+    assert LabelledReader(AGENTS).cases(saved(line)) == [LabelledCase("a", ("billing",))]
 
 
 def test_a_list_of_agents_is_read_in_any_spelling(saved):
     path = saved("text,agent\na,Billing; IT Helpdesk")
-    assert LabelledReader(AGENTS).cases(path) == [Case("a", ("billing", "it_helpdesk"))]
+    assert LabelledReader(AGENTS).cases(path) == [LabelledCase("a", ("billing", "it_helpdesk"))]
 
 
 @pytest.mark.parametrize(
