@@ -12,6 +12,7 @@ from routebook.agents.errors import CardProblem
 from routebook.agents.shapes import objects
 from routebook.schemas import limits
 from routebook.schemas.agents import Card, Interface, Skill
+from routebook.schemas.free_json import is_nested_beyond
 
 _BINDINGS: dict[str, Literal["JSONRPC", "HTTP+JSON"]] = {
     "JSONRPC": "JSONRPC",
@@ -20,6 +21,7 @@ _BINDINGS: dict[str, Literal["JSONRPC", "HTTP+JSON"]] = {
 }
 _BARE_MODES = {"file": "*/*", "*": "*/*", "data": "application/json", "json": "application/json"}
 _MAX_INTERFACES = 8
+_TOO_DEEP = "the card is nested too deeply to read"
 _TOO_LARGE = f"the card is over {limits.CARD_BYTES // limits.KIB} KiB; shorten it"
 
 
@@ -79,11 +81,14 @@ def decode_card(text: bytes | str) -> object:
     if len(text) > limits.CARD_BYTES:
         raise CardProblem(_TOO_LARGE)
     try:
-        return json.loads(text)
+        document = json.loads(text)
     except ValueError as error:
         raise CardProblem(f"the card is not JSON ({error})") from None
     except RecursionError:
-        raise CardProblem("the card is nested too deeply to read") from None
+        raise CardProblem(_TOO_DEEP) from None
+    if is_nested_beyond(document, limits.NESTING):  # redacting it would overflow the stack
+        raise CardProblem(_TOO_DEEP)
+    return document
 
 
 def _text(value: object) -> str:

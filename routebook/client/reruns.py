@@ -61,6 +61,8 @@ async def copy_of(bus: Bus, result: Result, new_id: str, pin: str | None = None)
     task, route = parse_task(stored.data), bus.names.route_of(stored.subject)
     if result.task_sha256 not in (None, task_sha256(task, route)):
         raise NotFound(f"the task stream no longer holds the task {result.full_id!r}")
+    if result.parent and not task.id:  # only a placeholder was stored for this child
+        raise NotFound(f"storage was full, so {result.full_id!r} has no content; retry its parent")
     passed = task.deadline and to_ms(task.deadline) <= now_ms()
     task = replace(task, agent=pin or task.agent, deadline=None if passed else task.deadline)
     return prepare(task, route, {"id": new_id})

@@ -76,6 +76,7 @@ def test_a_card_file_is_read_as_people_save_it(tmp_path):
         ("[]", "not an agent card"),
         ('{"detail": "hello"}', "not an agent card"),
         ("[" * 100_000, "nested too deeply"),
+        ('{"name": "n", "x": ' + "[" * 700 + "]" * 700 + "}", "nested too deeply"),
         (json.dumps({"name": "x" * limits.CARD_BYTES}), "over 512 KiB"),
         ({"name": "n", "url": "host:1", "preferredTransport": "GRPC"}, "offers only GRPC"),
     ],

@@ -285,6 +285,8 @@ async def test_a_split_task_can_be_canceled_while_dispatch_is_paused(desk, monke
     assert (await desk.book.result("both")).status == "canceled"
     children = await desk.messages(desk.names.task_stream, desk.names.children("default"))
     assert [len(child.data) < 1_000 for child in children] == [True, True]
+    with pytest.raises(routebook.NotFound, match="retry its parent"):
+        await desk.book.retry((await desk.book.result("both")).children[0].task_id)
 
 
 async def test_a_task_too_large_to_copy_says_so(desk):
