@@ -1,6 +1,8 @@
 """The messages of open tasks. Recent ones are cached; the rest are read from their stream."""
 
+import asyncio
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from routebook.broker.bus import Bus, Stored, retry_forever
 from routebook.broker.streams import read_task
@@ -10,6 +12,7 @@ from routebook.schemas.tasks import InvalidTask, parse_task
 
 _KEPT_BYTES = 32 * MIB
 _OVERHEAD_BYTES = 1000
+_READS_AT_ONCE = 32  # so many of the largest tasks fit in what NATS buffers for a client
 
 
 class Contents:
@@ -47,6 +50,15 @@ class Contents:
             return parse_task(message.data) if message else None
         except InvalidTask:
             return None
+
+    async def tasks(self, sequences: Sequence[int]) -> list[Task | None]:
+        """Return several tasks. Those not cached, as after a takeover, are read side by side."""
+        found = {sequence: self.cached(sequence) for sequence in sequences}
+        missing = [sequence for sequence, task in found.items() if task is None]
+        for start in range(0, len(missing), _READS_AT_ONCE):
+            some = missing[start : start + _READS_AT_ONCE]
+            found.update(zip(some, await asyncio.gather(*map(self.task, some)), strict=True))
+        return [found[sequence] for sequence in sequences]
 
 
 def _cost(message: Stored) -> int:

@@ -96,9 +96,8 @@ class Observers:
         registry = self._state.registry  # if it changes from here on, the tasks are matched again
         await self._matchers.prepare(self._state)
         found, texts, allowed = [], [], []
-        for task_id in task_ids:
-            task = await self._task(task_id)
-            if task and (open_task := self._state.tasks.get(task_id)):
+        for task_id, task in (await self._tasks(task_ids)).items():
+            if open_task := self._state.tasks.get(task_id):
                 compiled = compile_request(registry, open_task.request, open_task.declined)
                 found.append(task_id)
                 texts.append(text_of(task))
@@ -122,10 +121,21 @@ class Observers:
         self._has_work.set()
 
     async def _task(self, task_id: str) -> Task | None:
-        open_task = self._state.tasks.get(task_id)
-        if open_task is None or open_task.closed:
-            return None
-        task = await self._contents.task(open_task.sequence)
-        if task is None:
-            self._leader.submit(Unanswerable(task_id, "content_lost"))
-        return task
+        return (await self._tasks([task_id])).get(task_id)
+
+    async def _tasks(self, task_ids: list[str]) -> dict[str, Task]:
+        """Return the content of those that still need a decision, and report any that is lost."""
+        wanted = {
+            task_id: open_task.sequence
+            for task_id in task_ids
+            if (open_task := self._state.tasks.get(task_id)) and not open_task.closed
+        }
+        found = {}
+        for task_id, task in zip(
+            wanted, await self._contents.tasks([*wanted.values()]), strict=True
+        ):
+            if task is None:
+                self._leader.submit(Unanswerable(task_id, "content_lost"))
+            else:
+                found[task_id] = task
+        return found
