@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import aiohttp
@@ -40,6 +40,8 @@ PROBE_S = 10
 _NO_SUCH_TASK = "routebook-check"
 _QUERY_S = 60
 _ERROR_BYTES = 64 * limits.KIB
+_HOLD_S = 5.0  # the longest that probes keep the next message from an agent that is failing
+_PROBE_EVERY_S = 0.25
 _LINGER_S = 1  # how long a stream may stay open after its last event, to keep its connection
 _is_session_id = re.compile(r"[A-Za-z0-9][\w-]{32,255}", re.ASCII).fullmatch  # by AgentCore's rule
 # An agent that keeps no tasks may say so in any error. This never decides whether a call ran.
@@ -56,6 +58,8 @@ class _Observed:
     dialect: Dialect | None = None  # the one that last worked
     takes_contexts: bool = False  # it has kept a context id that we proposed
     broken_streams: int = 0  # in a row, each before its first event
+    is_failing: bool = False  # the last message got no A2A reply, and no probe has since
+    probing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class AgentClient:
@@ -110,6 +114,9 @@ class AgentClient:
 
         try:
             await self._in_any_dialect(send_in)
+        except AmbiguousError:
+            self._observed.is_failing |= not answer.begun
+            raise
         except AgentError as error:
             # An agent may refuse a context that it did not issue (specification 3.4.1).
             refused = error.number == errors.INVALID_PARAMS and not answer.begun
@@ -118,8 +125,33 @@ class AgentClient:
                 raise
             message.context_id = ""
             await self._in_any_dialect(send_in)
+        self._observed.is_failing = False
         # Outside a conversation, the context id that we propose is the message's id.
         self._observed.takes_contexts |= answer.context_id == message.message_id
+
+    async def wait_while_failing(self, sleep: Callable[[float], Awaitable[bool]]) -> None:
+        """After a message was lost, wait until a probe gets an answer, or `sleep` returns False.
+
+        A probe that is lost costs nothing, whereas a message that is lost ends its task unknown.
+        Some agents fail every probe, so one caller goes ahead anyway every few seconds.
+        """
+        observed = self._observed
+        if not observed.is_failing:
+            return
+        async with observed.probing:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_HOLD_S):
+                    while observed.is_failing and await self._is_probe_lost():
+                        if not await sleep(_PROBE_EVERY_S):
+                            return
+                    observed.is_failing = False
+
+    async def _is_probe_lost(self) -> bool:
+        try:
+            await self.probe()
+        except CallError as error:
+            return isinstance(error, AmbiguousError)
+        return False
 
     async def get(self, task_id: str) -> Json:
         return await self._ask(lambda dialect: dialect.get(task_id))

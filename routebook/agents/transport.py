@@ -1,6 +1,8 @@
 """HTTP to one agent: credentials, TLS, redirects, and knowing whether a call has left."""
 
+import asyncio
 import errno
+import select
 import ssl
 import time
 from collections.abc import Callable
@@ -31,6 +33,8 @@ MaySend = Callable[[], bool]  # called just before a request is sent; False stop
 _MAX_HOPS = 6
 _REDIRECTS = (301, 302, 307, 308)
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
+_PEER_CLOSED = getattr(select, "POLLRDHUP", 0)  # Linux only; a reset is reported everywhere
+_LAST_WORDS_S = 0.01
 _NO_CONNECTION = (
     aiohttp.ClientConnectorError,
     aiohttp.ConnectionTimeoutError,
@@ -55,8 +59,9 @@ class _Body(aiohttp.BytesPayload):
         self, writer: AbstractStreamWriter, content_length: int | None
     ) -> None:
         transport: Any = getattr(writer, "transport", False)  # undocumented, so it may go
-        if transport is None or (transport and transport.is_closing()):
+        if transport is None or (transport and _is_closed(transport)):
             self.connection_was_closed = True
+            await asyncio.sleep(_LAST_WORDS_S)  # lets a TLS alert be read, which says why
             raise ConnectionResetError(errno.ECONNRESET, "closed while idle")
         if not self.announce():
             self.withheld = True
@@ -67,6 +72,15 @@ class _Body(aiohttp.BytesPayload):
         """Tell the caller, once, that the request is leaving. Return whether it may."""
         may_send, self._may_send = self._may_send, None
         return may_send() if may_send else True
+
+
+def _is_closed(transport: asyncio.Transport) -> bool:
+    """Whether either side has closed. The kernel knows that sooner than a busy event loop does."""
+    if transport.is_closing():
+        return True
+    poll = select.poll()
+    poll.register(transport.get_extra_info("socket").fileno(), _PEER_CLOSED)
+    return bool(poll.poll(0))
 
 
 @lru_cache(maxsize=4096)

@@ -69,6 +69,8 @@ class AgentCall:
     async def send(self) -> Signal:
         """Send the message once, and read the reply to its end."""
         message = self.message
+        if not self._client.endpoint.idempotent:
+            await self._client.wait_while_failing(self._session.sleep)
         if message.task_id and await self._check_earlier_turn(message.task_id):
             return Signal.TASK_ID
         if not self._session.may_send() and not await self._session.wait_for_lease():

@@ -1,6 +1,9 @@
 """Whether a request has left, and how it gets to the agent."""
 
 import asyncio
+import os
+import select
+import socket
 from contextlib import suppress
 
 import aiohttp
@@ -52,6 +55,25 @@ async def test_a_connection_that_closed_before_the_call_is_replaced(
     monkeypatch.setattr(session._Connector, "connect", connect_and_close_once)
     agent = await start_agent()
     assert ((await send(client_for(agent.url))).text, len(agent.sends)) == ("ping", 1)
+
+
+@pytest.mark.skipif(not hasattr(select, "POLLRDHUP"), reason="only Linux reports this")
+async def test_a_connection_is_replaced_whose_close_the_event_loop_has_not_read_yet(
+    client_for, start_agent, monkeypatch
+):
+    agent = await start_agent()
+    await send(client := client_for(agent.url))
+    write, kept_alive = transport._Body.write_with_length, [agent.requests[0].transport]
+
+    async def close_and_write(*arguments):
+        if kept_alive:
+            agents_end = kept_alive.pop()
+            with socket.socket(fileno=os.dup(agents_end.get_extra_info("socket").fileno())) as end:
+                end.shutdown(socket.SHUT_RDWR)
+        await write(*arguments)
+
+    monkeypatch.setattr(transport._Body, "write_with_length", close_and_write)
+    assert ((await send(client)).text, len(agent.sends)) == ("ping", 2)
 
 
 @pytest.mark.parametrize("body_is_late", [False, True])

@@ -99,6 +99,32 @@ async def test_a_backlog_outlasts_a_failing_proxy(start_system, start_agent, gua
     assert await statuses(book, task_ids) == {"completed": 60 - CONCURRENCY, lost: CONCURRENCY}
 
 
+@pytest.mark.parametrize("version", ["1.0", "0.3"])
+async def test_after_a_lost_call_no_task_is_sent_until_a_probe_is_answered(
+    start_system, start_agent, monkeypatch, version
+):
+    monkeypatch.setattr("routebook.agents.client._HOLD_S", 60)
+    agent = await start_agent(skills=["work"], version=version)
+    book = await start_system(toml_for(only=agent))
+    agent.guard = answering(502)
+    assert await statuses(book, await publish(book, 1)) == {"unknown": 1}
+    task_ids, requests = await publish(book, 10), len(agent.requests)
+    await eventually(lambda: len(agent.requests) >= requests + 2)
+    agent.guard = None
+    assert await statuses(book, task_ids) == {"completed": 10}
+
+
+async def test_an_agent_that_fails_every_probe_still_gets_tasks_after_a_lost_call(
+    start_system, start_agent
+):
+    script = replying(lambda call: web.Response(status=500) if call.text == "poison" else "done")
+    agent = await start_agent(script, skills=["work"])
+    agent._look_up = lambda call: web.Response(status=500)
+    book = await start_system(toml_for(only=agent))
+    assert (await book.result(await book.publish("poison", agent="only"))).status == "unknown"
+    assert await statuses(book, await publish(book, 10)) == {"completed": 10}
+
+
 async def test_errors_from_a_lone_agent_that_passes_the_probe_leave_it_up(
     start_system, start_agent
 ):
