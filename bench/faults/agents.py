@@ -106,15 +106,15 @@ async def main(domain, journal, *ports):
         os.write(file, f"{agent} {message_id} {text.rpartition('#')[2]} {deed}\n".encode())
 
     illnesses = {}
+    files = {name: Path(journal).with_name(f"{name}.illness") for name in names_in(domain)}
     async with AsyncExitStack() as stack:
         for name, port in zip(names_in(domain), map(int, ports), strict=True):
             make = from_sdk if ROLES[name].manner == "sdk" else scripted
             await stack.enter_async_context(make(name, port, note, illnesses))
         print("ready", flush=True)
         while True:
-            for path in Path(journal).parent.glob("*.illness"):
-                illnesses[path.stem] = path.read_text()
-            await asyncio.sleep(0.1)
+            illnesses |= {name: file.read_text() for name, file in files.items() if file.exists()}
+            await asyncio.sleep(0.2)
 
 
 if __name__ == "__main__":

@@ -6,33 +6,66 @@ python -m bench.faults.proxy PORT...    # prints "ready" and its own port for ea
 
 import asyncio
 import sys
-from contextlib import suppress
 from functools import partial
 
 import uvloop
 
 
-async def copy(reader, writer):
-    with suppress(OSError):
-        while data := await reader.read(65536):
-            writer.write(data)
-            await writer.drain()
-    writer.close()
+class Side(asyncio.Protocol):
+    """One of the two connections of a client. What it receives, the other one sends."""
+
+    def __init__(self, other=None):
+        self.other = other
+
+    def connection_made(self, transport):
+        self.transport = transport
+        if self.other:
+            self.other.other = self
+
+    def data_received(self, data):
+        if not self.other.transport.is_closing():
+            self.other.transport.write(data)
+
+    def pause_writing(self):
+        self.other.transport.pause_reading()
+
+    def resume_writing(self):
+        self.other.transport.resume_reading()
+
+    def connection_lost(self, _):
+        if self.other:
+            self.other.transport.close()
 
 
-async def forward(port, client_reader, client_writer):
-    try:
-        server_reader, server_writer = await asyncio.open_connection("127.0.0.1", port)
-    except OSError:
-        client_writer.close()
-    else:
-        await asyncio.gather(copy(client_reader, server_writer), copy(server_reader, client_writer))
+class ClientSide(Side):
+    def __init__(self, port):
+        super().__init__()
+        self._port, self._early = port, []
+
+    def connection_made(self, transport):
+        super().connection_made(transport)
+        self._connecting = asyncio.create_task(self._connect())
+
+    def data_received(self, data):
+        if self._connecting.done():
+            super().data_received(data)
+        else:
+            self._early.append(data)
+
+    async def _connect(self):
+        loop = asyncio.get_running_loop()
+        try:
+            server, _ = await loop.create_connection(partial(Side, self), "127.0.0.1", self._port)
+        except OSError:
+            return self.transport.abort()
+        if self.transport.is_closing():
+            return server.close()
+        return server.writelines(self._early)
 
 
 async def main(*ports):
-    servers = [
-        await asyncio.start_server(partial(forward, int(port)), "127.0.0.1", 0) for port in ports
-    ]
+    listen = asyncio.get_running_loop().create_server
+    servers = [await listen(partial(ClientSide, int(port)), "127.0.0.1", 0) for port in ports]
     print("ready", *(server.sockets[0].getsockname()[1] for server in servers), flush=True)
     await asyncio.Event().wait()
 

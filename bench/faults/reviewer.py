@@ -16,7 +16,7 @@ async def review_forever(book):
     async def decide(task_id):
         choose = book.deny if is_to_be_denied(task_id) else book.approve
         for _ in range(2):
-            with suppress(routebook.Unreachable):
+            with suppress(routebook.Unreachable, routebook.Refused):  # its wait may have run out
                 await choose(task_id, by="bench")
 
     while True:

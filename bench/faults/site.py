@@ -3,8 +3,8 @@
 import asyncio
 import json
 import os
-import random
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -23,18 +23,13 @@ from tests.support.waiting import eventually
 ROUTEBOOK = [sys.executable, "-m", "routebook"]
 PATIENCE_S = 120
 _CLUSTER_S = 20
+_POLL_S = 0.05
+_LEADING = re.compile(r"^.*leading from position (\d+).*\n", re.MULTILINE)
 
-_taken_ports = set()
 
-
-def lasting_port():
-    """Below the range of outgoing connections, so that it is still free after a kill."""
-    while True:
-        port = random.SystemRandom().randrange(20_000, 32_000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            if port not in _taken_ports:
-                _taken_ports.add(port)
-                return port
+def cpu_s_of_ended_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 class Child:
@@ -45,22 +40,27 @@ class Child:
         self.process = None
         self.env = {}
         self.proxy = None  # the child through which it reaches NATS
-        self._start = 0
+        self.process_group = None  # 0 for a group of its own, which Ctrl-C does not reach
+        self.cpu_s = 0.0  # of the lives that have ended
+        self._read_to, self._output, self._leading = 0, "", None
 
     @property
     def output(self):
-        """Of this life."""
-        with self.log.open(errors="replace") as file:
-            file.seek(self._start)
-            return file.read()
+        """The lines of this life."""
+        self._read_new_lines()
+        return self._output
 
     @property
     def has_ended(self):
-        return self.process is not None and self.process.poll() is not None
+        if self.process is None:
+            return False
+        before_s, status = cpu_s_of_ended_children(), self.process.poll()
+        self.cpu_s += cpu_s_of_ended_children() - before_s
+        return status is not None
 
     def launch(self):
         with self.log.open("ab") as file:
-            self._start = file.tell()
+            self._read_to, self._output, self._leading = file.tell(), "", None
             self.process = subprocess.Popen(
                 self.words,
                 stdin=subprocess.DEVNULL,
@@ -68,15 +68,17 @@ class Child:
                 stderr=file,
                 env=os.environ | self.env,
                 cwd=Path(__file__).parents[2],
+                process_group=self.process_group,
             )
 
     async def says(self, pattern):
-        def found():
-            ended, match = self.has_ended, re.search(pattern, self.output, re.MULTILINE)
-            assert match or not ended, f"{self.log.stem} has ended:\n{self.output[-2000:]}"
-            return match
-
-        return await eventually(found, PATIENCE_S)
+        async with asyncio.timeout(PATIENCE_S):
+            while True:
+                has_ended = self.has_ended
+                if match := re.search(pattern, self.output, re.MULTILINE):
+                    return match
+                assert not has_ended, f"{self.log.stem} has ended:\n{self.output[-2000:]}"
+                await asyncio.sleep(_POLL_S)
 
     async def ready(self):
         await self.says(self._sign)
@@ -92,8 +94,10 @@ class Child:
 
     def kill(self):
         if self.process:
+            before_s = cpu_s_of_ended_children()
             self.process.kill()
             self.process.wait()
+            self.cpu_s += cpu_s_of_ended_children() - before_s
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -108,34 +112,48 @@ class Child:
 
     def led_from(self):
         """The log position at which a coordinator last began to lead; -1 if it never has."""
-        return int((re.findall(r"leading from position (\d+)", self.output) or [-1])[-1])
+        self._read_new_lines()
+        return int(self._leading[1]) if self._leading else -1
 
     def took_office_at(self):
-        """When a coordinator last began to lead, in seconds since 1970; 0 if it never has."""
-        lines = re.findall(r"^\{.*leading from position.*$", self.output, re.MULTILINE)
-        return datetime.fromisoformat(json.loads(lines[-1])["time"]).timestamp() if lines else 0
+        """When a coordinator that has led last began to lead, in seconds since 1970."""
+        return datetime.fromisoformat(json.loads(self._leading[0])["time"]).timestamp()
+
+    def _read_new_lines(self):
+        if self.process and self.log.stat().st_size > self._read_to:
+            with self.log.open("rb") as file:
+                file.seek(self._read_to)
+                data = file.read()
+            data = data[: data.rfind(b"\n") + 1]
+            lines = data.decode(errors="replace")
+            self._read_to, self._output = self._read_to + len(data), self._output + lines
+            *_, self._leading = self._leading, *_LEADING.finditer(lines)
 
 
 class Site:
     """Nothing runs until it is started. Leaving the `with` block kills all."""
 
-    def __init__(self, folder, nodes=1, copies=2, program=None):
+    def __init__(self, folder, nodes=1, copies=2, program=None, concurrency=16):
         self.folder, self.config, self.keys = folder, folder / "routebook.toml", folder / "keys"
-        self.journal = folder / "runs.txt"
+        self.journal, self.archive = folder / "runs.txt", folder / "archive"
+        self._concurrency, self._port_holders = concurrency, []
         self.servers, self.settings = self._servers(nodes, program or find_program())
-        self._ports = {name: lasting_port() for name in ROLES}
+        self._ports = {name: self._hold_port() for name in ROLES}
         self.agents = [self._agents(domain) for domain in ("internal", "partner")]
         self.configure(replicas=nodes or 1)
         self.coordinators = [self._service("coordinator", n) for n in range(copies)]
         self.dispatchers = [self._service("dispatcher", n) for n in range(copies)]
         self.children = [*self.servers, *self.agents, *self.coordinators, *self.dispatchers]
+        self.archiving = Child("archive", folder / "archive.log", [])  # `Archiver` runs it
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for child in self.children:
+        for child in (*self.children, self.archiving):
             child.kill()
+        for holder in self._port_holders:
+            holder.close()
 
     async def start(self):
         await asyncio.gather(self.start_servers(), *(child.start() for child in self.agents))
@@ -171,6 +189,7 @@ class Site:
             words = [sys.executable, "-m", "bench.faults.proxy", *ports]
             child.proxy = Child("proxy", self.folder / f"proxy-{child.log.name}", words)
             self.children.append(child.proxy)
+            child.proxy.process_group = child.process_group
             child.proxy.launch()
         for child in self.coordinators + self.dispatchers:
             own_ports = (await child.proxy.says(r"^ready (.*)\n"))[1].split()
@@ -194,7 +213,7 @@ class Site:
 
     def add_whole_up(self, data):
         """For a site with no nodes and no copies: one `up` that runs a server of its own."""
-        port = lasting_port()
+        port = self._hold_port()
         words = [*ROUTEBOOK, "up", "--data", data, "--port", port, "--config", self.config]
         self.settings = NatsSettings(f"nats://127.0.0.1:{port}")
         self.coordinators.append(up := Child("up", self.folder / f"up-{port}.log", words))
@@ -210,7 +229,7 @@ class Site:
         agents = "".join(
             f'[agents.{name}]\nurl = "http://127.0.0.1:{self._ports[name]}"\n'
             f'trust_domain = "{role.domain}"\n'
-            f"approval = {str(role.approval).lower()}\n"
+            f"approval = {str(role.approval).lower()}\nconcurrency = {self._concurrency}\n"
             f'cost_class = "{"low" if role.domain == "partner" else "high"}"\n'
             for name, role in ROLES.items()
         )
@@ -218,8 +237,19 @@ class Site:
         rest += "[routes.splitting]\nsplit = true\n"
         self.config.write_text(f"{agents}{rest}[storage]\nreplicas = {replicas}\n")
 
+    def _hold_port(self):
+        """Return a port that stays reserved while its server is down.
+
+        Linux lets a server with SO_REUSEADDR listen beside a socket that is only bound, and gives
+        that port to no other socket that asks for a free one.
+        """
+        self._port_holders.append(holder := socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return holder.getsockname()[1]
+
     def _servers(self, nodes, program):
-        ports = [(lasting_port(), lasting_port()) for _ in range(nodes)]
+        ports = [(self._hold_port(), self._hold_port()) for _ in range(nodes)]
         routes = [f"nats://127.0.0.1:{route}" for _, route in ports]
         sync = {"sync_interval": "always"} if version_of(program) >= (2, 10) else {}
         servers = []
@@ -244,4 +274,5 @@ class Site:
         words = [*ROUTEBOOK, "up", "--nats", self.settings.url, "--only", kind]
         if kind == "coordinator":
             words += ["--keys", self.keys, "--config", self.config]
+            words += ["--data", self.folder / f"{kind}-{number}"]  # for its task index
         return Child(kind, self.folder / f"{kind}-{number}.log", words)

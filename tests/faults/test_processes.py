@@ -1,13 +1,15 @@
 """Two coordinators, two dispatchers, agents and a server, each a process that the tests share."""
 
 import asyncio
+import gzip
 
 import pytest
 
+from bench.faults.archiver import Archiver
 from bench.faults.invariants import check
 from bench.faults.load import Load
 from bench.faults.site import Site
-from bench.faults.storm import Storm
+from bench.faults.storm import Plan, Storm
 from routebook.client.asynchronous import open_client
 
 pytestmark = pytest.mark.timeout(300)
@@ -59,12 +61,29 @@ async def test_a_request_that_a_frozen_leader_took_is_answered_by_the_next(site,
 
 
 async def test_a_short_storm_breaks_no_invariant(site, load):
-    rounds = [
-        [("kill", "dispatcher"), ("kill", "leader")],
-        [("kill", "nats")],
-        [("freeze", "leader"), ("kill", "agents")],
-    ]
-    found = await Storm(site, freezes_s=[4]).run(load, rounds, tasks=900)
+    faults = [("kill", target) for target in ("dispatcher", "leader", "nats", "agents")]
+    plan = Plan([*faults, ("freeze", "leader")], 900, per_s=60, archives=0, freezes_s=[4])
+    found = await Storm(site, load, plan).run()
     assert not found.broken
     assert found.endings["completed"] > found.endings["denied"] > 0
     assert (await load.book.status()).dispatchers >= 2
+
+
+async def test_the_check_reads_the_archive(tmp_path):
+    with Site(tmp_path, copies=1) as site:
+        await site.start()
+        async with open_client(site.settings) as book:
+            archiver = Archiver(site, load := Load(book), age_s=0)
+            await load.send_mix(30, per_s=1000)
+            await load.drained()
+            await archiver.archive()
+            await load.drained()
+        found = await check(site, load)
+        assert (found.broken, found.archived, bool(load.resent)) == ({}, load.count, True)
+
+        [content] = site.archive.glob("*.content.gz")
+        lines = gzip.decompress(content.read_bytes()).splitlines(keepends=True)
+        lines.remove(next(line for line in lines if b'"content":"result"' in line))
+        content.write_bytes(gzip.compress(b"".join(lines)))
+        broken = (await check(site, load)).broken
+        assert {"one Result for each task", "the log verifies"} <= broken.keys()
