@@ -30,27 +30,28 @@ WINDOW = 500
 
 
 class Site:
-    def __init__(self, stack):
+    def __init__(self, stack, data=None, **agent_settings):
+        """`data` is a folder for the server's files, in place of the temporary one."""
         self.stack, self.folder = stack, Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.cards, self.texts = help_desk()
         agent_url, _ = stack.enter_context(instant_agent())
-        self.config = write_config(self.folder, self.cards, agent_url, "none")
-        server = stack.enter_context(local_server(self.folder / "data", sync=False))
+        self.config = write_config(self.folder, self.cards, agent_url, "none", **agent_settings)
+        server = stack.enter_context(local_server(data or self.folder / "data", sync=False))
         self.url, self.parts = server.url, {"server": psutil.Process(server.process.pid)}
         self.began = time.monotonic()
         self.start("coordinator", "-c", self.config)
         self.start("dispatcher")
-        headings = [f"{name}, {unit}" for unit in ("MB", "CPU s") for name in self.parts]
-        print(table(["When", "Clock, s", *headings, "Stored, MB"], []))
 
     def start(self, part, *options):
         words = [*ROUTEBOOK, "up", "--nats", self.url, "--only", part, *options]
         process = self.stack.enter_context(running(words, cwd=self.folder))
-        next(line for line in process.stdout if line.startswith("ready"))
+        if not any(line.startswith("ready") for line in process.stdout):
+            raise ChildProcessError(f"the {part} did not start")
         self.parts[part] = psutil.Process(process.pid)
 
     async def kill_and_restart_coordinator(self):
-        self.parts["coordinator"].kill()
+        with suppress(psutil.NoSuchProcess):
+            self.parts["coordinator"].kill()
         await asyncio.to_thread(self.start, "coordinator")
 
     async def note(self, when, book):
@@ -121,6 +122,8 @@ async def soak(site, book, bus, options):
 
 async def main(site, options):
     async with routebook.connect(site.url) as book, open_bus(NatsSettings(site.url)) as bus:
+        headings = [f"{name}, {unit}" for unit in ("MB", "CPU s") for name in site.parts]
+        print(table(["When", "Clock, s", *headings, "Stored, MB"], []))
         await site.note("At the start", book)
         await {"backlog": backlog, "soak": soak}[options.run](site, book, bus, options)
 
