@@ -11,8 +11,8 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize(("last", "kept"), [(185, {100}), (95, set()), (210, set())])
-async def test_the_servers_files_hold_only_what_stays(open_rig, tmp_path, last, kept):
-    """The 210 messages fill six of the server's files."""
+async def test_the_servers_files_hold_only_what_stays(open_rig, tmp_path, monkeypatch, last, kept):
+    """The 210 messages fill six of the server's files. One more comes just before the purge."""
     with local_server(tmp_path / "data") as server:
         bus = (await open_rig(server.url)).bus
         await declare(bus, replicas=1)
@@ -20,9 +20,15 @@ async def test_the_servers_files_hold_only_what_stays(open_rig, tmp_path, last, 
         for sequence in range(1, 211):
             await bus.publish(subject, f"secret-{sequence}.".encode().ljust(200_000))
 
+        async def api(path, *arguments, real=bus.api, **options):
+            if path.startswith("STREAM.PURGE"):
+                await bus.publish(subject, b"secret-211.")
+            return await real(path, *arguments, **options)
+
+        monkeypatch.setattr(bus, "api", api)
         await clearing._remove_front(bus, stream, last, kept)
 
-        staying = kept | set(range(last + 1, 211))
+        staying = kept | set(range(last + 1, 212))
         assert {each.sequence async for each in each_message(bus, stream)} == staying
 
         async def is_rest_gone():

@@ -57,14 +57,10 @@ async def _remove_front(bus: Bus, stream: str, last: int, kept: Collection[int])
     state = (await bus.info(stream))["state"]
     if not state["messages"] or state["first_seq"] > last:
         return
-    first_kept = min(kept, default=last + 1)
-    if first_kept > state["last_seq"]:  # nothing stays, so every file is freed
-        await _purge_before(bus, stream, first_kept)
-        return
     near, far = await _split_by_distance(bus, stream, last, kept)
-    purged_before = min([first_kept, *near[:1]])
+    purged_before = min([last + 1, *kept, *near[:1]])
     if purged_before > state["first_seq"]:
-        await _purge_before(bus, stream, purged_before)
+        await bus.api(f"STREAM.PURGE.{stream}", {"seq": purged_before}, timeout_s=300)
     await _delete(bus, stream, [each for each in far if each > purged_before], overwrite=False)
     await _delete(bus, stream, near, overwrite=True)
 
@@ -75,7 +71,8 @@ async def _split_by_distance(
     """Return the leaving sequences that may share a file with a message that stays, and the rest.
 
     NATS does not tell where its files begin, so any message within a file's size may share one.
-    Headers and deleted messages are not counted, which can only make more messages near.
+    Headers and deleted messages are not counted, which can only make more messages near. The
+    stream's last messages are always near, since a new one can join their file at any moment.
     """
     near: list[int] = []
     far: list[int] = []
@@ -97,10 +94,6 @@ async def _split_by_distance(
             while recent and offset - recent[0][1] > _FILE_BYTES:
                 far.append(recent.popleft()[0])
     return near + [sequence for sequence, _ in recent], far  # all messages after `last` stay
-
-
-async def _purge_before(bus: Bus, stream: str, sequence: int) -> None:
-    await bus.api(f"STREAM.PURGE.{stream}", {"seq": sequence}, timeout_s=300)
 
 
 async def _delete(bus: Bus, stream: str, sequences: Sequence[int], *, overwrite: bool) -> None:
