@@ -10,15 +10,21 @@ from routebook.store.archive import clearing
 from tests.support.waiting import eventually
 
 
-@pytest.mark.parametrize(("last", "kept"), [(185, {100}), (95, set()), (210, set())])
-async def test_the_servers_files_hold_only_what_stays(open_rig, tmp_path, monkeypatch, last, kept):
-    """The 210 messages fill six of the server's files. One more comes just before the purge."""
+@pytest.mark.parametrize(
+    ("last", "kept", "small"),
+    [(185, {100}, ()), (95, set(), ()), (210, set(), ()), (208, set(), range(50, 211))],
+)
+async def test_the_servers_files_hold_only_what_stays(
+    open_rig, tmp_path, monkeypatch, last, kept, small
+):
+    """42 large messages fill one of the server's files. One more comes just before the purge."""
     with local_server(tmp_path / "data") as server:
         bus = (await open_rig(server.url)).bus
         await declare(bus, replicas=1)
         stream, subject = bus.names.note_stream, bus.names.notes("task", "reasoning")
         for sequence in range(1, 211):
-            await bus.publish(subject, f"secret-{sequence}.".encode().ljust(200_000))
+            size_bytes = 0 if sequence in small else 200_000 * (1 + 4 * bool(small))
+            await bus.publish(subject, f"secret-{sequence}.".encode().ljust(size_bytes))
 
         async def api(path, *arguments, real=bus.api, **options):
             if path.startswith("STREAM.PURGE"):

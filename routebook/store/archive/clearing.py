@@ -1,6 +1,7 @@
 """Removes from NATS what has been archived. Every step is safe to repeat."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import aclosing, suppress
@@ -15,12 +16,12 @@ from routebook.store.archive.baseline import ArchiveBucket, Baseline
 from routebook.store.snapshots import list_snapshots
 from routebook.store.wiping import wipe_objects
 
-# NATS overwrites only about 150 messages a second. A purge or a plain deletion is quick, but it
+# NATS overwrites only 40 to 150 messages a second. A purge or a plain deletion is quick, but it
 # leaves the bytes until their whole file is freed. So a message is overwritten if it may share a
 # file with one that stays.
 _FILE_BYTES = 8 * MIB  # the largest file of a stream
 _RECORD_BYTES = 30  # what a file holds for each message, beside its subject, headers and data
-_AT_ONCE = 8  # live traffic waits behind them
+_AT_ONCE = 16  # deletions, while nothing else writes to the stream
 
 
 async def clear_content(bus: Bus, baseline: Baseline, after: int) -> None:
@@ -57,8 +58,13 @@ async def _remove_front(bus: Bus, stream: str, last: int, kept: Collection[int])
     state = (await bus.info(stream))["state"]
     if not state["messages"] or state["first_seq"] > last:
         return
-    near, far = await _split_by_distance(bus, stream, last, kept)
-    purged_before = min([last + 1, *kept, *near[:1]])
+    # Reading costs the server memory, so begin about two files before the first that stays.
+    first_kept = min(kept, default=last + 1)
+    after = max(0, first_kept - 2 * _FILE_BYTES * state["messages"] // state["bytes"] - 2)
+    near, far = await _split_by_distance(bus, stream, after, last, kept)
+    if after >= state["first_seq"] and not (far and far[0] < first_kept):
+        near, far = await _split_by_distance(bus, stream, 0, last, kept)
+    purged_before = min([first_kept, *near[:1]])
     if purged_before > state["first_seq"]:
         await bus.api(f"STREAM.PURGE.{stream}", {"seq": purged_before}, timeout_s=300)
     await _delete(bus, stream, [each for each in far if each > purged_before], overwrite=False)
@@ -66,7 +72,7 @@ async def _remove_front(bus: Bus, stream: str, last: int, kept: Collection[int])
 
 
 async def _split_by_distance(
-    bus: Bus, stream: str, last: int, kept: Collection[int]
+    bus: Bus, stream: str, after: int, last: int, kept: Collection[int]
 ) -> tuple[list[int], list[int]]:
     """Return the leaving sequences that may share a file with a message that stays, and the rest.
 
@@ -78,7 +84,7 @@ async def _split_by_distance(
     far: list[int] = []
     recent: deque[tuple[int, int]] = deque()  # the sequence and offset of the undecided messages
     offset = near_until = 0
-    async with aclosing(each_message(bus, stream)) as messages:
+    async with aclosing(each_message(bus, stream, after)) as messages:
         async for message in messages:
             if message.sequence > last:
                 break
@@ -97,13 +103,26 @@ async def _split_by_distance(
 
 
 async def _delete(bus: Bus, stream: str, sequences: Sequence[int], *, overwrite: bool) -> None:
+    """Delete the messages. Once the stream is seen to grow, leave it free half of the time.
+
+    The server stores nothing in a stream while it deletes one of its messages.
+    """
+
     async def delete(sequence: int) -> None:
         with suppress(NoMessage):
             request = {"seq": sequence, "no_erase": not overwrite}
             await bus.api(f"STREAM.MSG.DELETE.{stream}", request, timeout_s=60)
 
-    for start in range(0, len(sequences), _AT_ONCE):
-        await asyncio.gather(*map(delete, sequences[start : start + _AT_ONCE]))
+    if not sequences:
+        return
+    done, end = 0, await bus.last_sequence(stream)
+    while done < len(sequences) and await bus.last_sequence(stream) == end:
+        await asyncio.gather(*map(delete, sequences[done : done + _AT_ONCE]))
+        done += _AT_ONCE
+    for sequence in sequences[done:]:
+        began = time.monotonic()
+        await delete(sequence)
+        await asyncio.sleep(time.monotonic() - began)
 
 
 async def _purge_object(bus: Bus, bucket: str, name: str) -> None:
