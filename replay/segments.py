@@ -35,6 +35,7 @@ from routebook.store.archive.format import (
     encode_labels,
     labels_of,
     segment_name,
+    task_label,
 )
 from routebook.store.archive.locations import Location
 from routebook.store.batches import Chain, hash_of
@@ -129,6 +130,7 @@ class SegmentBuilder:
         if isinstance(arrival, events.Received) and arrival.parent in self._state.tasks:
             return
         self.ended[task_id] = at
+        self._labels.add(task_label(task_id))  # its notes go into this segment, and must be found
         self._open.pop(task_id, None)
         for child in self._children.pop(task_id, ()):
             if child in self._open and child not in self._state.tasks:
@@ -167,12 +169,20 @@ class SegmentBuilder:
                 await asyncio.to_thread(location.put, segment.file(CONTENT), file)
             if await asyncio.to_thread(_content_hash, archive, segment) != written:
                 raise DamagedSegment(location, segment.file(CONTENT), "was not stored as written")
+        return self._baseline_after(segment, state)
 
+    def rebuild(self, segment: Segment) -> tuple[Baseline, bytes]:
+        """Return what `store` returned for this segment, whose batches have all been added."""
+        self._detach()
+        return self._baseline_after(segment, encode_state(self._state))
+
+    def _baseline_after(self, segment: Segment, state: bytes) -> tuple[Baseline, bytes]:
+        before = self._before
         self._summary.ids = b"".join(sorted(map(id_hash, self.ended)))
         summary = encode(self._summary)
         return Baseline(
             log=before.log or hash_of(self._batches[0]),
-            sequence=chain.sequence,
+            sequence=self._chain.sequence,
             segments=[*before.segments, segment],
             summaries=[*before.summaries, hash_of(summary)],
             state=state,

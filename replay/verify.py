@@ -87,13 +87,14 @@ async def verify(
     scan = await LogScan.begin(source)
     signatures, task_check = SignatureCheck(scan, key, checkpoints), _TaskCheck(scan)
     repairs: list[Repaired] = []
+    archived: list[Archived] = []
     scan.after_batch = signatures.after_batch
     content = ContentCheck(scan)
     watchers = together(signatures.watchers, task_check.watchers, content.watchers)
     watchers[Repaired] = repairs.append
     streams = StreamCheck(scan, source, content) if isinstance(source, LiveLog) else None
     if isinstance(source, LiveLog):
-        watchers[Archived] = partial(_check_baseline, scan, source)
+        watchers[Archived] = archived.append
         if scan.began_after:
             signatures.begin_at(source.baseline.frontier)
     if archive := archive_in(source):
@@ -108,6 +109,8 @@ async def verify(
         source.reader.sums_every_byte = True
     await content.run(watchers, progress, awaits_results=lambda: True)
     signatures.finish()
+    if isinstance(source, LiveLog):
+        _check_baseline(scan, source, archived)
     content.report_missing()
     tasks = task_check.close()
     if streams:
@@ -203,8 +206,10 @@ def _late_answers_in(source: Source) -> list[str]:
     return [f"The file has {count(found, 'late answer')}, which the log does not vouch for."]
 
 
-def _check_baseline(scan: LogScan, log: LiveLog, event: Archived) -> None:
-    if event.last == log.mark.position and event.baseline != log.mark.baseline:
+def _check_baseline(scan: LogScan, log: LiveLog, archived: list[Archived]) -> None:
+    """If a repair has logged a segment again, the later event counts."""
+    logged = {event.last: event.baseline for event in archived}
+    if logged.get(log.mark.position, log.mark.baseline) != log.mark.baseline:
         scan.report("what NATS keeps of the archived log is not what was logged")
 
 
@@ -257,6 +262,6 @@ def _past_the_archive(checkpoints: int) -> list[str]:
     if not checkpoints:
         return []
     return [
-        f"Only the key was used of {count(checkpoints, 'checkpoint')} from after the archive's "
-        "end. One from before its end also shows that the key's holder did not rewrite the log."
+        f"{count(checkpoints, 'checkpoint')} from after the archive's end confirmed only the key. "
+        "One from before its end also shows that the key's holder did not rewrite the log."
     ]

@@ -7,11 +7,11 @@ from pathlib import Path
 from routebook.broker.connection import NatsSettings, open_bus
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, say
+from routebook.replay import repairing
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.subjects import SERVICE_USER, Names
 from routebook.services.access.accounts import local_accounts
 from routebook.services.local_server import local_server
-from routebook.store import repair as repairing
 
 
 async def repair(

@@ -202,7 +202,7 @@ class Controls(ExampleControls, ReviewControls):
 
         `keys` is the coordinators' key folder. No coordinator may run during a repair.
         """
-        from routebook.store.repair import repair
+        from routebook.replay.repairing import repair
 
         return await repair(self._bus, Path(keys), yes=yes)
 

@@ -16,7 +16,7 @@ from routebook.schemas.errors import DamagedLog
 from routebook.schemas.messages import Result
 from routebook.schemas.subjects import key_of
 from routebook.schemas.upgrades import NewerFormat
-from routebook.store.archive.baseline import Baseline, Mark, load_baseline, lost_baseline
+from routebook.store.archive.baseline import ArchiveBucket, Baseline, Mark, load_baseline
 from routebook.store.batches import Chain
 from routebook.store.damage import decision_in, log_has_gaps, result_in
 from routebook.store.keys import Keys
@@ -38,6 +38,7 @@ class LogContents:
     chain: Chain = field(default_factory=Chain)
     baseline: Baseline = field(default_factory=Baseline)  # the rest is about the log after it
     mark: Mark = field(default_factory=Mark)
+    has_logged_baseline: bool = True  # the last Archived names the mark's, or a newer one
     is_broken: bool = False  # its stream has gaps, or messages that do not continue the chain
     task_times: dict[int, int] = field(default_factory=dict)  # by sequence
     task_sequences: dict[str, list[int]] = field(default_factory=dict)  # by id, with duplicates
@@ -113,32 +114,23 @@ async def read_sound_log(bus: Bus) -> LogContents:
     log = LogContents(*baseline.start(), baseline, mark, is_broken=await log_has_gaps(bus))
     for event in baseline.events_of_open_tasks():
         log.note_messages(event)
-    if not baseline.segments and await _has_lost_baseline(bus):
-        raise lost_baseline(bus)
     async with aclosing(read_log(bus, log.chain)) as batches:
         while True:
             try:
                 batch, _ = await anext(batches)
             except (StopAsyncIteration, NoStream):
-                return log
+                break
             except NewerFormat:
                 raise
             except DamagedLog:
                 log.is_broken = True
-                return log
+                break
             for event in batch.events:
                 log.add(event)
-
-
-async def _has_lost_baseline(bus: Bus) -> bool:
-    """Whether the log's front was archived. A repair would take all the rest for damage."""
-    info = await stream_info(bus, bus.names.log_stream)
-    if info and info["state"]["first_seq"] > 1:
-        async with aclosing(each_message(bus, bus.names.log_stream)) as messages:
-            async for message in messages:
-                if b'{"type":"Archived",' in message.data:
-                    return True
-    return False
+    if (logged := log.state.archive).baseline != mark.baseline:
+        is_newer = logged.position > mark.position
+        log.has_logged_baseline = is_newer and await ArchiveBucket(bus).is_whole(logged.baseline)
+    return log
 
 
 async def find_losses(bus: Bus, log: LogContents, keys: Keys | None) -> Losses:

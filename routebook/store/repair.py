@@ -6,7 +6,7 @@ exists no coordinator leads, and the next repair goes on from it. Every step is 
 
 import asyncio
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, suppress
 from itertools import count
 from pathlib import Path
@@ -39,6 +39,7 @@ from routebook.schemas.messages import Problem, Result
 from routebook.schemas.subjects import key_of, split_id
 from routebook.store import damage
 from routebook.store.archive.baseline import read_mark
+from routebook.store.archive.locations import OVERRIDE
 from routebook.store.keys import Keys, has_secret, missing_keys
 from routebook.store.losses import LogContents, Losses, as_ranges, find_losses, read_sound_log
 from routebook.store.signatures import head_statement
@@ -67,13 +68,17 @@ class _Plan(Struct, frozen=True):
     stage: Literal["planned", "copied", "rebuilt"] = "planned"
 
 
-async def repair(bus: Bus, keys_folder: Path, *, yes: bool = False) -> RepairReport:
-    """Report what is damaged and what a repair does. Only with `yes` is anything changed."""
-    plan = await _read_journal(bus) or await _make_plan(bus, keys_folder)
+async def repair(
+    bus: Bus, keys_folder: Path, *, yes: bool = False, found: Sequence[str] = ()
+) -> RepairReport:
+    """Report what is damaged and what a repair does. Only with `yes` is anything changed.
+
+    The baseline must be whole. `found` is damage that the caller has repaired, to be logged too.
+    """
+    plan = await _read_journal(bus) or await _make_plan(bus, keys_folder, found)
     if not (yes and plan.findings):
         return RepairReport(plan.findings, plan.actions)
-    if await damage.is_led(bus):
-        raise Refused("a coordinator is running; stop every coordinator, and then repair")
+    await refuse_if_led(bus)
     await _write_journal(bus, plan)
     if plan.evidence:
         await _rebuild_log(bus, plan)
@@ -85,7 +90,7 @@ async def repair(bus: Bus, keys_folder: Path, *, yes: bool = False) -> RepairRep
     await _skip_archived_sequences(bus)
 
     log = await read_sound_log(bus)
-    keys = _keys_for(bus, keys_folder, log) or Keys(keys_folder, bus.names.namespace)
+    keys = keys_for(bus, keys_folder, log) or Keys(keys_folder, bus.names.namespace)
     losses = await find_losses(bus, log, keys)
     await _free_task_sequences(bus, log, losses.last_task)
     await _free_result_sequences(bus, log, losses)
@@ -99,9 +104,14 @@ async def repair(bus: Bus, keys_folder: Path, *, yes: bool = False) -> RepairRep
     return RepairReport(plan.findings, plan.actions, repaired=True)
 
 
-async def _make_plan(bus: Bus, keys_folder: Path) -> _Plan:
+async def refuse_if_led(bus: Bus) -> None:
+    if await damage.is_led(bus):
+        raise Refused("a coordinator is running; stop every coordinator, and then repair")
+
+
+async def _make_plan(bus: Bus, keys_folder: Path, found: Sequence[str]) -> _Plan:
     names, log = bus.names, await read_sound_log(bus)
-    keys, position = _keys_for(bus, keys_folder, log), log.chain.position
+    keys, position = keys_for(bus, keys_folder, log), log.chain.position
     if log.is_broken:
         findings = [f"the log is damaged after position {position:,}"]
     elif not position and await damage.is_folder_used(bus, keys_folder):
@@ -116,7 +126,7 @@ async def _make_plan(bus: Bus, keys_folder: Path) -> _Plan:
         with suppress(NoStream):
             findings += await damage.lost_messages(bus, log.state, log.chain)
     losses = await find_losses(bus, log, keys)
-    findings = [*dict.fromkeys(findings), *_describe(losses, events_lost)]
+    findings = [*found, *dict.fromkeys(findings), *_describe(losses, events_lost)]
     findings = findings or await damage.unfinished_repair(bus)
     evidence = f"{names.log_stream}_DAMAGED_{now_ms()}" if log.is_broken else ""
     replicas = [info["config"]["num_replicas"] for info in await stream_infos(bus)]
@@ -157,6 +167,11 @@ def _actions(position: int, losses: Losses, events_lost: bool, evidence: str) ->
             "keep every stored Result, so that its task never runs again; an id of which no "
             "message and no Result is left can be used again"
         )
+        if not position:
+            yield (
+                "let archived ids be used again too; if the lost log has an archive, set "
+                f"{OVERRIDE} to it before the repair, which then goes on from the archive's end"
+            )
         if losses.tasks_in_doubt:
             yield (
                 "end as `unknown`, at the next start, the tasks that have no Result and may have "
@@ -174,7 +189,7 @@ def _actions(position: int, losses: Losses, events_lost: bool, evidence: str) ->
     yield "make any missing stream, and record the losses in the log, where `verify` shows them"
 
 
-def _keys_for(bus: Bus, folder: Path, log: LogContents) -> Keys | None:
+def keys_for(bus: Bus, folder: Path, log: LogContents) -> Keys | None:
     """Return the keys of the log, or None if it is empty. Raises `WrongKeys`."""
     if not log.chain.position:
         return None
@@ -377,11 +392,15 @@ def _events(
 
 
 def _archiving(log: LogContents, now: int) -> Iterator[events.Event]:
-    """Log again the archiving whose events are lost, since its messages have left NATS."""
-    for segment in log.baseline.segments:
-        if segment.last > log.state.archive.position:
-            yield events.ArchiveOpened(now, log.mark.location, now, segment.with_content)
-            yield segment.event(log.mark.baseline, now)
+    """Log again the archiving whose events are lost, since its messages have left NATS.
+
+    If a rebuilt baseline has a new digest, the last segment is logged again with that.
+    """
+    segments = log.baseline.segments
+    unlogged = [each for each in segments if each.last > log.state.archive.position]
+    for segment in unlogged or ([] if log.has_logged_baseline else segments[-1:]):
+        yield events.ArchiveOpened(now, log.mark.location, now, segment.with_content)
+        yield segment.event(log.mark.baseline, now)
 
 
 def _erasures(log: LogContents, losses: Losses, now: int) -> Iterator[events.Erased]:

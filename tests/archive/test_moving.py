@@ -266,14 +266,3 @@ async def test_a_repaired_log_survives_a_restart_of_nats(open_rig, tmp_path):
         restarted = await retry_forever(lambda: bus.info(log))
         assert restarted["state"]["messages"] == repaired["state"]["messages"] > 0
         assert (await verify(LiveLog(bus))).problems == []
-
-
-async def test_nobody_leads_or_repairs_without_the_archived_ids(desk):
-    await desk.ask("a")
-    await desk.archive()
-    await desk.coordinator.crash()
-    await delete_stream(desk.bus, object_stream(desk.bus.names.archive_bucket))
-    with pytest.raises(DamagedLog):
-        await desk.start()
-    with pytest.raises(DamagedLog, match="restore a whole backup"):
-        await desk.book.repair(desk.rig.folder / "keys", yes=True)

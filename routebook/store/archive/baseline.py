@@ -27,6 +27,14 @@ class ArchivedMeanwhile(Refused):
         super().__init__("the log was archived while it was being read; try again")
 
 
+class LostBaseline(DamagedLog):
+    def __init__(self, bus: Bus) -> None:
+        super().__init__(
+            f"the stream {object_stream(bus.names.archive_bucket)} has lost what it kept of the "
+            "archived log; `routebook repair` rebuilds that from the archive"
+        )
+
+
 class SegmentSummary(Struct):
     """What the task index needs of one segment, and what leaves NATS with it."""
 
@@ -123,10 +131,22 @@ class ArchiveBucket:
         if self._names is None:
             # Unlike a scan, this does not make the server load the whole bucket into memory.
             query = {"subjects_filter": chunk_subject(self._bucket, "*.*")}
-            info = await self._bus.api(f"STREAM.INFO.{object_stream(self._bucket)}", query)
+            try:
+                info = await self._bus.api(f"STREAM.INFO.{object_stream(self._bucket)}", query)
+            except NoStream:
+                return []
             prefix = chunk_subject(self._bucket, "")
             self._names = [each.removeprefix(prefix) for each in info["state"].get("subjects", ())]
         return self._names
+
+    async def is_whole(self, digest: str) -> bool:
+        """Whether the baseline and all of its summaries can be read."""
+        try:
+            for summary in (await self.baseline(digest)).summaries:
+                await self._get(summary)
+        except LostBaseline:
+            return False
+        return True
 
     async def baseline(self, digest: str) -> Baseline:
         return decode_baseline(await self._get(digest)) if digest else Baseline()
@@ -137,10 +157,11 @@ class ArchiveBucket:
     async def _get(self, digest: str) -> bytes:
         for name in await self.names():
             if name.startswith(digest):
-                data = await get_object(self._bus, self._bucket, name)
-                if data and hash_of(data) == digest:
-                    return data
-        raise lost_baseline(self._bus)
+                with suppress(DamagedLog):  # a repair may have stored another copy
+                    data = await get_object(self._bus, self._bucket, name)
+                    if data and hash_of(data) == digest:
+                        return data
+        raise LostBaseline(self._bus)
 
 
 async def load_baseline(bus: Bus) -> tuple[Baseline, Mark]:
@@ -148,14 +169,7 @@ async def load_baseline(bus: Bus) -> tuple[Baseline, Mark]:
     while True:
         try:
             return await ArchiveBucket(bus).baseline(mark.baseline), mark
-        except DamagedLog:
+        except LostBaseline:
             before, mark = mark, await read_mark(bus)
             if mark == before:
                 raise
-
-
-def lost_baseline(bus: Bus) -> DamagedLog:
-    return DamagedLog(
-        f"the stream {object_stream(bus.names.archive_bucket)} has lost what it kept of the "
-        "archived log, so archived tasks could run again; restore a whole backup"
-    )
