@@ -3,8 +3,10 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from routebook.replay.archived_log import ArchivedLog
 from routebook.replay.log_scan import LogScan
 from routebook.replay.sources import LiveLog, Source, no_such_task
+from routebook.replay.wording import moment, utc
 from routebook.schemas.errors import NotFound
 from routebook.schemas.events import Received
 from routebook.schemas.subjects import full_id
@@ -48,6 +50,12 @@ async def find_full_id(source: Source, task_id: str) -> str:
         scan = await LogScan.begin(source)
         await scan.run({Received: received})
         state = scan.state
+    if not used and isinstance(source, ArchivedLog):
+        end = utc(moment(source.archive.segments[-1].last_at))
+        raise NotFound(
+            f"the archive has no task with the id {task_id!r}; it ends at {end}, so check the id, "
+            "or look for a later task in the live log"
+        )
     if not used:
         raise source.not_found(task_id) if isinstance(source, LiveLog) else no_such_task(task_id)
     return resolve_id(task_id, state.producers, used.__contains__)

@@ -15,6 +15,7 @@ from routebook.replay.log_scan import LogProblem, Progress
 from routebook.replay.receipts.reader import ReceiptFile, is_receipt
 from routebook.replay.sources import LiveLog, Source, open_file
 from routebook.schemas.errors import InvalidInput
+from routebook.store.archive.format import MANIFEST
 
 From = Annotated[
     Path | None,
@@ -31,7 +32,9 @@ SHOWN = 10  # findings of one kind; --json has more
 async def open_source(
     file: Path | None, nats: Nats, *, or_receipt: bool = False
 ) -> AsyncIterator[Source]:
-    if file and is_archive(file):
+    if file and file.name == MANIFEST:
+        yield open_archive(file.parent)
+    elif file and is_archive(file):
         yield open_archive(file)
     elif file and is_receipt(file):
         if not or_receipt:

@@ -39,6 +39,9 @@ async def test_an_outsider_checks_an_archive_with_no_server(archived, tmp_path):
     for words, text in expected.items():
         done = await asyncio.to_thread(run_routebook, *words, "--from", archived.folder)
         assert (done.returncode, text in done.stdout) == (0, True), done
+    manifest = archived.folder / "manifest.json"
+    later = await asyncio.to_thread(run_routebook, "explain", "d", "--from", manifest)
+    assert "the archive has no task with the id 'd'; it ends at" in later.stderr
 
 
 async def test_the_live_log_is_joined_to_its_archive(archived, tmp_path):
