@@ -1,5 +1,6 @@
 """Writes the live log as one audit file."""
 
+import asyncio
 import logging
 from contextlib import aclosing, suppress
 from pathlib import Path
@@ -17,9 +18,10 @@ from routebook.routing.state import State
 from routebook.schemas.control import Checkpoint, TakeCheckpoint
 from routebook.schemas.errors import DamagedLog, Refused, RoutebookError, Unreachable
 from routebook.schemas.examples import ExampleSet
+from routebook.store.archive.files import Archive
 from routebook.store.audit_file import AuditWriter, Content, End
 from routebook.store.batches import Chain
-from routebook.store.late_answers import all_late_answers
+from routebook.store.late_answers import all_late_answers, late_answers_among
 from routebook.store.states import load_state
 
 _SIGNING_TIMEOUT_S = 3
@@ -70,6 +72,23 @@ async def _sets_in_use(log: LiveLog) -> list[ExampleSet]:
     return [examples for examples, _ in (await log.example_sets(keys)).values()]
 
 
+async def _add_late_answers(log: LiveLog, writer: AuditWriter) -> None:
+    live = set()  # an answer is in both places until its segment has been cleared from NATS
+    async with aclosing(all_late_answers(log.bus)) as answers:
+        async for answer in answers:
+            writer.add_late_answer(answer)
+            live.add(answer.full_id)
+
+    def add_archived(archive: Archive) -> None:
+        for segment in (each for each in archive.segments if each.with_content):
+            for answer in late_answers_among(item for item, _ in archive.items(segment)):
+                if answer.full_id not in live:
+                    writer.add_late_answer(answer)
+
+    if log.archive:
+        await asyncio.to_thread(add_archived, log.archive.archive)
+
+
 async def _write(
     log: LiveLog, file: BinaryIO, with_content: bool, progress: Progress | None
 ) -> tuple[End, int, list[LogProblem]]:
@@ -94,9 +113,7 @@ async def _write(
 
     for examples in await _sets_in_use(log):
         writer.add_examples(examples)
-    async with aclosing(all_late_answers(log.bus)) as answers:
-        async for answer in answers:
-            writer.add_late_answer(answer)
+    await _add_late_answers(log, writer)
     scan = LogScan(log, State(), Chain())
     check = ContentCheck(scan, add, writer.add_batches)
     await check.run(check.watchers, progress, awaits_results=lambda: True)

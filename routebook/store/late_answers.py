@@ -1,6 +1,6 @@
 """Keeps an agent's answer that came after its task had ended without one."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing, suppress
 
 from routebook.broker.bus import Bus, NoStream, retry_forever
@@ -8,7 +8,8 @@ from routebook.broker.consumer import scan
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.messages import Result
 from routebook.schemas.subjects import key_of
-from routebook.store.results import as_message, find_result, store_note, whole_result
+from routebook.store.archive.format import Item
+from routebook.store.results import as_message, decode_result, find_result, store_note, whole_result
 from routebook.store.wiping import wipe_message, wipe_objects
 
 _KIND = "late"
@@ -50,3 +51,12 @@ async def all_late_answers(bus: Bus) -> AsyncGenerator[Result, None]:
                 for stored in page:
                     with suppress(ValueError, RecursionError, DamagedLog):  # foreign, or erased
                         yield await whole_result(bus, stored.data)
+
+
+def late_answers_among(items: Iterable[Item]) -> Iterator[Result]:
+    """Yield the late answers in an archive's content, up to any damage, which `verify` names."""
+    with suppress(DamagedLog):
+        for item in items:
+            if item.note == _KIND:
+                with suppress(ValueError, RecursionError):  # a foreign note
+                    yield decode_result(item.body or item.data)
