@@ -1,5 +1,6 @@
 """`explain`: why a task went where it did, and what became of it."""
 
+import asyncio
 from contextlib import closing, suppress
 from datetime import datetime
 from typing import TypeVar, get_args
@@ -29,7 +30,7 @@ from routebook.schemas.subjects import retry_prefix
 from routebook.schemas.task_lists import AskRelated, Related
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.audit_file import Content
-from routebook.store.late_answers import find_late_answer
+from routebook.store.late_answers import find_late_answer, late_answers_among
 from routebook.store.related import related_to
 from routebook.store.results import decode_result
 from routebook.store.task_index import TaskIndex, fits_in_index
@@ -59,7 +60,7 @@ class Explanation(Struct, kw_only=True):
     text: str | None = None  # this and the next two are empty without the content
     unknown_names: list[str] = []  # in the task, which the configuration did not know
     error: messages.Problem | None = None  # the Result's
-    late_answer: messages.Result | None = None  # from the agent, after the Result; live only
+    late_answer: messages.Result | None = None  # from the agent, after the Result; not in a file
     waiting: Waiting | None = None  # what an open task waits for; live only
     related: Related = field(default_factory=Related)
     remedy: str | None = None  # what to do if the choice is wrong
@@ -98,8 +99,8 @@ async def _explain(
         found = await _Explainer(await LogScan.begin(source), task_id).read(progress)
     if not found.timeline and not found.problems:
         raise no_such_task(task_id)
-    if isinstance(source, LiveLog) and found.error:
-        found.late_answer = await find_late_answer(source.bus, task_id)
+    if found.error:
+        found.late_answer = await _late_answer(source, task_id)
     if isinstance(source, LiveLog) and found.status == "open":
         found.waiting = await _ask(source.bus, "waiting", AskWaiting(task_id), Waiting)
     if isinstance(source, LiveLog) and not outline:  # who has an outline has a task index too
@@ -134,6 +135,15 @@ async def _related_in(file: AuditFile, task_id: str, conversation: str | None) -
         kinds = events.Received, events.Decided, events.Finished
         await (await LogScan.begin(file)).run(dict.fromkeys(kinds, on_event))
         return related_to(index, task_id)
+
+
+async def _late_answer(source: Source, task_id: str) -> messages.Result | None:
+    if isinstance(source, LiveLog) and (live := await find_late_answer(source.bus, task_id)):
+        return live
+    if not (log := archive_in(source)):
+        return None
+    answers = late_answers_among(log.archive.items_of({task_id}))
+    return await asyncio.to_thread(lambda: next(answers, None))
 
 
 async def explain_each(
