@@ -13,9 +13,11 @@ from bench.system import ROUTEBOOK, instant_agent, routebook_up
 from routebook.services.local_server import local_server
 
 
-def seconds(*words):
+def seconds(*words, cwd=None):
     began = time.perf_counter()
-    done = subprocess.run(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    done = subprocess.run(
+        words, cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
     if done.returncode:
         sys.exit(f"{words} failed: {done.stderr}")
     return time.perf_counter() - began

@@ -8,13 +8,15 @@ import secrets
 import string
 import time
 from statistics import median
+from urllib.parse import urljoin
 
 import aiohttp
 
 import routebook
+from bench import volumes
 from bench.commands import seconds
 from bench.load import measure
-from bench.system import ROUTEBOOK, cpu_s, instant_agent, routebook_up
+from bench.system import ROUTEBOOK, busy_s, instant_agent, routebook_up
 from bench.tables import table
 from bench.workload import card, help_desk
 
@@ -42,10 +44,6 @@ def made_up_agents(count):
     return cards, [sentence(chance.choice(topics)) for _ in range(5000)]
 
 
-def busy_s(up):
-    return cpu_s(up.services) + cpu_s(up.server)
-
-
 async def ask(book, text, **fields):
     result = await book.ask(text, **fields)
     assert result.status == "completed", result
@@ -57,6 +55,11 @@ async def ask_gateway(session, up, text):
     call = {"jsonrpc": "2.0", "id": 0, "method": "SendMessage", "params": {"message": message}}
     async with session.post(up.http_url, json=call, headers={"A2A-Version": "1.0"}) as reply:
         assert b"TASK_STATE_COMPLETED" in await reply.read(), await reply.text()
+
+
+async def ask_api(session, up, text):
+    async with session.post(urljoin(up.http_url, "/api/tasks"), json={"text": text}) as reply:
+        assert (await reply.json())["status"] == "completed", await reply.text()
 
 
 async def lone_ms(route, texts):
@@ -72,6 +75,7 @@ async def lone_tasks(up, book, texts):
     async with aiohttp.ClientSession() as session:
         return {
             "`ask`, ms": await lone_ms(lambda text: ask(book, text), texts),
+            "The HTTP API, ms": await lone_ms(lambda t: ask_api(session, up, t), texts),
             "The A2A gateway, ms": await lone_ms(lambda t: ask_gateway(session, up, t), texts),
         }
 
@@ -87,6 +91,8 @@ def time_commands(up, texts, task_id):
         f"`watch`, {len(texts):,} Decisions": ["watch", "decisions", "--count", str(len(texts))],
         "`result`": ["result", task_id],
         "`retry`": ["retry", task_id],
+        "`route`": ["route", texts[0]],
+        "`tasks`": ["tasks"],
         "`status`": ["status"],
         "`agents`": ["agents"],
         "`config`": ["config"],
@@ -95,6 +101,7 @@ def time_commands(up, texts, task_id):
         "`pause`": ["pause", "agent-0"],
         "`resume`": ["resume", "agent-0"],
         "`explain`": ["explain", task_id],
+        "`receipt`": ["receipt", task_id, folder / "receipt.jsonl"],
         "`replay`": ["replay"],
         "`replay --what-if`": ["replay", "--what-if", up.config],
         "`checkpoint`": ["checkpoint"],
@@ -102,7 +109,6 @@ def time_commands(up, texts, task_id):
         "`export`": ["export", folder / "audit.jsonl"],
         "`report`": ["report", folder / "report.html"],
         "`feedback --teach`": ["feedback", task_id, "--agent", "agent-0", "--teach"],
-        "The next `send`, which waits for the lesson": ["send", texts[0]],
         "`erase`": ["erase", task_id],
     }
     times = {name: seconds(*ROUTEBOOK, *line, *nats) for name, line in lines.items()}
@@ -161,6 +167,7 @@ async def tables():
     cards, texts = help_desk()
     with instant_agent() as (agent_url, _):
         agents = {count: await among_agents(count, agent_url) for count in AGENTS}
+        by_volume = volumes.details(cards, texts, agent_url)
         shapes = []
         with routebook_up(cards, agent_url, "none", *HTTP) as up:
             async with routebook.connect(up.url) as book:
@@ -175,6 +182,7 @@ async def tables():
                     shapes.append([f"{count:,} calls that each take 10 s", *figures])
     return {
         "agents": by_column("Agents", agents),
+        "volumes": by_volume,
         "sizes": by_column("Bytes in a task", sizes),
         "shapes": table(["Published at once", "All answered, s", "CPU µs a task"], shapes),
     }

@@ -75,6 +75,11 @@ class Up:
     server: psutil.Process
 
 
+def busy_s(up):
+    """The CPU time of the services and the server so far."""
+    return cpu_s(up.services) + cpu_s(up.server)
+
+
 @contextmanager
 def routebook_up(cards, agent_url, model, *options, server=None, **agent_settings):
     """`routebook up` on a new data folder. `server` is the nats-server that it is to find."""
