@@ -148,6 +148,7 @@ class Archiver:
             return
         earlier = self._to_erase.get(task_id, set())
         self._to_erase[task_id] = None if only is None or earlier is None else {*earlier, *only}
+        await asyncio.sleep(0)  # so that calls which are made together share one pass
         while True:
             async with self._lock:
                 if task_id not in self._to_erase or await self._try(self._erase_pending):

@@ -18,6 +18,7 @@ from routebook.services.coordinator.control.lookups import await_tasks_read
 from routebook.services.coordinator.effects.erasure import Eraser
 from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
+from routebook.store.pace import Pace
 from routebook.store.wiping import wipe_message
 
 _PAGE_MESSAGES = 1_000
@@ -31,6 +32,7 @@ class Users:
     def __init__(self, leader: Leader, keys: Keys, eraser: Eraser) -> None:
         self._eraser = eraser
         self._leader, self._index, self._keys = leader, leader.index, keys
+        self._last_search: tuple[object, ArchivedMessages] = None, {}
 
     def resolve(self, typed: str, archived: Container[str] = ()) -> tuple[str, list[str]]:
         """Return the user's full id, and the ids of producers' users that are spelled the same."""
@@ -62,7 +64,7 @@ class Users:
         if not request.after:
             await await_tasks_read(self._leader)  # so that no new task is missed
         await self._leader.committed()
-        archived = await self._in_archive(request.user_id)
+        archived = await self._in_archive(request.user_id, may_reuse=request.after > 0)
         user_id, elsewhere = self.resolve(request.user_id, archived)
         index, user = self._index, self._keys.user(user_id)
         labels = dict(self._leader.state.examples.labels())
@@ -82,7 +84,10 @@ class Users:
                 shares_conversation=bool(row.conversation) and is_shared(row.conversation),
             )
 
-        messages = [described(each) for each in self.messages(user_id, archived, request.after)]
+        messages, pace = [], Pace()
+        for each in self.messages(user_id, archived, request.after):
+            messages.append(described(each))
+            await pace.yield_if_due()
         last = messages[-1].sequence if len(messages) == _PAGE_MESSAGES else None
         return control.UserPage(user_id, messages, elsewhere, last)
 
@@ -93,11 +98,12 @@ class Users:
         user_id, elsewhere = self.resolve(typed, archived)
         erased: list[str] = []
         still_open: list[str] = []
-        after = duplicates = 0
+        after, duplicates, pace = 0, 0, Pace()
         while page := self.messages(user_id, archived, after):
             ended: list[str] = []
             for task_id in (each.task_id for each in page if not each.is_duplicate):
                 (still_open if await self._must_stay(task_id) else ended).append(task_id)
+                await pace.yield_if_due()
             await self._eraser.erase_each(ended)
             erased += ended
             duplicates += await self._erase_duplicates([m for m in page if m.is_duplicate])
@@ -117,11 +123,11 @@ class Users:
         """
         leader, left = self._leader, defaultdict[str, list[int]](list)
         stored = cache(self._index.duplicates_of)
-        of_others = [
-            each for each in messages if not self._eraser.was_erased_on_request(each.task_id)
-        ]
+        was_erased = self._eraser.was_erased_on_request
+        of_others = {each.sequence: each for each in messages if not was_erased(each.task_id)}
         for each in messages:
-            if each.sequence in stored(each.task_id) or (each.is_archived and each in of_others):
+            is_in_archive = each.is_archived and each.sequence in of_others
+            if is_in_archive or each.sequence in stored(each.task_id):
                 left[each.task_id].append(each.sequence)
         for task_id, sequences in left.items():
             leader.submit(DuplicatesErased(now_ms(), task_id, tuple(sequences)))
@@ -130,18 +136,26 @@ class Users:
         for each in messages:
             await retry_forever(partial(wipe_message, leader.bus, stream, each.sequence))
         archiver = self._eraser.archiver
-        await asyncio.gather(*(archiver.erase(each.task_id, [each.sequence]) for each in of_others))
+        await asyncio.gather(
+            *(archiver.erase(each.task_id, [at]) for at, each in of_others.items())
+        )
         return sum(map(len, left.values()))
 
-    async def _in_archive(self, typed: str) -> ArchivedMessages:
-        """Return the archived messages of each user that `typed` may mean."""
+    async def _in_archive(self, typed: str, may_reuse: bool = False) -> ArchivedMessages:
+        """Return the archived messages of each user that `typed` may mean.
+
+        A search may read the whole archive, so an export's later pages reuse that of its first.
+        """
         state, found = self._leader.state, defaultdict(list)
-        if state.archive.position or state.archive.content_before:
-            users = {self._keys.user(full_id(name, typed)) for name in (None, *state.producers)}
-            for each in await self._eraser.archiver.search(lambda archive: archive.arrivals(users)):
-                is_duplicate = isinstance(each, Duplicated)
-                message = control.UserMessage(
-                    each.task, each.sequence, is_duplicate, is_archived=True
-                )
-                found[each.user or ""].append(message)
+        if not (state.archive.position or state.archive.content_before):
+            return {}
+        users = {self._keys.user(full_id(name, typed)) for name in (None, *state.producers)}
+        search = state.archive.baseline, users
+        if may_reuse and self._last_search[0] == search:
+            return self._last_search[1]
+        for each in await self._eraser.archiver.search(lambda archive: archive.arrivals(users)):
+            is_duplicate = isinstance(each, Duplicated)
+            message = control.UserMessage(each.task, each.sequence, is_duplicate, is_archived=True)
+            found[each.user or ""].append(message)
+        self._last_search = search, found
         return found

@@ -17,12 +17,12 @@ from routebook.services.coordinator.effects.publisher import DecisionPublisher
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
 from routebook.store.keys import Keys
-from routebook.store.pace import wait_until
+from routebook.store.pace import Pace, wait_until
 from routebook.store.results import find_result
 from routebook.store.wiping import wipe_task
 
 _AT_ONCE = 16  # tasks
-_PAGE_TASKS = 256
+_PAGE_TASKS = 1_000  # each page may rewrite files of the archive
 _SEQUENCES_PER_EVENT = 10_000
 _POLL_S = 0.5
 # A child's answer is kept until its parent has ended, because the parent's Result is made from it.
@@ -47,6 +47,8 @@ class Eraser:
         self.archiver = archiver
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._wiping: dict[str, asyncio.Event] = {}  # each is set when its task has been wiped
+        self._in_nats = 0  # erasures on request that have yet to overwrite their messages
+        self._none_in_nats = asyncio.Event()
         self._resent: set[str] = set()  # erased tasks that have a new duplicate
         self._was_resent = asyncio.Event()
 
@@ -224,7 +226,9 @@ class Eraser:
         self, duplicates: dict[str, dict[int, int]], reason: Literal["request", "retention"]
     ) -> None:
         """Erase each task with the given duplicates, and wait until that is in the log."""
+        pace = Pace()
         for task_id, extra in duplicates.items():
+            await pace.yield_if_due()
             row = self._index.find(task_id)
             sequences = (row.sequence, *extra) if row else tuple(extra)
             decisions = self._index.decisions_of(task_id)
@@ -241,11 +245,27 @@ class Eraser:
             await wiped.wait()
 
     async def _wipe(self, erased: Erased) -> None:
-        await self._decisions.published(max(erased.decisions, default=0))
-        async with self._slots:
-            await retry_forever(lambda: wipe_task(self._bus, erased))
         if erased.reason == "request":
-            await self.archiver.erase(erased.task)
+            await self._wipe_everywhere(erased)
+        else:
+            await self._wipe_in_nats(erased)
         self._leader.submit(Wiped(now_ms(), erased.task))
         if wiped := self._wiping.pop(erased.task, None):
             wiped.set()
+
+    async def _wipe_in_nats(self, erased: Erased) -> None:
+        await self._decisions.published(max(erased.decisions, default=0))
+        async with self._slots:
+            await retry_forever(lambda: wipe_task(self._bus, erased))
+
+    async def _wipe_everywhere(self, erased: Erased) -> None:
+        """Wipe NATS, then the archive. Tasks go on together, so that its files are written once."""
+        self._in_nats += 1
+        self._none_in_nats.clear()
+        await self._wipe_in_nats(erased)
+        self._in_nats -= 1
+        if not self._in_nats:
+            self._none_in_nats.set()
+        if self.archiver.may_hold(erased.task):
+            await self._none_in_nats.wait()
+        await self.archiver.erase(erased.task)
