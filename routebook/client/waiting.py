@@ -43,6 +43,7 @@ class Waiters:
         self._bus = bus
         self._prefix_length = len(bus.names.stored(""))
         self._futures: dict[str, list[asyncio.Future[bytes]]] = {}  # by key
+        self._is_awaited = asyncio.Event()  # while there is a future; an idle client sets no timer
         self._subscriptions: dict[str, AsyncExitStack] = {}  # by key, or "*"
         self._unasked: dict[str, str] = {}  # ids that may be archived, by key
         self._must_poll = False  # this NATS user may not subscribe
@@ -59,6 +60,7 @@ class Waiters:
         if not (self._must_poll or "*" in self._subscriptions or key in self._subscriptions):
             await self._subscribe(key if len(self._subscriptions) < _OWN_SUBSCRIPTIONS else "*")
         self._futures.setdefault(key, []).append(future)
+        self._is_awaited.set()
         if task_id:
             self._unasked[key] = task_id
         return future
@@ -68,6 +70,8 @@ class Waiters:
         self._futures[key].remove(future)
         if not self._futures[key]:
             del self._futures[key]
+            if not self._futures:
+                self._is_awaited.clear()
             self._accepted.discard(key)
             self._unasked.pop(key, None)
             if key in self._subscriptions:
@@ -139,6 +143,7 @@ class Waiters:
     async def _sweep_forever(self) -> None:
         reconnects, swept_at = self._bus.reconnects, time.monotonic()
         while True:
+            await self._is_awaited.wait()
             await asyncio.sleep(_TICK_S)
             with suppress(Unreachable):
                 if (seen := self._bus.reconnects) != reconnects or self._must_poll:
@@ -151,8 +156,9 @@ class Waiters:
     async def _check_for_losses(self) -> None:
         pause_s = _SWEEP_S
         while True:
+            await self._is_awaited.wait()
             waiting = set(self._futures)  # a newer task may not have reached NATS yet
-            await asyncio.sleep(pause_s if waiting else _TICK_S)
+            await asyncio.sleep(pause_s)
             if waiting := waiting & self._futures.keys():
                 await self._end_archived(waiting)
                 started_at = time.monotonic()
