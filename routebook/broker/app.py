@@ -90,7 +90,10 @@ class App:
             persistent=False,
         )
 
-        @subscription(filter=lambda message: subscriber.accepts(message.raw_message.subject))
+        async def accepts(message: StreamMessage[Msg]) -> bool:  # a plain one would run in a thread
+            return subscriber.accepts(message.raw_message.subject)
+
+        @subscription(filter=accepts)
         async def handle(request: object) -> object:
             return await subscriber.handler(request)
 
