@@ -7,6 +7,7 @@ task index also keeps each block of rows as packed columns, until one of its row
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ SCHEMA = """
 CREATE TABLE blocks (number INTEGER PRIMARY KEY, summary BLOB, columns BLOB, ids BLOB);
 """
 BLOCK_TASKS = 8_192  # consecutive sequences of the task stream
+_REPACK_S = 30  # packing holds up the event loop, and a queue of old tasks changes all the time
 # The columns that hold codes for names.
 NAMED = ("agent", "route", "status", "method", "producer", "certainty")
 
@@ -98,6 +100,7 @@ class Blocks:
 
     def __init__(self, file: IndexFile) -> None:
         self._file = file
+        self._due_at: dict[int, float] = {}  # by block: when `pack_next` may pack it again
 
     def newest_first(self) -> Iterator[Block]:
         # Read each summary only when it is due: tasks change and leave while the caller pauses.
@@ -106,10 +109,13 @@ class Blocks:
                 yield Block(summary, partial(self._part, number))
 
     def pack_next(self) -> bool:
-        """Pack the oldest full block that is missing. Return False if there is none."""
+        """Pack the oldest full block that is missing and due. Return False if there is none."""
         kept = {number for (number,) in self._file.read("SELECT number FROM blocks")}
-        missing = [number for number in self._numbers()[:-1] if number not in kept]
-        return bool(missing and self._part(missing[0], "summary"))
+        for number in self._numbers()[:-1]:
+            if number not in kept and self._due_at.get(number, 0) <= monotonic():
+                self._due_at[number] = monotonic() + _REPACK_S
+                return bool(self._part(number, "summary"))
+        return False
 
     @staticmethod
     def dropping(sequences: Iterable[int]) -> Statements:

@@ -163,3 +163,13 @@ def test_a_search_sees_the_changes_that_are_made_while_it_pauses():
         index.add([events.Finished(2, "t1", 1, "", "completed")])
         index.flush()
         assert next(matches)[1]["sequence"].tolist() == [2]
+
+
+def test_a_block_that_keeps_changing_is_not_packed_ahead_each_time():
+    with closing(TaskIndex()) as index:
+        index.add([events.Received(1, f"t{n}", n, "") for n in (1, 2, BLOCK_TASKS)])
+        assert index.pack_next_block()
+        index.add([events.Finished(2, "t1", 1, "", "completed")])
+        assert not index.pack_next_block()
+        found = Query(named={"status": ("completed",)}).matches(index)
+        assert [n for _, columns in found for n in columns["sequence"].tolist()] == [1]
