@@ -167,7 +167,7 @@ async def tables():
     cards, texts = help_desk()
     with instant_agent() as (agent_url, _):
         agents = {count: await among_agents(count, agent_url) for count in AGENTS}
-        by_volume = volumes.details(cards, texts, agent_url)
+        by_volume = await asyncio.to_thread(volumes.details, cards, texts, agent_url)
         shapes = []
         with routebook_up(cards, agent_url, "none", *HTTP) as up:
             async with routebook.connect(up.url) as book:

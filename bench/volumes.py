@@ -3,7 +3,10 @@
 import json
 import random
 import resource
+import sys
+import time
 
+import routebook
 from bench.commands import seconds
 from bench.system import ROUTEBOOK, busy_s, routebook_up
 from bench.tables import table
@@ -16,7 +19,6 @@ CHILDREN = 8
 ROUTES = """
 [routes.held]
 on_unsure = "review"
-min_confidence = 1.0
 
 [routes.split]
 split = true
@@ -34,9 +36,10 @@ COMMANDS = {
     "`export --user`, archived": "export bob.jsonl --user bob",
     "`erase --user`, archived": "erase --user bob",
     "`send --file`, *n*/10 tasks to split": "send --file parents.jsonl --route split",
-    "`send --file --no-wait`, *n* tasks to hold": "send --file held.jsonl --route held --no-wait",
-    "`deny`": "deny last-held",
-    "`review`, all of them": f"review --json --limit {max(SIZES)}",
+}
+WITH_HELD_TASKS = {
+    "`review`, *n* held tasks": f"review --json --limit {max(SIZES)}",
+    "`deny`": "deny held-0",
     "`approve`": "approve held-1 --agent invoices",
     f"`learn`, {EXAMPLES_PER_TASK}*n* examples": "learn examples.jsonl",
     "`learn --list`": "learn --list",
@@ -58,10 +61,7 @@ def write_inputs(folder, size, texts):
         "parents": [
             {"text": " ".join(chance.sample(clauses, CHILDREN))} for _ in range(size // 10)
         ],
-        "held": [
-            {"id": f"held-{n}" if n < size else "last-held", "text": chance.choice(texts)}
-            for n in range(1, size + 1)
-        ],
+        "held": [{"id": f"held-{n}", "text": f"Zebra {n}"} for n in range(size)],
         "examples": [
             {"text": f"{text}, ticket {n}", "agent": name}
             for n, (name, text) in enumerate(chance.choices(requests, k=EXAMPLES_PER_TASK * size))
@@ -82,16 +82,28 @@ def cost(up, line):
     return taken_s, cpu_s() - before_s
 
 
+def wait_until_held(up, count):
+    with routebook.connect(up.url) as book:
+        for _ in range(600):
+            if book.review(limit=1).total == count:
+                return
+            time.sleep(0.1)
+    sys.exit(f"not all of the {count:,} tasks were held")
+
+
 def costs(size, cards, texts, agent_url):
     with routebook_up(cards, agent_url, "none") as up:
         write_inputs(up.config.parent, size, texts)
         up.config.write_text(up.config.read_text() + ROUTES)
         cost(up, f"apply {up.config.name}")
-        return {name: cost(up, line) for name, line in COMMANDS.items()}
+        figures = {name: cost(up, line) for name, line in COMMANDS.items()}
+        cost(up, "send --file held.jsonl --route held --no-wait")
+        wait_until_held(up, size)
+        return figures | {name: cost(up, line) for name, line in WITH_HELD_TASKS.items()}
 
 
 def details(cards, texts, agent_url):
     runs = [costs(size, cards, texts, agent_url) for size in SIZES]
     headings = [f"*n* = {size:,}, {unit}" for size in SIZES for unit in ("s", "CPU s")]
-    rows = ([name, *(value for run in runs for value in run[name])] for name in COMMANDS)
+    rows = ([name, *(value for run in runs for value in run[name])] for name in runs[0])
     return table(["Command", *headings], rows)
