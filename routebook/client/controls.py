@@ -42,13 +42,13 @@ class Controls(ExampleControls, ReviewControls):
     async def preview(
         self, task: TaskLike = None, /, *, route: str | None = None, **fields: Unpack[TaskFields]
     ) -> control.Previewed:
-        """Says where the task would go now, and why. Nothing is sent or logged; no LLM is asked."""
+        """Say where the task would go now, and why. Nothing is sent or logged; no LLM is asked."""
         outgoing = prepare(task, route, fields)
         request = control.Preview(msgspec.Raw(outgoing.data), outgoing.route)
         return await command(self._bus, "preview", request, control.Previewed)
 
     async def cancel(self, task_id: str) -> control.Canceled:
-        """Stops a task. One that an agent has begun ends as that agent says.
+        """Stop a task. If an agent has begun it, the agent is asked to stop it.
 
         If the task has ended with a question, no later turn is taken as the answer.
         """
@@ -56,7 +56,7 @@ class Controls(ExampleControls, ReviewControls):
         return await command(self._bus, "cancel", request, control.Canceled)
 
     async def retry(self, task_id: str) -> str:
-        """Sends a task that has ended again, and returns its new id.
+        """Send a task that has ended again, and return its new id.
 
         While an earlier retry of it is still open, this returns that one's id.
         """
@@ -76,7 +76,7 @@ class Controls(ExampleControls, ReviewControls):
         teach: bool = False,
         by: str | None = None,
     ) -> control.Noted:
-        """Records that the task belonged with `agent`.
+        """Record that the task belonged with `agent`.
 
         `rerun` runs it there, once, as `rerun_id`. `teach` keeps its text as a routing example.
         """
@@ -135,7 +135,7 @@ class Controls(ExampleControls, ReviewControls):
         until: datetime | None = None,
         rematch: bool = False,
     ) -> "ReplayReport":
-        """Makes one task's decisions again from the log, or every task's, and compares."""
+        """Make one task's decisions again from the log, or every task's, and compare."""
         from routebook.replay.recompute import replay
         from routebook.replay.sources import LiveLog
 
@@ -157,7 +157,7 @@ class Controls(ExampleControls, ReviewControls):
         with_content: bool = False,
         checkpoints: Sequence[str | Path] = (),
     ) -> "SavedReceipt":
-        """Writes a file that proves this task's events, and says nothing of any other task.
+        """Write a file that proves this task's events, and says nothing of any other task.
 
         `checkpoints` are files that the auditor holds. The receipt is then tied to them.
         """
@@ -178,7 +178,7 @@ class Controls(ExampleControls, ReviewControls):
         with_content: bool = False,
         drop_content: bool = False,
     ) -> "ArchiveReport":
-        """Moves what was logged before that time to a folder, or to `s3://BUCKET/PREFIX`.
+        """Move what was logged before that time to a folder, or to `s3://BUCKET/PREFIX`.
 
         Choose one: `with_content` moves the finished tasks' content too; `drop_content` deletes it.
         """
@@ -189,7 +189,7 @@ class Controls(ExampleControls, ReviewControls):
         )
 
     async def pause(self, agent: str) -> None:
-        """Sends the agent no more tasks until `resume`. Those that it has begun go on."""
+        """Send the agent no more tasks until `resume`. Those that it has begun go on."""
         await command(self._bus, "pause", control.Switch(agent), object)
 
     async def resume(self, agent: str) -> None:
@@ -198,7 +198,7 @@ class Controls(ExampleControls, ReviewControls):
     async def repair(
         self, keys: str | Path = "routebook-data/keys", *, yes: bool = False
     ) -> "RepairReport":
-        """Says what is damaged and what a repair would do. With `yes` it does that.
+        """Say what is damaged and what a repair would do. With `yes`, do it.
 
         `keys` is the coordinators' key folder. No coordinator may run during a repair.
         """
@@ -213,7 +213,7 @@ class Controls(ExampleControls, ReviewControls):
         return (await self.status()).agents
 
     async def config(self) -> dict[str, Any]:
-        """The configuration in force, in the shape of `routebook.toml`, and its `revision`."""
+        """Return the configuration in force, in the shape of `routebook.toml`, and its `revision`."""
         from routebook.schemas.config import config_dict
         from routebook.store.examples import configured_agents
         from routebook.store.states import load_state
@@ -231,7 +231,7 @@ class Controls(ExampleControls, ReviewControls):
         by: str | None = None,
         message: str = "",
     ) -> control.Applied:
-        """Applies a `routebook.toml` as one revision. Only `prune` removes what it leaves out."""
+        """Apply a `routebook.toml` as one revision. Only `prune` removes what it leaves out."""
         from routebook.client.configs import read_config
 
         config = file if isinstance(file, control.Apply) else read_config(file)
@@ -240,7 +240,7 @@ class Controls(ExampleControls, ReviewControls):
     async def add_agent(
         self, /, name: str, url: str | None = None, **options: Any
     ) -> control.Applied:
-        """Adds an agent, or changes the given keys of one. None resets a key to its default.
+        """Add an agent, or change the given keys of one. None resets a key to its default.
 
         `options` are the keys of its table in `routebook.toml`.
         """
@@ -253,11 +253,11 @@ class Controls(ExampleControls, ReviewControls):
     async def remove_agent(
         self, name: str, *, by: str | None = None, message: str = ""
     ) -> control.Applied:
-        """Removes an agent. Its running calls finish, and its waiting tasks are routed again."""
+        """Remove an agent. Its running calls finish, and its waiting tasks are routed again."""
         return await self._apply(control.Apply(remove_agents=(name,)), by=by, message=message)
 
     async def add_route(self, /, name: str, **options: Any) -> control.Applied:
-        """Adds or replaces a route. `options` are the keys of its table in `routebook.toml`."""
+        """Add or replace a route. `options` are the keys of its table in `routebook.toml`."""
         from routebook.schemas.config import parse_route
 
         return await self._apply(control.Apply(routes=(parse_route(name, options),)))

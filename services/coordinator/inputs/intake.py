@@ -34,13 +34,8 @@ class Intake:
     def __init__(
         self, leader: Leader, keys: Keys, contents: Contents, admission: AdmissionControl
     ) -> None:
-        self._leader, self._keys, self._contents, self._admission = (
-            leader,
-            keys,
-            contents,
-            admission,
-        )
-        self._bus, self._state = leader.bus, leader.state
+        self._leader, self._bus, self._state = leader, leader.bus, leader.state
+        self._keys, self._contents, self._admission = keys, contents, admission
 
     async def catch_up(self) -> None:
         """Read the stored Results before any new task, so that no task with a Result can run.
