@@ -157,7 +157,7 @@ class Controls(ExampleControls, ReviewControls):
         with_content: bool = False,
         checkpoints: Sequence[str | Path] = (),
     ) -> "SavedReceipt":
-        """Write a file that proves this task's events, and says nothing of any other task.
+        """Write a file that proves this task's events and says nothing of any other task.
 
         `checkpoints` are files that the auditor holds. The receipt is then tied to them.
         """
@@ -213,7 +213,7 @@ class Controls(ExampleControls, ReviewControls):
         return (await self.status()).agents
 
     async def config(self) -> dict[str, Any]:
-        """Return the configuration in force, in the shape of `routebook.toml`, and its `revision`."""
+        """Return the configuration in force, shaped like `routebook.toml`, and its `revision`."""
         from routebook.schemas.config import config_dict
         from routebook.store.examples import configured_agents
         from routebook.store.states import load_state

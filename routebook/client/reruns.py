@@ -16,7 +16,7 @@ from routebook.schemas.clock import now_ms, to_ms
 from routebook.schemas.control import AskWaiting, Waiting
 from routebook.schemas.errors import InvalidInput, NotFound, Refused
 from routebook.schemas.messages import Result
-from routebook.schemas.subjects import retry_prefix as retry_prefix
+from routebook.schemas.subjects import retry_prefix
 from routebook.schemas.tasks import parse_task, task_sha256
 from routebook.store.results import find_result
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Literal
 
 from routebook.broker.bus import retry_forever
-from routebook.client.reruns import next_id, retry_prefix
+from routebook.client.reruns import next_id
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.events import AgentRegistered, Duplicated, Erased, Wiped
@@ -18,6 +18,7 @@ from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
 from routebook.store.keys import Keys
 from routebook.store.pace import Pace, wait_until
+from routebook.store.related import possible_retries
 from routebook.store.results import find_result
 from routebook.store.wiping import wipe_task
 
@@ -141,12 +142,8 @@ class Eraser:
             relatives = [each for each in self._relatives_of(task_id) if each not in seen]
             task_ids += relatives
             seen.update(relatives)
-            prefix = retry_prefix(task_id)
-            alike = "instr(task_id, '-retry-') AND task_id > ? AND task_id < ? LIMIT 1"
-            # Hex digits follow the prefix. An archived copy has no row.
-            if not (
-                self._state.archive.position or self._index.select(alike, prefix, f"{prefix}g")
-            ):
+            # An archived copy has no row.
+            if not (self._state.archive.position or possible_retries(self._index, task_id)):
                 continue
             pins = pins or [None, *self._agents_ever_registered()]
             for copy in (next_id(task_id, pin) for pin in pins):
