@@ -8,6 +8,7 @@ from msgspec import Struct
 from routebook.replay.archived_log import ArchivedLog
 from routebook.replay.content_check import ContentCheck, ContentCounts
 from routebook.replay.log_scan import LISTED, LogProblem, LogScan, Progress, Watchers, together
+from routebook.replay.segment_check import SegmentCheck
 from routebook.replay.signature_check import SignatureCheck
 from routebook.replay.sources import AuditFile, LiveLog, Source, archive_in
 from routebook.replay.stream_check import StreamCheck
@@ -99,6 +100,7 @@ async def verify(
             signatures.begin_at(source.baseline.frontier)
     if archive := archive_in(source):
         await archive.check_other_files()
+        watchers = together(SegmentCheck(scan, archive).watchers, watchers)
         if archive is source:
             watchers = together(watchers, {Archived: partial(_check_manifest, scan, archive)})
     if streams:

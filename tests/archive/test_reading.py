@@ -113,6 +113,17 @@ async def test_a_manifest_cannot_pass_off_deleted_content_as_dropped(archived):
         assert f"does not describe the segment {first['name']}" in problem.message
 
 
+@pytest.mark.parametrize("suffix", ["state.gz", "labels"])
+async def test_a_file_that_was_replaced_with_its_digest_is_named(archived, suffix):
+    path, (first, second, _) = archived.folder / "manifest.json", archived.files(suffix)
+    manifest = json.loads(path.read_text())
+    second.write_bytes(first.read_bytes())
+    manifest["segments"][1]["files"][suffix] = manifest["segments"][0]["files"][suffix]
+    path.write_text(json.dumps(manifest))
+    (problem,) = (await verify(open_archive(archived.folder))).problems
+    assert second.name in problem.message and "does not follow from the log" in problem.message
+
+
 async def test_dropped_content_is_accounted_for(desk, tmp_path):
     await desk.ask("a")
     await desk.archive(with_content=False)

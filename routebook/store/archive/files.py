@@ -126,7 +126,7 @@ class Archive:
         wanted = [label_hash(label) for label in labels]
         for segment in self.segments:
             hashes = self.read(segment, LABELS)
-            if any(_is_among(each, hashes) for each in wanted):
+            if any(is_among(each, hashes) for each in wanted):
                 yield segment
 
     def events(self, labels: Set[str]) -> Iterator[Event]:
@@ -201,7 +201,7 @@ class Archive:
             raise DamagedSegment(self.location, name, "has been altered") from None
 
 
-def _is_among(wanted: bytes, hashes: bytes) -> bool:
+def is_among(wanted: bytes, hashes: bytes) -> bool:
     starts = range(0, len(hashes), LABEL_BYTES)
     found = bisect_left(starts, wanted, key=lambda at: hashes[at : at + LABEL_BYTES])
     return hashes.startswith(wanted, found * LABEL_BYTES)
