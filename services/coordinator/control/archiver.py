@@ -177,7 +177,7 @@ class Archiver:
         try:
             baseline = decode_baseline(request.baseline)
             segment, _ = baseline.segments[-1], baseline.start()
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, RecursionError) as error:
             raise InvalidInput(f"the baseline cannot be read ({error})") from None
         last = await self._bus.get(self._bus.names.log_stream, max(1, baseline.sequence))
         follows = segment.first == self._state.archive.position + 1
