@@ -21,6 +21,7 @@ from routebook.store.keys import Keys
 _MATCH_BATCH = 64
 _MATCH_BACKLOG = 2048
 _LOOK_AHEAD_S = 0.25
+_PAUSE_PER_LOOKUP_S = 0.002  # so that looking ahead stays cheap with many producers
 
 
 class Observers:
@@ -42,7 +43,7 @@ class Observers:
         self._has_work = asyncio.Event()
         self._batch_matched = asyncio.Event()
         self._hurry_to = 0  # a sequence in the task stream
-        self._looked_at = 0.0
+        self._look_at = 0.0
 
     def ask_for(self, task_id: str, needs: Needs) -> None:
         route = self._state.tasks[task_id].request.route
@@ -56,31 +57,39 @@ class Observers:
         """Wait while the matcher is behind, unless an unread task is of a route with no backlog."""
         while len(self._unmatched) > _MATCH_BACKLOG and self._state.tasks_read >= self._hurry_to:
             self._batch_matched.clear()
-            if time.monotonic() - self._looked_at > _LOOK_AHEAD_S:
+            if time.monotonic() > self._look_at:
+                lookups = 0
                 with suppress(Unreachable):
-                    await self._look_ahead()
-                self._looked_at = time.monotonic()
+                    lookups = await self._look_ahead()
+                self._look_at = time.monotonic() + max(_LOOK_AHEAD_S, lookups * _PAUSE_PER_LOOKUP_S)
             else:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._batch_matched.wait(), _LOOK_AHEAD_S)
 
-    async def _look_ahead(self) -> None:
-        """Find an unread task whose route, or producer, has no task in the backlog."""
+    async def _look_ahead(self) -> int:
+        """Find the next unread task of each route, or producer, that has none in the backlog.
+
+        Return the number of look-ups. They are made together, since each reply may have to wait
+        for a batch to be matched.
+        """
         bus, names, state = self._leader.bus, self._leader.bus.names, self._state
         query = {"subjects_filter": f"{names.namespace}.*.*.*.*"}  # those that name their sender
         named = (await bus.api(f"STREAM.INFO.{names.task_stream}", query))["state"].get("subjects")
         routes = state.registry.routes
         splitting = (names.children(name) for name, route in routes.items() if route.split)
-        for subject in (*map(names.tasks, routes), *splitting, *(named or ())):
-            route, (_, sender) = names.route_of(subject), names.split_sender(subject)
-            producer = sender.name if sender and sender.is_producer else None
-            if len(self._unmatched) <= _MATCH_BACKLOG:
-                return
-            if route not in state.registry.routes or self._unmatched.has_route(route, producer):
-                continue
-            if found := await bus.get(names.task_stream, state.tasks_read + 1, subject):
-                self._hurry_to = found.sequence
-                return
+        subjects = filter(self._is_quiet, (*map(names.tasks, routes), *splitting, *(named or ())))
+        after = state.tasks_read + 1
+        found = await asyncio.gather(*(bus.get(names.task_stream, after, s) for s in subjects))
+        self._hurry_to = max((each.sequence for each in found if each), default=0)
+        return len(found)
+
+    def _is_quiet(self, subject: str) -> bool:
+        """Whether the subject's route and producer have no task in the backlog."""
+        names = self._leader.bus.names
+        route, (_, sender) = names.route_of(subject), names.split_sender(subject)
+        producer = sender.name if sender and sender.is_producer else None
+        is_known = route in self._state.registry.routes
+        return is_known and not self._unmatched.has_route(route, producer)
 
     async def run(self) -> None:
         while True:
