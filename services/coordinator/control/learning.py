@@ -173,7 +173,14 @@ class Learning:
 
     def _has_text(self, task_id: str, texts: set[str]) -> bool:
         stored = self._cache.read(SetKey("task", task_id))
-        return stored is not None and stored.texts[0].strip() in texts
+        if stored is None:
+            return False
+        # A file's rows are read with LF line ends, so they may be cut at a later character.
+        kept = stored.texts[0]
+        spellings = kept.strip(), kept.replace("\r\n", "\n").strip()
+        if len(kept) < limits.EXAMPLE_CHARS:
+            return not texts.isdisjoint(spellings)
+        return any(text.startswith(spellings) for text in texts)
 
     async def _forget_imported(self, source: str | None, texts: set[str], by: str) -> int:
         imports = self._state.examples.imports

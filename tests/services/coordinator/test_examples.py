@@ -87,6 +87,15 @@ async def test_no_example_is_in_the_log_or_the_state_and_each_can_be_removed(rig
     assert (await agent_for(rig, ZEBRA), await counts(rig)) == (None, {})
 
 
+@pytest.mark.parametrize("lines", [2, 200])
+async def test_a_taught_example_is_forgotten_by_its_text_with_other_line_ends(rig, lines):
+    await rig.coordinator()
+    await rig.book.ask("\r\n".join([LLAMA] * lines), id="taught")
+    await rig.book.feedback("taught", "billing", teach=True)
+    assert (await rig.book.forget(texts=["\n".join([ZEBRA] * lines)])).removed == 0
+    assert (await rig.book.forget(texts=["\n".join([LLAMA] * lines)])).removed == 1
+
+
 async def test_an_export_with_content_has_the_examples_and_is_matched_again(rig, tmp_path):
     await rig.coordinator(CONFIGURED)
     await rig.dispatcher()
