@@ -133,7 +133,7 @@ async def command(bus: Bus, verb: str, body: object, answer: type[T], timeout_s:
     """Call a control verb, and retry while the coordinators or a stream elect a new leader."""
     clock, subject = asyncio.get_running_loop().time, bus.names.control(verb)
     retry_until, leaderless_until = clock() + min(timeout_s, _ELECTION_S), clock() + _TAKEOVER_S
-    request_id = secrets.token_hex(8)
+    request_id, give_up_at = secrets.token_hex(8), clock() + timeout_s
     while True:
         asked_at = clock()
         try:
@@ -148,6 +148,8 @@ async def command(bus: Bus, verb: str, body: object, answer: type[T], timeout_s:
                     "start one with `routebook up`"
                 ) from None
         except errors.Unreachable:
+            if clock() - asked_at > _ELECTION_S:  # the leader was lost in the midst of long work
+                retry_until = min(give_up_at, clock() + _ELECTION_S)
             if clock() > retry_until or bus.connection.is_closed:
                 raise
             leaderless_until = clock() + _TAKEOVER_S
