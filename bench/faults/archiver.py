@@ -10,7 +10,8 @@ from bench.faults.site import ROUTEBOOK
 from routebook.store.archive.files import Archive, read_manifest
 from routebook.store.archive.locations import open_location
 
-_MOST_FAILURES = 10  # in a row; the command may fail while NATS or the leader is away
+_PATIENCE_S = 900  # the command may fail while NATS or the leader is away, and is run again
+_RETRY_S = 2
 _RESENT = 20  # after each run
 
 
@@ -25,10 +26,10 @@ class Archiver:
     async def archive(self):
         """Run the command, kill it at some point, and run it again until it has finished."""
         await self._run(self._random.choice((self._after_a_while, self._after_a_new_file))())
-        for _ in range(_MOST_FAILURES):
-            if await self._run(lambda: False):
-                return
-        raise AssertionError(f"archiving fails again and again: {self._command.output[-300:]}")
+        give_up_at = time.monotonic() + _PATIENCE_S
+        while not await self._run(lambda: False):
+            assert time.monotonic() < give_up_at, self._command.output[-300:]
+            await asyncio.sleep(_RETRY_S)
 
     def _after_a_while(self):
         kill_at = time.monotonic() + self._random.uniform(1, 10)

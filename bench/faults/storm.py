@@ -83,6 +83,8 @@ class Storm:
         gc.enable()
         if (sources := await self._noting("learning works", self.teacher.sources())) is not None:
             judge_examples(found, self.teacher.expected, sources)
+        if plan.archives and not self._is_ending:
+            found.require(found.archived, "archiving finishes", "no Result has been archived")
         found.broken |= self._mishaps
         return found
 

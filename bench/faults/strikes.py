@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from bench.faults.agents import ILLNESSES, ROLES, names_in
+from bench.faults.site import PATIENCE_S
 
 TARGETS = ("leader", "leader", "standby", "dispatcher", "nats", "nats", "agents")
 FAULTS = {
@@ -82,7 +83,13 @@ class Striker:
     async def _kill(self, child, _):
         child.kill()
         await asyncio.sleep(self._random.choice((0, 0.5, 2)))
-        await child.start()
+        async with asyncio.timeout(PATIENCE_S):
+            while True:  # a service exits if NATS is away at its start; a supervisor tries again
+                try:
+                    return await child.start()
+                except AssertionError:
+                    if "cannot reach NATS" not in child.output:
+                        raise
 
     async def _freeze(self, child, _):
         child.freeze()
