@@ -23,7 +23,7 @@ from routebook import matching
 from routebook.matching.evidence import Index
 from routebook.matching.examples import Example
 from routebook.matching.models import Models, load_models
-from routebook.matching.ranking import shortlist
+from routebook.matching.ranking import Candidates, shortlist
 from routebook.matching.text import gist_of, words_of
 from routebook.matching.topics import Topics
 from routebook.matching.words import WordIndex
@@ -138,13 +138,16 @@ def collect(sets, models):
             for text, agent in draw_tasks(agents, rest, others, chance):
                 # An English task stands in for a translated one by sharing no word with the cards.
                 hidden = foreign and name not in NOT_ENGLISH
-                vector = used.main.encode([gist_of(used.main.legible(text))])[0]
+                encoded = used.main.encode([gist_of(used.main.legible(text))])
                 for kind, index in indexes.items():
                     own = words_of(text)
                     own = [word[::-1] + "q" for word in own] if hidden and index.encoder else own
-                    evidence = index.compare(words.compare(own), vector if index.encoder else None)
+                    evidence = index.compare(
+                        words.compare([own]), encoded if index.encoder else None
+                    )
                     unread = foreign and index.encoder is not None
-                    one = shortlist(topics, index, evidence, topics.described, unread)
+                    batch = shortlist(topics, index, evidence, topics.described, unread)
+                    one = Candidates(*(field[0] for field in batch))
                     right = [agent in topics.agents[card] for card in one.cards]
                     found[kind].append((name, one, right.index(True) if any(right) else -1))
         print(name, len(found["words"]), flush=True)

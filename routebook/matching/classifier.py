@@ -1,6 +1,7 @@
-"""Ranks the agents for one passage: by words first, and by a sentence model if doubt remains."""
+"""Ranks the agents for passages: by words first, and by a sentence model if doubt remains."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -18,11 +19,11 @@ from routebook.matching.topics import Numbers, Topics
 from routebook.matching.words import WordEvidence, WordIndex
 from routebook.schemas.agents import Agent
 
-# Words settle a text by themselves with this probability and this fit.
-DECISIVE_PROBABILITY, DECISIVE_FIT = 0.97, 0.55
+# The model is skipped where words alone give this probability and this fit.
+DECISIVE_PROBABILITY, DECISIVE_FIT = 0.95, 0.55
 UNREAD_PROBABILITY = 0.7  # the most for a text that the configured model could not read
 MIN_CALIBRATION_EXAMPLES, HELD_OUT_SHARE, MAX_HELD_OUT = 50, 0.2, 1_000
-
+BATCH_CELLS = 100_000  # passages times known texts; a larger batch does not fit the CPU's cache
 
 logger = logging.getLogger("routebook")
 
@@ -43,36 +44,26 @@ class Classifier:
         self.allowed = lru_cache(256)(self._allowed_among)
 
     def read(self, passage: str, allowed: Allowed) -> Ranked:
-        words = words_of(passage)
-        if not words or not allowed.names:
-            return NOTHING
-        evidence, ranking = self._words.compare(words), self._rankings[None]
-        ranked = ranking.rank(ranking.index.compare(evidence), allowed)
-        main, multilingual, pending = self._models
-        if not main or not any(map(str.isalpha, passage)):
-            return ranked
-        if not (encoder := self._reader_of(passage)):
-            self.needs_multilingual |= bool(pending) and main.is_foreign(passage)
-            return ranked.doubted(UNREAD_PROBABILITY)
-        if ranked.confidence >= DECISIVE_PROBABILITY and ranked.best >= DECISIVE_FIT:
-            return ranked
-        try:
-            ranked = self._by_meaning(encoder, passage, evidence, allowed)
-            if multilingual and encoder is main and self._foreign_cards:
-                other = self._by_meaning(multilingual, passage, evidence, allowed)
-                if other.best > ranked.best and other.card in self._foreign_cards:
-                    return other
-        except ModelUnavailable as error:
-            logger.warning("%s; a task is matched on words alone", error)
-            return ranked.doubted(UNREAD_PROBABILITY)
+        return self.read_many([passage], allowed)[0]
+
+    def read_many(self, passages: Sequence[str], allowed: Allowed) -> list[Ranked]:
+        """Rank the allowed cards for each passage. This is faster than one `read` for each."""
+        ranked = [NOTHING] * len(passages)
+        words = list(map(words_of, passages))
+        places = [at for at, own in enumerate(words) if own and allowed.names]
+        size = 1 + BATCH_CELLS // len(self.topics.texts)
+        for start in range(0, len(places), size):
+            batch = places[start : start + size]
+            evidence = self._words.compare([words[at] for at in batch])
+            outcomes = self._rank([passages[at] for at in batch], evidence, allowed)
+            for at, outcome in zip(batch, outcomes, strict=True):
+                ranked[at] = outcome
         return ranked
 
-    def skim(self, passage: str, cards: Sequence[int] | Numbers) -> list[float]:
-        """Return each of the cards' closeness by words, which costs much less than `read`."""
-        if not (words := words_of(passage)):
-            return [0.0] * len(cards)
-        closeness = self.topics.by_card(self._words.compare(words).closeness)
-        return list(closeness.take(cards).tolist())
+    def skim(self, passages: Sequence[str], cards: Sequence[int] | Numbers) -> list[list[float]]:
+        """Return each passage's closeness by words to each card. This costs less than `read`."""
+        closeness = self._words.closeness(list(map(words_of, passages)))
+        return list(self.topics.by_card(closeness).take(cards, 1).tolist())
 
     def calibrations(self, held_out: Sequence[Example]) -> dict[Encoder | None, Calibration]:
         """Return the calibration of each ranking, from examples that it has not learned."""
@@ -80,11 +71,11 @@ class Classifier:
         for example in held_out:
             passage = passage_of(example.text)
             if words := words_of(passage):
-                evidence = self._words.compare(words)
+                evidence = self._words.compare([words])
                 for encoder in {None, self._reader_of(passage)}:
                     ranking = self._rankings[encoder]
-                    vector = stored_vector(example, encoder) if encoder else None
-                    case = ranking.case(ranking.index.compare(evidence, vector), example.agent)
+                    vectors = stored_vector(example, encoder)[None] if encoder else None
+                    case = ranking.case(ranking.index.compare(evidence, vectors), example.agent)
                     cases[encoder].append(case)
         return {
             encoder: fit_calibration(own) for encoder, own in cases.items() if len(own) >= MIN_CASES
@@ -97,12 +88,46 @@ class Classifier:
     def _reader_of(self, passage: str) -> Encoder | None:
         return next((one for one in self._models.loaded if one.can_read(passage)), None)
 
+    def _rank(self, passages: list[str], words: WordEvidence, allowed: Allowed) -> list[Ranked]:
+        by_words = self._rankings[None]
+        ranked = by_words.rank(by_words.index.compare(words), allowed)
+        main, multilingual, pending = self._models
+        if not main:
+            return ranked
+        doubtful: dict[Encoder, dict[int, str]] = defaultdict(dict)  # passages by their row
+        for at, passage in enumerate(passages):
+            if not any(map(str.isalpha, passage)):
+                continue
+            if not (encoder := self._reader_of(passage)):
+                self.needs_multilingual |= bool(pending) and main.is_foreign(passage)
+                ranked[at] = ranked[at].doubted(UNREAD_PROBABILITY)
+            elif ranked[at].confidence < DECISIVE_PROBABILITY or ranked[at].best < DECISIVE_FIT:
+                doubtful[encoder][at] = passage
+        for encoder, own in doubtful.items():
+            by_meaning = self._by_meaning(encoder, own, words, allowed)
+            for at in own:
+                ranked[at] = by_meaning.get(at) or ranked[at].doubted(UNREAD_PROBABILITY)
+            if multilingual and encoder is main and self._foreign_cards:
+                for at, other in self._by_meaning(multilingual, own, words, allowed).items():
+                    if other.best > ranked[at].best and other.card in self._foreign_cards:
+                        ranked[at] = other
+        return ranked
+
     def _by_meaning(
-        self, encoder: Encoder, passage: str, words: WordEvidence, allowed: Allowed
-    ) -> Ranked:
-        vector = encoder.encode([gist_of(encoder.legible(passage))])[0]
-        ranking = self._rankings[encoder]
-        return ranking.rank(ranking.index.compare(words, vector), allowed)
+        self, encoder: Encoder, passages: dict[int, str], words: WordEvidence, allowed: Allowed
+    ) -> dict[int, Ranked]:
+        """Rank passages, by their row in `words`. One that the model fails on is left out."""
+        vectors = {}
+        for at, passage in passages.items():
+            try:  # one at a time, so that an API's answer or failure is for this passage alone
+                vectors[at] = encoder.encode([gist_of(encoder.legible(passage))])
+            except ModelUnavailable as error:
+                logger.warning("%s; a task is matched on words alone", error)
+        if not vectors:
+            return {}
+        ranking, rows = self._rankings[encoder], list(vectors)
+        evidence = ranking.index.compare(words.take(rows), np.concatenate([*vectors.values()]))
+        return dict(zip(rows, ranking.rank(evidence, allowed), strict=True))
 
     def _allowed_among(self, agents: frozenset[str] | None) -> Allowed:
         names, cards = {}, []

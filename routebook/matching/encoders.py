@@ -163,6 +163,15 @@ class ApiEncoder(Encoder):
         return ModelUnavailable(f"the embeddings API at {self._url} {cause}")
 
 
+def times_each(matrix: Floats, vectors: Floats) -> Floats:
+    """Return `matrix @ vector` for each row of `vectors`.
+
+    One product of the two matrices would be rounded differently for each number of rows, so a
+    task's scores would depend on its batch.
+    """
+    return (matrix @ vectors[:, :, None])[:, :, 0]
+
+
 def unit(vectors: Floats) -> Floats:
     """Scale each row to length 1; a row of zeros stays."""
     return np.asarray(vectors / np.sqrt(np.vecdot(vectors, vectors) + 1e-18)[:, None])

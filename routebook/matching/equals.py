@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from routebook.matching.encoders import Floats
 from routebook.matching.evidence import Evidence, Index
 from routebook.matching.topics import MANY_ON_A_CARD, Numbers, Topics
 
@@ -11,6 +12,8 @@ UNEQUAL_REGRESSION = 0.5  # the gap at which two cards' examples show that they 
 
 
 class Equals:
+    """Each method is about one passage. `closeness` is to each topic."""
+
     def __init__(self, topics: Topics, index: Index) -> None:
         self._topics, self._index = topics, index
         self._skills = [[at for at in own if topics.all[at].skill] for own in topics.of_card]
@@ -18,9 +21,9 @@ class Equals:
         self._is_on_card = np.array([not topic.learned for topic in topics.all])
         self.are_possible = any(self._is_shared[at] for own in self._skills for at in own)
 
-    def own_skill(self, evidence: Evidence, card: int) -> str:
+    def own_skill(self, closeness: Floats, card: int) -> str:
         """Return the card's closest skill, unless naming it would give other cards the fit."""
-        at = self._closest_skill(evidence, card)
+        at = self._closest_skill(closeness, card)
         return "" if at is None or self._is_shared[at] else self._topics.all[at].skill
 
     def find(
@@ -31,23 +34,24 @@ class Equals:
         Those that offer its closest skill do, unless its own words or examples set it above one of
         them. The cards that rank `ahead` have a better fit already.
         """
-        topics, at = self._topics, self._closest_skill(evidence, card)
+        topics, closeness = self._topics, evidence.closeness[0]
+        at = self._closest_skill(closeness, card)
         if at is None or not self._is_shared[at]:
-            return self.own_skill(evidence, card), []
-        if topics.all[max(topics.of_card[card], key=evidence.closeness.item)].is_correction:
+            return self.own_skill(closeness, card), []
+        if topics.all[max(topics.of_card[card], key=closeness.item)].is_correction:
             return "", []
         skill = topics.all[at]
         others = np.setdiff1d(np.intersect1d(topics.offering[skill.skill], among), ahead)
-        closeness = topics.by_card(evidence.closeness * self._is_on_card)
+        to_cards = topics.by_card(closeness * self._is_on_card)
         share = np.where(np.isin(others, skill.cards), SAME_WORDS_SHARE, OTHER_WORDS_SHARE)
-        if (closeness[others] < share * closeness[card]).any():
+        if (to_cards[others] < share * to_cards[card]).any():
             return "", []
         taught = others[topics.imported_counts[others] >= MANY_ON_A_CARD]
-        scores = self._index.regression.scores(evidence.kernel, np.append(taught, card))
+        scores = self._index.regression.scores(evidence.kernel[0], np.append(taught, card))
         if scores[-1] - scores.min() >= UNEQUAL_REGRESSION:
             return "", []
         return skill.skill, others.tolist()
 
-    def _closest_skill(self, evidence: Evidence, card: int) -> int | None:
+    def _closest_skill(self, closeness: Floats, card: int) -> int | None:
         own = self._skills[card]
-        return max(own, key=evidence.closeness.item) if len(own) > 1 else own[0] if own else None
+        return max(own, key=closeness.item) if len(own) > 1 else own[0] if own else None

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from routebook.matching.encoders import Encoder, Floats, unit
+from routebook.matching.encoders import Encoder, Floats, times_each, unit
 from routebook.matching.models import stored_vector
-from routebook.matching.regression import Regression, kernel_of
+from routebook.matching.regression import Regression
 from routebook.matching.text import gist_of, trimmed
 from routebook.matching.topics import Topics
 from routebook.matching.words import WordEvidence, WordIndex
@@ -15,10 +15,19 @@ WORDS_IN_CLOSENESS = 0.3
 
 
 class Evidence(NamedTuple):
+    """Each field has a row for each passage."""
+
     closeness: Floats  # to each topic, up to 1
-    features: Floats  # a row for each measure and a column for each card; row 0 is closeness
-    kernel: Floats  # similarity to each text
-    subjects: int
+    features: Floats  # by passage, measure and card; measure 0 is closeness
+    kernel: Floats  # similarity to each known text
+    subjects: list[int]
+
+    def only(self, at: int) -> "Evidence":
+        """Return the evidence of one passage, as a batch of one."""
+        row = slice(at, at + 1)
+        return Evidence(
+            self.closeness[row], self.features[row], self.kernel[row], self.subjects[row]
+        )
 
 
 class Index:
@@ -30,27 +39,27 @@ class Index:
             self._vectors = _text_vectors(topics, encoder)
             self._centres = unit(np.add.reduceat(self._vectors, topics.first_text))
         # The last two rows are for the regression, which is asked about the closest cards only.
-        self._blank = np.zeros((11 if encoder else 6, len(topics.agents)), np.float32)
-        self._blank[-4:-2] = topics.sizes
+        self._blank = np.zeros((1, 11 if encoder else 6, len(topics.agents)), np.float32)
+        self._blank[0, -4:-2] = topics.sizes
         self.regression = Regression(topics, words.vectors, self._vectors if encoder else None)
 
-    def compare(self, words: WordEvidence, vector: Floats | None = None) -> Evidence:
-        """Measure a text by its words and, if this index has a model, by its vector."""
-        topics, closeness, kernel = self._topics, words.closeness, words.cosines
-        measures = [closeness, np.maximum.reduceat(words.cosines, topics.first_text)]
-        if vector is not None:
-            cosines, to_centres = self._vectors @ vector, self._centres @ vector
+    def compare(self, words: WordEvidence, vectors: Floats | None = None) -> Evidence:
+        """Measure passages by their words and, if this index has a model, by their vectors."""
+        topics, closeness, cosines = self._topics, words.closeness, None
+        measures = [closeness, np.maximum.reduceat(words.cosines, topics.first_text, 1)]
+        if vectors is not None:
+            cosines = times_each(self._vectors, vectors)
+            to_centres = times_each(self._centres, vectors)
             closeness = WORDS_IN_CLOSENESS * closeness + (1 - WORDS_IN_CLOSENESS) * to_centres
-            nearest = np.maximum.reduceat(cosines, topics.first_text)
-            described = np.where(
-                topics.is_example[topics.first_text], 0, cosines[topics.first_text]
-            )
+            nearest = np.maximum.reduceat(cosines, topics.first_text, 1)
+            to_first = cosines.take(topics.first_text, 1)
+            described = np.where(topics.is_example[topics.first_text], 0, to_first)
             measures = [closeness, nearest, to_centres, described, *measures]
-            kernel = kernel_of(cosines, words.cosines)
-        features = self._blank.copy()
-        features[: len(measures)] = topics.by_card(np.array(measures))
-        if vector is not None:
-            features[len(measures)] = topics.by_card(closeness, np.add) / topics.topic_counts
+        features = self._blank.repeat(len(closeness), 0)
+        features[:, : len(measures)] = topics.by_card(np.array(measures)).swapaxes(0, 1)
+        if vectors is not None:
+            features[:, len(measures)] = topics.by_card(closeness, np.add) / topics.topic_counts
+        kernel = self.regression.kernel(words.cosines, cosines)
         return Evidence(closeness, features, kernel, words.subjects)
 
 

@@ -1,5 +1,6 @@
 """Gives a task's text a fit and a probability for each agent."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from routebook.matching.classifier import learn
 from routebook.matching.examples import Example, select_examples
 from routebook.matching.models import NO_MODELS, Models
 from routebook.matching.ranking import Allowed
-from routebook.matching.reading import read_task
+from routebook.matching.reading import read_tasks
 from routebook.schemas.agents import Agent
 from routebook.schemas.choices import Fit, Match
 
@@ -49,8 +50,14 @@ class Matcher:
         """Return one Match for each text, among its allowed agents (None: all)."""
         if not (classifier := self._classifier):
             return [Match(self.name, ()) for _ in texts]
-        pairs = zip(texts, map(classifier.allowed, allowed), strict=True)
-        return [Match(self.name, *read_task(classifier, text, among)) for text, among in pairs]
+        batches: dict[frozenset[str] | None, list[str]] = defaultdict(list)
+        for text, among in zip(texts, allowed, strict=True):
+            batches[among].append(text)
+        readings = {
+            among: iter(read_tasks(classifier, batch, classifier.allowed(among)))
+            for among, batch in batches.items()
+        }
+        return [Match(self.name, *next(readings[among])) for among in allowed]
 
     def overlaps(self) -> Iterator[Overlap]:
         """Match each skill and description as a task that only other cards may have."""
@@ -61,7 +68,6 @@ class Matcher:
             text, is_example = next(iter(topic.texts.items()))
             others = np.setdiff1d(everyone.cards, topic.cards)
             if not is_example and len(others):
-                for rival in classifier.read(text, Allowed(everyone.names, others)).listing()[0][
-                    :1
-                ]:
+                fits, _ = classifier.read(text, Allowed(everyone.names, others)).listing()
+                for rival in fits[:1]:
                     yield Overlap(topics.agents[topic.cards[0]][0], text, rival)

@@ -69,17 +69,17 @@ def _likeliest_cut(
     classifier: Classifier, text: str, cards: list[int], contrast: float
 ) -> tuple[str, ...]:
     """Return the two sides whose words point most clearly to different cards, if any do."""
+    cuts = [(text[:start], text[end:]) for start, end in joints_of(text)[:MAX_JOINTS]]
+    cuts = [cut for cut in cuts if min(len(cut[0].split()), len(cut[1].split())) >= MIN_WORDS]
+    if not cuts:
+        return ()
+    closeness = classifier.skim([side for cut in cuts for side in cut], cards)
     best, likeliest = contrast, tuple[str, ...]()
-    for start, end in joints_of(text)[:MAX_JOINTS]:
-        sides = text[:start], text[end:]
-        if min(len(sides[0].split()), len(sides[1].split())) < MIN_WORDS:
-            continue
-        if max(left := classifier.skim(sides[0], cards)) > best:
-            right = classifier.skim(sides[1], cards)
-            first, second = left.index(max(left)), right.index(max(right))
-            contrast = min(left[first] - left[second], right[second] - right[first])
-            if contrast > best:
-                best, likeliest = contrast, sides
+    for cut, left, right in zip(cuts, closeness[::2], closeness[1::2], strict=True):
+        first, second = left.index(max(left)), right.index(max(right))
+        contrast = min(left[first] - left[second], right[second] - right[first])
+        if contrast > best:
+            best, likeliest = contrast, cut
     return likeliest
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from routebook.matching.encoders import Floats
+from routebook.matching.encoders import Floats, times_each
 
 
 class Ranker(NamedTuple):
@@ -21,13 +21,12 @@ class Ranker(NamedTuple):
     output: Floats  # by hidden units
     direct: Floats  # by features
 
-    def log_odds(self, features: Floats, context: list[float]) -> Floats:
-        """Return each column's log odds against "none of these"."""
-        # On arrays this small, `dot` takes half the time of `@`.
-        shared = np.array(np.maximum.reduce(features, 1).tolist() + context, np.float32)
-        hidden = features.T.dot(self.own.T)
-        hidden += self.shared.dot(shared)
-        log_odds: Floats = np.tanh(hidden, hidden).dot(self.output) + self.direct.dot(features)
+    def log_odds(self, features: Floats, context: Floats) -> Floats:
+        """Return each passage's and candidate's log odds against "none of these"."""
+        shared = np.concatenate((np.maximum.reduce(features, 2), context), 1)
+        hidden = self.own @ features
+        hidden += times_each(self.shared, shared)[:, :, None]
+        log_odds: Floats = self.output @ np.tanh(hidden, hidden) + self.direct @ features
         return log_odds
 
 

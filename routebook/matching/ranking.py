@@ -1,4 +1,8 @@
-"""From evidence to ranked fits, on the scale that the routing rules assume, with probabilities."""
+"""Ranks the cards for a batch of passages, and gives each a fit and a probability.
+
+A batch shares the cost of each NumPy call. No step mixes its rows, so a passage gets exactly the
+same numbers in any batch.
+"""
 
 import math
 from collections.abc import Callable
@@ -70,24 +74,40 @@ class Allowed(NamedTuple):
 
 
 class Candidates(NamedTuple):
+    """Each field has a row for each passage."""
+
     cards: Numbers
-    features: Floats  # a column for each card; row 0 is closeness, and the last the regression
-    context: list[float]
+    features: Floats  # by passage, measure and candidate: closeness first, the regression last
+    context: Floats
+
+
+class Scored(NamedTuple):
+    """One passage's candidates."""
+
+    rows: list[Row]  # best first
+    total_odds: float
+    any_odds: float  # that any candidate is right, as the decision to refuse sees it
 
 
 def shortlist(
     topics: Topics, index: Index, evidence: Evidence, cards: Numbers, foreign: bool
 ) -> Candidates:
-    """Return the closest of the cards, with all that the ranker is told about them."""
-    sizes = math.log(len(cards)) / 4, math.log1p(evidence.subjects) / 2
-    context = [1.0, float(foreign), *sizes, *topics.evenness]
+    """Return the cards that are closest to each passage, with the ranker's inputs for them."""
+    size = math.log(len(cards)) / 4
+    context = [
+        (1, foreign, size, math.log1p(subjects) / 2, *topics.evenness)
+        for subjects in evidence.subjects
+    ]
     if len(cards) > SHORTLIST:
-        rough = (evidence.features[0] + evidence.features[1]).take(cards)
-        cards = cards.take(rough.argpartition(-SHORTLIST)[-SHORTLIST:])
-    features = evidence.features.take(cards, 1)
-    features[-1] = scores = index.regression.scores(evidence.kernel, cards)
-    features[-2] = scores * topics.evenness[0]
-    return Candidates(cards, features, context)
+        rough = (evidence.features[:, 0] + evidence.features[:, 1]).take(cards, 1)
+        chosen = cards.take(rough.argpartition(-SHORTLIST)[:, -SHORTLIST:])
+        features = np.array([evidence.features[at].take(own, 1) for at, own in enumerate(chosen)])
+    else:
+        chosen, features = cards[None].repeat(len(context), 0), evidence.features.take(cards, 2)
+    for at in range(len(context)):
+        features[at, -1] = index.regression.scores(evidence.kernel[at], chosen[at])
+    features[:, -2] = features[:, -1] * topics.evenness[0]
+    return Candidates(chosen, features, np.array(context, np.float32))
 
 
 class Ranking:
@@ -106,44 +126,47 @@ class Ranking:
         self._is_correction = corrections if corrections.any() else None
 
     def case(self, evidence: Evidence, agent: str | None) -> Case:
-        """Return how a held-out example for the agent is ranked."""
+        """Return how one held-out example for the agent is ranked."""
         topics = self._topics
         candidates = shortlist(topics, self.index, evidence, topics.described, self._foreign)
         log_odds = self._log_odds(candidates, len(topics.described))
-        names = [topics.agents[card] for card in candidates.cards]
+        names = [topics.agents[card] for card in candidates.cards[0]]
         kept = [at for at, own in enumerate(names) if own]
         right = next((place for place, at in enumerate(kept) if agent in names[at]), None)
-        return Case(log_odds[kept], self._shortfalls(candidates)[kept], right)
+        return Case(log_odds[0, kept], self._shortfalls(candidates)[0, kept], right)
 
-    def rank(self, evidence: Evidence, allowed: Allowed) -> Ranked:
-        candidates, odds, any_odds = self._score(evidence, allowed.cards)
+    def rank(self, evidence: Evidence, allowed: Allowed) -> list[Ranked]:
+        """Return the outcome for each passage."""
+        scored = enumerate(self._score(evidence, allowed.cards))
+        return [self._outcome(evidence, at, one, allowed) for at, one in scored]
+
+    def _outcome(self, evidence: Evidence, at: int, scored: Scored, allowed: Allowed) -> Ranked:
+        names, cards = allowed
         groups: dict[int, tuple[int, str]] = {}
         if self._equals.are_possible:
             # Equals share one fit, so the best of them is ranked again without the others.
-            cards = allowed.cards
+            own = evidence.only(at)
             for _ in range(MERGES):
-                ranked = candidates.cards[(-odds).argsort(kind="stable")].tolist()
-                fewer = self._merge(evidence, ranked[:MAX_FITS], cards, groups)
+                fewer = self._merge(own, [row[1] for row in scored.rows[:MAX_FITS]], cards, groups)
                 if len(fewer) == len(cards):
                     break
-                candidates, odds, any_odds = self._score(evidence, cards := fewer)
+                [scored] = self._score(own, cards := fewer)
 
-        features, names, each_odds = candidates.features, allowed.names, odds.tolist()
-        columns = each_odds, candidates.cards.tolist(), features[0].tolist(), features[-1].tolist()
-        rows: list[Row] = sorted(zip(*columns, strict=False), key=_FIRST, reverse=True)
+        rows, total_odds, any_odds = scored
         # A text that is most like the examples for no agent fits none.
         most = 1.0 if rows[0][1] in names else BELOW_FLOOR
         if not (rows := [row for row in rows if row[2] > 0 and row[1] in names]):
             return NOTHING
         top, card, closeness, regressed = rows[0]
-        best = min(most, self._scale.best(card, closeness, regressed, evidence.subjects, any_odds))
-        total = 1 + sum(each_odds)
-        listing = partial(self._list, evidence, names, groups, rows, best, ONE / total)
-        return Ranked(best, top / total, card, evidence.features[0], rows, listing)
+        subjects, total = evidence.subjects[at], 1 + total_odds
+        best = min(most, self._scale.best(card, closeness, regressed, subjects, any_odds))
+        to_topics = evidence.closeness[at]
+        listing = partial(self._list, to_topics, names, groups, rows, best, ONE / total)
+        return Ranked(best, top / total, card, evidence.features[at, 0], rows, listing)
 
     def _list(
         self,
-        evidence: Evidence,
+        to_topics: Floats,
         names: dict[int, str],
         groups: dict[int, tuple[int, str]],
         rows: list[Row],
@@ -159,7 +182,7 @@ class Ranking:
                 # The runner-up is kept even if it is not relevant: it helps to explain a decision.
                 if value < FLOOR_FIT and len(fits) > 1:
                     break
-            card, skill = groups.get(card) or (card, self._equals.own_skill(evidence, card))
+            card, skill = groups.get(card) or (card, self._equals.own_skill(to_topics, card))
             fits.append(Fit(names[card], skill, round(ONE * value) if value * ONE > 1 else 1))
         if per_odds * top < SURE * ONE and (rest := rows[len(fits) : MAX_UNSURE_FITS]):
             # These are listed only for an LLM to choose from. Their fits fall off with their odds.
@@ -170,27 +193,32 @@ class Ranking:
             ]
         return tuple(fits), tuple([int(per_odds * row[0]) for row in rows[: len(fits)]])
 
-    def _score(self, evidence: Evidence, cards: Numbers) -> tuple[Candidates, Floats, float]:
-        """Return the candidates, their odds, and the odds that any of them is right."""
+    def _score(self, evidence: Evidence, cards: Numbers) -> list[Scored]:
+        """Return each passage's candidates among the cards, with their odds."""
         candidates = shortlist(self._topics, self.index, evidence, cards, self._foreign)
         log_odds = self._log_odds(candidates, len(cards))
-        odds = np.exp(log_odds)
-        any_odds = sum(odds.tolist())
-        if not self.calibration and self._is_correction is None:
-            return candidates, odds, any_odds
+        odds = np.exp(log_odds).tolist()
+        any_odds = totals = list(map(sum, odds))
         if self.calibration:
             log_odds = self.calibration.adjusted(log_odds, self._shortfalls(candidates))
             log_odds += self._allowances[candidates.cards]
-            any_odds = self.calibration.adjusted_for_refusal(any_odds)
+            any_odds = list(map(self.calibration.adjusted_for_refusal, any_odds))
         if self._is_correction is not None:
-            near = self._topics.by_card(evidence.closeness * self._is_correction)[candidates.cards]
+            to_cards = self._topics.by_card(evidence.closeness * self._is_correction)
+            near = np.take_along_axis(to_cards, candidates.cards, 1)
             log_odds += CORRECTION_LOG_ODDS * np.maximum(near - CORRECTION_REACH, 0)
-        return candidates, np.exp(log_odds, dtype=float), any_odds
+        if self.calibration or self._is_correction is not None:
+            odds = np.exp(log_odds, dtype=float).tolist()
+            totals = list(map(sum, odds))
+        closeness, regressed = candidates.features[:, 0], candidates.features[:, -1]
+        rows = map(zip, odds, candidates.cards.tolist(), closeness.tolist(), regressed.tolist())
+        best_first = [sorted(own, key=_FIRST, reverse=True) for own in rows]
+        return list(map(Scored, best_first, totals, any_odds))
 
     def _log_odds(self, candidates: Candidates, count: int) -> Floats:
         log_odds = self._ranker.log_odds(candidates.features, candidates.context)
         if self._lacks_examples:
-            return without_examples(log_odds, candidates.features[0], count, self._foreign)
+            return without_examples(log_odds, candidates.features[:, 0], count, self._foreign)
         return log_odds
 
     def _shortfalls(self, candidates: Candidates) -> Floats:
@@ -199,8 +227,8 @@ class Ranking:
         Untaught cards take no part: the regression would swamp them.
         """
         taught = ~self._topics.is_untaught[candidates.cards]
-        scores = candidates.features[-1]
-        return np.asarray((scores.max(where=taught, initial=0) - scores) * taught)
+        scores = candidates.features[:, -1]
+        return np.asarray((scores.max(1, keepdims=True, where=taught, initial=0) - scores) * taught)
 
     def _merge(
         self,

@@ -1,7 +1,7 @@
 """Compares a text with every topic and every known text by the words that they share."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -26,9 +26,15 @@ Key = TypeVar("Key")
 
 
 class WordEvidence(NamedTuple):
+    """Each field has a row for each passage."""
+
     closeness: Floats  # to each topic, up to 1
-    cosines: Floats  # with each text
-    subjects: int  # the number of words that say what the text is about
+    cosines: Floats  # with each known text
+    subjects: list[int]  # the number of words that say what the passage is about
+
+    def take(self, rows: list[int]) -> "WordEvidence":
+        subjects = [self.subjects[at] for at in rows]
+        return WordEvidence(self.closeness.take(rows, 0), self.cosines.take(rows, 0), subjects)
 
 
 class WordIndex:
@@ -40,7 +46,10 @@ class WordIndex:
     """
 
     def __init__(self, topics: Topics) -> None:
-        self._count = len(topics.all)
+        # A word's part is one array: the totals, and then these three sections.
+        self._centres = slice(_TOTALS, _TOTALS + len(topics.all))
+        self._coverage = slice(self._centres.stop, self._centres.stop + len(topics.all))
+        self._texts = slice(self._coverage.stop, self._coverage.stop + len(topics.texts))
         self._vague_weight = VAGUE_WEIGHT if topics.is_example.sum() < ENOUGH_EXAMPLES else 1.0
         vocabulary: dict[str, int] = {}
         self._fragments: dict[str, int] = {}
@@ -67,48 +76,63 @@ class WordIndex:
         text_stems = text_words @ word_stems
         self._topics_with = (topic_texts @ text_stems).T.tocsr()
         self._described = set(text_stems[np.flatnonzero(~topics.is_example)].indices.tolist())
-        part_bytes = 4 * (2 * self._count + len(topics.texts) + _TOTALS)
-        self._part = lru_cache(min(CACHE_WORDS, CACHE_BYTES // part_bytes))(self._part_of)
+        cached_words = min(CACHE_WORDS, CACHE_BYTES // (4 * self._texts.stop))
+        self._part = lru_cache(cached_words)(self._part_of)
         self._to_centres = lru_cache(CACHE_FUNCTION_WORDS)(
             lambda word: _row_sum(self._centres_with, *self._vector(word))
         )
 
-    def compare(self, words: list[str]) -> WordEvidence:
-        """Return the evidence of one or more words."""
-        first, *others = map(self._part, words)
-        total = first.copy()
-        for part in others:
-            total += part
-        mass, content_mass, content_words, subjects, incidental = total[-_TOTALS:].tolist()
-        count, length = self._count, math.sqrt(mass)
-        if not content_words:
-            # "Who are you?" has nothing else to go by. Squared, only a near copy counts.
-            total[:count] = sum(map(self._to_centres, words)) ** 2 / length
-        closeness = total[:count] * ((1 - COVERAGE_SHARE) / length)
-        closeness += total[count : 2 * count] * (COVERAGE_SHARE / (content_mass or 1))
-        if subjects == incidental == 1:  # "What about Paris?", and a card's example names Paris
-            subjects = 0
-        elif subjects == 1 and not any(map(str.isdigit, words)):
-            subjects = content_words  # "weather today" asks, and "account number 4417" answers
-        return WordEvidence(closeness, total[2 * count : -_TOTALS] / length, int(subjects))
+    def compare(self, passages: Sequence[list[str]]) -> WordEvidence:
+        """Return the evidence of each passage, which is given as its words."""
+        return self._compare(passages, self._part, self._texts.stop)
+
+    def closeness(self, passages: Sequence[list[str]]) -> Floats:
+        """Return only `compare`'s closeness, in time that does not grow with the examples."""
+        part_of, width = self._part, self._coverage.stop
+        return self._compare(passages, lambda word: part_of(word)[:width], width).closeness
+
+    def _compare(
+        self, passages: Sequence[list[str]], part_of: Callable[[str], Floats], width: int
+    ) -> WordEvidence:
+        sums = np.zeros((len(passages), width), np.float32)
+        scales: list[float] = []
+        all_subjects = []
+        for at, words in enumerate(passages):
+            total = sums[at]
+            for word in words:
+                total += part_of(word)
+            mass, content_mass, content_words, subjects, incidental = total[:_TOTALS].tolist()
+            length = math.sqrt(mass) or 1
+            if not content_words:
+                # "Who are you?" has nothing else to go by. Squared, only a near copy counts.
+                total[self._centres] = sum(map(self._to_centres, words)) ** 2 / length
+            if subjects == incidental == 1:  # "What about Paris?", and a card's example names Paris
+                subjects = 0
+            elif subjects == 1 and not any(map(str.isdigit, words)):
+                subjects = content_words  # "weather today" asks, and "account number 4417" answers
+            all_subjects.append(int(subjects))
+            scales += (1 - COVERAGE_SHARE) / length, COVERAGE_SHARE / (content_mass or 1), length
+        by = np.array(scales, np.float32)[:, None]
+        closeness = sums[:, self._centres] * by[0::3] + sums[:, self._coverage] * by[1::3]
+        return WordEvidence(closeness, sums[:, self._texts] / by[2::3], all_subjects)
 
     def _part_of(self, word: str) -> Floats:
-        """Return a word's part in each topic's cosine and coverage, each text's, and the totals."""
-        count, content = self._count, self._counts_as_content(word)
+        """Return a word's part in the totals, in each topic's closeness and each text's cosine."""
+        content = self._counts_as_content(word)
         fragments, weights = self._vector(word)
         mass = weights @ weights
-        part = np.zeros(2 * count + self.vectors.shape[0] + _TOTALS, np.float32)
+        part = np.zeros(self._texts.stop, np.float32)
         stem, subject = self._stems.get(stem_of(word)), is_content(word) and not is_vague(word)
         incidental = subject and stem is not None and stem not in self._described
-        part[-_TOTALS:] = mass, mass * content, is_content(word), subject, incidental
+        part[:_TOTALS] = mass, mass * content, is_content(word), subject, incidental
         if fragments.max() < 0:
             return part
         if content:
-            part[:count] = _row_sum(self._centres_with, fragments, weights)
+            part[self._centres] = _row_sum(self._centres_with, fragments, weights)
         if content and stem is not None:
             start, stop = self._topics_with.indptr[stem : stem + 2]
-            part[count + self._topics_with.indices[start:stop]] = mass
-        part[2 * count : -_TOTALS] = _row_sum(self._texts_with, fragments, weights)
+            part[self._coverage.start + self._topics_with.indices[start:stop]] = mass
+        part[self._texts] = _row_sum(self._texts_with, fragments, weights)
         return part
 
     def _vector(self, word: str) -> tuple[Numbers, Numbers]:

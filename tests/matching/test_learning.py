@@ -53,6 +53,26 @@ def test_probabilities_are_refitted_to_how_often_the_best_agent_is_right(overlap
     assert confidence == pytest.approx(accuracy, abs=0.06)
 
 
+def test_many_examples_teach_what_only_a_combination_of_words_says():
+    pairs = {"red box": "north", "blue van": "north", "red van": "south", "blue box": "south"}
+    filler = (text for text, _ in made_up_tasks(1_200, "filler"))
+    history = [Example(f"{pair} {next(filler)}", pairs[pair]) for pair in [*pairs] * 300]
+    matcher = Matcher(AGENTS[:2], examples=history)
+    assert {pair: best_of(matcher, pair).agent for pair in pairs} == pairs
+
+
+def test_a_batch_changes_no_match_among_many_cards_with_examples(either_model):
+    desks = [agent(f"desk{n}", f"Books rooms in building {n}") for n in range(100, 130)]
+    history = [*billing_history(), Example("my parcel was billed", "shipping", "person")]
+    matcher = Matcher([*DESK, *desks], either_model, history)
+    texts = [*DESK_TASKS, "", "Track my parcel and reset my password", "book a room", *OFF_TOPIC]
+    choices = [None, None, frozenset({"billing", "desk100"}), frozenset()]
+    allowed = random.Random(0).choices(choices, k=len(texts))
+    pairs = zip(texts, allowed, strict=True)
+    singly = [matcher.match_many([text], [among])[0] for text, among in pairs]
+    assert matcher.match_many(texts, allowed) == singly
+
+
 def billing_history():
     things = ["invoice", "payment", "subscription", "order", "receipt", "charge", "fee", "plan"]
     forms = ["why was my {} billed", "refund the {}", "the price of my {} is wrong", "{} overpaid"]

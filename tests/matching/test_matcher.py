@@ -209,7 +209,7 @@ def test_neither_batch_nor_registry_order_changes_a_match(either_model):
     together = Matcher(agents, either_model).match_many(texts, [None] * len(texts))
     random.Random(0).shuffle(agents)
     matcher = Matcher(agents, either_model)
-    assert [fits_of(matcher, text) for text in texts[::-1]] == [m.fits for m in together[::-1]]
+    assert [matcher.match_many([text], [None])[0] for text in texts[::-1]] == together[::-1]
 
 
 def test_a_registry_that_is_regressed_in_groups_of_cards_routes_to_each_group():
