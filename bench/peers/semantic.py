@@ -56,20 +56,21 @@ def make_encoder(weights):
     return Encoder(name=MODEL, score_threshold=0.5), seen
 
 
-def route_for(card):
+def route_for(card, history):
     name = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", card["name"])
     utterances = [f"{name}: {card['description']}"]
     for skill in card["skills"]:
         heading = dict.fromkeys([skill["name"], skill["description"], *skill["tags"]])
         utterances += [". ".join(heading), *skill["examples"]]
+    utterances += [row["text"] for row in history if row["agent"] == card["name"]]
     return Route(name=card["name"], utterances=utterances)
 
 
-def make_router(cards, weights="onnx/model.onnx"):
+def make_router(cards, weights="onnx/model.onnx", history=()):
     """The router, and the vector of each text that it has encoded."""
     logging.disable(logging.WARNING)
     encoder, vectors = make_encoder(weights)
-    routes = [route_for(card) for card in cards]
+    routes = [route_for(card, history) for card in cards]
     return SemanticRouter(encoder=encoder, routes=routes, auto_sync="local"), vectors
 
 
