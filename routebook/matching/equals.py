@@ -41,15 +41,17 @@ class Equals:
         if topics.all[max(topics.of_card[card], key=closeness.item)].is_correction:
             return "", []
         skill = topics.all[at]
-        others = np.setdiff1d(np.intersect1d(topics.offering[skill.skill], among), ahead)
+        is_other = topics.mask(topics.offering[skill.skill])
+        is_other[ahead] = False
+        others = among[is_other[among]]
         to_cards = topics.by_card(closeness * self._is_on_card)
-        share = np.where(np.isin(others, skill.cards), SAME_WORDS_SHARE, OTHER_WORDS_SHARE)
+        share = np.where(topics.mask(skill.cards)[others], SAME_WORDS_SHARE, OTHER_WORDS_SHARE)
         if (to_cards[others] < share * to_cards[card]).any():
             return "", []
-        taught = others[topics.imported_counts[others] >= MANY_ON_A_CARD]
-        scores = self._index.regression.scores(evidence.kernel[0], np.append(taught, card))
-        if scores[-1] - scores.min() >= UNEQUAL_REGRESSION:
-            return "", []
+        if len(taught := others[topics.imported_counts[others] >= MANY_ON_A_CARD]):
+            scores = self._index.regression.scores(evidence.kernel[0], np.append(taught, card))
+            if scores[-1] - scores.min() >= UNEQUAL_REGRESSION:
+                return "", []
         return skill.skill, others.tolist()
 
     def _closest_skill(self, closeness: Floats, card: int) -> int | None:

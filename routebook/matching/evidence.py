@@ -68,7 +68,7 @@ def _text_vectors(topics: Topics, encoder: Encoder) -> Floats:
     texts = [encoder.legible(text) for text in topics.texts]
     on_cards = [at for at, example in enumerate(topics.examples) if example is None]
     vectors = np.zeros((len(texts), encoder.dimensions), np.float32)
-    # A long description is met halfway: tasks of its length are read by their gist.
+    # A long task is read by its gist, so a card's text gets the mean of its whole and its gist.
     both = encoder.encode_cards([form(texts[at]) for at in on_cards for form in (trimmed, gist_of)])
     vectors[on_cards] = both[::2] + both[1::2]
     for at, example in enumerate(topics.examples):

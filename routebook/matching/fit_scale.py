@@ -18,7 +18,7 @@ class Floors(NamedTuple):
 
     few_examples: float  # closeness
     many_examples: float  # closeness, mixed with the regression's score
-    any_odds: float  # with many examples, the ranker's odds that some agent fits have the last word
+    any_odds: float  # the ranker's odds that some agent fits; used with many examples
     no_subject: float  # closeness; a model likens "ok" and "hello" to anything
 
 

@@ -40,7 +40,7 @@ class Matcher:
 
     @property
     def needs_multilingual(self) -> bool:
-        """Whether a card, an example or a text so far needed the multilingual model, in vain."""
+        """Whether a card, an example or a text so far needs the multilingual model, not loaded."""
         classifier = self._classifier
         return bool(classifier and (classifier.needs_multilingual or self._has_unread_examples))
 

@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"\d+")
 
 
 def passages_of(text: str, *, with_logs: bool = False) -> list[str]:
-    """The text's prose; if that is long, its first and last sentences too, each by itself."""
+    """Return the text's prose and, if that is long, each of its first and last sentences."""
     if len(text) <= PASSAGE_CHARS and "\n" not in text:
         return [text]
     text = text.strip()
@@ -43,7 +43,7 @@ def sentences_of(text: str) -> list[str]:
 
 
 def _sentences(*pieces: str) -> list[str]:
-    """Of a sentence too long to be one, only the two ends."""
+    """Return the pieces' sentences. Of an overlong sentence, only the two ends are kept."""
     half = PASSAGE_CHARS // 4
     found: list[str] = []
     for piece in pieces:

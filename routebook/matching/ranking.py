@@ -27,11 +27,13 @@ MAX_FITS, MAX_UNSURE_FITS = 5, 20
 SURE = 0.9  # with a lower probability an LLM may be asked, and needs the longer list
 
 FIT_PER_LOG_ODDS = 0.08  # so that only a real toss-up falls within the margin of a tie
-MAX_SETBACK = 0.25  # what losing to the best can cost: more than any margin of the rules
-# Calibration sees no task for an untaught card, and underrates it once the others are well taught.
+MAX_SETBACK = 0.25  # the most that lower odds take off a fit: more than any margin of the rules
+# Calibration sees no task for a card without learned examples, and so underrates it. Such a card
+# gets these log odds in addition, in full once the other cards have this many examples each.
 UNTAUGHT_LOG_ODDS, WELL_TAUGHT = 1.3, 50
 MERGES = 3  # rounds of ranking again without equals
-# A correction is an exception to the cards: it must win its paraphrases, and only those.
+# A correction is an exception to the cards: it must win its paraphrases, and only those. So it adds
+# these log odds for each unit of closeness above its reach.
 CORRECTION_REACH, CORRECTION_LOG_ODDS = 0.5, 25
 
 Listing = tuple[tuple[Fit, ...], tuple[int, ...]]  # fits, and their probabilities
@@ -198,7 +200,8 @@ class Ranking:
         candidates = shortlist(self._topics, self.index, evidence, cards, self._foreign)
         log_odds = self._log_odds(candidates, len(cards))
         odds = np.exp(log_odds).tolist()
-        any_odds = totals = list(map(sum, odds))
+        totals: list[float] = list(map(sum, odds))
+        any_odds = totals
         if self.calibration:
             log_odds = self.calibration.adjusted(log_odds, self._shortfalls(candidates))
             log_odds += self._allowances[candidates.cards]
@@ -245,5 +248,5 @@ class Ranking:
             if card not in groups and card in cards:
                 skill, others = self._equals.find(evidence, card, cards, best_cards[: place + 1])
                 groups[card] = min([card, *others]), skill
-                cards = np.setdiff1d(cards, others) if others else cards
+                cards = cards[~self._topics.mask(others)[cards]] if others else cards
         return cards

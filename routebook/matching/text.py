@@ -61,12 +61,12 @@ def fragments_of(word: str) -> list[str]:
 
 
 def trimmed(text: str) -> str:
-    """Without its closing punctuation, by which a model would liken all questions to each other."""
+    """Remove closing punctuation, which makes all questions look alike to a model."""
     return " ".join(text.rstrip(_PUNCTUATION).split())
 
 
 def gist_of(text: str) -> str:
-    """A short text as it is; a longer one without its function words.
+    """Return what a model reads: a short text as it is, a longer one without function words.
 
     A model's cost grows with every word, and its accuracy hardly does.
     """

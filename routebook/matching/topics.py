@@ -85,6 +85,12 @@ class Topics:
         amounts = amounts[self.described] if self.all else amounts
         self.evenness = [float(np.quantile(amounts, 0.1)), float(amounts.mean())]
 
+    def mask(self, cards: list[int]) -> Numbers:
+        """Return for every card whether it is one of these. NumPy's set routines are far slower."""
+        is_among = np.zeros(len(self.agents), bool)
+        is_among[cards] = True
+        return is_among
+
     def by_card(self, by_topic: Numbers, reduce: np.ufunc = np.maximum) -> Numbers:
         """Reduce values for each topic, along the last axis, to values for each card."""
         reduced: Numbers = reduce.reduceat(by_topic.take(self._links, -1), self._first_link, -1)
