@@ -10,7 +10,7 @@ from bench.faults.site import ROUTEBOOK
 from routebook.store.archive.files import Archive, read_manifest
 from routebook.store.archive.locations import open_location
 
-_PATIENCE_S = 900  # the command may fail while NATS or the leader is away, and is run again
+_PATIENCE_S = 900  # without progress; the command may fail while NATS or the leader is away
 _RETRY_S = 2
 _RESENT = 20  # after each run
 
@@ -26,9 +26,11 @@ class Archiver:
     async def archive(self):
         """Run the command, kill it at some point, and run it again until it has finished."""
         await self._run(self._random.choice((self._after_a_while, self._after_a_new_file))())
-        give_up_at = time.monotonic() + _PATIENCE_S
+        files, grown_at = self._segment_files(), time.monotonic()
         while not await self._run(lambda: False):
-            assert time.monotonic() < give_up_at, self._command.output[-300:]
+            if len(now := self._segment_files()) > len(files):
+                files, grown_at = now, time.monotonic()
+            assert time.monotonic() < grown_at + _PATIENCE_S, self._command.output[-300:]
             await asyncio.sleep(_RETRY_S)
 
     def _after_a_while(self):
@@ -36,11 +38,11 @@ class Archiver:
         return lambda: time.monotonic() > kill_at
 
     def _after_a_new_file(self):
-        def segment_files():
-            return set(self._site.archive.glob("0*"))
+        before = self._segment_files()
+        return lambda: self._segment_files() - before
 
-        before = segment_files()
-        return lambda: segment_files() - before
+    def _segment_files(self):
+        return set(self._site.archive.glob("0*"))
 
     async def _run(self, is_to_be_killed):
         command = self._command
