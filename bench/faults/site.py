@@ -98,6 +98,9 @@ class Child:
             self.process.kill()
             self.process.wait()
             self.cpu_s += cpu_s_of_ended_children() - before_s
+            if "LD_PRELOAD" in self.env:  # these would be in the way of a process with the same id
+                for leftover in Path("/dev/shm").glob(f"*faketime_s*_{self.process.pid}"):
+                    leftover.unlink()
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
