@@ -43,3 +43,21 @@ async def test_the_servers_files_hold_only_what_stays(
                 return set(map(int, re.findall(rb"secret-(\d+)\.", stored))) == staying
 
         await eventually(is_rest_gone)
+
+
+async def test_a_long_stream_in_which_nothing_stays_is_freed_without_overwriting(
+    open_rig, tmp_path, monkeypatch
+):
+    with local_server(tmp_path / "data", sync=False) as server:
+        bus = (await open_rig(server.url)).bus
+        await declare(bus, replicas=1)
+        for _ in range(300):
+            await bus.publish(bus.names.notes("task", "reasoning"), b"secret")
+        monkeypatch.delattr(clearing, "_delete")
+        await clearing._remove_front(bus, bus.names.note_stream, 300, set())
+
+        def is_gone():
+            with suppress(FileNotFoundError):
+                return not any(b"secret" in path.read_bytes() for path in tmp_path.rglob("*.blk"))
+
+        await eventually(is_gone)

@@ -21,6 +21,7 @@ from routebook.store.wiping import wipe_objects
 # file with one that stays.
 _FILE_BYTES = 8 * MIB  # the largest file of a stream
 _RECORD_BYTES = 30  # what a file holds for each message, beside its subject, headers and data
+_QUICK_TO_OVERWRITE = 250  # messages
 _AT_ONCE = 16  # deletions, while nothing else writes to the stream
 
 
@@ -58,15 +59,19 @@ async def _remove_front(bus: Bus, stream: str, last: int, kept: Collection[int])
     state = (await bus.info(stream))["state"]
     if not state["messages"] or state["first_seq"] > last:
         return
-    # Reading costs the server memory, so begin about two files before the first that stays.
     first_kept = min(kept, default=last + 1)
+    if first_kept > state["last_seq"] and state["messages"] > _QUICK_TO_OVERWRITE:
+        # Nothing stays, so every file is freed, unless a message arrives in this very moment.
+        await _purge_before(bus, stream, first_kept)
+        return
+    # Reading costs the server memory, so begin about two files before the first that stays.
     after = max(0, first_kept - 2 * _FILE_BYTES * state["messages"] // state["bytes"] - 2)
     near, far = await _split_by_distance(bus, stream, after, last, kept)
     if after >= state["first_seq"] and not (far and far[0] < first_kept):
         near, far = await _split_by_distance(bus, stream, 0, last, kept)
     purged_before = min([first_kept, *near[:1]])
     if purged_before > state["first_seq"]:
-        await bus.api(f"STREAM.PURGE.{stream}", {"seq": purged_before}, timeout_s=300)
+        await _purge_before(bus, stream, purged_before)
     await _delete(bus, stream, [each for each in far if each > purged_before], overwrite=False)
     await _delete(bus, stream, near, overwrite=True)
 
@@ -100,6 +105,10 @@ async def _split_by_distance(
             while recent and offset - recent[0][1] > _FILE_BYTES:
                 far.append(recent.popleft()[0])
     return near + [sequence for sequence, _ in recent], far  # all messages after `last` stay
+
+
+async def _purge_before(bus: Bus, stream: str, sequence: int) -> None:
+    await bus.api(f"STREAM.PURGE.{stream}", {"seq": sequence}, timeout_s=300)
 
 
 async def _delete(bus: Bus, stream: str, sequences: Sequence[int], *, overwrite: bool) -> None:
