@@ -53,7 +53,7 @@ class AssignmentSender:
             self._due.clear()
             for dispatcher, message, data in self._channels.messages():
                 with suppress(Unreachable):  # the next heartbeat shows what was lost
-                    reply = await bus.send(bus.names.assignments(dispatcher), data, timeout_s=1)
+                    reply = await bus.send(bus.names.assignments(dispatcher), data)
                     reply.add_done_callback(partial(self._on_reply, dispatcher, message))
 
     async def on_heartbeat(self, message: Msg) -> None:
