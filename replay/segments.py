@@ -206,7 +206,7 @@ class SegmentBuilder:
         self, bus: Bus, segment: Segment, notes: dict[Digest, str], file: IO[bytes]
     ) -> bytes:
         """Write the content file, and return the hash of its lines."""
-        log, total = LiveLog(bus), hashlib.sha256()
+        log, total = LiveLog(bus, needs_keys=True), hashlib.sha256()
         wanted = [*self._digests, *sorted(notes, key=lambda each: each.sequence)]
         gone: list[Digest] = []
         with compressing(file) as packed, io.BufferedWriter(packed) as buffered:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from routebook.broker.bus import Bus, NoStream, Stored
 from routebook.broker.consumer import scan
 from routebook.broker.objects import get_object
-from routebook.broker.requests import call
+from routebook.broker.requests import call, command
 from routebook.replay.archived_log import ArchivedLog
 from routebook.replay.wording import count
 from routebook.routing.examples import SetKey
@@ -141,9 +141,18 @@ class LiveLog:
     has_content = True
 
     def __init__(
-        self, bus: Bus, *, sequences: Mapping[str, int] | None = None, page_bytes: int = PAGE_BYTES
+        self,
+        bus: Bus,
+        *,
+        sequences: Mapping[str, int] | None = None,
+        page_bytes: int = PAGE_BYTES,
+        needs_keys: bool = False,
     ) -> None:
-        """`sequences` says where tasks are in their stream, which spares the search for them."""
+        """`sequences` says where tasks are in their stream, which spares the search for them.
+
+        With `needs_keys`, a request for keys waits out a change of leader.
+        """
+        self._needs_keys = needs_keys
         self.bus, self._sequences, self._page_bytes = bus, sequences or {}, page_bytes
         self.damage: list[tuple[int | None, str]] = []
         self.foreign: set[int] = set()  # the sequences of the messages that were skipped
@@ -352,7 +361,11 @@ class LiveLog:
         try:
             for start in range(0, 0 if self.keyless else len(task_ids), _KEYS_AT_ONCE):
                 request = AskKeys(task_ids[start : start + _KEYS_AT_ONCE])
-                keys |= (await call(self.bus, subject, request, ContentKeys, _KEYS_TIMEOUT_S)).keys
+                if self._needs_keys:
+                    given = await command(self.bus, "keys", request, ContentKeys)
+                else:
+                    given = await call(self.bus, subject, request, ContentKeys, _KEYS_TIMEOUT_S)
+                keys |= given.keys
         except RoutebookError as error:
             self.keyless = error
         return keys

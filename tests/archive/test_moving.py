@@ -266,3 +266,19 @@ async def test_a_repaired_log_survives_a_restart_of_nats(open_rig, tmp_path):
         restarted = await retry_forever(lambda: bus.info(log))
         assert restarted["state"]["messages"] == repaired["state"]["messages"] > 0
         assert (await verify(LiveLog(bus))).problems == []
+
+
+async def test_a_run_waits_for_its_keys_while_no_coordinator_leads(desk, monkeypatch):
+    await desk.ask("a", "b")
+    bus = desk.book._bus
+    real, missed = bus.send_parts, []
+
+    async def send_parts(subject, *arguments):
+        if subject == desk.bus.names.control("keys") and len(missed) < 2:
+            missed.append(subject)
+            subject = "nobody.listens"
+        return await real(subject, *arguments)
+
+    monkeypatch.setattr(bus, "send_parts", send_parts)
+    report = await desk.archive()
+    assert (len(missed), report.tasks) == (2, 2)
