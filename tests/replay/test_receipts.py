@@ -22,6 +22,7 @@ from routebook.replay.verify import verify
 from routebook.schemas.control import AskReceipt, Checkpoint
 from routebook.schemas.errors import DamagedLog, Refused, RoutebookError
 from routebook.schemas.messages import Remote
+from routebook.schemas.task_lists import Related
 from routebook.store.batches import Chain
 from routebook.store.keys import Keys
 from routebook.store.signatures import receipt_statement, sign_log
@@ -81,11 +82,11 @@ async def test_every_task_of_the_story_is_told_as_from_the_whole_log(story, issu
         assert (report.problems, report.signer_checked) == ([], True), task_id
         told = await explain(file, task_id)
         whole = await explain(plain_file, task_id)
-        # How a split task's children ended is not in its receipt: they are other tasks.
+        # A receipt says nothing of other tasks: neither turns and retries, nor how children ended.
         steps = [
             replace(s, what=re.sub(r"(Joined as \w+);.*", r"\1", s.what)) for s in whole.timeline
         ]
-        assert told == replace(whole, timeline=steps)
+        assert told == replace(whole, timeline=steps, related=Related())
         assert told.ok
         assert (await replay(file)).matched == len(told.attempts)
 
