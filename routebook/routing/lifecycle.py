@@ -78,7 +78,7 @@ class Lifecycle:
         for task_id, task in state.tasks.items():
             self._start_timers(task_id, task)
             if task.started_at:
-                self._started_at[task_id] = self._to_monotonic(task.started_at)
+                self._started_at[task_id] = self._not_before_arrival(task_id, task.started_at)
             if task.holder:
                 self.leases[task.holder].held.add(task_id)
             if task.agent and (task.holder or task.may_have_run):
@@ -292,7 +292,7 @@ class Lifecycle:
         return [entry.task_id for entry in islice(late, max(0, most))]
 
     def _note_hold(self, task_id: str, hold: Hold) -> None:
-        entry = HeldEntry(hold.number, task_id, self._to_monotonic(hold.at))
+        entry = HeldEntry(hold.number, task_id, self._not_before_arrival(task_id, hold.at))
         self.held.add(self._state.tasks[task_id].request.route, entry)
 
     def _start_timers(self, task_id: str, task: OpenTask) -> None:
@@ -302,6 +302,10 @@ class Lifecycle:
 
     def _to_monotonic(self, logged_at: int) -> int:
         return self.monotonic - max(0, self.now - logged_at)
+
+    def _not_before_arrival(self, task_id: str, logged_at: int) -> int:
+        """Convert a time that a leader logged. Its clock may have been behind that of NATS."""
+        return max(self._to_monotonic(logged_at), self._received_at[task_id])
 
     def _waited_too_long(self, agent: str) -> list[str]:
         state, late = self._state, []

@@ -25,11 +25,12 @@ class Leader:
     effect_of: Callable[[Event], Effect | None]  # these two are set by `Term`
     ask_for: Callable[[str, Needs], None]
 
-    def __init__(self, bus: Bus, state: State, chain: Chain, index: TaskIndex) -> None:
+    def __init__(self, bus: Bus, state: State, chain: Chain, index: TaskIndex, now: int) -> None:
+        """The ages of the open tasks are counted up to `now`."""
         self.bus, self.state, self.index = bus, state, index
         self.log = LogWriter(bus, chain)
         self.used_ids = UsedIds(state, index)
-        self.machine = Machine(state, now_ms(), monotonic_ms(), self.used_ids)
+        self.machine = Machine(state, now, monotonic_ms(), self.used_ids)
 
     def submit(self, given: Input) -> list[Event]:
         """Step the state with one input, and queue its events for the next append."""

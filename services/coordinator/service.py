@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -14,6 +15,7 @@ from routebook.broker.requests import command
 from routebook.broker.streams import declare
 from routebook.client.llm.tiebreaker import LlmTiebreaker
 from routebook.routing.state import State
+from routebook.schemas.clock import now_ms, to_ms
 from routebook.schemas.control import Applied, Apply
 from routebook.schemas.events import LOG_FORMAT
 from routebook.services.coordinator.effects.snapshots import EVERY_EVENTS
@@ -109,7 +111,8 @@ class Coordinator:
                     self._check_keys(state)
                     check = partial(damage.check_before_leading, self._bus, state, chain)
                     await retry_forever(partial(damage.refuse_if_damaged, self._bus, check))
-                    term = Term(self._deps, Leader(self._bus, state, chain, index), group)
+                    now = await retry_forever(self._earliest_now)
+                    term = Term(self._deps, Leader(self._bus, state, chain, index, now), group)
                     await term.lead(self._first, self._on_leading, self._stopping)
                     raise _TermOver
             except* (Deposed, ArchivedMeanwhile, _TermOver):
@@ -158,6 +161,11 @@ class Coordinator:
             await retry_forever(lambda: catch_up(self._bus, state, chain, index))
             if clock() - silent_at < _SILENCE_S:
                 return
+
+    async def _earliest_now(self) -> int:
+        """Return our time or NATS's, whichever is earlier, so that no clock ends a wait early."""
+        theirs = (await self._bus.info(self._bus.names.log_stream)).get("ts")  # not in NATS 2.9
+        return min(now_ms(), to_ms(datetime.fromisoformat(theirs))) if theirs else now_ms()
 
     def _check_keys(self, state: State) -> None:
         if state.secret_check not in ("", self._deps.keys.secret_check):

@@ -224,3 +224,25 @@ def test_a_step_of_the_wall_clock_changes_no_lease_and_no_wait(step_ms):
     office.now += 10_001
     office.step(Tick())
     assert office.count(events.Closed) == office.count(events.DispatcherLeft) == 1
+
+
+def taken_over_from_a_leader_whose_clock_was_behind(**agent):
+    office = Office(a=agent)
+    office.clock_step = -2 * HOUR_MS
+    office.step(Arrival("t1", 1, office.now, "d", REQUEST))  # this time is from NATS's clock
+    office.now, office.clock_step = office.now + 1_000, 0
+    office.machine = Machine(office.state, office.now)
+    return office
+
+
+def test_a_task_held_by_a_leader_whose_clock_was_behind_waits_its_whole_time():
+    office = taken_over_from_a_leader_whose_clock_was_behind(approval=True)
+    office.work(HOUR_MS // 5_000 - 1, ms=5_000)
+    assert office.state.tasks["t1"].hold
+    office.work(ms=5_000)
+    assert office.state.tasks["t1"].closed == ("undeliverable", "not_reviewed")
+
+
+def test_a_call_begun_by_a_leader_whose_clock_was_behind_is_no_older_than_its_task():
+    office = taken_over_from_a_leader_whose_clock_was_behind()
+    assert office.machine.lifecycle.running_ms("t1") == 1_000

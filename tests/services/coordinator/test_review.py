@@ -1,6 +1,7 @@
 """Held tasks, with a real coordinator, dispatcher and agents."""
 
 import asyncio
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -132,6 +133,18 @@ async def test_a_held_task_ends_by_cancel_deadline_or_max_wait(book, office):
     with pytest.raises(Refused, match="not held: it has ended"):
         await book.approve("canceled")
     assert ((await book.review()).total, office.billing.texts) == (0, [])
+
+
+async def test_a_new_leader_whose_clock_is_ahead_ends_no_wait_early(rig, monkeypatch):
+    leader = await rig.coordinator("approval = true\n")
+    await hold(rig.book, "t")
+    await leader.crash()
+    real_ns = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: real_ns() + 2 * 3600 * 10**9)
+    await rig.coordinator("approval = true\n")
+    await rig.book.add_route("hasty", max_wait="0.2s")
+    assert (await rig.book.ask(REFUND, route="hasty")).error.code == "not_reviewed"
+    assert (await rig.book.waiting_for("t")).cause == "reviewer"
 
 
 async def test_each_turn_retry_and_queued_task_needs_its_own_approval(office):
