@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from routebook.matching.classifier import learn
@@ -66,7 +65,7 @@ class Matcher:
         topics, everyone = classifier.topics, classifier.allowed(None)
         for topic in topics.all:
             text, is_example = next(iter(topic.texts.items()))
-            others = np.setdiff1d(everyone.cards, topic.cards)
+            others = everyone.cards[~topics.mask(topic.cards)[everyone.cards]]
             if not is_example and len(others):
                 fits, _ = classifier.read(text, Allowed(everyone.names, others)).listing()
                 for rival in fits[:1]:
