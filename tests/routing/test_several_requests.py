@@ -3,11 +3,22 @@
 import pytest
 
 from routebook import Router
-from routebook.routing.children import joined_status
+from routebook.routing.children import joined_status, split_of
 from routebook.routing.decide import NeedsAdvice, NeedsVerdict, decide
 from routebook.routing.decisions import reasoning_of
 from routebook.routing.state import ChildState, Conversation, Split
-from routebook.schemas.choices import Advice, Fit, Match, Observations, Part, Request, Verdict
+from routebook.schemas.choices import (
+    Advice,
+    Choice,
+    Fit,
+    Match,
+    Observations,
+    Part,
+    Request,
+    Verdict,
+)
+from routebook.schemas.errors import DamagedLog
+from routebook.schemas.events import Decided
 from routebook.schemas.rules import Tiebreaker
 from tests.routing.worlds import agent, world
 
@@ -122,3 +133,13 @@ def test_a_router_calls_a_function_for_each_request():
     router = Router([billing, address], **sections)
     answers = router.call("Refund my invoice and I also need to change my address")
     assert answers == ["billing: Refund my invoice", "address: I also need to change my address"]
+
+
+def test_a_logged_split_into_too_many_children_is_damage():
+    def logged(children):
+        choice = Choice(None, "split", 10_000, children=children)
+        return Decided(0, "t", 1, 1, 1, "default", choice, Observations())
+
+    assert len(split_of(logged(8)).children) == 8
+    with pytest.raises(DamagedLog, match="into more than 8 tasks"):
+        split_of(logged(9))
