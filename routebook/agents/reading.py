@@ -23,6 +23,7 @@ _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 _ESCAPES = re.compile(
     rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<high>\\ud[89ab]..)(?P<last>\")?|(?P<low>\\ud[c-f]..)", re.I
 )
+_DATA_FIELD = re.compile(rb"(?:\xef\xbb\xbf)?data(?:: ?|\r|$)")
 
 
 def too_large() -> Failure:
@@ -149,17 +150,25 @@ async def read_events(response: ClientResponse) -> AsyncGenerator[bytes]:
                     line.add(text)
                     await BUDGET.reserve(line.size)
                     text = line.take()
-                if text.startswith((b"data:", b"\xef\xbb\xbfdata:")):
-                    event.add(text.partition(b":")[2])
-                elif text[0] in b"\r\n":
+                if text[0] not in b"\r\n":
+                    _add_data(text, event)
+                else:
                     await BUDGET.reserve(event.size)
                     if data := event.take().strip():
                         yield data
         # Some servers end the last event with the connection instead of a blank line.
         await BUDGET.reserve(line.size + event.size)
-        event.add(line.take().partition(b"data:")[2])
+        _add_data(line.take(), event)
         if data := event.take().strip():
             yield data
     finally:
         line.clear()
         event.clear()
+
+
+def _add_data(line: bytes, event: _Spool) -> None:
+    """Add a line's value to the event, if it is a data line."""
+    if field := _DATA_FIELD.match(line):
+        if event.size:
+            event.add(b"\n")
+        event.add(line[field.end() :].rstrip(b"\r\n"))
