@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
+from xml.parsers import expat
 
 import msgspec
 
@@ -31,12 +32,21 @@ _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 _UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 _Cells = tuple[str, Sequence[object]]  # a row's place in its file, and its values
+_SheetRow = tuple[int, list[object]]  # a row's number, and its values
 
 
 class Row(NamedTuple):
     place: str  # such as "line 7"
     values: dict[str, object]  # by the names that the caller asked for
     fault: str | None = None  # why the row cannot be read
+
+
+class _Merge(NamedTuple):
+    """A range of merged cells. Rows count from 1, and columns from 0."""
+
+    top: int
+    bottom: int
+    columns: range
 
 
 def name_of(path: str | Path) -> str:
@@ -99,7 +109,7 @@ class _Columns:
         spelled = enumerate(map(_spelling, header))
         return [(self._wanted[name], index) for index, name in spelled if name in self._wanted]
 
-    def skip_to_header(self, rows: Iterator[_Cells]) -> Sequence[object] | None:
+    def skip_to_header(self, rows: Iterator[_Cells | _SheetRow]) -> Sequence[object] | None:
         for _, cells in islice(rows, _HEADER_WITHIN_ROWS):
             if set(self.required) <= dict(self.find(cells)).keys():
                 return cells
@@ -223,16 +233,21 @@ def _csv_cells(text: str, name: str, delimiter: str, *, strict: bool) -> Iterato
 def _xlsx_rows(data: bytes, name: str, columns: _Columns) -> Iterator[Row]:
     """Read every visible sheet that has the columns."""
     has_header = False
-    for rows in _xlsx_sheets(data, name):
-        if header := columns.skip_to_header(rows):
+    for sheet, where in _xlsx_sheets(data, name):
+        stored = _xlsx_cells(sheet, name)
+        if header := columns.skip_to_header(stored):
             has_header = True
+            wanted = {index: column in columns.required for column, index in columns.find(header)}
+            shown = _fill_merged(stored, _xlsx_merges(sheet, name), wanted)
+            rows = ((f"{where}row {number}", cells) for number, cells in shown)
             # In a sheet, neither a note beside the table nor an empty cell shifts the others.
             yield from (row._replace(fault=None) for row in columns.pick(header, rows, name))
     if not has_header:
         raise columns.missing(name)
 
 
-def _xlsx_sheets(data: bytes, name: str) -> Iterator[Iterator[_Cells]]:
+def _xlsx_sheets(data: bytes, name: str) -> Iterator[tuple[Any, str]]:
+    """Yield each visible sheet, with the words that name it in a row's place."""
     import openpyxl  # type: ignore[import-untyped]
 
     with _reading_xlsx(name):
@@ -241,11 +256,10 @@ def _xlsx_sheets(data: bytes, name: str) -> Iterator[Iterator[_Cells]]:
         book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
     with closing(book):
         for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
-            where = f"sheet {sheet.title}, " if len(book.worksheets) > 1 else ""
-            yield _xlsx_cells(sheet, name, where)
+            yield sheet, f"sheet {sheet.title}, " if len(book.worksheets) > 1 else ""
 
 
-def _xlsx_cells(sheet: Any, name: str, where: str) -> Iterator[_Cells]:
+def _xlsx_cells(sheet: Any, name: str) -> Iterator[_SheetRow]:
     from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
 
     def text_of(cell: str) -> str:
@@ -261,7 +275,55 @@ def _xlsx_cells(sheet: Any, name: str, where: str) -> Iterator[_Cells]:
                 raise ValueError(f"a sheet has over {_SHEET_ROWS:,} rows")
         if not number:
             return
-        yield f"{where}row {number}", [text_of(c) if isinstance(c, str) else c for c in cells]
+        yield number, [text_of(c) if isinstance(c, str) else c for c in cells]
+
+
+def _xlsx_merges(sheet: Any, name: str) -> list[_Merge]:
+    """Read the merged ranges from the sheet's XML: openpyxl's streaming mode leaves them out."""
+    from openpyxl.utils import range_boundaries  # type: ignore[import-untyped]
+
+    merges = []
+
+    def on_element(tag: str, attributes: dict[str, str]) -> None:
+        if tag.endswith(" mergeCell"):
+            left, top, right, bottom = range_boundaries(attributes["ref"])
+            merges.append(_Merge(int(top), int(bottom), range(left - 1, right)))
+
+    parser = expat.ParserCreate(namespace_separator=" ")
+    parser.StartElementHandler = on_element
+    with _reading_xlsx(name), sheet._get_source() as xml:
+        parser.ParseFile(xml)
+    return merges
+
+
+def _fill_merged(
+    rows: Iterator[_SheetRow], merges: list[_Merge], wanted: dict[int, bool]
+) -> Iterator[_SheetRow]:
+    """Give each wanted cell of a merged range the value that the range shows.
+
+    `wanted` has the index of each column, and whether it is required.
+    """
+    ahead = sorted(merges, key=lambda merge: merge.top, reverse=True)
+    latest: dict[int, tuple[_Merge, object]] = {}  # by column: a range, and its value
+    for number, cells in rows:
+        while ahead and ahead[-1].top <= number:
+            merge = ahead.pop()
+            value = _cell(cells, merge.columns.start) if merge.top == number else None
+            latest |= {index: (merge, value) for index in wanted if index in merge.columns}
+        shown = {i: value for i, (merge, value) in latest.items() if number <= merge.bottom}
+        from_above = {index for index in shown if latest[index][0].top < number}
+        if from_above and all(_is_blank(_cell(cells, i)) for i in wanted.keys() - from_above):
+            if all(index in from_above for index, required in wanted.items() if required):
+                continue  # the row above goes on
+            shown = {}  # a blank row stays blank
+        for index, value in shown.items():
+            cells += [None] * (index + 1 - len(cells))
+            cells[index] = value
+        yield number, cells
+
+
+def _cell(cells: Sequence[object], index: int) -> object:
+    return cells[index] if index < len(cells) else None
 
 
 @contextmanager

@@ -117,10 +117,12 @@ def test_a_case_that_could_be_misread_is_refused(saved, content, message):
         LabelledReader(AGENTS).cases(saved(content))
 
 
-def workbook(*rows):
+def workbook(*rows, merged=()):
     book, file = openpyxl.Workbook(), io.BytesIO()
     for row in rows:
         book.active.append(row)
+    for cells in merged:
+        book.active.merge_cells(cells)
     book.save(file)
     return file.getvalue()
 
@@ -137,3 +139,38 @@ def test_a_row_far_past_the_end_of_a_sheet_is_refused(tmp_path):
             copy.writestr(name, original.read(name).replace(b'row r="2"', b'row r="99999999999"'))
     with pytest.raises(InvalidInput, match="over 1,048,576 rows"):
         LabelledReader(AGENTS).examples(tmp_path / "t.xlsx")
+
+
+def test_a_merged_agent_counts_for_each_row_that_it_spans(saved):
+    rows = [["text", "agent"], ["a", "billing"], ["b"], [], ["c"], ["d", 7], ["e"], ["f", "none"]]
+    path = saved(workbook(*rows, merged=["B6:C7", "B2:B5"]), "t.xlsx")
+    expected = [*((text, "billing") for text in "abc"), ("d", "7"), ("e", "7")]
+    reader = LabelledReader(AGENTS)
+    assert reader.cases(path) == [
+        *(LabelledCase(text, (agent,)) for text, agent in expected),
+        LabelledCase("f", ()),
+    ]
+    assert reader.examples(path) == [*expected, ("f", None)]
+
+
+def test_a_merged_cell_ends_with_its_last_row(saved):
+    rows = [["conversation", "text", "agent"], ["x", "a", "billing"], [None, "b"], [None, "c"]]
+    path = saved(workbook(*rows, merged=["A2:A3", "C2:C3"]), "t.xlsx")
+    assert LabelledReader(AGENTS).cases(path) == [
+        LabelledCase("a", ("billing",), "x"),
+        LabelledCase("b", ("billing",), "x"),
+        LabelledCase("c", ()),
+    ]
+
+
+def test_a_header_or_a_ticket_that_is_merged_over_two_rows_counts_once(saved):
+    header = [["text", "agent", "notes"], [None, None, "by date"]]
+    ticket = [["a", "billing", "opened"], [None, None, "closed"]]
+    path = saved(workbook(*header, *ticket, merged=["A1:A2", "B1:B2", "A3:A4", "B3:B4"]), "t.xlsx")
+    assert LabelledReader(AGENTS).cases(path) == [LabelledCase("a", ("billing",))]
+
+
+def test_a_heading_that_is_merged_across_the_table_is_not_a_case(saved):
+    path = saved(workbook(["text", "agent"], ["May"], ["a", 7], merged=["A2:B2"]), "t.xlsx")
+    with pytest.raises(InvalidInput, match='row 2: no agent is named "May"'):
+        LabelledReader(AGENTS).cases(path)
