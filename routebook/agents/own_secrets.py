@@ -81,5 +81,5 @@ def _start_of(file: Path, size_bytes: int) -> str:
     with suppress(OSError):
         if file.is_file():
             with file.open("rb") as opened:
-                return opened.read(size_bytes).decode(errors="replace").strip()
+                return opened.read(size_bytes).decode("utf-8-sig", errors="replace").strip()
     return ""

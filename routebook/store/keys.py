@@ -106,13 +106,18 @@ class Keys:
 
     def _read(self, name: str) -> bytes:
         try:
-            key = bytes.fromhex((self.folder / name).read_text())
+            key = bytes.fromhex((self.folder / name).read_text("utf-8-sig"))
         except FileNotFoundError:
             raise self.mismatch() from None
-        except (OSError, ValueError) as error:
-            raise WrongKeys(f"cannot read the key {self.folder / name}: {error}") from None
+        except OSError as error:
+            raise WrongKeys(f"cannot read the key {self.folder / name}: {error.strerror}") from None
+        except ValueError:
+            key = b""
         if len(key) != 32:
-            raise WrongKeys(f"the key {self.folder / name} is damaged; restore it from a backup")
+            raise WrongKeys(
+                f"the key {self.folder / name} is damaged: it must be 64 hex digits, in UTF-8; "
+                "restore it from a backup"
+            )
         return key
 
     def _create(self, name: str, key: bytes) -> None:

@@ -3,6 +3,7 @@
 import pytest
 
 import routebook
+from routebook.agents.own_secrets import holds_own_secret, protecting
 from routebook.broker.owner import sharing_password
 from tests.support.scripted_agent import ScriptedAgent
 
@@ -39,3 +40,9 @@ async def test_a_link_that_is_repointed_later_is_refused(start_system, tmp_path)
         link.symlink_to(tmp_path / "keys/secret")
         result = await book.ask("anything", agent="thief")
         assert (result.status, agent.texts) == ("undeliverable", [])
+
+
+def test_a_key_that_was_saved_with_a_byte_order_mark_is_still_recognized(tmp_path):
+    (tmp_path / "secret").write_text("ab" * 32, "utf-8-sig")
+    with protecting([tmp_path]):
+        assert holds_own_secret("ab" * 32)
