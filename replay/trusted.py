@@ -31,8 +31,13 @@ def _read_key(given: str) -> str:
                 "--key is neither 64 hex digits nor a file; "
                 "use the public_key that `routebook checkpoint` prints"
             )
-        if not _is_key(text := _read(path)):
+        if (text := _read(path)).startswith("{"):
             return _parse_checkpoints(path, text)[0].public_key
+        if not _is_key(text):
+            raise InvalidInput(
+                f"{path} holds neither 64 hex digits nor a checkpoint; "
+                "use the public_key that `routebook checkpoint` prints"
+            )
     return text.lower()
 
 
@@ -42,7 +47,7 @@ def _read(path: Path) -> str:
     if len(data) > _CHECKPOINTS_BYTES:
         raise InvalidInput(f"{path} is over 16 MiB, so it is not a key or a checkpoint")
     try:
-        return data.decode("utf-8-sig").strip()
+        return data.decode().replace("\ufeff", "").strip()  # joined files may each have the mark
     except UnicodeDecodeError:
         raise InvalidInput(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
