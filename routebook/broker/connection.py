@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 import nats.errors
-from nats.aio.client import Client
+from nats.aio.client import Client, RawCredentials
 
 from routebook.broker.bus import Bus
 from routebook.broker.owner import find_password, listening_host
@@ -28,7 +28,9 @@ _FIXES = {
     "CERTIFICATE_VERIFY": "check the host's name, and name a private CA with --tls-ca",
     "secure connection": "TLS was asked for, and the server does not offer it",
 }
-_CREDENTIALS = rb"(?s)BEGIN NATS USER JWT-+\n\S+\n.*BEGIN USER NKEY SEED-+\nSU[A-Z2-7]{56}\n"
+_CREDENTIALS = (
+    r"(?s)BEGIN NATS USER JWT-+\s+(\w\S*)\s.*BEGIN USER NKEY SEED-+\s+(SUA[A-Z2-7]{55})\b"
+)
 
 logger = logging.getLogger("routebook")
 
@@ -64,7 +66,10 @@ class NatsSettings:
                 context.load_cert_chain(self.tls_cert, self.tls_key)
         except OSError as error:
             files = ", ".join(str(f) for f in (self.tls_ca, self.tls_cert, self.tls_key) if f)
-            raise InvalidInput(f"cannot load the TLS files {files}: {error}") from error
+            raise InvalidInput(
+                f"cannot load the TLS files {files}: {error}; name PEM files, in UTF-8 and with "
+                "their lines as they were issued. An encrypted key needs a terminal"
+            ) from error
         return context
 
 
@@ -92,17 +97,38 @@ def _check_url(url: str) -> None:
     )
 
 
-def _check_credentials(file: Path) -> None:
-    """Refuse a file that is not a credentials file, on which nats-py would crash or loop."""
+def _read_credentials(file: Path) -> str:
+    """Return a file's JWT and seed in the one layout on which nats-py does not crash or loop."""
     try:
-        text = file.read_bytes()
+        text = file.read_text("utf-8-sig", errors="replace")
     except OSError as error:
         raise InvalidInput(f"cannot read the NATS credentials {file}: {error.strerror}") from None
-    if not re.search(_CREDENTIALS, text):
+    if not (found := re.search(_CREDENTIALS, text)):
         raise InvalidInput(
             f"{file} is not a NATS credentials file: it needs a user's JWT and seed, "
-            "as nsc writes them, with LF line ends"
+            "as nsc writes them, in UTF-8"
         )
+    return (
+        f"-----BEGIN NATS USER JWT-----\n{found[1]}\n-----BEGIN USER NKEY SEED-----\n{found[2]}\n"
+    )
+
+
+class _CredentialsFile(RawCredentials):
+    """Credentials that are read again for each connection, since the file may be renewed."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._text = file, _read_credentials(file)
+
+    @property
+    def data(self) -> str:  # type: ignore[override]
+        with suppress(InvalidInput):  # the file is being replaced
+            self._text = _read_credentials(self._file)
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"<credentials in {self._file}>"
+
+    __str__ = __repr__
 
 
 class ConnectionSetup:
@@ -120,8 +146,7 @@ class ConnectionSetup:
                 f"the JetStream domain is {settings.js_domain!r}; use the name that the server's "
                 "configuration gives, which has no space, dot, * or >"
             )
-        if settings.creds:
-            _check_credentials(Path(settings.creds))
+        self._credentials = _CredentialsFile(Path(settings.creds)) if settings.creds else None
         # Without credentials, sign in to this user's own `routebook up` if it has this address.
         self._local = _address_without_sign_in(settings)
         if self._local and (password := find_password(*self._local)):
@@ -136,7 +161,7 @@ class ConnectionSetup:
             "servers": self.settings.servers,
             "name": "routebook",
             "token": self.settings.token,
-            "user_credentials": str(self.settings.creds) if self.settings.creds else None,
+            "user_credentials": self._credentials,
             "error_cb": self._on_error,
             "reconnected_cb": self._on_reconnect,
             "connect_timeout": 2,

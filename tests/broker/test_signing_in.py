@@ -4,12 +4,14 @@ import asyncio
 import base64
 import json
 import os
+import re
 
 import nkeys
 import pytest
 import trustme
 
 import routebook
+from routebook.broker.connection import ConnectionSetup, NatsSettings, open_bus
 from routebook.services.local_server import local_server
 from tests.support.system import run_routebook, write_config
 
@@ -67,6 +69,12 @@ def guarded(tmp_path_factory):
         yield server.url.replace("nats:", "tls:"), files
 
 
+def settings_of(url, files):
+    return NatsSettings(
+        url, **{name.replace("credentials", "creds"): f for name, f in files.items()}
+    )
+
+
 async def test_everything_signs_in(guarded, start_up, tmp_path):
     url, files = guarded
     flags = ["--nats", url, *(f"--{name.replace('_', '-')}={f}" for name, f in files.items())]
@@ -101,6 +109,45 @@ async def test_a_file_that_holds_no_credentials_is_named(guarded):
     with pytest.raises(routebook.InvalidInput, match="tls_ca"):
         async with routebook.connect(url, **files | {"credentials": files["tls_ca"]}):
             pass
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r", " \n", "\n\n", "\n  "])
+async def test_credentials_that_an_editor_saved_again_sign_in(guarded, tmp_path, line_end):
+    url, files = guarded
+    text = files["credentials"].read_text().replace("\n", line_end).strip()
+    (saved := tmp_path / "user.creds").write_text(text, "utf-8-sig")
+    async with open_bus(settings_of(url, files | {"credentials": saved})) as bus:
+        assert bus.connection.is_connected
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("credentials", lambda text: text.encode("utf-16"), "UTF-8"),
+        ("credentials", lambda text: text.replace("\nSUA", "\nSUZ").encode(), "JWT and seed"),
+        ("tls_ca", lambda text: text.encode("utf-16"), "UTF-8"),
+        ("tls_key", lambda text: text.encode("utf-16"), "UTF-8"),
+    ],
+)
+async def test_a_file_that_cannot_be_read_says_why(guarded, tmp_path, name, change, cause):
+    url, files = guarded
+    (saved := tmp_path / "saved").write_bytes(change(files[name].read_text()))
+    with pytest.raises(routebook.InvalidInput, match=f"{re.escape(str(saved))}.*{cause}"):
+        async with routebook.connect(url, **files | {name: saved}):
+            pass
+
+
+def test_each_connection_takes_the_last_whole_credentials(guarded, tmp_path):
+    url, files = guarded
+    operator_mode(file := tmp_path / "user.creds")
+    setup = ConnectionSetup(settings_of(url, files | {"credentials": file}))
+    credentials = setup.options()["user_credentials"]
+    operator_mode(file)
+    seed = re.search(r"\nSUA\w+\n", file.read_text())[0]
+    assert seed in credentials.data
+    file.write_text("")
+    assert seed in credentials.data
+    assert seed.strip() not in f"{credentials} {credentials!r}"
 
 
 @pytest.mark.parametrize("scheme", ["tls", "nats"])
