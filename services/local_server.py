@@ -177,7 +177,11 @@ def _service_password(store: Path) -> str:
     """Return the data folder's service password. It never changes, so programs can keep it."""
     file = store / PASSWORD_FILE
     file.touch(mode=0o600)
-    if not (password := file.read_text().strip()):
+    try:
+        password = file.read_text("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    if not password:
         file.write_text(password := secrets.token_urlsafe(32))
     return password
 

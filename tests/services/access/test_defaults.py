@@ -112,3 +112,20 @@ async def test_streams_stay_whichever_way_clients_sign_in(tmp_path):
     (tmp_path / "data/nats/jetstream/$G/streams/OLD").mkdir(parents=True)
     with pytest.raises(InvalidInput, match="hold streams"), local_server(tmp_path / "data"):
         pass
+
+
+def test_a_service_password_that_an_editor_saved_again_is_the_same(tmp_path):
+    (tmp_path / "nats").mkdir()
+    (tmp_path / "nats/service.password").write_text("a-password\r\n", "utf-8-sig")
+    with local_server(tmp_path, sync=False, accounts=ACCOUNTS) as server:
+        assert server.password == "a-password"
+
+
+def test_a_service_password_in_utf_16_is_refused(tmp_path):
+    (tmp_path / "nats").mkdir()
+    (tmp_path / "nats/service.password").write_text("a-password", "utf-16")
+    with (
+        pytest.raises(routebook.InvalidInput, match=r"service\.password is not UTF-8"),
+        local_server(tmp_path, sync=False, accounts=ACCOUNTS),
+    ):
+        pass
