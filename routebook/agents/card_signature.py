@@ -13,6 +13,7 @@ from typing import Any
 
 import jwt
 import rfc8785
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from jwt.utils import base64url_encode
 
@@ -76,5 +77,7 @@ def _read_keys(path: str) -> list[Any]:
         return [key.key for key in jwt.PyJWKSet(document.get("keys", [document])).keys]
     except OSError as error:
         raise CardProblem(f"card_key {path} cannot be read: {error.strerror}") from None
-    except (ValueError, TypeError, RecursionError, jwt.PyJWTError):
+    except UnicodeDecodeError:
+        raise CardProblem(f"card_key {path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, TypeError, RecursionError, UnsupportedAlgorithm, jwt.PyJWTError):
         raise CardProblem(f"card_key {path} is not a public key in PEM or JWK form") from None

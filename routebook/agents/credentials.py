@@ -5,6 +5,7 @@ import base64
 import json
 import math
 import os
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,7 @@ _TOKEN_REPLY_BYTES = 64 * limits.KIB
 _FAILURE_KEPT_S = 1.0  # so that many calls at once do not each ask a broken token service
 _AWS_KEPT_S = 300  # botocore hands out keys that have at least ten minutes left
 _LIFETIME_FRACTION = 0.9  # a token is replaced before it expires
+_SCHEME = re.compile(r"^bearer +", re.IGNORECASE)  # a token may be copied with it
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Credentials:
         elif access.oauth:
             token, lifetime_s = await self._oauth_token(access.oauth)
             headers["Authorization"] = f"Bearer {token}"
-        elif token := _secret(access.token_env, access.token_file).removeprefix("Bearer "):
+        elif token := _SCHEME.sub("", _secret(access.token_env, access.token_file)):
             headers["Authorization"] = f"Bearer {token}"
         if "Authorization" in headers:
             secrets.append(headers["Authorization"])
@@ -171,11 +173,13 @@ def _from_file(path: str) -> str:
     if names_own_secret(path):
         raise _unusable(f"{source} {REFUSAL}")
     try:
-        text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+        text = Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise _unusable(
             f"{source} cannot be read ({error.strerror}); put it where Routebook runs"
         ) from None
+    except UnicodeDecodeError:
+        raise _unusable(f"{source} is not UTF-8 text; save it as UTF-8") from None
     return _checked(text, source)
 
 

@@ -13,17 +13,20 @@ def tls_context(access: Access) -> ssl.SSLContext:
     except OSError as error:
         raise PermanentError(
             "credentials",
-            f"ca_file {access.ca_file} cannot be used ({error.strerror}); name a PEM certificate",
+            f"ca_file {access.ca_file} cannot be used ({error.strerror}); name a PEM certificate, "
+            "in UTF-8 and with its lines as they were issued",
         ) from None
     if access.client_cert:
         try:
             # Without a password of ours, OpenSSL would ask for one on the terminal.
             context.load_cert_chain(access.client_cert, access.client_key, password="")
         except OSError as error:
+            key = f" with client_key {access.client_key}" if access.client_key else ""
             raise PermanentError(
                 "credentials",
-                f"client_cert {access.client_cert} cannot be used ({error.strerror}); name a PEM "
-                "certificate, with its unencrypted key in the same file or in client_key",
+                f"client_cert {access.client_cert} cannot be used{key} ({error.strerror}); name a "
+                "PEM certificate, in UTF-8 and with its lines as they were issued, and put its "
+                "unencrypted key in the same file or in client_key",
             ) from None
     return context
 

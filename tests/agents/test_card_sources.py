@@ -18,6 +18,10 @@ from routebook.schemas.agents import Access
 from tests.agents.calling import at, card_at
 from tests.support.scripted_agent import error, raw_result
 
+UNKNOWN_KIND_OF_KEY = (
+    b"-----BEGIN PUBLIC KEY-----\nMAswBQYDKgMEAwIAAQ==\n-----END PUBLIC KEY-----\n"
+)
+
 
 def serve_card(agent, card):
     agent.guard = lambda request: web.json_response(card) if request.method == "GET" else None
@@ -95,9 +99,19 @@ async def test_only_a_card_that_the_key_signed_is_accepted(start_agent, key, key
             await card_at(agent.url, card_key=key_file)
 
 
-async def test_an_unusable_key_is_named(start_agent, tmp_path):
-    (file := tmp_path / "key").write_text("hello")
-    with pytest.raises(CardProblem, match="is not a public key"):
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"hello", "is not a public key"),
+        (b'{"keys": ["hello"]}', "is not a public key"),
+        (b'{"kty": "oct"}', "is not a public key"),
+        (UNKNOWN_KIND_OF_KEY, "is not a public key"),
+        ("hello".encode("utf-16"), "save it as UTF-8"),
+    ],
+)
+async def test_an_unusable_key_is_named(start_agent, tmp_path, content, cause):
+    (file := tmp_path / "key").write_bytes(content)
+    with pytest.raises(CardProblem, match=cause):
         await card_at((await start_agent()).url, card_key=str(file))
 
 

@@ -5,6 +5,7 @@ import base64
 import socket
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -42,6 +43,26 @@ async def test_a_secret_goes_with_the_card_request_and_the_call(desk, start_agen
         source = (("X-Key", source),)
     result = await desk.ask(await endpoint_of(agent.url, Access(**{kind: source})))
     assert (result.status, len(agent.requests)) == ("completed", 2)
+
+
+@pytest.mark.parametrize("scheme", ["Bearer ", "bearer ", "BEARER  "])
+async def test_a_token_may_be_saved_with_its_scheme(desk, start_agent, key_file, scheme):
+    key_file.write_text(scheme + SECRET)
+    demand(agent := await start_agent(), "Authorization", [f"Bearer {SECRET}"])
+    result = await desk.ask(Endpoint(agent.url, Access(token_file=str(key_file))))
+    assert result.status == "completed"
+
+
+@pytest.mark.parametrize("setting", ["token_file", "ca_file", "client_cert", "client_key"])
+async def test_a_file_in_utf_16_is_named_with_the_fix(desk, start_agent, tmp_path, setting):
+    pem = Path(Authority(tmp_path).issue("client"))
+    (file := tmp_path / "saved").write_text(pem.read_text(), "utf-16")
+    access = Access(**{"client_cert": str(pem), setting: str(file)})
+    url = (await start_agent()).url.replace("http:", "https:")
+    result = await desk.ask(Endpoint(url, access))
+    assert (result.status, result.error.code) == ("undeliverable", "credentials")
+    assert str(file) in result.error.message
+    assert "UTF-8" in result.error.message
 
 
 async def test_a_rotated_secret_is_read_after_a_401(desk, start_agent, key_file):
