@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 import nats.errors
 from faststream import BaseMiddleware, FastStream, StreamMessage
+from faststream.exceptions import SetupError
 from faststream.nats import NatsBroker
 from faststream.security import BaseSecurity, SASLPlaintext
 from nats.aio.msg import Msg
@@ -169,7 +170,13 @@ async def open_app(settings: NatsSettings) -> AsyncIterator[App]:
         if settings.user
         else BaseSecurity(tls, use_ssl=bool(tls))
     )
-    app = App(setup.options(), security)
+    try:
+        app = App(setup.options(), security)
+    except SetupError:
+        raise InvalidInput(
+            "more than one way to sign in to NATS is set; keep one of NATS_CREDS, NATS_TOKEN, "
+            "NATS_USER and a user in the URL"
+        ) from None
     faststream = FastStream(app.broker, logger=None)
     try:
         await faststream.start()

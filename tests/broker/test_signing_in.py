@@ -5,12 +5,14 @@ import base64
 import json
 import os
 import re
+from dataclasses import replace
 
 import nkeys
 import pytest
 import trustme
 
 import routebook
+from routebook.broker.app import open_app
 from routebook.broker.connection import ConnectionSetup, NatsSettings, open_bus
 from routebook.services.local_server import local_server
 from tests.support.system import run_routebook, write_config
@@ -102,6 +104,17 @@ async def test_what_is_missing_is_named(guarded, left_out, mend):
     with pytest.raises(routebook.Unreachable, match=mend):
         async with routebook.connect(url, **{k: f for k, f in files.items() if k not in left_out}):
             pass
+
+
+async def test_a_service_that_is_given_two_ways_to_sign_in_says_so(guarded):
+    url, files = guarded
+    with_token = replace(settings_of(url, files), token="hunter2")
+    with_user = NatsSettings(url.replace("://", "://a:hunter2@"), user="b", password="hunter2")
+    for settings in (with_token, with_user):
+        with pytest.raises(routebook.InvalidInput, match="more than one way") as refusal:
+            async with open_app(settings):
+                pass
+        assert "hunter2" not in str(refusal.value)
 
 
 async def test_a_file_that_holds_no_credentials_is_named(guarded):
