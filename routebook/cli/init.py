@@ -1,14 +1,17 @@
 """`routebook init`."""
 
+import asyncio
 import re
 import shlex
+import time
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 from urllib.parse import urlsplit
 
 from cyclopts import Parameter
 from msgspec.structs import replace
 
+from routebook.agents.addresses import shown
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.schemas.agents import Agent, Card, default_uri
@@ -16,6 +19,11 @@ from routebook.schemas.config import config_toml, parse_agent
 from routebook.schemas.errors import InvalidConfig, InvalidInput
 from routebook.schemas.rules import Settings
 
+if TYPE_CHECKING:
+    from routebook.agents.errors import CardProblem
+
+PATIENCE_S = 5
+_RETRY_S = 0.25
 _NAME_CHARS = 60
 _COMMENT_CHARS = 98
 _HEADING = """\
@@ -55,7 +63,6 @@ async def init(
     ca_file
         The certificate of the private CA that signed theirs.
     """
-    from routebook.agents.cards import CardFetcher
     from routebook.agents.checkup import routing_advice
 
     if output.is_file() and output.stat().st_size and not force:
@@ -66,8 +73,7 @@ async def init(
     options: dict[str, object] = {key: value for key, value in access.items() if value}
     wanted = {agent.url.rstrip("/"): agent for agent in (_agent_at(url, options) for url in urls)}
     unnamed = [replace(agent, name=url) for url, agent in wanted.items()]
-    async with CardFetcher() as fetcher:
-        found, problems = await fetcher.load(unnamed)
+    found, problems = await _read_cards(unnamed)
     if problems:
         for problem in problems.values():
             warn(one_line(f"error: {problem}"))
@@ -85,6 +91,23 @@ async def init(
         say(text, end="")
         warn(f"\nWrote {output}. Next: routebook up -c {shlex.quote(str(output))}")
     return 0
+
+
+async def _read_cards(agents: list[Agent]) -> tuple[tuple[Agent, ...], dict[str, "CardProblem"]]:
+    """Read the cards, and wait briefly for agents that are down: they may be starting."""
+    from routebook.agents.cards import CardFetcher
+
+    give_up_at, announced = time.monotonic() + PATIENCE_S, False
+    async with CardFetcher() as fetcher:
+        found, problems = await fetcher.load(agents)
+        while problems and all(p.down for p in problems.values()) and time.monotonic() < give_up_at:
+            if not announced:
+                addresses = one_line(", ".join(map(shown, problems)))
+                warn(f"Waiting up to {PATIENCE_S} s for {addresses}...")
+                announced = True
+            await asyncio.sleep(_RETRY_S)
+            found, problems = await fetcher.load(found)
+    return found, problems
 
 
 def _agent_at(url: str, options: dict[str, object]) -> Agent:

@@ -1,13 +1,16 @@
 """`routebook init` and `routebook agents --check`, as a newcomer meets them."""
 
+import asyncio
 import json
 
 import pytest
 from aiohttp import web
 
+from routebook import AgentServer
 from routebook.client.configs import read_config
 from tests.cli.running import run
 from tests.support.servers import free_port
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +42,19 @@ async def test_init_replaces_a_file_only_when_told_to(start_agent, folder):
     assert forced.rows == [{"file": "routebook.toml", "agents": {"agent": agent.url}}]
 
 
-async def test_init_writes_nothing_unless_every_agent_answers(start_agent, folder):
+async def test_init_waits_for_an_agent_that_is_still_starting(monkeypatch):
+    said, port = [], free_port()
+    monkeypatch.setattr("routebook.cli.init.warn", said.append)
+    starting = asyncio.create_task(run("init", f"127.0.0.1:{port}"))
+    await eventually(lambda: said)
+    async with AgentServer(str.upper, name="loud", description="Shouts", port=port):
+        assert (await starting).status == 0
+    assert said[0] == f"Waiting up to 5 s for http://127.0.0.1:{port}..."
+    assert [agent.name for agent in read_config("routebook.toml").agents] == ["loud"]
+
+
+async def test_init_writes_nothing_unless_every_agent_answers(start_agent, folder, monkeypatch):
+    monkeypatch.setattr("routebook.cli.init.PATIENCE_S", 0.3)
     agent = await start_agent()
     done = await run("init", agent.url, f"127.0.0.1:{free_port()}")
     assert (done.status, list(folder.iterdir())) == (1, [])
