@@ -1,13 +1,15 @@
 """`routebook demo`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+from cyclopts import Parameter, validators
 from msgspec.structs import replace
 
 from routebook.cli.explain import print_explanation
 from routebook.cli.options import Json
 from routebook.cli.printing import console, print_json, print_table, say
 from routebook.cli.replay import print_replay
+from routebook.schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
     from routebook.services.demo.scenario import DemoReport, DemoRequest
@@ -27,7 +29,12 @@ Everything has been stopped and removed. To go on, with these agents or your own
 The demo matched on words alone, to need no download. `up` adds a small sentence model."""
 
 
-async def demo(*, agents: bool = False, json: Json = False) -> int:
+async def demo(
+    *,
+    agents: bool = False,
+    port: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=65534))] = None,
+    json: Json = False,
+) -> int:
     """Route, deliver, explain and replay some tasks on a throw-away server.
 
     It needs no API key and no network, and leaves nothing behind.
@@ -36,11 +43,15 @@ async def demo(*, agents: bool = False, json: Json = False) -> int:
     ----------
     agents
         Only run the demo's two agents, on ports 9001 and 9002, until stopped.
+    port
+        With --agents, the first agent's port; the second takes the next. 0 takes free ones.
     """
+    if port is not None and not agents:
+        raise InvalidInput("--port goes with --agents")
     if agents:
         from routebook.services.demo.__main__ import run_agents
 
-        await run_agents()
+        await (run_agents() if port is None else run_agents(port=port))
         return 0
     if not json:
         say(OPENING)
