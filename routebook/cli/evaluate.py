@@ -22,6 +22,7 @@ from routebook.client.labelled import LabelledReader
 from routebook.client.local_registry import registry_of
 from routebook.client.local_routing import LocalRouting
 from routebook.replay.drafts import check_folder, draft_of, refuse_hyphen
+from routebook.replay.wording import count
 from routebook.schemas.errors import InvalidInput, NotFound
 from routebook.schemas.subjects import DEFAULT_ROUTE
 
@@ -112,12 +113,12 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
 def _print(report: Evaluation) -> None:
     in_scope, out_of_scope = report.rows - report.out_of_scope_rows, report.out_of_scope_rows
     for label, share, remark in (
-        ("Accuracy", report.accuracy, f"of {in_scope:,} rows with an agent went to it"),
+        ("Accuracy", report.accuracy, f"of {count(in_scope, 'row')} with an agent went to it"),
         ("Refusals", report.refusal_rate, "of those went to none, and count as wrong"),
         (
             "Out of scope",
             report.out_of_scope_recall,
-            f"of {out_of_scope:,} rows with no agent were refused",
+            f"of {count(out_of_scope, 'row')} with no agent went to none",
         ),
         ("Several agents", report.all_agents_found, "of the rows with several had all found"),
         ("Conversations", report.conversations_right, "were right in every turn"),

@@ -74,6 +74,11 @@ def test_the_report_for_people_keeps_text_as_text(run):
     assert "\\x1b[2J[bold]zzz" in output
 
 
+def test_one_row_is_counted_in_the_singular(run):
+    _, output, _ = run([ROWS[0]])
+    assert "of 1 row with an agent" in output
+
+
 def test_ties_and_overlapping_cards(run):
     agents = [
         *DESK,
