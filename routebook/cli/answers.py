@@ -8,6 +8,7 @@ from routebook.cli.printing import json_line, one_line, print_json, say, warn
 from routebook.schemas.messages import Progress, Result
 
 _NEXT_STEP = {
+    "erased": "The task's content has been erased, and its id never runs again.",
     "unroutable": "See: routebook explain {}",
     "undeliverable": "No agent received it, so this is safe: routebook retry {}",
     "unknown": "The agent may have acted; check that before: routebook retry {}",

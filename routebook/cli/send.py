@@ -18,13 +18,16 @@ from routebook.cli.printing import one_line, print_json, say, warn
 from routebook.cli.task_files import checked_tasks, send_all
 from routebook.client.asynchronous import Client
 from routebook.client.outgoing import prepare
-from routebook.schemas.errors import InvalidInput, NotFound, Refused, Unreachable
+from routebook.schemas.errors import InvalidInput, NotFound, Refused, TimedOut, Unreachable
 from routebook.schemas.free_json import decode_exactly
 from routebook.schemas.limits import MESSAGE_BYTES
+from routebook.schemas.messages import Result
+from routebook.schemas.subjects import split_id
 from routebook.store.late_answers import lacks_answer
 
 FIELD = Parameter(group=Group("Task fields", sort_key=1))
 PATIENCE_S = 2
+_ASK_S = 2
 
 
 async def send(
@@ -158,7 +161,11 @@ async def result(
         Wait, but no longer than this, such as 30s.
     """
     async with nats.connect() as book:
-        found = await book.result(task_id, timeout=timeout or (None if wait else 0))
+        if wait or timeout:
+            async with _watching_services(book, task_id):
+                found = await book.result(task_id, timeout=timeout or None)
+        else:
+            found = await _stored_result(book, task_id)
         late = None
         with suppress(Refused):  # a producer may not read notes
             late = await book.late_answer(task_id) if lacks_answer(found) else None
@@ -170,6 +177,24 @@ async def result(
         warn("The agent answered after that:")
         AnswerPrinter(json=False).finish(late)
     return status
+
+
+async def _stored_result(book: Client, task_id: str) -> Result:
+    """Return a task's Result. If it has none, the error has the coordinator's reason for that."""
+    try:
+        return await book.result(task_id, timeout=0)
+    except TimedOut as missing:
+        try:
+            waiting = await asyncio.wait_for(book.waiting_for(task_id), _ASK_S)
+        except (NotFound, Refused, Unreachable, TimeoutError):
+            raise missing from None  # a task that the coordinator has not yet read is not found
+    if waiting.cause != "nothing":
+        raise TimedOut(f"the task {task_id!r} is still open: {waiting.reason}")
+    with suppress(TimedOut):  # it may have ended just now
+        return await book.result(task_id, timeout=0)
+    producer, _ = split_id(task_id)
+    advice = f"; if a producer sent it, give its full id, as in @PRODUCER::{task_id}"
+    raise TimedOut(f"no Result is stored under the id {task_id!r}{'' if producer else advice}")
 
 
 @asynccontextmanager
@@ -205,6 +230,8 @@ async def _wait_of(book: Client, task_id: str) -> tuple[str, str]:
         waiting = await book.waiting_for(task_id)
     except NotFound:  # it is still being published
         return "", ""
+    except InvalidInput as error:  # several producers have used the id
+        return "id", str(error)
     if waiting.cause == "reviewer":
         return waiting.cause, f"{waiting.reason}; see `routebook review {shlex.quote(task_id)}`"
     return waiting.cause, "" if waiting.cause in ("answer", "nothing") else waiting.reason

@@ -108,6 +108,37 @@ async def test_a_task_outlives_the_wait_and_is_fetched_later(office):
     assert office.network.texts == [DNS]
 
 
+async def test_result_says_what_an_open_task_waits_for(office, monkeypatch):
+    await office.book.pause("network")
+    await office.book.publish(DNS, id="late")
+
+    async def is_queued():
+        return any(agent.queued for agent in (await office.book.status()).agents)
+
+    await eventually(is_queued)
+    done = await run("result", "late")
+    assert done.status == 1
+    assert done.err == "error: the task 'late' is still open: network is paused with 1 queued\n"
+    mistyped = await run("result", "lat")
+    assert (mistyped.status, "the id is wrong" in mistyped.err) == (1, True)
+
+    said = []
+    monkeypatch.setattr("routebook.cli.send.PATIENCE_S", 0.01)
+    monkeypatch.setattr("routebook.cli.send.warn", said.append)
+    waiting = asyncio.create_task(run("result", "late", "--wait"))
+    assert await eventually(lambda: said) == ["Waiting: network is paused with 1 queued."]
+    await office.book.resume("network")
+    assert (await waiting).status == 0
+
+
+async def test_an_erased_id_that_is_sent_again_says_that_nothing_ran(office):
+    await office.book.ask(DNS, id="gone")
+    await office.book.erase("gone")
+    done = await run("send", DNS, "--id", "gone")
+    assert (done.status, office.network.texts) == (1, [DNS])
+    assert "its id never runs again" in done.err
+
+
 async def test_a_file_is_answered_in_order_past_a_slow_task(office, tmp_path, monkeypatch):
     monkeypatch.setattr("routebook.cli.task_files.WINDOW", 4)
     office.billing.script = keep_working
