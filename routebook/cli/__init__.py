@@ -10,8 +10,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from routebook.cli.printing import one_line, warn
-from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable
+from routebook.cli.printing import warn
+from routebook.schemas.errors import InvalidInput, Refused, RoutebookError, Unreachable
 
 if TYPE_CHECKING:
     from cyclopts import App
@@ -144,14 +144,16 @@ def _run(arguments: list[str]) -> int:
     try:
         return int(app(arguments))
     except CycloptsError as error:
-        command = f"routebook {arguments[0]}" if arguments[0] in app else "routebook"
-        cause = one_line(error).removesuffix(".")
-        if any(
-            argument.startswith("-") and " " in argument and argument in cause
-            for argument in arguments
-        ):
-            cause = "a text that starts with a hyphen goes last, after --"
-        raise InvalidInput(f"{cause} (see `{command} --help`)") from None
+        from routebook.cli.usage import usage_message
+
+        raise InvalidInput(usage_message(error, app, arguments)) from None
+    except Refused as error:
+        from routebook.broker.bus import Denied
+
+        if not isinstance(error, Denied):
+            raise
+        advice = "Sign in as a user whose role allows this, with NATS_USER and NATS_PASSWORD."
+        raise Refused(f"{error}\n{advice}") from None
 
 
 def _overview() -> str:

@@ -55,8 +55,10 @@ async def archive(
         content = "with" if with_content else "and deleted"
         tasks = f"the content of {count(done.tasks, 'finished task')}"
         say(f"Archived {moved}, {content} {tasks}.")
-    else:
+    elif done.position:
         say("Nothing more was logged before that time.")
+    else:
+        say("Nothing was logged before that time, so the archive is empty.")
     if not json and done.position:
         holds = f"positions 1 to {done.position:,}, in {done.size_bytes:,} bytes"
         say(one_line(f"{done.location} holds {holds}."))

@@ -2,7 +2,14 @@
 
 from routebook.cli.options import NATS, Json, Nats
 from routebook.cli.printing import one_line, print_json, print_table, say
-from routebook.cli.sources import From, open_source, print_caveats, print_problems, reading
+from routebook.cli.sources import (
+    From,
+    open_source,
+    print_caveats,
+    print_problems,
+    reading,
+    suggesting_from,
+)
 from routebook.replay import explain as explaining
 from routebook.replay.attempts import LEGEND, ExplainedAttempt
 from routebook.replay.explain import Explanation
@@ -42,11 +49,12 @@ async def explain(
         task_id = ReceiptFile(file.read_bytes()).receipt.task
     else:
         check_id(task_id)
-    async with (
-        open_source(file, nats, or_receipt=True) as source,
-        reading(source, "Reading") as progress,
-    ):
-        explanation = await explaining.explain(source, task_id, progress)
+    with suggesting_from(task_id, file):
+        async with (
+            open_source(file, nats, or_receipt=True) as source,
+            reading(source, "Reading") as progress,
+        ):
+            explanation = await explaining.explain(source, task_id, progress)
     (print_json if json else print_explanation)(explanation)
     return 0 if explanation.ok else 1
 

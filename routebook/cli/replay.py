@@ -8,7 +8,15 @@ from cyclopts import Parameter
 
 from routebook.cli.options import NATS, Json, Nats, Since, Until
 from routebook.cli.printing import one_line, print_json, say
-from routebook.cli.sources import SHOWN, From, open_source, print_caveats, print_problems, reading
+from routebook.cli.sources import (
+    SHOWN,
+    From,
+    open_source,
+    print_caveats,
+    print_problems,
+    reading,
+    suggesting_from,
+)
 from routebook.replay import recompute
 from routebook.replay.recompute import ReplayReport
 from routebook.replay.rematch import Rematched
@@ -73,19 +81,20 @@ async def replay(
         else:
             print_what_if(tried, list_moved=list_moved)
         return 0 if tried.ok else 1
-    async with (
-        open_source(file, nats, or_receipt=not rematch) as source,
-        reading(source, "Replaying") as progress,
-    ):
-        report = await recompute.replay(
-            source,
-            task_id,
-            since=since,
-            until=until,
-            rematch=rematch,
-            check_content=not skip_content,
-            progress=progress,
-        )
+    with suggesting_from(task_id, file):
+        async with (
+            open_source(file, nats, or_receipt=not rematch) as source,
+            reading(source, "Replaying") as progress,
+        ):
+            report = await recompute.replay(
+                source,
+                task_id,
+                since=since,
+                until=until,
+                rematch=rematch,
+                check_content=not skip_content,
+                progress=progress,
+            )
     (print_json if json else print_replay)(report)
     return 0 if report.ok else 1
 
@@ -144,6 +153,9 @@ def _print_rematch(rematch: Rematched) -> None:
         effect = ", which changes the choice" * drift.changes_choice
         say("  " + one_line(f"{drift.task_id}: a fit moved by {drift.gap:.4f}{effect}{matchers}"))
     if rematch.no_text:
-        say(f"{rematch.no_text:,} had no text; `routebook export --with-content` keeps it.")
+        say(
+            f"{rematch.no_text:,} had no text: it was erased or dropped, "
+            "or the export was made without --with-content."
+        )
     if rematch.no_model:
         say(f"{rematch.no_model:,} needed a model that is not available.")

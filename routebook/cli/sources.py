@@ -1,7 +1,7 @@
 """What the audit commands share: where the log is read from, and how findings are printed."""
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +10,12 @@ from cyclopts import Parameter
 from routebook.broker.connection import open_bus
 from routebook.cli.options import Nats
 from routebook.cli.printing import one_line, progress_bar, say
+from routebook.cli.usage import from_hint, is_path
 from routebook.replay.archived_log import is_archive, open_archive
 from routebook.replay.log_scan import LogProblem, Progress
 from routebook.replay.receipts.reader import ReceiptFile, is_receipt
 from routebook.replay.sources import LiveLog, Source, open_file
-from routebook.schemas.errors import InvalidInput
+from routebook.schemas.errors import InvalidInput, NotFound, Unreachable
 from routebook.store.archive.format import MANIFEST
 
 From = Annotated[
@@ -49,6 +50,20 @@ async def open_source(
     else:
         async with open_bus(nats.settings) as bus:
             yield LiveLog(bus)
+
+
+@contextmanager
+def suggesting_from(task_id: str | None, file: Path | None) -> Iterator[None]:
+    """Add a hint to the block's error if a file's name was given in place of a task's id."""
+    try:
+        yield
+    except (NotFound, Unreachable) as error:
+        if file or not task_id or not is_path(task_id):
+            raise
+        hint = one_line(f"{task_id} was taken as a task's id; {from_hint(task_id)}")
+        raise (NotFound if isinstance(error, NotFound) else Unreachable)(
+            f"{error}\n{hint}"
+        ) from None
 
 
 @asynccontextmanager

@@ -76,6 +76,14 @@ async def test_version_and_completion():
         (["export", "-"], "name a file"),
         (["report", "-"], "name a file"),
         (["erase"], "id, --conversation or --user-id"),
+        (["send", "DNS", "is", "down"], "unexpected 'is down'; put the whole text in quotes"),
+        (["route", "DNS", "fails"], "unexpected 'fails'; put the whole text in quotes"),
+        (["verify", "audit.jsonl"], "to read that file, write --from audit.jsonl"),
+        (["explain", "a", "my audit.jsonl"], "write --from 'my audit.jsonl'"),
+        (["route", "a", "routebook.toml"], "to use that file, write -c routebook.toml"),
+        (["erase", "a", "b"], "unexpected 'b' (see `routebook erase --help`)"),
+        (["receipt", "a"], "FILE is missing"),
+        (["feedback", "a"], "--agent is missing"),
     ],
 )
 async def test_wrong_use_is_one_line_and_status_2(words, cause):
@@ -83,6 +91,29 @@ async def test_wrong_use_is_one_line_and_status_2(words, cause):
     assert (done.status, done.out) == (2, "")
     assert cause in done.err
     assert done.err.count("\n") == 1
+
+
+async def test_an_option_without_its_value_is_not_called_missing():
+    done = await run("send", "a", "--nats", f"nats://127.0.0.1:{free_port()}", "--id")
+    assert (done.status, done.err.partition(" (")[0]) == (2, "error: --id needs a value")
+
+
+async def test_an_unknown_command_gets_no_cut_off_list():
+    done = await run("snd")
+    assert done.err == (
+        'error: Unknown command "snd". Did you mean "send"? (see `routebook --help`)\n'
+    )
+
+
+@pytest.mark.parametrize("command", ["replay", "explain"])
+async def test_a_file_in_place_of_an_id_is_pointed_to_from(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = (command, "audit.jsonl", "--nats", f"nats://127.0.0.1:{free_port()}")
+    assert "--from" not in (await run(*words)).err
+    (tmp_path / "audit.jsonl").touch()
+    done = await run(*words)
+    assert done.status == 3
+    assert "write --from audit.jsonl" in done.err
 
 
 async def test_an_unreachable_server_is_status_3_and_shows_no_password():

@@ -169,3 +169,15 @@ async def test_an_agent_is_removed(office, command):
     assert "removed agent network" in (await run(command, "network", "-m", "Retired")).out
     assert [agent.name for agent in await office.book.agents()] == ["billing"]
     assert (await run(command, "network")).status == 2
+
+
+async def test_archive_says_when_the_log_is_newer_than_the_time(office, tmp_path):
+    await office.book.ask(DNS)
+    done = await run("archive", tmp_path / "old", "--before", "90d", "--with-content")
+    assert done.out == "Nothing was logged before that time, so the archive is empty.\n"
+
+
+async def test_rematch_does_not_promise_that_an_export_keeps_erased_text(office):
+    await office.book.ask(DNS, id="gone")
+    await office.book.erase("gone")
+    assert "1 had no text: it was erased or dropped" in (await run("replay", "--rematch")).out
