@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from routebook.replay.wording import fraction, listing
+from routebook.replay.wording import chance, fraction, listing
 from routebook.routing.decisions import hold_in_words, reasoning_of
 from routebook.routing.discover import share_fits
 from routebook.routing.registry import Registry
@@ -150,18 +150,19 @@ def _how_sure(choice: Choice, observed: Observations, route: Route) -> Iterator[
     if not (choice.agent and (match := observed.match) and match.probabilities):
         return  # the confidence is then not a probability
     if choice.method == "llm_tiebreaker":
-        percent = min(99, match.probabilities[0] * 100 // ONE)
-        yield f"On its own, the router gave {match.fits[0].agent} a chance of {percent}%."
+        percent = chance(match.probabilities[0])
+        yield f"On its own, the router gave {match.fits[0].agent} a chance of {percent}."
     if choice.method not in _BY_THE_ROUTER:
         return
-    percent = min(99, choice.confidence * 100 // ONE)
-    chance = f"gave {choice.agent} a chance of {percent}% of being right"
-    if choice.confidence < route.min_confidence:
+    is_low = choice.confidence < route.min_confidence
+    percent = chance(choice.confidence, below=route.min_confidence if is_low else ONE)
+    estimate = f"gave {choice.agent} a chance of {percent} of being right"
+    if is_low:
         least = f"{fraction(route.min_confidence):.0%}"
-        yield f"The router was not sure: it {chance}, and counts {least} or more as sure."
+        yield f"The router was not sure: it {estimate}, and counts {least} or more as sure."
     elif choice.unsure:
-        yield f"The router {chance}."
+        yield f"The router {estimate}."
     else:
-        yield f"The router was sure: it {chance}."
+        yield f"The router was sure: it {estimate}."
     if not (observed.verdict or observed.advice or choice.held):
         yield "No LLM or person was asked."

@@ -396,7 +396,9 @@ def body_ref_in(result: bytes) -> BodyRef | None:
 
 
 def no_such_task(task_id: str) -> NotFound:
-    error = NotFound(f"the log has no task with the id {task_id!r}; check the id and the namespace")
+    error = NotFound(
+        f"the log has no task with the id {task_id!r}; check the id, and the namespace or the file"
+    )
     error.task_id = task_id
     return error
 

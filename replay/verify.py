@@ -223,9 +223,9 @@ def _check_manifest(scan: LogScan, archive: ArchivedLog, event: Archived) -> Non
 
 def _check_file(scan: LogScan, file: AuditFile) -> None:
     reader = file.reader
-    if reader.header and reader.header.namespace != scan.state.namespace:
+    if reader.header and scan.state.namespace not in ("", reader.header.namespace):
         scan.report_general("the file's header names another namespace than its log does")
-    if reader.unclaimed:
+    if reader.unclaimed and reader.length is not None:  # else their events may be cut off
         lines = count(reader.unclaimed, "line")
         scan.report_general(f"the file has {lines} of content that the log does not vouch for")
     if reader.resaved:

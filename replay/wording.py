@@ -24,6 +24,11 @@ def fraction(score: int) -> float:
     return min(max(score, -(10**15)), 10**15) / ONE
 
 
+def chance(probability: int, below: int = ONE) -> str:
+    """Return a percentage, rounded as a confidence is shown, but never up to `below`."""
+    return f"{max(0, min(round(fraction(probability), 2), round(fraction(below), 2) - 0.01)):.0%}"
+
+
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 

@@ -148,12 +148,14 @@ class _Columns:
 
     def missing(self, name: str) -> InvalidInput:
         wanted = " and ".join(f'"{column}"' for column in self.required)
+        wanted = f"the column{'s' * (len(self.required) > 1)} {wanted}"
         if not self._widest:
-            return InvalidInput(f"{name} has no rows; it needs the columns {wanted}")
+            return InvalidInput(f"{name} has no rows; it needs {wanted}")
         has = ", ".join(f'"{cell[:40]}"' for cell in self._widest[:30])
         return InvalidInput(
-            f"{name} has no header with the columns {wanted}; it has {has}. "
-            "Name the columns with --text-column and --agent-column"
+            f"{name} has no header with {wanted}; it has {has}. "
+            "Name the columns with --text-column and --agent-column, or in Python with "
+            "text_column and agent_column"
         )
 
 

@@ -82,6 +82,14 @@ async def test_a_file_cut_off_anywhere_is_caught(story, verifying):
     assert not (await verifying(data + data)).ok
 
 
+async def test_a_file_cut_off_before_its_first_batch_is_not_called_forged(story, verifying):
+    data = story.full.read_bytes()
+    report = await verifying(data[: data.index(b'\n{"position"') + 1])
+    messages = " ".join(problem.message for problem in report.problems)
+    assert "cut off" in messages
+    assert not re.search("another namespace|vouch", messages)
+
+
 async def test_the_last_batch_is_covered_by_the_end(story, verifying):
     *body, last, end = story.plain.read_bytes().splitlines(keepends=True)
     for lines in ([*body, end], [*body, last.replace(b"leader-2", b"leader-3"), end]):

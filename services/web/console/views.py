@@ -9,7 +9,7 @@ import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from routebook.replay.attempts import LEGEND
-from routebook.replay.wording import count, listing, moment
+from routebook.replay.wording import chance, count, listing, moment
 from routebook.schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 from routebook.schemas.config_values import duration_text
 from routebook.schemas.rules import ONE
@@ -112,6 +112,7 @@ _environment.filters.update(
     sentence=lambda text: f"{text[:1].upper()}{text[1:].removesuffix('.')}.",
     words=lambda code: code.replace("_", " ").replace("llm", "LLM"),
     tone=lambda status: charts.TONES.get(status, "quiet"),
+    chance=chance,
     counted=count,
     listing=listing,
     time=_time,
