@@ -32,7 +32,7 @@ async def test_the_servers_files_hold_only_what_stays(
             return await real(path, *arguments, **options)
 
         monkeypatch.setattr(bus, "api", api)
-        await clearing._remove_front(bus, stream, last, kept)
+        await clearing._delete_remains(bus, await clearing._purge_front(bus, stream, last, kept))
 
         staying = kept | set(range(last + 1, 212))
         assert {each.sequence async for each in each_message(bus, stream)} == staying
@@ -46,15 +46,15 @@ async def test_the_servers_files_hold_only_what_stays(
 
 
 async def test_a_long_stream_in_which_nothing_stays_is_freed_without_overwriting(
-    open_rig, tmp_path, monkeypatch
+    open_rig, tmp_path
 ):
     with local_server(tmp_path / "data", sync=False) as server:
         bus = (await open_rig(server.url)).bus
         await declare(bus, replicas=1)
         for _ in range(300):
             await bus.publish(bus.names.notes("task", "reasoning"), b"secret")
-        monkeypatch.delattr(clearing, "_delete")
-        await clearing._remove_front(bus, bus.names.note_stream, 300, set())
+        remains = await clearing._purge_front(bus, bus.names.note_stream, 300, set())
+        assert not (remains.far or remains.near)
 
         def is_gone():
             with suppress(FileNotFoundError):

@@ -145,9 +145,11 @@ async def test_the_command_can_be_killed_at_every_step(desk, monkeypatch):
     ("module", "name", "call"),
     [
         (archiver, "write_mark", 1),
-        (clearing, "_remove_front", 1),
-        (clearing, "_remove_front", 3),
+        (clearing, "_purge_front", 1),
+        (clearing, "_purge_front", 3),
         *((trimming, "_update", call) for call in (1, 2, 3, 4)),
+        (clearing, "_delete_remains", 1),
+        (clearing, "_delete_remains", 3),
         (archiver, "clear_caches", 1),
     ],
 )
@@ -174,6 +176,22 @@ async def test_the_leader_can_be_killed_at_every_step(desk, monkeypatch, module,
     await desk.archive()
     await resend(desk, "a")
     await desk.assert_sound(decisions=2)
+
+
+async def test_space_is_freed_before_the_slow_overwriting_begins(desk, monkeypatch):
+    monkeypatch.setattr(clearing, "_FILE_BYTES", 200)
+    names, real, firsts = desk.bus.names, clearing._delete, []
+
+    async def delete(bus, *arguments, **options):
+        for stream in (names.log_stream, names.decision_stream, names.result_stream):
+            firsts.append((await bus.info(stream))["state"]["first_seq"])
+        await real(bus, *arguments, **options)
+
+    monkeypatch.setattr(clearing, "_delete", delete)
+    for task_id in "abcdef":
+        await desk.ask(task_id)
+    await desk.archive()
+    assert min(firsts) > 1
 
 
 async def test_it_runs_beside_live_traffic(desk, monkeypatch):

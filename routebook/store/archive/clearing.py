@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import aclosing, suppress
+from typing import NamedTuple
 
 from routebook.broker.bus import Bus, NoMessage, NoStream
 from routebook.broker.consumer import each_message
@@ -25,16 +26,33 @@ _QUICK_TO_OVERWRITE = 250  # messages
 _AT_ONCE = 16  # deletions, while nothing else writes to the stream
 
 
-async def clear_content(bus: Bus, baseline: Baseline, after: int) -> None:
-    """Remove the messages of the tasks that ended in the segments after the position `after`."""
-    names, bucket, (state, _) = bus.names, ArchiveBucket(bus), baseline.start()
+class Remains(NamedTuple):
+    """The sequences of a stream's archived messages that a purge has left."""
+
+    stream: str
+    far: Sequence[int] = ()
+    near: Sequence[int] = ()  # these may share a file with a message that stays
+
+
+async def purge_content(bus: Bus, baseline: Baseline) -> list[Remains]:
+    """Remove the archived messages that can go with whole files, which is quick."""
+    names, (state, _) = bus.names, baseline.start()
     events = baseline.events_of_open_tasks()
     open_tasks = {each.sequence for each in events if isinstance(each, Received)}
     open_decisions = {each.number for each in events if isinstance(each, Decided | DecisionMoved)}
     of_children = {each.sequence for each in events if isinstance(each, Finished)}
-    await _remove_front(bus, names.task_stream, state.tasks_read, open_tasks)
-    await _remove_front(bus, names.decision_stream, state.decisions, open_decisions)
-    await _remove_front(bus, names.result_stream, state.results_read, of_children)
+    return [
+        await _purge_front(bus, names.task_stream, state.tasks_read, open_tasks),
+        await _purge_front(bus, names.decision_stream, state.decisions, open_decisions),
+        await _purge_front(bus, names.result_stream, state.results_read, of_children),
+    ]
+
+
+async def delete_content(bus: Bus, baseline: Baseline, after: int, remains: list[Remains]) -> None:
+    """Delete the remains, and the notes and bodies of the segments after the position `after`."""
+    names, bucket = bus.names, ArchiveBucket(bus)
+    for each in remains:
+        await _delete_remains(bus, each)
     for segment, digest in zip(baseline.segments, baseline.summaries, strict=True):
         if segment.last > after:
             summary = await bucket.summary(digest)
@@ -54,16 +72,16 @@ async def clear_caches(bus: Bus, baseline: Baseline, digest: str) -> None:
             await wipe_objects(bus, bus.names.archive_bucket, name)  # a purge would read it all
 
 
-async def _remove_front(bus: Bus, stream: str, last: int, kept: Collection[int]) -> None:
-    """Remove the messages up to the sequence `last`, except for `kept`."""
+async def _purge_front(bus: Bus, stream: str, last: int, kept: Collection[int]) -> Remains:
+    """Begin to remove the messages up to the sequence `last`, except for `kept`."""
     state = (await bus.info(stream))["state"]
     if not state["messages"] or state["first_seq"] > last:
-        return
+        return Remains(stream)
     first_kept = min(kept, default=last + 1)
     if first_kept > state["last_seq"] and state["messages"] > _QUICK_TO_OVERWRITE:
         # Nothing stays, so every file is freed, unless a message arrives in this very moment.
         await _purge_before(bus, stream, first_kept)
-        return
+        return Remains(stream)
     # Reading costs the server memory, so begin about two files before the first that stays.
     after = max(0, first_kept - 2 * _FILE_BYTES * state["messages"] // state["bytes"] - 2)
     near, far = await _split_by_distance(bus, stream, after, last, kept)
@@ -72,8 +90,12 @@ async def _remove_front(bus: Bus, stream: str, last: int, kept: Collection[int])
     purged_before = min([first_kept, *near[:1]])
     if purged_before > state["first_seq"]:
         await _purge_before(bus, stream, purged_before)
-    await _delete(bus, stream, [each for each in far if each > purged_before], overwrite=False)
-    await _delete(bus, stream, near, overwrite=True)
+    return Remains(stream, [each for each in far if each > purged_before], near)
+
+
+async def _delete_remains(bus: Bus, remains: Remains) -> None:
+    await _delete(bus, remains.stream, remains.far, overwrite=False)
+    await _delete(bus, remains.stream, remains.near, overwrite=True)
 
 
 async def _split_by_distance(

@@ -26,7 +26,7 @@ from routebook.store.archive.baseline import (
     read_mark,
     write_mark,
 )
-from routebook.store.archive.clearing import clear_caches, clear_content
+from routebook.store.archive.clearing import clear_caches, delete_content, purge_content
 from routebook.store.archive.files import EXPIRED, Archive
 from routebook.store.archive.format import CONTENT, INVALID_TASKS, MANIFEST, task_label
 from routebook.store.archive.locations import OVERRIDE, ArchiveUnreachable, logged_location
@@ -194,9 +194,10 @@ class Archiver:
         if await read_mark(bus) != mark:
             await write_mark(bus, mark)
         await leader.index.take_archived(bus)
-        await clear_content(bus, baseline, archive.cleared)
+        remains = await purge_content(bus, baseline)
         async with leader.log.paused():
             await trim_log(bus, baseline.sequence)
+        await delete_content(bus, baseline, archive.cleared, remains)  # this can take minutes
         await clear_caches(bus, baseline, archive.baseline)
         if archive.cleared < baseline.position:
             leader.submit(events.ArchiveCleared(now_ms(), baseline.position))
