@@ -13,6 +13,7 @@ import msgspec
 from routebook.broker.bus import Bus
 from routebook.broker.consumer import each_message
 from routebook.broker.objects import list_objects
+from routebook.broker.streams import check_reached
 from routebook.replay.sources import Digest, LiveLog, digests_in
 from routebook.routing.fold import fold
 from routebook.routing.state import encode_state
@@ -209,6 +210,8 @@ class SegmentBuilder:
         log, total = LiveLog(bus, needs_keys=True), hashlib.sha256()
         wanted = [*self._digests, *sorted(notes, key=lambda each: each.sequence)]
         gone: list[Digest] = []
+        await check_reached(bus, bus.names.task_stream, self._state.tasks_read)
+        await check_reached(bus, bus.names.result_stream, self._state.results_read)
         with compressing(file) as packed, io.BufferedWriter(packed) as buffered:
 
             def write(item: Item) -> None:

@@ -10,7 +10,9 @@ from bench.faults.site import ROUTEBOOK
 from routebook.store.archive.files import Archive, read_manifest
 from routebook.store.archive.locations import open_location
 
-_PATIENCE_S = 900  # without progress; the command may fail while NATS or the leader is away
+# The command may fail while NATS or the leader is away. After the last segment, the leader can
+# take most of an hour to overwrite messages.
+_PATIENCE_S = 3600  # without a new segment
 _RETRY_S = 2
 _RESENT = 20  # after each run
 

@@ -134,9 +134,18 @@ async def read_task(bus: Bus, sequence: int) -> Stored | None:
 async def read_message(bus: Bus, stream: str, sequence: int) -> Stored | None:
     if stored := await bus.get(stream, sequence):
         return stored
-    if await bus.last_sequence(stream) < sequence:
-        raise Unreachable(f"{stream} has not reached message {sequence}")
+    await check_reached(bus, stream, sequence)
     return await bus.get(stream, sequence)
+
+
+async def check_reached(bus: Bus, stream: str, sequence: int) -> None:
+    """Raise `Unreachable` unless the stream's leader has stored the messages up to `sequence`.
+
+    In a cluster, a consumer can deliver a message before then. Until then, "not found" from the
+    leader proves nothing.
+    """
+    if await bus.last_sequence(stream) < sequence:
+        raise Unreachable(f"{stream} has not reached message {sequence}; try again")
 
 
 async def set_accepting(bus: Bus, accepting: bool) -> None:

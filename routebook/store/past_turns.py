@@ -7,6 +7,7 @@ import msgspec
 
 from routebook.broker.bus import Bus
 from routebook.broker.objects import get_object
+from routebook.broker.streams import read_message, read_task
 from routebook.schemas.errors import DamagedLog
 from routebook.schemas.limits import MESSAGE_BYTES
 from routebook.schemas.messages import BodyRef
@@ -26,8 +27,8 @@ async def read_turns(bus: Bus, past: Iterable[PastTurn]) -> list[Turn]:
 
 
 async def _read_turn(bus: Bus, past: PastTurn) -> Turn | None:
-    task = await bus.get(bus.names.task_stream, past.task_sequence)
-    result = await bus.get(bus.names.result_stream, past.result_sequence)
+    task = await read_task(bus, past.task_sequence)
+    result = await read_message(bus, bus.names.result_stream, past.result_sequence)
     if task is None or result is None:
         return None
     reply = msgspec.json.decode(result.data, type=_ResultText)

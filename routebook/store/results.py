@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from routebook.broker.bulk import GroupCommit
 from routebook.broker.bus import Bus, Conflict, Stored, retry_forever
 from routebook.broker.objects import get_object, put_object
+from routebook.broker.streams import check_reached
 from routebook.schemas.clock import now_ms, to_datetime
 from routebook.schemas.errors import DamagedLog, Unreachable
 from routebook.schemas.free_json import encode_exactly, float_or_decimal
@@ -149,6 +151,15 @@ async def find_result(bus: Bus, task_id: str, *, whole: bool = True) -> Result |
     if not (stored := await find_result_message(bus, key_of(task_id))):
         return None
     return await whole_result(bus, stored.data) if whole else decode_result(stored.data)
+
+
+async def read_result(bus: Bus, task_id: str, through: int, *, whole: bool = True) -> Result | None:
+    """Like `find_result`, but wait until the Results up to the sequence `through` can be found."""
+    find = partial(find_result, bus, task_id, whole=whole)
+    if result := await retry_forever(find):
+        return result
+    await retry_forever(partial(check_reached, bus, bus.names.result_stream, through))
+    return await retry_forever(find)
 
 
 async def store_note(bus: Bus, task_id: str, kind: str, data: bytes) -> int:

@@ -19,6 +19,7 @@ from routebook.store.archive.locations import Folder
 from routebook.store.snapshots import list_snapshots
 from routebook.store.states import load_state
 from tests.archive.conftest import Desk
+from tests.support.lagging import make_leader_lag
 from tests.support.rig import REFUND
 from tests.support.waiting import eventually
 
@@ -192,6 +193,14 @@ async def test_space_is_freed_before_the_slow_overwriting_begins(desk, monkeypat
         await desk.ask(task_id)
     await desk.archive()
     assert min(firsts) > 1
+
+
+async def test_no_result_is_left_out_while_its_streams_leader_lags(desk, monkeypatch):
+    await desk.ask("a")
+    make_leader_lag(monkeypatch, desk.bus.names.result_stream)
+    await retry_forever(desk.archive)
+    items = map(json.loads, desk.archived_text().splitlines())
+    assert [item["task"] for item in items if item["content"] == "result"] == ["a"]
 
 
 async def test_it_runs_beside_live_traffic(desk, monkeypatch):

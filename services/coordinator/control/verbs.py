@@ -49,7 +49,7 @@ from routebook.services.coordinator.inputs.matchers import Matchers
 from routebook.services.coordinator.leader import Leader
 from routebook.store.keys import Keys
 from routebook.store.pace import wait_until
-from routebook.store.results import find_result
+from routebook.store.results import read_result
 
 # The callers of these are not logged.
 _ONLY_READ = (
@@ -177,7 +177,7 @@ class Control:
 
     async def _cancel(self, cancel: control.Cancel) -> control.Canceled:
         await await_known(self._leader, cancel.task_id)
-        if result := await find_result(self._bus, cancel.task_id, whole=False):
+        if result := await self._result_of(cancel.task_id):
             await self._cancel_questions(result)
         task = self._state.tasks.get(cancel.task_id)
         if task is None or (task.closed and not task.cancel_requested):
@@ -186,13 +186,14 @@ class Control:
         is_over = task.closed is not None and task.closed[0] == "canceled"
         return control.Canceled(cancel.task_id, "canceled" if is_over else "requested")
 
+    async def _result_of(self, task_id: str) -> Result | None:
+        return await read_result(self._bus, task_id, self._state.results_read, whole=False)
+
     async def _cancel_questions(self, result: Result) -> None:
         """Drop the open question of a task that has ended, or those of its children."""
         for child in result.children:
             child_id = full_id(result.producer, child.task_id)
-            if child.status in ASKING and (
-                own := await find_result(self._bus, child_id, whole=False)
-            ):
+            if child.status in ASKING and (own := await self._result_of(child_id)):
                 await self._cancel_questions(own)
         if result.status not in ASKING or not result.conversation or not result.agent:
             return
@@ -209,7 +210,7 @@ class Control:
         await await_known(self._leader, task_id)
         if self._leader.index.is_archived(task_id):
             raise Refused(f"the task {task_id!r} is archived, so it takes no feedback")
-        result = await find_result(self._bus, task_id, whole=False)
+        result = await self._result_of(task_id)
         if result is None:
             raise Refused(f"the task {task_id!r} is still open; wait for it, or cancel it first")
         if result.status in ("erased", "invalid") or task_id in self._state.erasing:

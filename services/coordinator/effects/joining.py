@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from routebook.broker.bus import Bus, retry_forever
+from routebook.broker.bus import Bus
 from routebook.routing.children import ASKING
 from routebook.routing.state import ChildState
 from routebook.schemas.errors import DamagedLog
@@ -10,12 +10,14 @@ from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.limits import RESULT_BYTES
 from routebook.schemas.messages import Child, Problem, Result, Status
 from routebook.schemas.subjects import split_id
-from routebook.store.results import find_result
+from routebook.store.results import read_result
 
 _ERROR_CHARS = 400  # of each child
 
 
-async def join(bus: Bus, task_id: str, status: Status, children: list[ChildState]) -> Result:
+async def join(
+    bus: Bus, task_id: str, status: Status, children: list[ChildState], results_read: int
+) -> Result:
     joined, texts, problems = Result(task_id=task_id, status=status), [], []
     message_parts: list[Any] = []
     free_bytes = RESULT_BYTES
@@ -24,7 +26,7 @@ async def join(bus: Bus, task_id: str, status: Status, children: list[ChildState
         own_id = split_id(child.task)[1]
         joined.children.append(Child(own_id, child.agent, child.status))
         name = f"request {number} (task {own_id})"
-        result = await _read(bus, child.task)
+        result = await _read(bus, child.task, results_read)
         size_bytes = len(encode_exactly(result)) if result and result.body_ref else 0
         if result is None or size_bytes > free_bytes:
             why = "is too large to join; read its own Result" if result else "is no longer stored"
@@ -44,9 +46,9 @@ async def join(bus: Bus, task_id: str, status: Status, children: list[ChildState
     return joined
 
 
-async def _read(bus: Bus, task_id: str) -> Result | None:
+async def _read(bus: Bus, task_id: str, results_read: int) -> Result | None:
     try:
-        return await retry_forever(lambda: find_result(bus, task_id))
+        return await read_result(bus, task_id, results_read)
     except (DamagedLog, ValueError):
         return None
 

@@ -77,7 +77,8 @@ class ResultWriter:
         route, content, problem = await self._read(task)
         result = None
         if code == JOINED and task.split:
-            result = await join(self._bus, task_id, status, task.split.children)
+            children, results_read = task.split.children, self._state.results_read
+            result = await join(self._bus, task_id, status, children, results_read)
         elif code == "declined":
             result = await retry_forever(lambda: find_refusal(self._bus, task_id))
         if result is None:

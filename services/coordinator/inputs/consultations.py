@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from routebook.broker.bus import retry_forever
 from routebook.broker.streams import read_task
 from routebook.client.llm.tiebreaker import LlmCall, LlmTiebreaker
 from routebook.routing.conversations import recent_turns
@@ -112,7 +113,7 @@ class Consultations:
         if isinstance(needs, NeedsVerdict):
             open_task = state.tasks.get(task_id)
             past = recent_turns(state, open_task.request) if open_task else []
-            turns = await read_turns(self._leader.bus, past)
+            turns = await retry_forever(lambda: read_turns(self._leader.bus, past))
             on_call = await self._llm_tracer(task_id) if is_exporting() else None
             return await self._tiebreaker.ask(
                 needs, task, route, state.registry, waited_s, turns, on_call

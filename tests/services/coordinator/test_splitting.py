@@ -16,6 +16,7 @@ from routebook.services.coordinator.effects.children import ChildSender
 from routebook.services.coordinator.inputs import admission
 from tests.cli.running import run
 from tests.services.web.gateway.calling import http_service, message, remark_of, state_of
+from tests.support.lagging import make_leader_lag
 from tests.support.llm import pick
 from tests.support.rig import REFUND
 from tests.support.scripted_agent import ScriptedAgent, echo, in_turn, keep_working, replying
@@ -58,6 +59,13 @@ async def assert_sound(desk):
     await eventually(has_logged_all)
     replayed, verified = await replay(LiveLog(desk.bus)), await verify(LiveLog(desk.bus))
     assert (replayed.ok, verified.problems) == (True, [])
+
+
+async def test_answers_are_joined_whole_while_the_result_streams_leader_lags(desk, monkeypatch):
+    await desk.start()
+    make_leader_lag(monkeypatch, desk.names.result_stream)
+    result = await desk.book.ask(f"{MOVE}. {REFUND}")
+    assert (result.text, result.error) == (f"{MOVE}\n\n{REFUND}", None)
 
 
 async def test_each_request_is_a_task_and_the_answers_are_joined_in_order(desk):
