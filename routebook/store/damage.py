@@ -5,6 +5,7 @@ check returns findings: sentences for the operator. `repair.py` deals with them.
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -25,6 +26,8 @@ from routebook.store.reader import read_log
 from routebook.store.results import decode_result
 
 _TRIES = 3  # a cluster that is choosing a leader can answer wrongly for a moment
+_LAG_S = 5  # a consumer on a replica can be ahead of its stream's leader
+_POLL_S = 0.1
 
 
 class NeedsRepair(DamagedLog):
@@ -132,7 +135,7 @@ async def lost_messages(bus: Bus, state: State, chain: Chain) -> list[str]:
     }
     streams: dict[str, Any] = {}
     for stream, sequence in read.items():
-        if not (info := await stream_info(bus, stream)):
+        if not (info := await _info_once_reached(bus, stream, sequence)):
             findings.append(_deleted(stream))
         elif (end := info["state"]["last_seq"]) < sequence:
             findings.append(
@@ -149,6 +152,17 @@ async def lost_messages(bus: Bus, state: State, chain: Chain) -> list[str]:
     if (results := streams.get(names.result_stream)) and results.get("num_subjects", 0) < finished:
         findings.append(f"the stream {names.result_stream} has lost Results of finished tasks")
     return findings
+
+
+async def _info_once_reached(bus: Bus, stream: str, sequence: int) -> Any:
+    """Return `stream_info`. The leader of a replicated stream gets time to reach `sequence`."""
+    give_up_at = time.monotonic() + _LAG_S
+    while info := await stream_info(bus, stream):
+        may_lag = info["config"]["num_replicas"] > 1 and time.monotonic() < give_up_at
+        if info["state"]["last_seq"] >= sequence or not may_lag:
+            break
+        await asyncio.sleep(_POLL_S)
+    return info
 
 
 async def signs_of_lost_events(bus: Bus, state: State, chain: Chain) -> list[str]:
