@@ -89,7 +89,7 @@ async def test_a_fault_in_a_verb_fails_only_that_request(running, monkeypatch):
         raise ZeroDivisionError
 
     await running.book.ask(REFUND, id="done")
-    monkeypatch.setattr("routebook.services.coordinator.control.verbs.find_result", faulty)
+    monkeypatch.setattr("routebook.services.coordinator.control.verbs.read_result", faulty)
     with pytest.raises(Refused, match="internal error"):
         await ask(running, "feedback", {"task_id": "done", "agent": "billing"})
     await running.still_works()
