@@ -23,7 +23,8 @@ from routebook.client.local_registry import registry_of
 from routebook.client.local_routing import LocalRouting
 from routebook.replay.drafts import check_folder, draft_of, refuse_hyphen
 from routebook.replay.wording import count
-from routebook.schemas.errors import InvalidInput, NotFound
+from routebook.routing.preview import check_route
+from routebook.schemas.errors import InvalidInput
 from routebook.schemas.subjects import DEFAULT_ROUTE
 
 _NONE = "(none)"
@@ -76,8 +77,7 @@ def evaluate(
     if rows:
         _check_output(rows, [Path(cases), config, *(learn or ())])
     registry = registry_of(read_config(config), warn)
-    if route not in registry.routes:
-        raise NotFound(f'{config} has no route "{route}"; it has {", ".join(registry.routes)}')
+    check_route(registry, route)
     on_bad_row = (lambda problem: warn(f"skipped {problem}")) if skip_bad_rows else None
     reader = LabelledReader(registry.agents, text_column, agent_column, on_bad_row)
     labelled = reader.cases(cases)

@@ -65,7 +65,7 @@ def config_of(agents: Mapping[str, AgentLike], sections: Mapping[str, Any]) -> A
 def registry_of(config: Apply, notify: Notify) -> Registry:
     """Fetch the cards that the configuration does not have, and return its first revision."""
     if not config.agents:
-        raise InvalidConfig("there are no agents; add them, or run `routebook init URL...`")
+        raise InvalidConfig("there are no agents to route to; add at least one")
     problems: dict[str, str] = {}
     if not all(agent.card for agent in config.agents):
         with closing(LoopThread()) as loop:

@@ -7,10 +7,9 @@ from routebook.routing.decisions import decision_of
 from routebook.routing.discover import share_fits
 from routebook.routing.registry import Registry
 from routebook.routing.state import State
-from routebook.schemas import limits
 from routebook.schemas.choices import Choice, Match, Observations, Request, Verdict
 from routebook.schemas.control import Previewed
-from routebook.schemas.errors import NotFound, did_you_mean
+from routebook.schemas.errors import NotFound
 from routebook.schemas.events import Decided
 from routebook.schemas.rules import ONE
 
@@ -19,9 +18,7 @@ NOT_ASKED = "not_asked"
 
 def check_route(registry: Registry, route: str) -> None:
     if route not in registry.routes:
-        name = route[: limits.NAME_CHARS]
-        fix = did_you_mean(name, registry.routes) or "`routebook config` lists them"
-        raise NotFound(f"there is no route {name!r}; {fix}")
+        raise NotFound(registry.explain_unknown_route(route))
 
 
 def without_strategies(registry: Registry) -> Registry:

@@ -10,9 +10,11 @@ from msgspec import Struct, field
 from routebook.routing.versions import Behavior, behavior_of
 from routebook.schemas.agents import Agent, default_uri
 from routebook.schemas.events import AgentRegistered, AgentRemoved, Change, RouteRemoved, RouteSet
-from routebook.schemas.limits import ID_CHARS
+from routebook.schemas.limits import ID_CHARS, NAME_CHARS
 from routebook.schemas.rules import Route, Settings
 from routebook.schemas.subjects import DEFAULT_ROUTE
+
+_ROUTES_LISTED = 20
 
 
 class Registry(Struct, frozen=True, dict=True):
@@ -37,6 +39,10 @@ class Registry(Struct, frozen=True, dict=True):
 
     def uri_of(self, name: str) -> str:
         return self.agents[name].uri if name in self.agents else default_uri(name)
+
+    def explain_unknown_route(self, name: str) -> str:
+        known = ", ".join(sorted(self.routes)[:_ROUTES_LISTED])
+        return f'there is no route "{name[:NAME_CHARS]}"; use {known}'
 
     @cached_property
     def behavior(self) -> Behavior:

@@ -40,10 +40,9 @@ class Caller:
         if self._routes and route not in self._routes:
             raise Denied(f"the user {self.name} may use only the routes {', '.join(self._routes)}")
         if route not in self.projection.state.registry.routes:
-            routes = (await self.projection.current()).registry.routes
-            if route not in routes:
-                known = ", ".join(sorted(routes)[:20])
-                raise UnknownRoute(f'there is no route "{route}"; use {known}')
+            registry = (await self.projection.current()).registry
+            if route not in registry.routes:
+                raise UnknownRoute(registry.explain_unknown_route(route))
 
 
 class UnknownRoute(NotFound):

@@ -88,8 +88,8 @@ class ResultWriter:
             elif status != "invalid":
                 problem = Problem(code, _MESSAGES[code].format(agent=agent))
             elif problem is None:  # a well-formed task can only have an unknown route
-                known = ", ".join(sorted(self._state.registry.routes)[:20])
-                problem = Problem("unknown_route", f'there is no route "{route}"; use {known}')
+                message = self._state.registry.explain_unknown_route(route)
+                problem = Problem("unknown_route", message)
             result = Result(task_id=task_id, status=status, agent=agent, error=problem)
         result.attempts, result.body_ref, result.parent = task.attempt, None, own_id(task.parent)
         return stamp(result, content, route, task.sequence, task.received_at)
