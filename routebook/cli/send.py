@@ -162,7 +162,7 @@ async def result(
     """
     async with nats.connect() as book:
         if wait or timeout:
-            async with _watching_services(book, task_id):
+            async with _watching_services(book, task_id, if_not_open=_no_result(task_id)):
                 found = await book.result(task_id, timeout=timeout or None)
         else:
             found = await _stored_result(book, task_id)
@@ -192,13 +192,19 @@ async def _stored_result(book: Client, task_id: str) -> Result:
         raise TimedOut(f"the task {task_id!r} is still open: {waiting.reason}")
     with suppress(TimedOut):  # it may have ended just now
         return await book.result(task_id, timeout=0)
+    raise TimedOut(_no_result(task_id))
+
+
+def _no_result(task_id: str) -> str:
     producer, _ = split_id(task_id)
     advice = f"; if a producer sent it, give its full id, as in @PRODUCER::{task_id}"
-    raise TimedOut(f"no Result is stored under the id {task_id!r}{'' if producer else advice}")
+    return f"no Result is stored under the id {task_id!r}{'' if producer else advice}"
 
 
 @asynccontextmanager
-async def _watching_services(book: Client, task_id: str | None = None) -> AsyncIterator[None]:
+async def _watching_services(
+    book: Client, task_id: str | None = None, if_not_open: str = ""
+) -> AsyncIterator[None]:
     """While the block runs, print what a slow task, or a file of tasks, is waiting for."""
 
     async def watch() -> None:
@@ -208,7 +214,7 @@ async def _watching_services(book: Client, task_id: str | None = None) -> AsyncI
                 await asyncio.sleep(pause_s)
                 try:
                     cause, reason = await (
-                        _wait_of(book, task_id) if task_id else _wait_of_backlog(book)
+                        _wait_of(book, task_id, if_not_open) if task_id else _wait_of_backlog(book)
                     )
                 except Unreachable as error:
                     cause, reason = "coordinator", str(error)
@@ -224,17 +230,19 @@ async def _watching_services(book: Client, task_id: str | None = None) -> AsyncI
         watcher.cancel()
 
 
-async def _wait_of(book: Client, task_id: str) -> tuple[str, str]:
+async def _wait_of(book: Client, task_id: str, if_not_open: str) -> tuple[str, str]:
     """Return what a task waits for, as a cause and a message. A working agent needs no message."""
     try:
         waiting = await book.waiting_for(task_id)
-    except NotFound:  # it is still being published
-        return "", ""
+    except NotFound:  # it may still be on its way
+        return "id", if_not_open
     except InvalidInput as error:  # several producers have used the id
         return "id", str(error)
     if waiting.cause == "reviewer":
         return waiting.cause, f"{waiting.reason}; see `routebook review {shlex.quote(task_id)}`"
-    return waiting.cause, "" if waiting.cause in ("answer", "nothing") else waiting.reason
+    if waiting.cause == "nothing":
+        return "id", if_not_open
+    return waiting.cause, "" if waiting.cause == "answer" else waiting.reason
 
 
 async def _wait_of_backlog(book: Client) -> tuple[str, str]:
