@@ -3,6 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from http import HTTPMethod
 from urllib.parse import quote
 
 import msgspec
@@ -60,6 +61,7 @@ def api_routes(callers: Callers) -> list[Route]:
         route("GET", "/api/tasks/{id:any_text}", "id", _get_result),
         route("POST", "/api/route", "route", _preview),
         Route("/api/openapi.json", _describe),
+        Route("/api/{path:any_text}", _no_such_operation, methods=list(HTTPMethod)),
     ]
 
 
@@ -102,6 +104,11 @@ async def _preview(caller: Caller, request: Request) -> Response:
 
 async def _describe(request: Request) -> Response:
     return _json(openapi_document(needs_token=request.app.state.needs_token))
+
+
+async def _no_such_operation(_: Request) -> Response:
+    known = "POST /api/tasks, GET /api/tasks/ID or POST /api/route"
+    return _failure(404, "not_found", f"there is no such operation; use {known}", None)
 
 
 async def _read_task(caller: Caller, request: Request) -> tuple[Task, str]:

@@ -101,6 +101,15 @@ async def test_bad_input_has_the_cause_of_an_invalid_result(api, book, bus, agen
     assert not agent.sends
 
 
+@pytest.mark.parametrize(
+    ("method", "path"), [("POST", "/api/tasks/"), ("POST", "/api/task"), ("GET", "/api/route")]
+)
+async def test_a_wrong_path_or_method_is_told_the_operations(web, method, path):
+    reply = await web.request(method, path)
+    assert reply.status_code == 404
+    assert "use POST /api/tasks, GET /api/tasks/ID" in reply.json()["error"]["message"]
+
+
 async def test_a_page_of_another_site_cannot_send_a_task(api, agent):
     for headers in ({"Origin": "http://other.test"}, {"Sec-Fetch-Site": "cross-site"}):
         assert (await post(api, {"text": REFUND}, headers=headers)).status_code == 403
