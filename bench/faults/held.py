@@ -32,18 +32,18 @@ async def run(site, tasks, seconds):
     await site.start()
     async with open_client(site.settings) as book:
         load = Load(book)
-        await time_others(load, "before", seconds)
+        await time_others(load, "before", asyncio.sleep(seconds))
         for start in range(0, tasks, _BATCH):
             await asyncio.gather(*(load.send("payouts") for _ in range(min(_BATCH, tasks - start))))
         while (await book.status()).held_tasks < tasks:
             await asyncio.sleep(0.5)
-        await time_others(load, f"with {tasks:,} held", seconds)
+        await time_others(load, f"with {tasks:,} held", asyncio.sleep(seconds))
         page = await timed("the first page", book.review())
         await timed("a page near the end", book.review(after=tasks - 100))
         await timed("one approval", book.approve(page.tasks[0].task_id))
         site.leader.kill()
         page = await timed("the first page after the leader is killed", book.review())
-        await time_others(load, "after the takeover", seconds)
+        await time_others(load, "after the takeover", asyncio.sleep(seconds))
     print(f"still held: {page.total:,}")
     return page.total == tasks - 1
 

@@ -47,8 +47,8 @@ async def queue_drained(book):
 async def run(site, tasks, seconds):
     await site.start()
     async with open_client(site.settings) as book:
-        load, absent = Load(book), site.agents[0]
-        await time_others(load, "before", asyncio.sleep(_USUAL_S))
+        load, absent, usual_s = Load(book), site.agents[0], min(seconds, _USUAL_S)
+        await time_others(load, "before", asyncio.sleep(usual_s))
         absent.kill()
         for start in range(0, tasks, _BATCH):
             await asyncio.gather(*(load.send("parcels") for _ in range(min(_BATCH, tasks - start))))
@@ -60,7 +60,7 @@ async def run(site, tasks, seconds):
         await time_others(load, "while the queue drains", queue_drained(book))
         await load.drained()
         print(f"the queue was empty {time.monotonic() - back_at:.0f} s after the agent's return")
-        await time_others(load, "after", asyncio.sleep(_USUAL_S))
+        await time_others(load, "after", asyncio.sleep(usual_s))
     found = await check(site, load)
     print(f"endings: {dict(found.endings)}; broken: {list(found.broken) or 'nothing'}")
     return not found.broken and set(found.endings) == {"completed"}
