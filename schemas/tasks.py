@@ -55,11 +55,16 @@ def resolve_id(task_id: str, producers: Iterable[str], exists: Callable[[str], o
     return found[0] if found else task_id
 
 
+def is_attachment(part: dict[str, Any]) -> bool:
+    """Whether a part is a file or data, and not more of the task's text."""
+    return "text" not in part or bool(part.get("filename"))
+
+
 def text_of(task: Task) -> str:
     """Return the text that a task is routed by: its `text`, and then its text parts."""
     if not task.parts:
         return task.text or ""
-    texts = [task.text, *(part.get("text") for part in task.parts)]
+    texts = [task.text, *(part["text"] for part in task.parts if not is_attachment(part))]
     return "\n".join(filter(None, texts))
 
 

@@ -10,7 +10,7 @@ from routebook.routing.request_cues import makes_request
 from routebook.schemas.choices import UNKNOWN_NAME, Request
 from routebook.schemas.clock import to_ms
 from routebook.schemas.messages import Task
-from routebook.schemas.tasks import text_of
+from routebook.schemas.tasks import is_attachment, text_of
 
 
 def request_of(
@@ -48,7 +48,7 @@ def _media_types(parts: list[dict[str, Any]], registry: Registry) -> tuple[str, 
     """Each part's media type as a card lists it: whole, or as "image/*", or else unknown."""
     found = set()
     for part in parts:
-        if "text" not in part and isinstance(written := part.get("mediaType"), str):
+        if is_attachment(part) and isinstance(written := part.get("mediaType"), str):
             whole = written.partition(";")[0].strip().lower()
             spellings = (whole, whole.partition("/")[0] + "/*")
             found.add(next(filter(registry.input_modes.__contains__, spellings), UNKNOWN_NAME))

@@ -127,6 +127,7 @@ def test_numbers_survive(number):
 def test_text_includes_text_parts():
     assert text_of(parse(text="a", parts=[{"data": 1}, {"text": "b"}])) == "a\nb"
     assert text_of(parse(parts=[{"data": 1}])) == ""
+    assert text_of(parse(text="a", parts=[{"text": "b", "filename": "b.csv"}])) == "a"
 
 
 def test_the_digest_follows_meaning_and_route():

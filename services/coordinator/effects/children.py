@@ -21,7 +21,7 @@ from routebook.schemas.headers import carried
 from routebook.schemas.limits import TASK_BYTES
 from routebook.schemas.messages import Task
 from routebook.schemas.subjects import full_id, split_id
-from routebook.schemas.tasks import requests_in, text_of
+from routebook.schemas.tasks import is_attachment, requests_in, text_of
 from routebook.services.coordinator.contents import Contents
 from routebook.services.coordinator.inputs.admission import AdmissionControl
 from routebook.services.coordinator.leader import Leader
@@ -145,5 +145,5 @@ def _message_of(parent: Task, child_id: str, text: str) -> bytes:
 
     It has all of its parent's fields and files, since any of them may belong to its request.
     """
-    files = [part for part in parent.parts or () if "text" not in part]
+    files = [part for part in parent.parts or () if is_attachment(part)]
     return encode_exactly(replace(parent, id=child_id, text=text, parts=files or None))

@@ -15,7 +15,7 @@ from routebook.replay.recompute import replay
 from routebook.replay.sources import LiveLog, no_such_task
 from routebook.schemas.free_json import encode_exactly
 from routebook.schemas.messages import Task
-from routebook.schemas.tasks import check_id, resolve_id
+from routebook.schemas.tasks import check_id, is_attachment, resolve_id
 from routebook.services.web.console.page import Backend, Values
 from routebook.services.web.console.review_queue import review_item
 from routebook.services.web.console.viewer import Viewer
@@ -113,7 +113,7 @@ def _related(index: TaskIndex, row: TaskRow, viewer: Viewer) -> dict[str, list[T
 
 def attachments_of(task: Task) -> list[Attachment]:
     """Return all that the task holds besides its text."""
-    attachments = [_attachment(part) for part in task.parts or () if "text" not in part]
+    attachments = [_attachment(part) for part in task.parts or () if is_attachment(part)]
     for name, value in (("Context", task.context), ("Metadata", task.metadata)):
         if value is not None:
             attachments.append(Attachment(name, content=_as_json(value)))
@@ -124,7 +124,7 @@ def _attachment(part: dict[str, Any]) -> Attachment:
     notes = [part.get("mediaType", "")]
     if "raw" in part:
         notes.append(f"{len(part['raw'].rstrip('=')) * 3 // 4:,} bytes")
-    content = _as_json(part["data"]) if "data" in part else part.get("url", "")
+    content = _as_json(part["data"]) if "data" in part else part.get("url", part.get("text", ""))
     name = part.get("filename") or ("Data" if "data" in part else "File")
     return Attachment(name, ", ".join(filter(None, notes)), content)
 

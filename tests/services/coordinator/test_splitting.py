@@ -68,6 +68,14 @@ async def test_answers_are_joined_whole_while_the_result_streams_leader_lags(des
     assert (result.text, result.error) == (f"{MOVE}\n\n{REFUND}", None)
 
 
+async def test_a_text_part_with_a_file_name_goes_whole_to_each_child(desk):
+    await desk.start()
+    file = {"text": "order,amount", "filename": "b.csv", "mediaType": "text/csv"}
+    await desk.book.ask(f"{MOVE}. {REFUND}", parts=[file])
+    for agent, request in ((desk.address, MOVE), (desk.agent, REFUND)):
+        assert agent.sends[0].message["parts"] == [{"text": request}, file]
+
+
 async def test_each_request_is_a_task_and_the_answers_are_joined_in_order(desk):
     await desk.start()
     file = {"raw": "aGk=", "filename": "a.txt", "mediaType": "text/plain"}
