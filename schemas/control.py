@@ -176,6 +176,7 @@ class ExampleSource(Struct, frozen=True):
     source: str  # an import's name, or configuration, feedback, reviewer or llm
     examples: int
     lost: int  # whose text is no longer stored; for the configuration, agents
+    imports: int = 0  # that were made under this name
 
 
 class ExampleStatus(Struct, frozen=True):

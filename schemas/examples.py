@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, ItemsView, Iterable, Iterator
 from typing import Literal, Self
 
 import msgspec
@@ -11,6 +11,7 @@ from routebook.schemas.strict import Strict
 
 # Who said where a task belonged. `sample` is the LLM, asked about a task that was not in doubt.
 Labeller = Literal["feedback", "reviewer", "llm", "sample"]
+Row = tuple[str, str | None]  # a text, and its agent
 
 
 class ExampleSet(Strict, frozen=True, omit_defaults=True):
@@ -21,18 +22,15 @@ class ExampleSet(Strict, frozen=True, omit_defaults=True):
     salt: str = ""  # of an import, so that its digest cannot confirm a guess once it is erased
 
     @classmethod
-    def of_new(
-        cls, rows: Iterable[tuple[str, str | None]], earlier: Iterable["ExampleSet"] = ()
-    ) -> Self | None:
-        """Return an import of the rows that earlier imports lack, or None if there are none.
+    def of_new(cls, rows: Iterable[Row], known: Container[Row] = ()) -> Self | None:
+        """Return an import of the rows that are not known, or None if there are none.
 
         Of two rows with one text, the later counts.
         """
-        known = dict(row for each in earlier for row in each.rows()).items()
         new = dict(row for row in dict(rows).items() if row not in known)
         return cls(tuple(new), tuple(new.values()), secrets.token_hex(16)) if new else None
 
-    def rows(self) -> Iterator[tuple[str, str | None]]:
+    def rows(self) -> Iterator[Row]:
         return zip(self.texts, self.agents, strict=True)
 
     def encode(self) -> bytes:
@@ -40,3 +38,8 @@ class ExampleSet(Strict, frozen=True, omit_defaults=True):
 
     def digest(self) -> str:
         return hashlib.sha256(self.encode()).hexdigest()
+
+
+def rows_in_force(imports: Iterable[ExampleSet]) -> ItemsView[str, str | None]:
+    """Return each text with the agent that the last import of it gave."""
+    return dict(row for each in imports for row in each.rows()).items()

@@ -79,9 +79,11 @@ async def learn(
 
 
 async def _forget(book: Client, file: str, text_column: str) -> Forgotten:
-    sources = {each.source for each in (await book.examples()).sources}
-    if source := next((name for name in (file, Path(file).name) if name in sources), None):
-        return await book.forget(source)
+    imports = {each.source: each.imports for each in (await book.examples()).sources}
+    if file in imports:
+        return await book.forget(file)
+    if imports.get(name := Path(file).name) == 1:  # several may be files from different folders
+        return await book.forget(name)
     if file == "-" or Path(file).is_file():
         return await book.forget(texts=LabelledReader((), text_column).texts(file))
     return await book.forget(file)

@@ -7,6 +7,7 @@ import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -31,7 +32,7 @@ from routebook.schemas.choices import Choice, Observations, Request, Verdict
 from routebook.schemas.clock import now_ms
 from routebook.schemas.control import Previewed
 from routebook.schemas.errors import NotFound
-from routebook.schemas.examples import ExampleSet
+from routebook.schemas.examples import ExampleSet, rows_in_force
 from routebook.schemas.limits import EXAMPLE_CHARS
 from routebook.schemas.messages import Remote, Status, Task
 from routebook.schemas.tasks import text_of
@@ -74,7 +75,7 @@ class LocalRouting:
         """Fit the matcher to these examples too, and return how many of them are new."""
         with self._lock:
             keys = (SetKey("set", each.digest) for each in self._state.examples.imports)
-            if examples := ExampleSet.of_new(rows, (self._sets[key] for key in keys)):
+            if examples := ExampleSet.of_new(rows, rows_in_force(self._sets[key] for key in keys)):
                 digest, count = examples.digest(), len(examples.texts)
                 self._sets[SetKey("set", digest)] = examples
                 fold(self._state, events.ExamplesImported(now_ms(), "", digest, count))
@@ -86,7 +87,10 @@ class LocalRouting:
     def decide(
         self, task: Task, task_id: str, route: str, ask: AskLlm, is_child: bool = False
     ) -> events.Decided:
-        request, observed = replace(self._begin(task, route), is_child=is_child), Observations()
+        request, observed = replace(self._request(task, route), is_child=is_child), Observations()
+        if task.conversation:
+            with self._lock:
+                self._end_turn(task.conversation)
         while True:
             with self._lock:
                 outcome = decide(self._state, task_id, request, observed)
@@ -100,10 +104,10 @@ class LocalRouting:
                 observed = replace(observed, verdict=ask(outcome))
 
     def preview(self, task: Task, task_id: str, route: str) -> Previewed:
-        request, match = self._begin(task, route), None
+        request, match = self._request(task, route), None
         while True:
             with self._lock:
-                state = replace(self._state, registry=self.registry)
+                state = self._state_for_preview(task.conversation)
                 outcome = preview(state, task_id, request, now_ms(), match)
             if isinstance(outcome, Previewed):
                 return outcome
@@ -124,12 +128,19 @@ class LocalRouting:
             past = recent_turns(self._state, Request(route, conversation=task.conversation))
             return [self._texts[t.task_sequence] for t in past if t.task_sequence in self._texts]
 
-    def _begin(self, task: Task, route: str) -> Request:
+    def _request(self, task: Task, route: str) -> Request:
         check_route(self.registry, route)
-        if task.conversation:
-            with self._lock:
-                self._end_turn(task.conversation)
         return request_of(task, route, self.registry, task.conversation)
+
+    def _state_for_preview(self, conversation: str | None) -> State:
+        """Return a copy of the state in which the conversation's open turn has ended."""
+        state = replace(self._state, registry=self.registry)
+        if conversation and (turn := self._turns.get(conversation)):
+            state.conversations = {conversation: deepcopy(state.conversations[conversation])}
+            state.tasks = {turn.key: state.tasks[turn.key]}
+            state.load, state.finished, state.history = dict(state.load), {}, History()
+            _finish(state, turn)
+        return state
 
     def _record(
         self, task: Task, task_id: str, request: Request, choice: Choice, observed: Observations
@@ -148,7 +159,7 @@ class LocalRouting:
         if self.changes != changes:
             self._sets[SetKey("task", key)] = ExampleSet((text_of(task)[:EXAMPLE_CHARS],))
         if request.conversation is None:
-            self._finish(_OpenTurn(key))
+            _finish(state, _OpenTurn(key))
         else:
             self._turns[request.conversation] = _OpenTurn(key)
             self._texts[number] = Turn(clip(text_of(task), TURN_CHARS), choice.agent or "", "")
@@ -164,19 +175,19 @@ class LocalRouting:
 
     def _end_turn(self, conversation: str) -> None:
         if turn := self._turns.pop(conversation, None):
-            self._finish(turn)
-
-    def _finish(self, turn: _OpenTurn) -> None:
-        state = self._state
-        remote = Remote(turn.key) if state.tasks[turn.key].agent else None
-        answered: Status = "input_required" if turn.asks else "completed"
-        status = answered if remote else "unroutable"
-        fold(state, events.Finished(now_ms(), turn.key, 0, "", status, remote))
-        state.history = History()
-        state.used.clear()
+            _finish(self._state, turn)
 
     def _inputs(self) -> tuple[list[Agent], list[Example]]:
         with self._lock:
             in_use = keys_in_use(self.registry, self._state.examples)
             self._sets = {key: each for key, each in self._sets.items() if key in in_use}
             return inputs_of(self.registry, self._state.examples, self._sets.get, {})
+
+
+def _finish(state: State, turn: _OpenTurn) -> None:
+    remote = Remote(turn.key) if state.tasks[turn.key].agent else None
+    answered: Status = "input_required" if turn.asks else "completed"
+    status = answered if remote else "unroutable"
+    fold(state, events.Finished(now_ms(), turn.key, 0, "", status, remote))
+    state.history = History()
+    state.used.clear()

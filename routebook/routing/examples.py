@@ -91,6 +91,11 @@ class ExampleIndex(Struct):
         if label and label.agent != right:
             self.remove(task_id, by_person=by_person)
 
+    def overrule_person(self, task_id: str, right: str) -> None:
+        """Drop a person's earlier label for a task, unless it names the right agent."""
+        if (label := self.by_people.get(task_id)) and label.agent != right:
+            self.remove(task_id)
+
     def forget(self, event: ExamplesForgotten) -> None:
         self.imports = [kept for kept in self.imports if kept.digest not in event.imports]
         for task_id in event.tasks:

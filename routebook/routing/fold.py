@@ -322,6 +322,7 @@ def _corrected(state: State, event: events.Corrected) -> None:
         state.examples.add_by_person(event.task, TaskLabel(event.right, event.sequence, "feedback"))
     else:
         state.examples.overrule_llm(event.task, event.right, by_person=True)
+        state.examples.overrule_person(event.task, event.right)
 
 
 def _examples_imported(state: State, event: events.ExamplesImported) -> None:

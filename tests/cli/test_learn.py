@@ -23,6 +23,15 @@ async def test_learning_listing_and_forgetting_a_file(office, tmp_path):
     assert (await office.book.status()).decisions == 0
 
 
+async def test_forgetting_a_file_keeps_another_of_the_same_name(office, tmp_path):
+    for month, text in (("jan", "my zebra escaped"), ("feb", "the llama spits")):
+        (file := tmp_path / month / "export.csv").parent.mkdir()
+        file.write_text(f"text,agent\n{text},network\n")
+        await run("learn", file)
+    assert (await run("learn", "--forget", file)).out == "Forgot 1 example.\n"
+    assert (await run("route", "my zebra escaped")).out.startswith("network (confidence ")
+
+
 async def test_config_and_apply_keep_an_agents_examples(office, tmp_path):
     await office.book.add_agent("network", examples=["my zebra escaped"])
     await office.book.ask(REFUND)

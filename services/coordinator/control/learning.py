@@ -14,7 +14,7 @@ from routebook.schemas.agents import Agent
 from routebook.schemas.clock import now_ms
 from routebook.schemas.errors import InvalidInput, NotFound, Refused, did_you_mean
 from routebook.schemas.events import ExamplesForgotten, ExamplesImported
-from routebook.schemas.examples import ExampleSet
+from routebook.schemas.examples import ExampleSet, rows_in_force
 from routebook.services.coordinator.inputs.matchers import Matchers
 from routebook.services.coordinator.leader import Leader
 from routebook.store.examples import place_of, put_set, put_vectors, stored_places, wipe_set
@@ -91,10 +91,13 @@ class Learning:
         rows = self._checked(request)
         async with self._editing:
             await self._cache.load(self._state)
-            imports = self._state.examples.imports
-            new = ExampleSet.of_new(rows, (stored for _, stored in self._imported_sets()))
-            added = len(new.texts) if new else 0
-            total = sum(each.count for each in imports) + added
+            imports, earlier = self._state.examples.imports, self._imported_sets()
+            known = rows_in_force(stored for _, stored in earlier)
+            own = rows_in_force(stored for each, stored in earlier if each.source == request.source)
+            added = len(dict(rows).items() - known)
+            # A row that another source has is stored again, so that either can be forgotten.
+            new = ExampleSet.of_new(rows, known & own) if added else None
+            total = sum(each.count for each in imports) + (len(new.texts) if new else 0)
             if new and (total > limits.IMPORTED_EXAMPLES or len(imports) >= limits.IMPORTS):
                 raise Refused(
                     f"that would be {total:,} examples in {len(imports) + 1:,} imports, and the "
@@ -137,8 +140,9 @@ class Learning:
             (lost if is_lost else counts)[each.source] += each.count
         for task_id, label in state.examples.labels():
             (lost if SetKey("task", task_id) in cache.lost else counts)[_source_of(label)] += 1
+        imports = Counter(each.source for each in state.examples.imports)
         return control.ExampleStatus(
-            [control.ExampleSource(name, counts[name], lost[name]) for name in counts | lost],
+            [control.ExampleSource(n, counts[n], lost[n], imports[n]) for n in counts | lost],
             expired=state.examples.expired,
             learning=self._matchers.is_learning,
             unread=self._matchers.unread,

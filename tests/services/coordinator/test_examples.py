@@ -87,6 +87,29 @@ async def test_no_example_is_in_the_log_or_the_state_and_each_can_be_removed(rig
     assert (await agent_for(rig, ZEBRA), await counts(rig)) == (None, {})
 
 
+async def test_a_row_of_two_imports_stays_until_both_are_forgotten(rig):
+    await rig.coordinator()
+    await rig.book.learn([(LLAMA, "billing")], source="january")
+    for added in (1, 0):
+        learned = await rig.book.learn([(LLAMA, "billing"), (ZEBRA, "billing")], source="all")
+        assert (learned.added, await counts(rig)) == (added, {"january": 1, "all": 2})
+    await rig.book.forget("january")
+    assert await agent_for(rig, LLAMA) == "billing"
+    await rig.book.forget("all")
+    assert await agent_for(rig, LLAMA) is None
+
+
+async def test_later_feedback_removes_the_example_that_it_contradicts(rig):
+    await rig.coordinator()
+    await rig.book.add_agent("zoo", url=rig.agent.url)
+    task_id = (await rig.book.ask(LLAMA)).task_id
+    await rig.book.feedback(task_id, "zoo", teach=True)
+    await rig.book.feedback(task_id, "zoo")
+    assert await counts(rig) == {"feedback": 1}
+    await rig.book.feedback(task_id, "billing")
+    assert (await counts(rig), await agent_for(rig, LLAMA)) == ({}, None)
+
+
 @pytest.mark.parametrize("lines", [2, 200])
 async def test_a_taught_example_is_forgotten_by_its_text_with_other_line_ends(rig, lines):
     await rig.coordinator()
