@@ -35,10 +35,14 @@ class Function:
         self._is_async = inspect.iscoroutinefunction(function)
         self._is_async |= inspect.isasyncgenfunction(function)
 
+    def extras_from(self, message: Json) -> Json:
+        """Return the arguments that the function takes after the text."""
+        return {name: message.get(_EXTRAS[name], {}) for name in self._extras}
+
     async def call(self, message: Json, emit: Emit) -> None:
         """Call the function for one message, and pass each value's parts to `emit`."""
         text = "\n".join(texts(message["parts"]))
-        extras = {name: message.get(_EXTRAS[name], {}) for name in self._extras}
+        extras = self.extras_from(message)
         if self._is_async:
             value = self._function(text, **extras)
         else:
@@ -76,7 +80,7 @@ def _extras_of(function: Callable[..., object]) -> list[str]:
         signature.bind("", **dict.fromkeys(extras))
     except TypeError as error:
         raise InvalidInput(
-            f"serve cannot call this function ({error}); it must take the task's text first, "
+            f"Routebook cannot call this function ({error}); it must take the task's text first, "
             f"and may also take {', '.join(_EXTRAS)}"
         ) from None
     return extras

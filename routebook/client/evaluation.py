@@ -47,6 +47,10 @@ class RoutedCase(Struct, frozen=True):
         is_refusal = self.method == "fallback" and self.selected_agent not in self.expected
         return None if is_refusal else self.selected_agent
 
+    @property
+    def is_routed(self) -> bool:
+        return self.chosen is not None or self.method == "split"
+
 
 class Confusion(Struct, frozen=True):
     expected: str | None
@@ -169,11 +173,11 @@ def evaluate(
         rows=len(rows),
         out_of_scope_rows=len(rows) - len(in_scope),
         accuracy=_share(row.right for row in in_scope),
-        refusal_rate=_share(row.chosen is None and row.method != "split" for row in in_scope),
+        refusal_rate=_share(not row.is_routed for row in in_scope),
         out_of_scope_recall=_share(row.right for row in rows if not row.expected),
         tie_rate=_share(row.near_tie for row in rows),
         unsure_rate=_share(row.unsure for row in rows),
-        calibration_error=calibration_error([row for row in rows if row.chosen]),
+        calibration_error=calibration_error([row for row in rows if row.is_routed]),
         all_agents_found=_share(
             set(row.expected) <= {row.chosen, *row.also} for row in rows if len(row.expected) > 1
         ),
@@ -196,7 +200,7 @@ def calibration_error(rows: Sequence[RoutedCase]) -> float | None:
 
 
 def _threshold(rows: Sequence[RoutedCase], least: float) -> Threshold:
-    sure = [row.right for row in rows if row.chosen and row.confidence >= least]
+    sure = [row.right for row in rows if row.is_routed and row.confidence >= least]
     return Threshold(least, 1 - len(sure) / len(rows), _share(sure), sure.count(False) / len(rows))
 
 

@@ -4,9 +4,11 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from routebook.agents.function_calls import Function
 from routebook.client import evaluation
 from routebook.client.configs import read_config
 from routebook.client.labelled import Examples, LabelledReader
@@ -106,12 +108,18 @@ class Router:
         """
         decision, requests = self._route(prepare(text, route, {"conversation": conversation}))
         if not requests:
-            return self._function_for(decision)(text)
+            return self._call_for(decision, text, conversation)()
         children = (prepare(each, route, {"conversation": conversation}) for each in requests)
-        functions = [self._function_for(self._route(one, is_child=True)[0]) for one in children]
-        return [function(each) for function, each in zip(functions, requests, strict=True)]
+        calls = [
+            self._call_for(self._route(child, is_child=True)[0], request, conversation)
+            for child, request in zip(children, requests, strict=True)
+        ]
+        return [call() for call in calls]
 
-    def _function_for(self, decision: Decision) -> Callable[[str], Any]:
+    def _call_for(
+        self, decision: Decision, text: str, conversation: str | None
+    ) -> Callable[[], Any]:
+        """Return a call of the chosen function, with the arguments that `serve` would give it."""
         if decision.held:
             why = hold_in_words(decision.held, decision.selected_agent)
             raise Refused(f"the task needs a reviewer, because {why}; use `route`, and ask one")
@@ -119,7 +127,13 @@ class Router:
             raise NotFound(decision.reasoning)
         if decision.selected_agent not in self._functions:
             raise Refused(f"{decision.selected_agent} is not a function; use `route`, and call it")
-        return self._functions[decision.selected_agent]
+        function, task_id = self._functions[decision.selected_agent], decision.task_id
+        message = {
+            "parts": [{"text": text}],
+            "contextId": conversation or task_id,
+            "messageId": task_id,
+        }
+        return partial(function, text, **Function(function).extras_from(message))
 
     def replied(self, conversation: str, text: str = "", *, asks: bool = False) -> None:
         """Record the agent's reply to a conversation's latest turn. `asks`: it is a question."""

@@ -48,6 +48,39 @@ def test_it_measures_itself_with_what_it_has_learned(tmp_path):
         router.replied("c")
 
 
+def test_a_function_gets_the_extra_arguments_of_a_served_one():
+    def refunds(text, conversation, parts):
+        """Refunds, invoices and charges."""
+        return conversation, parts
+
+    router = routebook.Router([refunds, shipping], matcher=WORDS)
+    assert router.call("a refund", conversation="c") == ("c", [{"text": "a refund"}])
+
+
+def test_a_preview_sees_the_open_turn_and_leaves_it_open():
+    router = routebook.Router([billing, shipping], matcher=WORDS)
+    router.route("a refund", conversation="c")
+    assert router.preview("yes", conversation="c").decision.selected_agent == "billing"
+    assert router.preview("track my parcel", conversation="c").decision.method != "conversation"
+    router.replied("c", "For which order?", asks=True)
+    previewed = router.preview("the parcel one", conversation="c").decision
+    routed = router.route("the parcel one", conversation="c")
+    assert previewed.selected_agent == routed.selected_agent == "billing"
+
+
+def test_a_split_case_counts_as_sure_in_the_thresholds(tmp_path):
+    agents = {
+        "billing": {"examples": ["refund my invoice"]},
+        "post": {"examples": ["track a parcel"]},
+    }
+    router = routebook.Router(agents, matcher=WORDS, routes={"default": {"split": True}})
+    text = "refund my invoice and track a parcel"
+    assert router.route(text).method == "split"
+    (cases := tmp_path / "cases.csv").write_text(f'text,agent\n{text},"billing, post"')
+    measured = router.evaluate(cases)
+    assert measured.unsure_rate == measured.thresholds[0].unsure == 0
+
+
 def test_it_calls_nothing_that_needs_a_reviewer():
     routes = {"default": {"on_unsure": "review", "fallback": "billing"}}
     router = routebook.Router([billing, shipping], matcher=WORDS, routes=routes)
