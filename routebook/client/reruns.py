@@ -49,11 +49,12 @@ async def ended(bus: Bus, task_id: str) -> Result:
 async def copy_of(bus: Bus, result: Result, new_id: str, pin: str | None = None) -> Outgoing:
     if result.status == "invalid":
         raise InvalidInput(f"{result.full_id!r} was not a valid task; fix it and send it again")
-    if result.status == "partial" and pin is None:
-        failed = ", ".join(one.task_id for one in result.children if one.status != "completed")
+    unfinished = [one.task_id for one in result.children if one.status != "completed"]
+    is_partly_done = result.status == "partial" or 0 < len(unfinished) < len(result.children)
+    if is_partly_done and pin is None:
         raise Refused(
             f"a part of {result.full_id!r} is done, and would run again; "
-            f"retry only what did not complete: {failed}"
+            f"retry only what did not complete: {', '.join(unfinished)}"
         )
     stored = result.task_sequence and await bus.get(bus.names.task_stream, result.task_sequence)
     if not stored:
