@@ -135,15 +135,24 @@ class GatewayHandler(BaseHandler):
     ) -> a2a.Task:
         async with self._operation(context) as operation:
             view, turns = await operation.find(params.id)
-            if not (turn := turns[-1]).result:
-                await operation.caller.client.cancel(turn.id)
+            turn = turns[-1]
+            if was_open := not turn.result:
+                if turn.queued:
+                    await abandon(operation.caller, turn)
+                else:
+                    await operation.caller.client.cancel(turn.id)
                 with suppress(TimeoutError):  # then the caller sees that it is still working
                     await asyncio.wait_for(wait_for_result(operation.caller, turn), _CANCEL_S)
-            if turn.asks:
+            children = turn.result.children if turn.result else ()
+            if turn.questions:
                 await abandon(operation.caller, turn)
                 view, turns = await operation.find(params.id)
-            elif turn.result and turn.result.status != "canceled" and not turn.abandoned_at:
-                raise errors.TaskNotCancelableError(f"the task has ended as {turn.result.status}")
+            elif was_open and any(child.status == "canceled" for child in children):
+                await operation.caller.client.cancel(
+                    turn.id
+                )  # drops the other children's questions
+            elif turn.result and turn.status != "canceled":
+                raise errors.TaskNotCancelableError(f"the task has ended as {turn.status}")
             return view.task(turns)
 
     async def on_list_tasks(

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 from a2a import types as a2a
@@ -12,7 +13,7 @@ from routebook.schemas.errors import Unreachable
 from routebook.schemas.subjects import full_id
 from routebook.services.web.callers import Caller
 from routebook.services.web.gateway.ids import ID_CHARS, ID_PREFIX, TaskIds, is_a2a_id
-from routebook.services.web.gateway.turns import abandoned_at
+from routebook.services.web.gateway.turns import TurnErased, abandoned_at, read_turns
 from routebook.services.web.gateway.views import a2a_state
 from routebook.store.pace import wait_until
 from routebook.store.task_index import OPEN, TaskRow
@@ -44,11 +45,16 @@ async def find_page(caller: Caller, ids: TaskIds, params: a2a.ListTasksRequest) 
     wanted = a2a.TaskState.Name(params.status).removeprefix("TASK_STATE_").lower()
     open_tasks, owner = caller.projection.state.tasks, full_id(caller.producer, "")
     found: list[tuple[int, str]] = []
-    for task_id, row in (await _last_turns(caller, ids, params.context_id)).items():
+    for task_id, rows in (await _turn_rows(caller, ids, params.context_id)).items():
+        row = rows[0]
         started_at = opened.started_at if (opened := open_tasks.get(row.task_id)) else 0
         state, updated_at = a2a_state(row.status), row.finished_at or started_at or row.at
         if row.status == OPEN:
             state = "working" if started_at else "submitted"
+        elif wanted != "unspecified" and len(rows) > 1 and rows[-1].method == "split":
+            with suppress(TurnErased):  # the last turn's status is that of only one child
+                if (turns := await read_turns(caller, task_id)) and turns[-1].result:
+                    state = a2a_state(turns[-1].status)
         elif state in INTERRUPTED and wanted in (state, "canceled"):
             state = "canceled" if await abandoned_at(caller, row.task_id[len(owner) :]) else state
         if wanted in ("unspecified", state) and updated_at >= since_ms:
@@ -58,20 +64,20 @@ async def find_page(caller: Caller, ids: TaskIds, params: a2a.ListTasksRequest) 
     return Page([task_id for _, task_id in rest[:size]], size, len(found), next_token)
 
 
-async def _last_turns(caller: Caller, ids: TaskIds, context_id: str) -> dict[str, TaskRow]:
-    """Return the last turn's row for each of the caller's A2A tasks, by task id."""
+async def _turn_rows(caller: Caller, ids: TaskIds, context_id: str) -> dict[str, list[TaskRow]]:
+    """Return the rows of each of the caller's A2A tasks, last turn first, by task id."""
     owner = full_id(caller.producer, "")
     if context_id:
         condition, key = OF_CONTEXT, owner + await ids.prefix_of(context_id)
     else:
         condition, key = OF_OWNER, owner.partition(ID_PREFIX)[0]
-    last: dict[str, TaskRow] = {}
+    found: dict[str, list[TaskRow]] = {}
     for row in caller.projection.index.select(condition, key, LISTED_TURNS):
         own_id = row.task_id.removeprefix(owner)
         task_id, suffix = own_id[:ID_CHARS], own_id[ID_CHARS:]
         if row.task_id.startswith(owner) and is_a2a_id(task_id) and _is_turn_suffix(suffix):
-            last.setdefault(task_id, row)
-    return {task_id: row for task_id, row in last.items() if not row.erased}
+            found.setdefault(task_id, []).append(row)
+    return {task_id: rows for task_id, rows in found.items() if not rows[0].erased}
 
 
 async def _wait_until_indexed(caller: Caller) -> None:

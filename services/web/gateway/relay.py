@@ -47,7 +47,7 @@ class Relay:
             while (data := await self._received.get()) is not None:
                 self._behind_bytes -= len(data)
                 with suppress(msgspec.DecodeError):
-                    if event := self._event(_decode_progress(data)):
+                    if event := self._event(_decode_progress(data), turn.artifact_prefix):
                         yield event
             await finished
         finally:
@@ -63,12 +63,13 @@ class Relay:
             self._behind_bytes += len(message.data)
             self._received.put_nowait(message.data)
 
-    def _event(self, progress: Progress) -> Event | None:
+    def _event(self, progress: Progress, artifact_prefix: str) -> Event | None:
         parts = progress.parts or ([{"text": progress.text}] if progress.text else [])
         if progress.kind == "status":
             return self._view.working(parts, secrets.token_hex(12))
-        if not (name := progress.artifact_id) or not parts:
+        if not progress.artifact_id or not parts:
             return None
+        name = artifact_prefix + progress.artifact_id
         head = {"artifactId": name} | ({"name": n} if (n := progress.artifact_name) else {})
         if append := progress.append and name in self._sent:
             self._sent[name] |= head

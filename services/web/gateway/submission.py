@@ -60,6 +60,8 @@ class Submission:
             raise TurnErased
         if not _is_resend(turn, self.message_id, self.outgoing.task):
             raise UnsupportedOperationError("another message has just answered the task's question")
+        if self.turns:
+            turn.follow(self.turns[-1])
         self.turns.append(turn)
 
 
@@ -102,7 +104,8 @@ async def _answer(
         raise InvalidParamsError("message.contextId is not that of the task; leave it out")
     for name in _INHERITED:
         fields[name] = fields.get(name) or getattr(last.task, name)
-    fields |= {"conversation": context_id, "agent": last.result and last.result.agent}
+    asker = last.questions[0].result.agent if last.questions else None
+    fields |= {"conversation": context_id, "agent": asker}
     outgoing = prepare({"id": turn_id(task_id, last.number + 1)}, last.route, fields)
     if any(_is_resend(turn, message_id, outgoing.task) for turn in turns):
         return Submission(task_id, context_id, message_id, turns, None)

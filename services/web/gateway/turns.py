@@ -3,7 +3,8 @@
 The ids are derived from the first message, so the gateway needs no store of its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from routebook.agents.answers import INTERRUPTED
@@ -12,7 +13,7 @@ from routebook.schemas.subjects import full_id, key_of
 from routebook.schemas.tasks import InvalidTask, parse_task
 from routebook.services.web.callers import Caller
 from routebook.services.web.gateway.ids import is_a2a_id
-from routebook.store.results import store_note
+from routebook.store.results import find_result, store_note_once
 
 MESSAGE_ID_HEADER = "routebook-message-id"
 MOST_TURNS = 100
@@ -22,6 +23,11 @@ _ABANDONED = "abandoned"
 
 def turn_id(task_id: str, number: int) -> str:
     return task_id if number == 1 else f"{task_id}-{number}"
+
+
+class Question(NamedTuple):
+    result: Result  # of the turn or child that asked
+    artifact_prefix: str  # a child's number, so that two agents' artifact ids do not collide
 
 
 @dataclass
@@ -36,11 +42,43 @@ class GatewayTurn:
     result: Result | None = None
     abandoned_at: int = 0  # when the caller canceled instead of answering its question
     is_held: bool = False  # for a reviewer
+    # The rest is only for a task that was split.
+    queued: list[Question] = field(default_factory=list)  # children's questions yet to be answered
+    artifact_prefix: str = ""
+    failed_turn: str = ""  # an earlier turn that did not complete its request
+
+    @property
+    def questions(self) -> list[Question]:
+        """The questions that are left when the turn ends. The next message answers the first."""
+        if not (result := self.result) or result.status == "canceled":
+            return []
+        if result.status in INTERRUPTED and not result.children:
+            return [Question(result, self.artifact_prefix), *self.queued]
+        return self.queued
+
+    @property
+    def status(self) -> str:
+        """The status of the whole A2A task, once this turn has its Result."""
+        assert self.result
+        if self.abandoned_at:
+            return "canceled"
+        if self.questions:
+            return self.questions[0].result.status
+        is_partial = self.failed_turn and self.result.status == "completed"
+        return "partial" if is_partial else self.result.status
 
     @property
     def asks(self) -> bool:
         """Whether the turn ended with a question that can still be answered."""
-        return bool(self.result and self.result.status in INTERRUPTED and not self.abandoned_at)
+        return bool(self.questions) and not self.abandoned_at
+
+    def follow(self, previous: "GatewayTurn") -> None:
+        """Make this turn the answer to the previous turn's first question."""
+        if previous.result and previous.questions and previous.number == self.number - 1:
+            answered, *self.queued = previous.questions
+            self.artifact_prefix = answered.artifact_prefix
+            has_failed = previous.result.status not in ("completed", *INTERRUPTED)
+            self.failed_turn = previous.id if has_failed else previous.failed_turn
 
 
 class TurnErased(Exception):
@@ -62,8 +100,10 @@ async def read_turns(caller: Caller, task_id: str) -> list[GatewayTurn]:
         if turn is None:
             break
         erased = False
+        if turns:
+            turn.follow(turns[-1])
         turns.append(turn)
-        if not turn.asks:
+        if not turn.asks and len(turns) == number:  # an erased turn may have had more questions
             break
     if erased:
         raise TurnErased
@@ -89,6 +129,7 @@ async def read_turn(caller: Caller, task_id: str, number: int) -> GatewayTurn | 
         name, number, message_id, route, task, stored.time_ms, found.started_at, found.result
     )
     turn.is_held = bool(caller.tasks.hold_of(name))
+    await _queue_childrens_questions(caller, turn)
     return turn
 
 
@@ -97,6 +138,23 @@ async def wait_for_result(caller: Caller, turn: GatewayTurn) -> None:
     turn.result = turn.result or await caller.client.result(turn.id)
     if turn.result.status == "erased":
         raise TurnErased
+    await _queue_childrens_questions(caller, turn)
+    if turn.queued and turn.asks:  # it may have been canceled while it ran
+        turn.abandoned_at = await abandoned_at(caller, turn.id)
+
+
+async def _queue_childrens_questions(caller: Caller, turn: GatewayTurn) -> None:
+    if not (turn.result and turn.result.children and turn.result.status in INTERRUPTED):
+        return
+    by_agent: dict[str | None, list[Question]] = {}
+    for number, child in enumerate(turn.result.children, 1):
+        if child.status in INTERRUPTED:
+            result = await find_result(caller.bus, full_id(caller.producer, child.task_id))
+            if not result or result.status == "erased":
+                raise TurnErased
+            # A conversation continues only an agent's latest A2A task, so that one goes first.
+            by_agent.setdefault(child.agent, []).insert(0, Question(result, f"{number}-"))
+    turn.queued = [question for questions in by_agent.values() for question in questions]
 
 
 async def abandoned_at(caller: Caller, name: str) -> int:
@@ -107,6 +165,7 @@ async def abandoned_at(caller: Caller, name: str) -> int:
 
 
 async def abandon(caller: Caller, turn: GatewayTurn) -> None:
-    """Cancel a turn that asks a question. It already has its Result, so a note records this."""
-    await caller.client.cancel(turn.id)  # so that no later message is taken as the answer
-    await store_note(caller.bus, full_id(caller.producer, turn.id), _ABANDONED, b"{}")
+    """Cancel a turn and all open questions. Their Results cannot change, so a note records it."""
+    for name in (turn.id, *(question.result.task_id for question in turn.queued)):
+        await caller.client.cancel(name)  # so that no later message is taken as the answer
+    await store_note_once(caller.bus, full_id(caller.producer, turn.id), _ABANDONED, b"{}")

@@ -10,7 +10,6 @@ from google.protobuf.message import Message as Proto
 from routebook.agents.json_passthrough import JsonPassthrough
 from routebook.agents.shapes import Json, objects, string
 from routebook.schemas.clock import now_ms, to_ms
-from routebook.schemas.messages import Result
 from routebook.services.web.gateway.turns import GatewayTurn
 
 P = TypeVar("P", a2a.Message, a2a.Artifact)
@@ -43,6 +42,7 @@ def artifacts_of(turns: list[GatewayTurn]) -> dict[str, Json]:
             if not name or name in seen:
                 name = f"{name or 'artifact'}-{turn.number}-{index}"
             seen.add(name)
+            name = turn.artifact_prefix + name
             artifacts[name] = artifact | {"artifactId": name}
     return artifacts
 
@@ -103,7 +103,7 @@ class View:
             return _status("canceled", turn.abandoned_at)
         if result := turn.result:
             ended_at = to_ms(result.finished_at) if result.finished_at else turn.received_at
-            return _status(a2a_state(result.status), ended_at, self._status_message(turn))
+            return _status(a2a_state(turn.status), ended_at, self._status_message(turn))
         if turn.started_at:
             return _status("working", turn.started_at)
         if turn.is_held:
@@ -112,11 +112,18 @@ class View:
         return _status("submitted", turn.received_at)
 
     def _status_message(self, turn: GatewayTurn) -> a2a.Message | None:
-        """Return the agent's last message, after the reason if Routebook ended the turn."""
+        """Return the agent's last message, after the reason if Routebook ended the turn.
+
+        In a split task, the next child's question follows it.
+        """
         assert turn.result
-        fields = turn.result.message or {}
-        if reason := _reason(turn.result):
+        # A parent's own message has all the questions at once.
+        fields = {} if turn.result.children and turn.questions else turn.result.message or {}
+        if reason := _reason(turn):
             fields = {"parts": [{"text": reason}, *objects(fields.get("parts"))]}
+        if turn.questions and (asked := turn.questions[0].result) is not turn.result:
+            question = objects((asked.message or {}).get("parts"))
+            fields = {"parts": [*objects(fields.get("parts")), *question]}
         return self._message(fields, f"{turn.id}-answer") if fields.get("parts") else None
 
     def _message(
@@ -158,7 +165,11 @@ def _status(state: str, time_ms: int, message: a2a.Message | None = None) -> a2a
     return status
 
 
-def _reason(result: Result) -> str | None:
+def _reason(turn: GatewayTurn) -> str | None:
+    result = turn.result
+    assert result
+    if turn.failed_turn and turn.status == "partial":
+        return f"partial: an earlier request (task {turn.failed_turn}) did not complete"
     if not result.error or (result.message and result.error.code in _AGENTS_OWN_ERRORS):
         return None
     return f"{result.status}: {result.error.message}"
