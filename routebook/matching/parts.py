@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 from routebook.matching.classifier import Classifier
-from routebook.matching.clauses import joints_of
+from routebook.matching.clauses import Joint, joints_of
 from routebook.matching.ranking import MAX_UNSURE_FITS, Allowed, Listing, Ranked
 from routebook.schemas.choices import Fit, Part
 from routebook.schemas.limits import CHILDREN
@@ -17,6 +17,8 @@ MAX_RIVALS = 8
 MIN_PROBABILITY = 0.6  # that the agents of two neighbouring clauses are both right
 # A clause that is this close to its neighbour's card, next to its own, is about the same matter.
 SAME_MATTER = 0.8
+# Words that are this much closer to one request's card than to the other's stay with that request.
+BELONGS = 0.15
 SETBACK = 500  # keeps the other requests' agents from tying with the first
 
 
@@ -37,17 +39,26 @@ class Clause(NamedTuple):
     ranked: Ranked
 
 
-def requests_in(classifier: Classifier, text: str, whole: Ranked, allowed: Allowed) -> list[Clause]:
+def requests_in(
+    classifier: Classifier,
+    text: str,
+    whole: Ranked,
+    allowed: Allowed,
+    joints: list[Joint] | None = None,
+) -> list[Clause]:
     """Cut the text where both sides are clear requests for different agents. Empty if nowhere."""
     share, contrast, by_chance = BY_MEANING if classifier.has_model else BY_WORDS
     if len(allowed.cards) > FEW_CARDS:
         contrast += by_chance * math.log(len(allowed.cards) / FEW_CARDS)
     if len(rivals := _rivals(whole, share, contrast)) < 2:
         return []
+    joints = joints_of(text) if joints is None else joints
+    if not (cut := _likeliest_cut(classifier, text, joints, rivals, contrast)):
+        return []
     requests: list[Clause] = []
-    for side in _likeliest_cut(classifier, text, rivals, contrast):
+    for side, own_joints in _sides(text, joints, cut):
         ranked = classifier.read(side, allowed)
-        if inner := requests_in(classifier, side, ranked, allowed):
+        if inner := requests_in(classifier, side, ranked, allowed, own_joints):
             requests += inner
         elif ranked.is_relevant and ranked.confidence >= MIN_PROBABILITY:
             requests.append(Clause(side, ranked))
@@ -65,22 +76,40 @@ def _rivals(whole: Ranked, share: float, contrast: float) -> list[int]:
     return [card for _, card, closeness, score in rows if closeness > near and score > regressed]
 
 
+def _sides(text: str, joints: list[Joint], cut: Joint) -> list[tuple[str, list[Joint]]]:
+    """Return each side with its joints. A side alone may not show its list or its condition."""
+    at = joints.index(cut)
+    later = [Joint(start - cut.end, end - cut.end, rank) for start, end, rank in joints[at + 1 :]]
+    return [(text[: cut.start], joints[:at]), (text[cut.end :], later)]
+
+
 def _likeliest_cut(
-    classifier: Classifier, text: str, cards: list[int], contrast: float
-) -> tuple[str, ...]:
-    """Return the two sides whose words point most clearly to different cards, if any do."""
-    cuts = [(text[:start], text[end:]) for start, end in joints_of(text)[:MAX_JOINTS]]
-    cuts = [cut for cut in cuts if min(len(cut[0].split()), len(cut[1].split())) >= MIN_WORDS]
-    if not cuts:
-        return ()
-    closeness = classifier.skim([side for cut in cuts for side in cut], cards)
-    best, likeliest = contrast, tuple[str, ...]()
+    classifier: Classifier, text: str, joints: list[Joint], cards: list[int], contrast: float
+) -> Joint | None:
+    """Return the joint between two sides whose words point clearly to different cards, if any."""
+    # A detail usually follows its request, so the later of two equal joints is preferred.
+    joints = sorted(joints, key=lambda joint: (joint.strength, joint.start), reverse=True)
+    sides = {joint: (text[: joint.start], text[joint.end :]) for joint in joints}
+    cuts = [cut for cut in joints if all(len(side.split()) >= MIN_WORDS for side in sides[cut])]
+    if not (cuts := cuts[:MAX_JOINTS]):
+        return None
+    closeness = classifier.skim([side for cut in cuts for side in sides[cut]], cards)
+    best, clearest, pair = contrast, None, []
     for cut, left, right in zip(cuts, closeness[::2], closeness[1::2], strict=True):
         first, second = left.index(max(left)), right.index(max(right))
         contrast = min(left[first] - left[second], right[second] - right[first])
         if contrast > best:
-            best, likeliest = contrast, cut
-    return likeliest
+            best, clearest, pair = contrast, cut, [cards[first], cards[second]]
+    if not clearest:
+        return None
+    # Words cannot place a number or a town. Move the cut to a preferred joint, unless that takes
+    # words away from the request to which they belong.
+    for cut in cuts[: cuts.index(clearest)]:
+        between = text[min(cut, clearest).end : max(cut, clearest).start]
+        [[to_left, to_right]] = classifier.skim([between], pair)
+        if (to_left - to_right if cut < clearest else to_right - to_left) < BELONGS:
+            return cut
+    return clearest
 
 
 def _are_separate(one: Ranked, other: Ranked) -> bool:
