@@ -282,7 +282,8 @@ def verify_receipt(path, checkpoint_path=None):
     is_one_task = tasks == {receipt["task"]} and kinds[0] in ("Received", "Adopted")
     require(is_one_task and numbers == sorted(numbers), position, "these are not one task's events")
     has_content = receipt["with_content"] and "Erased" not in kinds
-    due = {digest for event in events for digest in digests_in(event) if has_content}
+    own = [event for event in events if event["type"] != "Duplicated"]
+    due = {digest for event in own for digest in digests_in(event) if has_content}
     contents = [digest_of(json.loads(line), position) for line in content_lines]
     require(sorted(contents) == sorted(due), position, "content was altered, added or left out")
 

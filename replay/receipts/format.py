@@ -84,7 +84,11 @@ def event_of(leaf: Leaf) -> events.Event:
 
 
 def content_digests(task_events: list[events.Event]) -> list[Digest]:
-    """Return the messages that a receipt with content holds, in order. An erased task has none."""
+    """Return the messages that a receipt with content holds, in order. An erased task has none.
+
+    Duplicates are left out, since another person may have sent one under the same id.
+    """
     if any(isinstance(event, events.Erased) for event in task_events):
         return []
-    return list(dict.fromkeys(each for event in task_events for each in digests_in(event)))
+    own = (event for event in task_events if not isinstance(event, events.Duplicated))
+    return list(dict.fromkeys(each for event in own for each in digests_in(event)))

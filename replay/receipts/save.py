@@ -19,6 +19,10 @@ from routebook.schemas.errors import InvalidInput, Refused
 from routebook.store.audit_file import Content
 
 _TIMEOUT_S = 600  # the coordinator reads the log for as long as the task was open
+_REMOVED = {
+    "dropped": "was deleted by `archive --drop-content`",
+    "erased": "has expired or was erased in the archive",
+}
 
 
 class SavedReceipt(Struct, frozen=True):
@@ -67,11 +71,9 @@ async def _contents(log: LiveLog, wanted: list[Digest]) -> list[Content]:
         async for digest, content in contents:
             if log.keyless:
                 raise log.keyless
-            if not content and log.archive and log.archive.absence(digest) == "dropped":
-                raise Refused(
-                    f"the content of {digest.task!r} was deleted by `archive --drop-content`; "
-                    "leave out --with-content"
-                )
+            absence = log.archive.absence(digest) if log.archive and not content else None
+            if cause := _REMOVED.get(absence or ""):
+                raise Refused(f"the content of {digest.task!r} {cause}; leave out --with-content")
             if not (content and is_intact(digest, content)):
                 raise Refused(
                     f"the {digest.kind} message of {digest.task!r} is gone, altered, or in an "

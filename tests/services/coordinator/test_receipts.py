@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from routebook.replay.explain import explain
 from routebook.replay.receipts.reader import ReceiptFile
 from routebook.replay.receipts.verify import verify_receipt
 from routebook.schemas.errors import DamagedLog, InvalidInput, NotFound
@@ -94,6 +95,26 @@ async def test_open_and_erased_tasks(running, tmp_path):
     await running.book.pause("billing")
     await running.book.publish(REFUND, id="waiting")
     assert await check("waiting") == ("open", False, 1, False)
+
+
+async def test_another_persons_duplicate_stays_out_of_a_receipt(running, tmp_path, capsys):
+    book, path = running.book, tmp_path / "receipt.jsonl"
+    await book.ask(REFUND, id="mine", user_id="carl")
+    await book.publish("A narwhal", id="mine", user_id="eve")
+    await book.ask(REFUND)  # so the duplicate has been logged
+    await book.receipt("mine", path, with_content=True)
+    assert (b"Duplicated" in path.read_bytes(), b"narwhal" in path.read_bytes()) == (True, False)
+    await book.erase(user="eve")
+    await book.receipt("mine", path, with_content=True)
+    file = ReceiptFile(path.read_bytes())
+    report = await verify_receipt(file)
+    assert (report.problems, report.content_checked, (await explain(file, "mine")).ok) == (
+        [],
+        2,
+        True,
+    )
+    verify_as_outsider(path)
+    assert "consistent" in capsys.readouterr().out
 
 
 async def test_mistakes_are_named_and_lose_nothing(running, tmp_path):
