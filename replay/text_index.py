@@ -25,6 +25,7 @@ from routebook.broker.bus import Bus, Stored
 from routebook.broker.consumer import scan
 from routebook.matching.text import stem_of, words_of
 from routebook.schemas.errors import InvalidInput
+from routebook.schemas.subjects import full_id
 from routebook.schemas.tasks import InvalidTask, parse_task, text_of
 from routebook.store.task_search import Column, Query
 
@@ -36,7 +37,8 @@ _OFFSET_BITS = 16
 _OFFSETS = (1 << _OFFSET_BITS) - 1
 _HASHES = (1 << 64) - 1 - _OFFSETS
 _SEGMENT_ENTRIES = 1 << 17
-_SUFFIX = re.compile(r"(?<=...)(?:ings?|ed|ies|es|e|y|(?<!s)s)$")
+# A doubled letter goes too, so that "shipped" is "ship".
+_SUFFIX = re.compile(r"(?<=...)(?:(?<=([a-z]))\1)?(?:ing|ed|ie[sd]|[ey]|(?<!s)s){0,3}$")
 _ACCENT = re.compile("[\u0300-\u036f]")
 
 
@@ -149,7 +151,9 @@ class TextIndex:
                 task, offset = parse_task(message.data), sequence - self._recent_first
                 hashes = set(map(self._hash_of_word, words_of(text_of(task)[:SEARCHED_CHARS])))
                 if task.conversation:
-                    hashes.add(self._hash(f" {task.conversation}"))  # no word holds a space
+                    _, sender = self._bus.names.split_sender(message.subject)
+                    names = task.conversation, full_id(sender and sender.name, task.conversation)
+                    hashes.update(self._hash(f" {name}") for name in names)  # no word has a space
                 self._recent.extend([each | offset for each in hashes])
         self.read_through = sequence
 

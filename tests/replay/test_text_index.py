@@ -54,6 +54,32 @@ async def test_words_are_found_as_people_type_them(bus, index):
         found(index, q="?!")
 
 
+async def test_each_form_of_a_word_finds_the_others(bus, index):
+    families = [
+        "delay delays delayed delaying",
+        "ship ships shipped shipping",
+        "query queries queried",
+        "address addresses addressed",
+        "agree agreed agrees",
+        "bill bills billed billing",
+        "1100",
+        "110",
+    ]
+    await send(bus, index, *({"text": family.split()[0]} for family in families))
+    for sequence, family in enumerate(families, 1):
+        for word in family.split():
+            assert found(index, q=word) == [sequence], word
+
+
+async def test_a_producers_conversation_is_found_by_its_full_name_too(bus, index):
+    for producer in ("shop", "bank"):
+        turn = json.dumps({"text": "Hello", "conversation": "chat"}).encode()
+        await bus.publish(f"{bus.names.tasks()}.default.from.{producer}", turn)
+    await send(bus, index)
+    assert found(index, conversation="chat") == [1, 2]
+    assert found(index, conversation="@bank::chat") == [2]
+
+
 async def test_erasure_leaves_no_entry_in_memory_or_on_disk(bus, index, tmp_path):
     chance, words = random.Random(0), ["red", "green", "blue", "black", "white"]
     texts = {sequence: chance.sample(words, 3) for sequence in range(1, 91)}
