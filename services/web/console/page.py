@@ -14,7 +14,13 @@ from routebook.broker.bus import Bus, NoRespondersError
 from routebook.broker.requests import call
 from routebook.routing.state import State
 from routebook.schemas.control import Command
-from routebook.schemas.errors import InvalidInput, RoutebookError, Unreachable, did_you_mean
+from routebook.schemas.errors import (
+    InvalidInput,
+    Refused,
+    RoutebookError,
+    Unreachable,
+    did_you_mean,
+)
 from routebook.services.web.callers import Callers
 from routebook.services.web.console.content import TaskContent
 from routebook.services.web.console.viewer import Viewer
@@ -95,7 +101,8 @@ def page(backend: Backend, path: str, name: str, fill: Filler, *methods: str) ->
                     return response
                 erased = _erased_among(backend.index, request.headers.get(_SHOWN, ""))
             except RoutebookError as error:
-                values["error"], status = str(error), http_status(error)
+                values["error"] = str(error)
+                status = 409 if type(error) is Refused else http_status(error)
             values.update(outage=await outage, projection=backend.projection)
         finally:
             outage.cancel()

@@ -100,6 +100,8 @@ async def test_nobody_else_can_act(office, web):
     assert (await office.book.review()).total == 1
     assert (await web.post("/act", data=form | {"key": key.read_text()})).status_code == 200
     assert (await office.book.result("held")).status == "denied"
+    too_late = form | {"key": key.read_text(), "verb": "approve", "agent": "billing"}
+    assert (await web.post("/act", data=too_late)).status_code == 409
 
 
 async def test_an_llms_choice_is_corrected_with_a_token_behind_a_proxy(

@@ -87,6 +87,11 @@ async def test_archived_tasks_leave_the_index_of_words(office, nats_url, namespa
         await loaded(web)
         assert listed((await web.get("/?q=zebra")).text) == ["old"]
         await office.book.archive(tmp_path / "archive", before=datetime.now(UTC), drop_content=True)
+
+        async def says_where_they_went():
+            return "Every task so far has been archived" in (await web.get("/")).text
+
+        await eventually(says_where_they_went)
         await office.book.ask(f"{REFUND} for another zebra", id="new")
 
         async def finds_only_the_new_one():
@@ -94,7 +99,7 @@ async def test_archived_tasks_leave_the_index_of_words(office, nats_url, namespa
 
         await eventually(finds_only_the_new_one)
         page = (await web.get("/task?id=old")).text
-        assert "archived" in page
+        assert ("archived" in page, ">Receipt</button>" in page) == (True, True)
         assert not [
             each for each in ("zebra", "none yet", "has no text", "feedback") if each in page
         ]
