@@ -35,7 +35,13 @@ from routebook.store.archive.format import MANIFEST
 from routebook.store.archive.locations import OVERRIDE, ArchiveUnreachable, logged_location
 from routebook.store.batches import batch_start, decode_batch
 from routebook.store.damage import is_folder_used
+from routebook.store.erasure_marks import find_erasure_marks
 from routebook.store.losses import LogContents
+
+_GO_ON_FROM_ARCHIVE = (
+    "go on from the archive's end, and end as `unknown` every task that was open there; later "
+    "changes of the configuration are lost, and later ids can be used again"
+)
 
 
 @dataclass
@@ -77,7 +83,12 @@ async def repair(bus: Bus, keys_folder: Path, *, yes: bool = False) -> streams.R
         ) from None
     action = f"rebuild that stream from the archive {archive.location.url}"
     if not yes:
-        return streams.RepairReport([finding], [action, "repair any other damage that then shows"])
+        findings, actions = [finding], [action]
+        if is_all_lost:
+            marks = await asyncio.to_thread(find_erasure_marks, archive, LogContents())
+            findings += [streams.lost_after_archive(archive.segments[-1]), *marks.findings()]
+            actions += [_GO_ON_FROM_ARCHIVE, *marks.actions()]
+        return streams.RepairReport(findings, [*actions, "repair any other damage that then shows"])
     done = await streams.repair(bus, keys_folder, yes=True, found=[finding])
     return streams.RepairReport(done.findings, [action, *done.actions], done.repaired)
 

@@ -46,6 +46,7 @@ class LogContents:
     notes: dict[int, str] = field(default_factory=dict)  # sequence: id
     decisions: dict[int, str] = field(default_factory=dict)  # number: id
     erased: set[str] = field(default_factory=set)
+    expired_until: int = -1  # see ArchiveExpired
     # By kind of message, the sequences whose absence the log explains.
     explained: dict[str, set[int]] = field(
         default_factory=lambda: {kind: set() for kind in ("task", "result", "note", "decision")}
@@ -83,6 +84,8 @@ class LogContents:
                 self.explained["task"].update(event.sequences)
             case events.DuplicatesErased():
                 self.explained["task"].update(event.sequences)
+            case events.ArchiveExpired():
+                self.expired_until = max(self.expired_until, event.until)
             case events.ContentLost():
                 for first, last in event.ranges:
                     self.explained[event.kind].update(range(first, last + 1))
@@ -217,10 +220,14 @@ async def _compare_notes(bus: Bus, log: LogContents, losses: Losses) -> None:
 
 
 async def _compare_decisions(bus: Bus, log: LogContents, losses: Losses) -> None:
-    """Add lost Decisions to `losses`. Those past the stream's end are just published again."""
+    """Add lost Decisions to `losses`.
+
+    Those past the stream's end are just published again, unless their events are archived.
+    """
     end = losses.last_decision = await _end_of(bus, bus.names.decision_stream)
     erased = log.erased | losses.unlogged_erasures
-    wanted = {n for n, task_id in log.decisions.items() if n <= end and task_id not in erased}
+    last = max(end, log.baseline.start()[0].decisions)
+    wanted = {n for n, task_id in log.decisions.items() if n <= last and task_id not in erased}
     async with aclosing(each_message(bus, bus.names.decision_stream)) as messages:
         async for message in messages:
             wanted.discard(message.sequence)

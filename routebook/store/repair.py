@@ -32,14 +32,17 @@ from routebook.broker.streams import (
 from routebook.broker.trimming import reopen_log
 from routebook.schemas import events
 from routebook.schemas.clock import now_ms, to_datetime
-from routebook.schemas.errors import Refused
+from routebook.schemas.errors import InvalidInput, Refused
 from routebook.schemas.headers import carried
 from routebook.schemas.limits import KIB
 from routebook.schemas.messages import Problem, Result
 from routebook.schemas.subjects import key_of, split_id
 from routebook.store import damage
 from routebook.store.archive.baseline import read_mark
-from routebook.store.archive.locations import OVERRIDE
+from routebook.store.archive.files import Archive
+from routebook.store.archive.format import Segment
+from routebook.store.archive.locations import OVERRIDE, ArchiveUnreachable, logged_location
+from routebook.store.erasure_marks import ErasureMarks, find_erasure_marks
 from routebook.store.keys import Keys, has_secret, missing_keys
 from routebook.store.losses import LogContents, Losses, as_ranges, find_losses, read_sound_log
 from routebook.store.signatures import head_statement
@@ -66,6 +69,7 @@ class _Plan(Struct, frozen=True):
     evidence: str = ""  # the stream for a copy of the log, if the log has to be rebuilt
     sound_messages: int = 0  # how many of the log's messages the rebuilt log keeps
     stage: Literal["planned", "copied", "rebuilt"] = "planned"
+    has_marks: bool = False  # the archive shows erasures that the log lacks
 
 
 async def repair(
@@ -96,9 +100,12 @@ async def repair(
     await _free_result_sequences(bus, log, losses)
     padding = bus.names.notes(PADDING, PADDING)
     await pad_stream(bus, bus.names.note_stream, padding, max(log.notes, default=0))
-    await _mark_lost_results(bus, log, losses.without_result)
+    marks = await _find_marks(log) if plan.has_marks else ErasureMarks()
+    # The archive may have changed since an interrupted repair made the plan.
+    plan = replace(plan, findings=[*dict.fromkeys([*plan.findings, *marks.findings()])])
+    await _mark_lost_results(bus, log, losses.without_result, marks.tasks)
 
-    await _append_signed(bus, log, keys, plan, await find_losses(bus, log, keys))
+    await _append_signed(bus, log, keys, plan, await find_losses(bus, log, keys), marks)
     keys.record_log()
     await delete_stream(bus, damage.journal_stream(bus.names))
     return RepairReport(plan.findings, plan.actions, repaired=True)
@@ -118,6 +125,8 @@ async def _make_plan(bus: Bus, keys_folder: Path, found: Sequence[str]) -> _Plan
         findings = [damage.empty_log(bus, keys_folder)]
     elif await damage.is_led(bus):  # the leader looked before it led, and the log has grown since
         findings = []
+    elif log.state.archive.position < log.baseline.position:  # its Archived event is lost
+        findings = [lost_after_archive(log.baseline.segments[-1])]
     else:
         findings = await damage.signs_of_lost_events(bus, log.state, log.chain)
     events_lost = bool(findings)
@@ -128,15 +137,35 @@ async def _make_plan(bus: Bus, keys_folder: Path, found: Sequence[str]) -> _Plan
     losses = await find_losses(bus, log, keys)
     findings = [*found, *dict.fromkeys(findings), *_describe(losses, events_lost)]
     findings = findings or await damage.unfinished_repair(bus)
+    marks = ErasureMarks()
+    try:
+        marks = await _find_marks(log) if events_lost else marks
+    except (ArchiveUnreachable, InvalidInput) as error:
+        findings.append(f"{error}, so the latest erasures in the archive cannot be logged again")
+    findings += marks.findings()
     evidence = f"{names.log_stream}_DAMAGED_{now_ms()}" if log.is_broken else ""
     replicas = [info["config"]["num_replicas"] for info in await stream_infos(bus)]
     return _Plan(
         findings,
-        list(_actions(position, losses, events_lost, evidence)) if findings else [],
+        [*marks.actions(), *_actions(position, losses, events_lost, evidence)] if findings else [],
         events_lost,
         max(replicas, default=1),
         evidence,
         log.chain.sequence - log.baseline.sequence,
+        has_marks=any(marks.findings()),
+    )
+
+
+def lost_after_archive(last: Segment) -> str:
+    when = to_datetime(last.last_at).isoformat(timespec="seconds")
+    return f"the log has lost every event after the archive's end (position {last.last:,}, {when})"
+
+
+async def _find_marks(log: LogContents) -> ErasureMarks:
+    if not (segments := log.baseline.segments):
+        return ErasureMarks()
+    return await asyncio.to_thread(
+        lambda: find_erasure_marks(Archive(logged_location(log.mark.location), segments), log)
     )
 
 
@@ -314,17 +343,29 @@ def _is_copy(later: Stored | None, message: Stored) -> bool:
     return later is not None and later.sequence > message.sequence and later.data == message.data
 
 
-async def _mark_lost_results(bus: Bus, log: LogContents, task_ids: list[str]) -> None:
-    """Give each task a Result again, so that a client gets an answer and no late writer wins."""
+async def _mark_lost_results(
+    bus: Bus, log: LogContents, finished: list[str], erased: set[str]
+) -> None:
+    """Give each task a Result again, so that a client gets an answer and no late writer wins.
+
+    An `erased` task that is open in the log had ended too.
+    """
+    task_ids = list(finished)
+    for task_id in sorted(erased & log.state.tasks.keys()):
+        if not await bus.get(bus.names.result_stream, bus.names.results(key_of(task_id))):
+            task_ids.append(task_id)
 
     async def mark(task_id: str) -> None:
-        lost = f"the task ended `{log.results[task_id].status}`, and its Result has been lost"
+        error = None
+        if task_id not in log.erased and task_id not in erased:
+            lost = f"the task ended `{log.results[task_id].status}`, and its Result has been lost"
+            error = Problem("result_lost", lost)
         producer, own_id = split_id(task_id)
         marker = Result(
             task_id=own_id,
             producer=producer,
             status="erased",
-            error=None if task_id in log.erased else Problem("result_lost", lost),
+            error=error,
             task_sequence=log.task_sequences.get(task_id, [0])[0],
             finished_at=to_datetime(now_ms()),
         )
@@ -335,13 +376,13 @@ async def _mark_lost_results(bus: Bus, log: LogContents, task_ids: list[str]) ->
 
 
 async def _append_signed(
-    bus: Bus, log: LogContents, keys: Keys, plan: _Plan, losses: Losses
+    bus: Bus, log: LogContents, keys: Keys, plan: _Plan, losses: Losses, marks: ErasureMarks
 ) -> None:
     namespace, chain, writer = bus.names.namespace, log.chain, f"repair-{secrets.token_hex(4)}"
     public_key = log.state.public_key or keys.new_signing_key()
     batch: list[bytes] = []
     size_bytes = 0
-    for event in _events(bus, log, keys, public_key, plan, losses):
+    for event in _events(bus, log, keys, public_key, plan, losses, marks):
         batch.append(msgspec.json.encode(event))
         if (size_bytes := size_bytes + len(batch[-1])) > _BATCH_BYTES:
             await append(bus, chain, writer, batch)
@@ -355,7 +396,13 @@ async def _append_signed(
 
 
 def _events(
-    bus: Bus, log: LogContents, keys: Keys, public_key: str, plan: _Plan, losses: Losses
+    bus: Bus,
+    log: LogContents,
+    keys: Keys,
+    public_key: str,
+    plan: _Plan,
+    losses: Losses,
+    marks: ErasureMarks,
 ) -> Iterator[events.Event]:
     state, now = log.state, now_ms()
     if not state.public_key:
@@ -374,7 +421,7 @@ def _events(
         ranges = as_ranges(sequences)
         for start in range(0, len(ranges), _RANGES_PER_EVENT):
             yield events.ContentLost(now, kind, tuple(ranges[start : start + _RANGES_PER_EVENT]))
-    yield from _erasures(log, losses, now)
+    yield from _erasures(log, losses, marks, now)
     # A dispatcher's Result may be among what is lost, so its attempts are now in doubt.
     for dispatcher in state.dispatchers:
         yield events.DispatcherLeft(now, dispatcher, lapsed=True)
@@ -403,14 +450,24 @@ def _archiving(log: LogContents, now: int) -> Iterator[events.Event]:
         yield segment.event(log.mark.baseline, now)
 
 
-def _erasures(log: LogContents, losses: Losses, now: int) -> Iterator[events.Erased]:
+def _erasures(
+    log: LogContents, losses: Losses, marks: ErasureMarks, now: int
+) -> Iterator[events.Event]:
     """Yield the erasures that the log lacks. The next leader carries them out in full."""
-    decisions: dict[str, list[int]] = {task_id: [] for task_id in losses.unlogged_erasures}
+    decisions: dict[str, list[int]] = {
+        task_id: [] for task_id in losses.unlogged_erasures | marks.tasks
+    }
     for number, task_id in (log.decisions | losses.later_decisions).items():
         decisions.get(task_id, []).append(number)
     # With a retention period, count them as by age, so that the state keeps no entry for each.
     by_age = log.state.registry.settings.storage.content_retention_ms is not None
-    reason: Literal["request", "retention"] = "retention" if by_age else "request"
     for task_id, numbers in sorted(decisions.items()):
         sequences = tuple(log.task_sequences.get(task_id, ()))
-        yield events.Erased(now, task_id, sequences, tuple(numbers), reason)
+        is_expired = by_age and task_id not in marks.tasks
+        yield events.Erased(
+            now, task_id, sequences, tuple(numbers), "retention" if is_expired else "request"
+        )
+    for task_id, duplicates in marks.duplicates.items():
+        yield events.DuplicatesErased(now, task_id, tuple(duplicates))
+    if marks.expired:
+        yield events.ArchiveExpired(now, max(marks.expired.values()))
