@@ -124,6 +124,7 @@ def _read_archive(archive: Archive, messages: list[UserMessage]) -> dict[int, _L
     }
     tasks = {each.task_id: lines[each.sequence] for each in messages if not each.is_duplicate}
     task_ids = {each.task_id for each in messages}
+    erased = set()
     for event in archive.events(set(map(task_label, task_ids))):
         if isinstance(event, events.Received | events.Duplicated) and event.sequence in lines:
             lines[event.sequence].received_at = to_datetime(event.at)
@@ -133,6 +134,8 @@ def _read_archive(archive: Archive, messages: list[UserMessage]) -> dict[int, _L
             tasks[event.task].decisions.append(routing)
         elif isinstance(event, events.Finished) and event.task in tasks:
             tasks[event.task].status = event.status
+        elif isinstance(event, events.Erased):
+            erased.add(event.task)
     for item in archive.items_of(task_ids):
         field = "result" if item.content == "result" else _NOTE_FIELDS.get(item.note)
         if item.content == "task" and item.sequence in lines:
@@ -141,6 +144,16 @@ def _read_archive(archive: Archive, messages: list[UserMessage]) -> dict[int, _L
             with suppress(ValueError, RecursionError):  # a foreign note
                 result = decode_result(item.body or item.data)
                 setattr(tasks[item.task], field, replace(result, body_ref=None))
+    # content_retention logs no event for a task in the archive, and may keep its example longer.
+    gone = {
+        m.sequence: m.task_id
+        for m in messages
+        if not (m.is_duplicate or m.example_for or tasks[m.task_id].task)
+        and m.task_id not in erased
+    }
+    erased.update(archive.erased_among(gone))
+    for task_id in erased & tasks.keys():
+        tasks[task_id].status = "erased"
     return lines
 
 
@@ -156,7 +169,7 @@ async def _line_of(bus: Bus, found: UserMessage, archived: dict[int, _Line]) -> 
         if found.is_duplicate:
             return old if old.task or old.message else None
         marker = await find_result(bus, found.task_id, whole=False)
-        if marker and marker.status == "erased":
+        if old.status == "erased" or (marker and marker.status == "erased"):
             return _Line(old.task_id, "erased")
         if old.example_for and not old.task:
             for examples, _ in (await read_sets(bus, [SetKey("task", found.task_id)])).values():

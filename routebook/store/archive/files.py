@@ -5,13 +5,14 @@ import io
 import tempfile
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Iterator, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
+from functools import partial
 from typing import Literal
 
 import msgspec
 
-from routebook.schemas.errors import DamagedLog, InvalidInput
+from routebook.schemas.errors import DamagedLog, InvalidInput, RoutebookError
 from routebook.schemas.events import Duplicated, Event, Received
 from routebook.schemas.limits import MIB
 from routebook.store.archive.format import (
@@ -39,6 +40,7 @@ from routebook.store.batches import decode_batch, hash_of
 EXPIRED = compress(b"")  # the content file once content_retention has erased all of it
 
 _UNPACKED_BYTES = 512 * MIB  # of a log file or a state file
+_PROBE = "probe"  # the suffix of an empty file that shows that the archive can be written
 
 
 class DamagedSegment(DamagedLog):
@@ -147,15 +149,52 @@ class Archive:
                 if item.task in task_ids and not item.erased:
                     yield item
 
-    def erase(self, tasks: dict[str, Collection[int] | None]) -> None:
-        """Erase each task's content, or only its messages at the given task stream sequences."""
+    def erased_among(self, messages: Mapping[int, str]) -> Iterator[str]:
+        """Yield the ids of the erased messages, given ids by task stream sequence."""
+        starts = [0, *(segment.tasks_read for segment in self.segments)]
+        for after, segment in zip(starts, self.segments, strict=False):
+            held = [each for each in messages if after < each <= segment.tasks_read]
+            if held and segment.with_content:
+                items = (item for item, _ in self.items(segment) if item.content == "task")
+                erased = {item.sequence: item.erased for item in items}  # empty if all expired
+                yield from (messages[each] for each in held if not erased or erased.get(each))
+
+    def search_each(self, job: Callable[["Archive"], object]) -> list[str]:
+        """Run the job on each segment as an archive of its own. Return why any of them failed."""
+        faults = []
+        for segment in self.segments:
+            try:
+                job(_LoneSegment(self.location, [segment]))
+            except (RoutebookError, OSError) as error:
+                faults.append(str(error))
+        return faults
+
+    def check_erasable(self, task_ids: Collection[str], *, if_unsure: bool) -> dict[str, str]:
+        """Return, for each task that `erase` would fail on, the cause.
+
+        A segment without its labels may hold any task. It is checked only `if_unsure`.
+        """
+
+        def check(segment: Segment) -> None:
+            for _ in self.items(segment):
+                pass
+            self.location.put(segment.file(_PROBE), io.BytesIO())
+            self.location.delete(segment.file(_PROBE))
+
+        return self._try_content_of(task_ids, check, if_unsure)
+
+    def erase(self, tasks: Mapping[str, Collection[int] | None]) -> dict[str, str]:
+        """Erase each task's content, or only its messages at the given task stream sequences.
+
+        Return, for each task that may still have content in a segment, the cause.
+        """
 
         def is_due(item: Item) -> bool:
             only = tasks.get(item.task, ())
             return only is None or (item.content == "task" and item.sequence in only)
 
-        for segment in self._with_content_of(tasks):
-            self._rewrite(segment, is_due, "request")
+        rewrite = partial(self._rewrite, is_due=is_due, reason="request")
+        return self._try_content_of(tasks, rewrite, if_unsure=True)
 
     def expire(self, segment: Segment, until_ms: int) -> None:
         """Erase the content of the segment's tasks that had ended by that time."""
@@ -165,8 +204,30 @@ class Archive:
             self._rewrite(segment, lambda item: item.at <= until_ms, "retention")
 
     def _with_content_of(self, task_ids: Iterable[str]) -> Iterator[Segment]:
-        with_content = Archive(self.location, [s for s in self.segments if s.with_content])
+        with_content = type(self)(self.location, [s for s in self.segments if s.with_content])
         return with_content.labelled(map(task_label, task_ids))
+
+    def _try_content_of(
+        self, task_ids: Collection[str], job: Callable[[Segment], None], if_unsure: bool
+    ) -> dict[str, str]:
+        """Run the job on each segment with content of the tasks. Return the faults by task."""
+        wanted = {task_id: label_hash(task_label(task_id)) for task_id in task_ids}
+        faults: dict[str, str] = {}
+        for segment in (each for each in self.segments if each.with_content):
+            try:
+                hashes = self.read(segment, LABELS)
+                held = [task_id for task_id, each in wanted.items() if is_among(each, hashes)]
+            except (RoutebookError, OSError):
+                held = list(wanted) if if_unsure else []
+            try:
+                if held:
+                    job(segment)
+            except DamagedSegment as error:
+                faults |= dict.fromkeys(held, str(error))
+            except (RoutebookError, OSError) as error:
+                fault = f"the segment file {segment.file(CONTENT)} cannot be rewritten: {error}"
+                faults |= dict.fromkeys(held, fault)
+        return faults
 
     def _rewrite(
         self,
@@ -199,6 +260,16 @@ class Archive:
             raise DamagedSegment(self.location, name, "is missing") from None
         except (ValueError, RecursionError, EOFError, zlib.error, gzip.BadGzipFile):
             raise DamagedSegment(self.location, name, "has been altered") from None
+
+
+class _LoneSegment(Archive):
+    """One segment. Its labels only save time, so it is searched without them if they are bad."""
+
+    def labelled(self, labels: Iterable[str]) -> Iterator[Segment]:
+        try:
+            yield from super().labelled(labels)
+        except DamagedSegment:
+            yield from self.segments
 
 
 def is_among(wanted: bytes, hashes: bytes) -> bool:

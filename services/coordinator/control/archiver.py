@@ -6,7 +6,8 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Awaitable, Callable, Collection
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -34,9 +35,21 @@ from routebook.store.batches import hash_of
 
 T = TypeVar("T")
 
-_RETRY_S = 5.0
-
 logger = logging.getLogger("routebook")
+
+
+class ErasureIncomplete(Refused):
+    """The archive kept an erasure from being complete. `task_ids` were logged as erased."""
+
+    def __init__(self, faults: list[str], task_ids: Collection[str] = (), duplicates: int = 0):
+        first, *others = dict.fromkeys(faults)
+        outcome = "the erasure is incomplete" if task_ids or duplicates else "nothing was done"
+        more = f" (and {len(others):,} more)" if others else ""
+        super().__init__(
+            f"{outcome}, because {first}{more}; restore the file from a backup, or let the "
+            "coordinator read and write it, and try again"
+        )
+        self.task_ids = list(task_ids)
 
 
 class Archiver:
@@ -46,6 +59,7 @@ class Archiver:
         self._lock = asyncio.Lock()  # held while the archive or its baseline changes
         self._run = ""
         self._to_erase: dict[str, set[int] | None] = {}  # None: all of the task's content
+        self._faults: dict[str, str] = {}  # by task; the pass that takes `_to_erase` fills it
         self._expired_at = self._expired_tasks = 0
 
     # The control verbs
@@ -99,7 +113,7 @@ class Archiver:
         row = self._leader.index.find(task_id) if before else None
         return bool(before) and (row is None or row.at < before)
 
-    async def relatives_of(self, task_ids: list[str]) -> list[str]:
+    async def relatives_of(self, task_ids: list[str], faults: list[str]) -> list[str]:
         """Return the other archived parents and children of these tasks.
 
         Raises `Refused` if their erasure needs the archive, and cannot reach it.
@@ -108,52 +122,72 @@ class Archiver:
         old = [each for each in task_ids if (sequence_of(each) or 0) <= logged.tasks_read]
         if not ((logged.position and old) or any(map(self.may_hold, task_ids))):
             return []
-        arrivals = await self.search(lambda archive: archive.arrivals(set(map(task_label, old))))
+        labels = set(map(task_label, old))
+        arrivals = await self.search(lambda archive: archive.arrivals(labels), faults)
         family = [(e.task, e.parent) for e in arrivals if isinstance(e, events.Received)]
         return sorted({name for pair in family for name in pair if name} - set(task_ids))
 
-    async def turns_of(self, conversation: str, digest: str) -> list[str]:
+    async def turns_of(self, conversation: str, digest: str, faults: list[str]) -> list[str]:
         """Return a conversation's archived tasks. The log holds no field of an invalid one."""
 
-        def find(archive: Archive) -> list[str]:
+        def find(archive: Archive) -> Iterator[str]:
             invalid = {each.task for each in archive.arrivals({INVALID_TASKS})}
-            messages = (item for item in archive.items_of(invalid) if item.content == "task")
-            named = [
-                m.task for m in messages if salvage_conversation(m.task, m.data) == conversation
-            ]
-            return [each.task for each in archive.arrivals({digest})] + named
+            yield from (each.task for each in archive.arrivals({digest}))
+            for item in archive.items_of(invalid) if invalid else ():
+                is_message = item.content == "task"
+                if is_message and salvage_conversation(item.task, item.data) == conversation:
+                    yield item.task
 
-        return await self.search(find) if self._state.archive.position else []
+        return await self.search(find, faults) if self._state.archive.position else []
 
-    async def search(self, job: Callable[[Archive], T]) -> T:
-        """Run a blocking job on the archive. Raises `Refused` if it cannot."""
+    async def search(
+        self, job: Callable[[Archive], Iterable[T]], faults: list[str] | None
+    ) -> list[T]:
+        """Return what a blocking job finds in each segment, and add its failures to `faults`.
 
-        def checked(archive: Archive) -> T:
-            _check_manifest(archive)
-            return job(archive)
-
+        Raises `Refused` if the archive cannot be reached or, without `faults`, at any failure.
+        """
+        found: list[T] = []
         try:
-            return await self._in_archive(checked)
+            if faults is None:
+                return await self._in_reached(lambda archive: list(job(archive)))
+            faults += await self._in_reached(
+                lambda archive: archive.search_each(lambda segment: found.extend(job(segment)))
+            )
         except RoutebookError as error:
             raise Refused(
                 f"nothing was done, because {error}; let the coordinator read and write the "
                 f"archive (set {OVERRIDE} if it is elsewhere on its machine), and try again"
             ) from None
+        return found
 
-    async def erase(self, task_id: str, only: Collection[int] | None = None) -> None:
-        """Return once the archive lacks the task's content, or `only` those task messages."""
+    async def check_erasable(
+        self, task_ids: Iterable[str], *, if_unsure: bool = False
+    ) -> dict[str, str]:
+        """Return, for each task that cannot be erased in the archive now, the cause."""
+        if not (held := list(filter(self.may_hold, task_ids))):
+            return {}
+        try:
+            return await self._in_reached(lambda a: a.check_erasable(held, if_unsure=if_unsure))
+        except (RoutebookError, OSError) as error:
+            return dict.fromkeys(held, str(error))
+
+    async def erase(self, task_id: str, only: Collection[int] | None = None) -> str | None:
+        """Erase the task's content in the archive, or `only` those task messages.
+
+        Return the cause if some of it may be left.
+        """
         if self._cleared < self._state.archive.position:
             await self.resume()  # the index may no longer know where the task's messages are
         if not self.may_hold(task_id):
-            return
-        earlier = self._to_erase.get(task_id, set())
+            return None
+        earlier, faults = self._to_erase.get(task_id, set()), self._faults
         self._to_erase[task_id] = None if only is None or earlier is None else {*earlier, *only}
         await asyncio.sleep(0)  # so that calls which are made together share one pass
-        while True:
-            async with self._lock:
-                if task_id not in self._to_erase or await self._try(self._erase_pending):
-                    return
-            await asyncio.sleep(_RETRY_S)
+        async with self._lock:
+            if faults is self._faults:
+                await self._erase_pending()
+        return faults.get(task_id)
 
     async def expire(self, kept_ms: int) -> int:
         """Apply content_retention to the archive, at most an hour or a tenth of it late.
@@ -204,19 +238,22 @@ class Archiver:
 
     async def _erase_pending(self) -> None:
         """Erase the pending content, and restart any run, which may have read it already."""
-        pending, self._run = dict(self._to_erase), ""
+        pending, faults = self._to_erase, self._faults
+        self._to_erase, self._faults, self._run = {}, {}, ""
 
-        def erase(archive: Archive) -> None:
-            _check_manifest(archive)
+        def erase(archive: Archive) -> dict[str, str]:
             _delete_leftover_content(archive)
-            archive.erase({**pending})
+            return archive.erase(pending)
 
-        await self._in_archive(erase)
-        self._to_erase = {
-            task_id: only
-            for task_id, only in self._to_erase.items()
-            if task_id not in pending or pending[task_id] != only
-        }
+        left = dict.fromkeys(pending, "the coordinator was interrupted")
+        try:
+            left = await retry_forever(partial(self._in_reached, erase))
+        except (RoutebookError, OSError) as error:
+            left = dict.fromkeys(pending, str(error))
+        finally:
+            faults.update(left)
+        for cause, tasks in Counter(left.values()).items():
+            logger.warning("cannot erase %d task(s) in the archive yet: %s", tasks, cause)
 
     async def _expire(self, until_ms: int) -> None:
         archive = await self._in_archive(lambda archive: archive)
@@ -237,15 +274,22 @@ class Archiver:
             self._leader.submit(events.ArchiveExpired(now_ms(), until_ms))
             await self._leader.committed()
         for segment in due:
-            await asyncio.to_thread(archive.expire, segment, until_ms)
+            await self._try(partial(asyncio.to_thread, archive.expire, segment, until_ms))
 
-    async def _try(self, job: Callable[[], Awaitable[None]]) -> bool:
+    async def _try(self, job: Callable[[], Awaitable[None]]) -> None:
         try:
             await job()
         except (RoutebookError, OSError) as error:
             logger.warning("cannot erase content in the archive yet: %s", error)
-            return False
-        return True
+
+    async def _in_reached(self, job: Callable[[Archive], T]) -> T:
+        """Run a blocking job on the archive, if its manifest is there."""
+
+        def checked(archive: Archive) -> T:
+            _check_manifest(archive)
+            return job(archive)
+
+        return await self._in_archive(checked)
 
     async def _in_archive(self, job: Callable[[Archive], T]) -> T:
         logged = self._state.archive

@@ -14,6 +14,7 @@ from routebook.schemas.errors import NotFound
 from routebook.schemas.events import Duplicated, DuplicatesErased
 from routebook.schemas.subjects import full_id
 from routebook.schemas.tasks import resolve_id
+from routebook.services.coordinator.control.archiver import ErasureIncomplete
 from routebook.services.coordinator.control.lookups import await_tasks_read
 from routebook.services.coordinator.effects.erasure import Eraser
 from routebook.services.coordinator.leader import Leader
@@ -94,7 +95,10 @@ class Users:
     async def erase(self, typed: str) -> control.Erasure:
         """Erase the user's tasks that have ended. Retries and children have the same user."""
         await self._leader.committed()
-        archived = await self._in_archive(typed)
+        faults: list[str] = []
+        archived = await self._in_archive(typed, faults)
+        if faults and not self.messages(typed, archived, 0):
+            raise ErasureIncomplete(faults)  # a bad segment may hide the user who is meant
         user_id, elsewhere = self.resolve(typed, archived)
         erased: list[str] = []
         still_open: list[str] = []
@@ -104,10 +108,11 @@ class Users:
             for task_id in (each.task_id for each in page if not each.is_duplicate):
                 (still_open if await self._must_stay(task_id) else ended).append(task_id)
                 await pace.yield_if_due()
-            await self._eraser.erase_each(ended)
-            erased += ended
-            duplicates += await self._erase_duplicates([m for m in page if m.is_duplicate])
+            erased += await self._eraser.erase_where_possible(ended, faults)
+            duplicates += await self._erase_duplicates([m for m in page if m.is_duplicate], faults)
             after = page[-1].sequence
+        if faults:
+            raise ErasureIncomplete(faults, erased, duplicates)
         return control.Erasure(erased, still_open, duplicates, elsewhere)
 
     async def _must_stay(self, task_id: str) -> bool:
@@ -116,11 +121,16 @@ class Users:
         is_open = self._eraser.is_open
         return await is_open(task_id) or bool(row and row.parent and await is_open(row.parent))
 
-    async def _erase_duplicates(self, messages: list[control.UserMessage]) -> int:
+    async def _erase_duplicates(
+        self, messages: list[control.UserMessage], faults: list[str]
+    ) -> int:
         """Overwrite these duplicates alone, and return how many had not gone with their task.
 
         All are overwritten, since an earlier leader may have logged their erasure and stopped.
         """
+        archiver = self._eraser.archiver
+        blocked = await archiver.check_erasable({each.task_id for each in messages})
+        messages = [each for each in messages if each.task_id not in blocked]
         leader, left = self._leader, defaultdict[str, list[int]](list)
         stored = cache(self._index.duplicates_of)
         was_erased = self._eraser.was_erased_on_request
@@ -135,13 +145,15 @@ class Users:
         stream = leader.bus.names.task_stream
         for each in messages:
             await retry_forever(partial(wipe_message, leader.bus, stream, each.sequence))
-        archiver = self._eraser.archiver
-        await asyncio.gather(
+        failed = await asyncio.gather(
             *(archiver.erase(each.task_id, [at]) for at, each in of_others.items())
         )
+        faults += [*blocked.values(), *filter(None, failed)]
         return sum(map(len, left.values()))
 
-    async def _in_archive(self, typed: str, may_reuse: bool = False) -> ArchivedMessages:
+    async def _in_archive(
+        self, typed: str, faults: list[str] | None = None, may_reuse: bool = False
+    ) -> ArchivedMessages:
         """Return the archived messages of each user that `typed` may mean.
 
         A search may read the whole archive, so an export's later pages reuse that of its first.
@@ -153,9 +165,10 @@ class Users:
         search = state.archive.baseline, users
         if may_reuse and self._last_search[0] == search:
             return self._last_search[1]
-        for each in await self._eraser.archiver.search(lambda archive: archive.arrivals(users)):
+        for each in await self._eraser.archiver.search(lambda one: one.arrivals(users), faults):
             is_duplicate = isinstance(each, Duplicated)
             message = control.UserMessage(each.task, each.sequence, is_duplicate, is_archived=True)
             found[each.user or ""].append(message)
-        self._last_search = search, found
+        if not faults:
+            self._last_search = search, found
         return found

@@ -12,7 +12,7 @@ from routebook.schemas.errors import NotFound, Refused
 from routebook.schemas.events import AgentRegistered, Duplicated, Erased, Wiped
 from routebook.schemas.subjects import full_id
 from routebook.schemas.tasks import resolve_id, salvage_conversation
-from routebook.services.coordinator.control.archiver import Archiver
+from routebook.services.coordinator.control.archiver import Archiver, ErasureIncomplete
 from routebook.services.coordinator.effects.publisher import DecisionPublisher
 from routebook.services.coordinator.leader import Leader
 from routebook.services.coordinator.log_writer import Effect
@@ -26,6 +26,7 @@ _AT_ONCE = 16  # tasks
 _PAGE_TASKS = 1_000  # each page may rewrite files of the archive
 _SEQUENCES_PER_EVENT = 10_000
 _POLL_S = 0.5
+_FIRST_RETRY_S, _LAST_RETRY_S = 1.0, 300.0
 # A child's answer is kept until its parent has ended, because the parent's Result is made from it.
 _DUE_BY_AGE = """finished_at <= ? AND NOT erased AND NOT EXISTS (
     SELECT 1 FROM tasks AS open WHERE open.method = 'split' AND open.finished_at IS NULL
@@ -47,7 +48,8 @@ class Eraser:
         self._keys, self._decisions, self._group = keys, decisions, group
         self.archiver = archiver
         self._slots = asyncio.Semaphore(_AT_ONCE)
-        self._wiping: dict[str, asyncio.Event] = {}  # each is set when its task has been wiped
+        self._wiping: dict[str, asyncio.Event] = {}  # set when the task is wiped, or stalled
+        self.stalled: dict[str, str] = {}  # task: why its logged erasure waits for the archive
         self._in_nats = 0  # erasures on request that have yet to overwrite their messages
         self._none_in_nats = asyncio.Event()
         self._resent: set[str] = set()  # erased tasks that have a new duplicate
@@ -82,20 +84,23 @@ class Eraser:
     async def erase_task(self, task_id: str) -> list[str]:
         """Erase a task with all that holds its text, and return their ids."""
         await self._leader.committed()
-        return await self._erase_with_copies([task_id])
+        return await self._erase_with_copies([task_id], [])
 
     async def erase_conversation(self, name: str) -> list[str]:
         """Erase every turn of a conversation, and return their ids."""
         await self._leader.committed()
-        turns, producers = {name: await self._turns_of(name)}, list(self._state.producers)
+        faults: list[str] = []
+        turns, producers = {name: await self._turns_of(name, faults)}, list(self._state.producers)
         if not turns[name]:  # it may have been typed without its producer
             for each in (full_id(producer, name) for producer in producers):
-                turns[each] = await self._turns_of(each)
+                turns[each] = await self._turns_of(each, faults)
+            if faults:  # a bad segment may hide the conversation that is meant
+                raise ErasureIncomplete(faults)
         if not (found := turns[resolve_id(name, producers, turns.get)]):
             raise NotFound("no task belongs to that conversation")
-        return await self._erase_with_copies(found)
+        return await self._erase_with_copies(found, faults)
 
-    async def _turns_of(self, conversation: str) -> list[str]:
+    async def _turns_of(self, conversation: str, faults: list[str]) -> list[str]:
         """Return the ids of the turns of the conversation with this full name, oldest first."""
         digest = self._keys.conversation(conversation)
         turns = self._index.select("conversation = ?", digest)
@@ -106,12 +111,13 @@ class Eraser:
             if message and salvage_conversation(row.task_id, message.data) == conversation:
                 turns.append(row)
         turns.sort(key=lambda row: row.sequence)
-        archived = await self.archiver.turns_of(conversation, digest)
+        archived = await self.archiver.turns_of(conversation, digest, faults)
         return [*dict.fromkeys(archived + [row.task_id for row in turns])]
 
     async def run(self) -> None:
         """Erase resent tasks again, and content that is older than `content_retention`."""
         self._group.create_task(self._erase_resent())
+        self._group.create_task(self._retry_stalled())
         while True:
             kept_ms = self._state.registry.settings.storage.content_retention_ms
             if kept_ms is not None:
@@ -119,17 +125,19 @@ class Eraser:
             if kept_ms is None or not await self._erase_older(now_ms() - kept_ms):
                 await asyncio.sleep(_POLL_S)
 
-    async def _erase_with_copies(self, originals: list[str]) -> list[str]:
+    async def _erase_with_copies(self, originals: list[str], faults: list[str]) -> list[str]:
         task_ids = self._with_copies(originals)
-        while relatives := await self.archiver.relatives_of(task_ids):
+        while relatives := await self.archiver.relatives_of(task_ids, faults):
             task_ids = self._with_copies(task_ids + relatives)
         for task_id in task_ids:
             if await self.is_open(task_id):
                 raise Refused(
                     f"the task {task_id!r} is still open; wait for it, or cancel it first"
                 )
-        await self.erase_each(task_ids)
-        return task_ids
+        erased = await self.erase_where_possible(task_ids, faults)
+        if faults:
+            raise ErasureIncomplete(faults, erased)
+        return erased
 
     def _with_copies(self, originals: list[str]) -> list[str]:
         """Return the ids, followed by their parents, children, retries and reruns, and by theirs.
@@ -183,9 +191,35 @@ class Eraser:
             await self._was_resent.wait()
             self._was_resent.clear()
             resent, self._resent = self._resent, set()
-            await self.erase_each([each for each in resent if self._index.duplicates_of(each)])
+            await self._erase_each([each for each in resent if self._index.duplicates_of(each)])
 
-    async def erase_each(self, task_ids: list[str]) -> None:
+    async def _retry_stalled(self) -> None:
+        pause_s = _FIRST_RETRY_S
+        while True:
+            await asyncio.sleep(pause_s)
+            # Check first, because an erasure in the archive restarts a run of `archive`.
+            task_ids = list(self.stalled)
+            blocked = await self.archiver.check_erasable(task_ids, if_unsure=True)
+            for task_id in task_ids:
+                if task_id in self.stalled and task_id not in self._wiping:
+                    if task_id in blocked:
+                        self.stalled[task_id] = blocked[task_id]
+                    else:
+                        self.wipe(self._state.erasing[task_id])(0)
+            pause_s = min(2 * pause_s, _LAST_RETRY_S) if task_ids else _FIRST_RETRY_S
+
+    async def erase_where_possible(self, task_ids: list[str], faults: list[str]) -> list[str]:
+        """Erase those of the tasks that the archive allows, and return their ids.
+
+        The cause is added to `faults` for each task that is left out or is not finished.
+        """
+        blocked = await self.archiver.check_erasable(task_ids)
+        task_ids = [each for each in task_ids if each not in blocked]
+        await self._erase_each(task_ids)
+        faults += [*blocked.values(), *filter(None, map(self.stalled.get, task_ids))]
+        return task_ids
+
+    async def _erase_each(self, task_ids: list[str]) -> None:
         """Erase exactly these tasks, which must have ended, with their duplicates."""
         for start in range(0, len(task_ids), _PAGE_TASKS):
             page = task_ids[start : start + _PAGE_TASKS]
@@ -232,7 +266,9 @@ class Eraser:
             for start in range(0, len(sequences) or 1, _SEQUENCES_PER_EVENT):
                 await self._await_wiped(task_id)
                 some = sequences[start : start + _SEQUENCES_PER_EVENT]
-                self._leader.submit(Erased(now_ms(), task_id, some, decisions, reason))
+                # The event replaces a stalled one, so it must reach the archive too.
+                why = "request" if task_id in self.stalled else reason
+                self._leader.submit(Erased(now_ms(), task_id, some, decisions, why))
         for task_id in duplicates:
             await self._await_wiped(task_id)
         await self._leader.committed()
@@ -242,11 +278,16 @@ class Eraser:
             await wiped.wait()
 
     async def _wipe(self, erased: Erased) -> None:
+        fault = None
         if erased.reason == "request":
-            await self._wipe_everywhere(erased)
+            fault = await self._wipe_everywhere(erased)
         else:
             await self._wipe_in_nats(erased)
-        self._leader.submit(Wiped(now_ms(), erased.task))
+        if fault:
+            self.stalled[erased.task] = fault
+        else:
+            self.stalled.pop(erased.task, None)
+            self._leader.submit(Wiped(now_ms(), erased.task))
         if wiped := self._wiping.pop(erased.task, None):
             wiped.set()
 
@@ -255,8 +296,11 @@ class Eraser:
         async with self._slots:
             await retry_forever(lambda: wipe_task(self._bus, erased))
 
-    async def _wipe_everywhere(self, erased: Erased) -> None:
-        """Wipe NATS, then the archive. Tasks go on together, so that its files are written once."""
+    async def _wipe_everywhere(self, erased: Erased) -> str | None:
+        """Wipe NATS, then the archive, and return the cause if that failed.
+
+        Tasks go on together, so that the archive's files are written once.
+        """
         self._in_nats += 1
         self._none_in_nats.clear()
         await self._wipe_in_nats(erased)
@@ -265,4 +309,4 @@ class Eraser:
             self._none_in_nats.set()
         if self.archiver.may_hold(erased.task):
             await self._none_in_nats.wait()
-        await self.archiver.erase(erased.task)
+        return await self.archiver.erase(erased.task)
