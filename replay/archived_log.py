@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Literal
 
+import msgspec
+
 from routebook.broker.bus import Stored
 from routebook.routing.examples import SetKey
 from routebook.routing.state import State, decode_state
@@ -17,6 +19,7 @@ from routebook.store.archive.files import Archive, DamagedSegment, read_manifest
 from routebook.store.archive.format import (
     LABELS,
     MANIFEST,
+    OPEN,
     STATE,
     Item,
     Segment,
@@ -31,7 +34,9 @@ from routebook.store.examples import StoredSets
 if TYPE_CHECKING:
     from routebook.replay.sources import Digest
 
-Absence = Literal["dropped", "erased", "unreadable"]
+Absence = Literal["dropped", "erased", "unreadable", "open"]  # open: it stayed in NATS
+
+_UNPACKED_SEGMENTS = 4
 
 
 def is_archive(given: str | Path) -> bool:
@@ -87,7 +92,9 @@ class ArchivedLog:
         self.has_content = any(segment.with_content for segment in self._segments)
         self.damage: list[tuple[int | None, str]] = []
         self._reading = 0  # the position of the page that was yielded last
-        self._unpacked: list[_UnpackedContent] = []  # the last two
+        self._unpacked: list[_UnpackedContent] = []  # the one that was used last comes last
+        self._staying: dict[str, set[Place]] = {}  # by segment name
+        self._absent: tuple[Digest, Absence | None] | None = None
 
     async def length(self) -> int:
         return self._segments[-1].last
@@ -131,6 +138,7 @@ class ArchivedLog:
     async def check_other_files(self) -> None:
         """Check the files that reading the log and its content does not need."""
         for segment in self._segments:
+            await self.staying_after(segment)
             for suffix in (LABELS, STATE):
                 try:
                     await asyncio.to_thread(self.archive.read, segment, suffix)
@@ -140,27 +148,58 @@ class ArchivedLog:
     async def contents(
         self, wanted: list["Digest"]
     ) -> AsyncGenerator[tuple["Digest", Content | None], None]:
-        for each in wanted:
-            unpacked = await self._content_of(self.segment_at(each.position))
-            item = unpacked and unpacked.get((each.kind, each.sequence))
-            yield each, item.as_content() if item and not item.erased else None
+        homes = [
+            (await self._home_of((each.kind, each.sequence), each.position), each)
+            for each in wanted
+        ]
+        for home, each in sorted(homes, key=lambda pair: pair[0].first if pair[0] else 0):
+            unpacked, place = home and await self._content_of(home), (each.kind, each.sequence)
+            if unpacked and (item := unpacked.get(place)) and not item.erased:
+                yield each, item.as_content()
+                continue
+            self._absent = (
+                each,
+                unpacked.absence(place) if unpacked else "dropped" if home else "open",
+            )
+            yield each, None
 
     def absence(self, digest: "Digest") -> Absence | None:
         """Say why `contents` has just found no message, if the archive says why."""
-        segment = self.segment_at(digest.position)
-        if digest.position > segment.last:
-            return None
-        if not segment.with_content:
-            return "dropped"
-        unpacked = next((each for each in self._unpacked if each.segment == segment), None)
-        return unpacked.absence((digest.kind, digest.sequence)) if unpacked else None
+        return self._absent[1] if self._absent and self._absent[0] == digest else None
 
     async def message(self, kind: Kind, sequence: int) -> bytes | None:
-        """Return a message from the segment that is being read, or from the one before it."""
+        """Return a message of the segment that is being read, or of the one before it."""
         for position in (self._reading, self.segment_at(self._reading).first - 1):
-            unpacked = await self._content_of(self.segment_at(position))
+            if not (home := await self._home_of((kind, sequence), position)):
+                return None
+            unpacked = await self._content_of(home)
             if unpacked and (item := unpacked.get((kind, sequence))):
                 return None if item.erased else item.data
+        return None
+
+    async def staying_after(self, segment: Segment) -> set[Place]:
+        """Return the messages that stayed in NATS at the segment's end, with their open tasks."""
+        if segment.name not in self._staying:
+            places: set[Place] = set()
+            try:
+                if OPEN in segment.files:
+                    data = await asyncio.to_thread(self.archive.read, segment, OPEN)
+                    places = msgspec.json.decode(data, type=set[Place])
+            except DamagedSegment as error:
+                self._report(segment, str(error))
+            except ValueError:
+                altered = DamagedSegment(
+                    self.archive.location, segment.file(OPEN), "has been altered"
+                )
+                self._report(segment, str(altered))
+            self._staying[segment.name] = places
+        return self._staying[segment.name]
+
+    async def _home_of(self, place: Place, position: int) -> Segment | None:
+        """Return the segment with which a message that was logged there left NATS, if it has."""
+        for number in range(self._number_at(position), len(self._segments)):
+            if place not in await self.staying_after(self._segments[number]):
+                return self._segments[number]
         return None
 
     async def example_sets(self, keys: Collection[SetKey]) -> StoredSets:
@@ -168,17 +207,19 @@ class ArchivedLog:
         return {}
 
     def segment_at(self, position: int) -> Segment:
+        return self._segments[self._number_at(position)]
+
+    def _number_at(self, position: int) -> int:
         number = bisect_left(self._segments, position, key=lambda segment: segment.last)
-        return self._segments[min(number, len(self._segments) - 1)]
+        return min(number, len(self._segments) - 1)
 
     async def _content_of(self, segment: Segment) -> _UnpackedContent | None:
         if not segment.with_content:
             return None
-        for each in self._unpacked:
-            if each.segment is segment:
-                return each
-        unpacked = await asyncio.to_thread(_UnpackedContent, self.archive, segment)
-        self._unpacked = [*self._unpacked[-1:], unpacked]
+        unpacked = next((each for each in self._unpacked if each.segment is segment), None)
+        unpacked = unpacked or await asyncio.to_thread(_UnpackedContent, self.archive, segment)
+        others = [each for each in self._unpacked if each is not unpacked]
+        self._unpacked = [*others, unpacked][-_UNPACKED_SEGMENTS:]
         if unpacked.damage:
             self._report(segment, unpacked.damage)
         return unpacked

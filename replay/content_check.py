@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from routebook.broker.bus import NoStream
 from routebook.replay.log_scan import LogScan, Progress, Watchers, together
-from routebook.replay.sources import Digest, LiveLog, archive_in, body_ref_in, digests_in
+from routebook.replay.sources import Digest, LiveLog, archive_in, body_ref_in, digests_in, places_in
 from routebook.replay.wording import count
 from routebook.schemas.events import (
     Archived,
@@ -24,7 +24,8 @@ from routebook.schemas.events import (
     Finished,
     Received,
 )
-from routebook.store.audit_file import Content
+from routebook.store.archive.open_tasks import OpenTasks
+from routebook.store.audit_file import Content, Place
 from routebook.store.batches import hash_of
 from routebook.store.results import find_result
 from routebook.store.signatures import content_digest
@@ -68,6 +69,10 @@ class ContentCheck:
         self._expired_until = -1
         self._marked: set[Digest] = set()  # the archive says that these are erased
         self._only_marked = 0  # and the log does not
+        self._open = OpenTasks(scan.state)
+        self._ended: list[tuple[int, dict[str, list[Event]]]] = []  # in this page, by position
+        self._ended_at: dict[Place, int] = {}  # for a message that is gone: where its task ended
+        self._not_archived = 0  # messages of the tasks that are open at the archive's end
         scan.after_page.append(self._after_page)
 
     @property
@@ -111,13 +116,31 @@ class ContentCheck:
     def _on_expired(self, event: ArchiveExpired) -> None:
         self._expired_until = max(self._expired_until, event.until)
 
+    def _follow_task(self, event: Received | Decided | Finished) -> None:
+        self._open.keep(event)
+        if isinstance(event, Finished):
+            self._ended.append((self._scan.position, self._open.end(event)))
+
+    def _note_ends(self) -> None:
+        for position, tasks in self._ended if self._gone else ():
+            for task_id in tasks.keys() & self._gone.keys():
+                self._ended_at |= dict.fromkeys(places_in(tasks[task_id]), position)
+        self._ended = []
+
+    def _segment_of(self, digest: Digest) -> Archived | None:
+        """Return the segment with which the message left NATS."""
+        position = self._ended_at.get((digest.kind, digest.sequence), digest.position)
+        at = bisect_right(self._segments, position, key=lambda one: one.first)
+        return self._segments[at - 1] if at and position <= self._segments[at - 1].last else None
+
     def _count_archived(self, is_log_whole: bool) -> None:
         """Account for what archiving has dropped, and for what was erased in the archive."""
-        for task_id in list(self._gone) if self._segments or self._marked else ():
+        if not (self._gone and (self._segments or self._marked)):
+            return
+        staying = places_in(self._open)
+        for task_id in list(self._gone):
             for each in self._gone.pop(task_id):
-                at = bisect_right(self._segments, each.position, key=lambda one: one.first)
-                segment = self._segments[at - 1] if at else None
-                segment = segment if segment and each.position <= segment.last else None
+                segment = None if (each.kind, each.sequence) in staying else self._segment_of(each)
                 if segment and not segment.with_content:
                     self.counts.dropped += 1
                 elif segment and segment.first_at <= self._expired_until:
@@ -142,6 +165,7 @@ class ContentCheck:
             async with aclosing(self._scan.source.contents(wanted)) as contents:
                 async for digest, content in contents:
                     self._check(digest, content)
+        self._note_ends()
         if self._on_page:
             self._on_page(self._scan.page)
 
@@ -155,6 +179,7 @@ class ContentCheck:
         """Read the log, and count the messages that are gone although no erasure is logged."""
         scan = self._scan
         explaining_losses: Watchers = {
+            **dict.fromkeys((Received, Decided, Finished), self._follow_task),
             ContentLost: self._lost.append,
             Archived: self._segments.append,
             ArchiveExpired: self._on_expired,
@@ -206,6 +231,12 @@ class ContentCheck:
             caveats.append(
                 f"Archiving has deleted {count(self.counts.dropped, 'message')}, as asked."
             )
+        if self._not_archived:
+            messages = count(self._not_archived, "message")
+            caveats.append(
+                f"The archive lacks {messages} of tasks that were still open at its end. "
+                "A later run archives them."
+            )
         if self._only_marked:
             messages = count(self._only_marked, "message")
             caveats.append(
@@ -246,6 +277,8 @@ class ContentCheck:
             absence = archive and archive.absence(digest)
             if absence == "dropped":
                 counts.dropped += 1
+            elif absence == "open" and archive is self._scan.source:
+                self._not_archived += 1
             elif absence != "unreadable":  # which is reported once
                 self.note_gone(digest)
             if absence == "erased" and digest.task in self._gone:

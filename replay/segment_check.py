@@ -1,7 +1,7 @@
-"""Checks that each archived segment's state and labels follow from its log.
+"""Checks that each archived segment's state, labels and open messages follow from its log.
 
-Only the unsigned manifest holds their digests, yet `explain` finds a task by the labels, and starts
-from the state.
+Only the unsigned manifest holds their digests, yet `explain` finds a task by the labels and starts
+from the state, and the list of open messages says why content is not in the segment.
 """
 
 import asyncio
@@ -9,10 +9,12 @@ from typing import get_args
 
 from routebook.replay.archived_log import ArchivedLog
 from routebook.replay.log_scan import LogScan, Watchers
+from routebook.replay.sources import places_in
 from routebook.routing.state import encode_state
-from routebook.schemas.events import Event
+from routebook.schemas.events import Event, Finished
 from routebook.store.archive.files import DamagedSegment, is_among
-from routebook.store.archive.format import LABELS, STATE, Segment, label_hash, labels_of
+from routebook.store.archive.format import LABELS, OPEN, STATE, Segment, label_hash, labels_of
+from routebook.store.archive.open_tasks import OpenTasks
 
 
 class SegmentCheck:
@@ -20,6 +22,7 @@ class SegmentCheck:
         self._scan, self._log = scan, log
         self._end = log.archive.segments[-1].last
         self._labels: set[str] = set()  # of the segment that is being read
+        self._open = OpenTasks(scan.state)
         scan.after_page.append(self._after_page)
 
     @property
@@ -29,6 +32,9 @@ class SegmentCheck:
     def _on_event(self, event: Event) -> None:
         if self._scan.position <= self._end:
             self._labels.update(labels_of(event))
+            self._open.keep(event)
+            if isinstance(event, Finished):
+                self._open.end(event)
 
     async def _after_page(self) -> None:
         """Check a segment once it has been read. No page spans two segments."""
@@ -44,6 +50,8 @@ class SegmentCheck:
             self._report(segment, STATE)
         if hashes is not None and not all(is_among(label_hash(each), hashes) for each in labels):
             self._report(segment, LABELS)
+        if await self._log.staying_after(segment) != places_in(self._open):
+            self._report(segment, OPEN)
 
     async def _read(self, segment: Segment, suffix: str) -> bytes | None:
         try:

@@ -14,7 +14,7 @@ from routebook.broker.bus import Bus
 from routebook.broker.consumer import each_message
 from routebook.broker.objects import list_objects
 from routebook.broker.streams import check_reached
-from routebook.replay.sources import Digest, LiveLog, digests_in
+from routebook.replay.sources import Digest, LiveLog, digests_in, places_in
 from routebook.routing.fold import fold
 from routebook.routing.state import encode_state
 from routebook.schemas import events
@@ -27,6 +27,7 @@ from routebook.store.archive.format import (
     CONTENT,
     LABELS,
     LOG,
+    OPEN,
     STATE,
     Checksum,
     Item,
@@ -39,6 +40,7 @@ from routebook.store.archive.format import (
     task_label,
 )
 from routebook.store.archive.locations import Location
+from routebook.store.archive.open_tasks import OpenTasks
 from routebook.store.batches import Chain, hash_of
 from routebook.store.merkle import Frontier
 from routebook.store.results import find_result
@@ -68,21 +70,25 @@ class Attachments:
 
 
 class SegmentBuilder:
-    """Builds a segment from the batches that follow a baseline."""
+    """Builds a segment from the batches that follow a baseline.
+
+    A task's content goes into the segment with which the task leaves NATS, and into no other.
+    """
 
     def __init__(self, before: Baseline, attachments: Attachments) -> None:
         self._before, self._attachments = before, attachments
         self._state, self._chain = before.start()
         self._frontier = Frontier(before.frontier.size, list(before.frontier.peaks))
-        self._open: dict[str, list[events.Event]] = defaultdict(list)
-        self._children: dict[str, list[str]] = defaultdict(list)
+        self._open = OpenTasks(self._state)
+        self._erased: dict[str, Literal["request", "retention"]] = {}
         for event in before.events_of_open_tasks():
-            self._keep(event)
+            self._open.keep(event)
+            if isinstance(event, events.Erased):
+                self._erased[event.task] = event.reason
         self._batches: list[bytes] = []
         self._times: list[int] = []
         self._labels: set[str] = set()
         self._digests: list[Digest] = []
-        self._erased: dict[str, Literal["request", "retention"]] = {}
         self._summary = SegmentSummary()
         self.ended: dict[str, int] = {}  # task: when
         self.size_bytes = 0
@@ -104,17 +110,14 @@ class SegmentBuilder:
 
     def _take(self, event: events.Event) -> None:
         task_id = getattr(event, "task", "")
-        is_open = task_id in self._open or isinstance(event, events.Received)
-        if is_open and not isinstance(event, events.Duplicated):
-            self._keep(event)
-        self._digests += digests_in(event, self._chain.position)
+        if not self._open.keep(event):
+            self._digests += digests_in(event)
         match event:
             case events.Finished():
-                self._end(task_id, event.at)
+                self._end(event)
             case events.Adopted():  # its Result is archived too, although the log has no digest
-                result = Digest("result", event.sequence, task_id, "", self._chain.position)
-                self._digests.append(result)
-                self._end(task_id, event.at)
+                self._digests.append(Digest("result", event.sequence, task_id, ""))
+                self._end(event)
             case events.Erased():
                 self._erased[task_id] = event.reason
                 if event.reason == "request":
@@ -122,25 +125,11 @@ class SegmentBuilder:
             case _ if isinstance(event, CONFIGURATION):
                 self._summary.configuration.append((self._chain.position, _encode_json(event)))
 
-    def _end(self, task_id: str, at: int) -> None:
-        """Note that a task has ended.
-
-        A child stays in NATS while its parent is open, since the parent's Result is made from it.
-        """
-        arrival = self._open.get(task_id, [None])[0]
-        if isinstance(arrival, events.Received) and arrival.parent in self._state.tasks:
-            return
-        self.ended[task_id] = at
-        self._labels.add(task_label(task_id))  # its notes go into this segment, and must be found
-        self._open.pop(task_id, None)
-        for child in self._children.pop(task_id, ()):
-            if child in self._open and child not in self._state.tasks:
-                self._end(child, at)
-
-    def _keep(self, event: events.Event) -> None:
-        self._open[getattr(event, "task", "")].append(event)
-        if isinstance(event, events.Received) and event.parent:
-            self._children[event.parent].append(event.task)
+    def _end(self, end: events.Finished | events.Adopted) -> None:
+        for task_id, its_events in self._open.end(end).items():
+            self.ended[task_id] = end.at
+            self._labels.add(task_label(task_id))  # its content is found by this
+            self._digests += (each for event in its_events for each in digests_in(event))
 
     async def store(
         self, bus: Bus, location: Location, run: str, with_content: bool
@@ -148,7 +137,10 @@ class SegmentBuilder:
         """Write and verify the segment. Return the baseline after it, and its encoded summary."""
         before, chain, state = self._before, self._chain, encode_state(self._state)
         log = b"\n".join([*self._batches, b""])
-        files = {LABELS: encode_labels(self._labels), LOG: compress(log), STATE: compress(state)}
+        plain = {LABELS: encode_labels(self._labels), LOG: log, STATE: state}
+        if staying := places_in(self._open):
+            plain[OPEN] = _encode_json(sorted(staying))
+        files = {end: data if end == LABELS else compress(data) for end, data in plain.items()}
         segment = Segment(
             segment_name(before.position + 1, chain.position, run),
             *(before.position + 1, chain.position, chain.head),
@@ -160,7 +152,7 @@ class SegmentBuilder:
         archive, notes = Archive(location, [segment]), self._detach()
         for suffix, data in files.items():
             await asyncio.to_thread(location.put, segment.file(suffix), io.BytesIO(data))
-        for suffix, data in ((LABELS, files[LABELS]), (LOG, log), (STATE, state)):
+        for suffix, data in plain.items():
             if await asyncio.to_thread(archive.read, segment, suffix) != data:
                 raise DamagedSegment(location, segment.file(suffix), "was not stored as written")
         if with_content:
@@ -187,7 +179,7 @@ class SegmentBuilder:
             segments=[*before.segments, segment],
             summaries=[*before.summaries, hash_of(summary)],
             state=state,
-            open_events=[_encode_json(event) for each in self._open.values() for event in each],
+            open_events=[_encode_json(event) for event in self._open],
             frontier=self._frontier,
         ), summary
 
@@ -200,7 +192,7 @@ class SegmentBuilder:
             for sequence, kind in attached.notes.get(key, {}).items():
                 self._summary.notes.append(sequence)
                 if sequence not in logged:
-                    unlogged[Digest("note", sequence, task_id, "", self._chain.position)] = kind
+                    unlogged[Digest("note", sequence, task_id, "")] = kind
         return unlogged
 
     async def _copy_content(

@@ -29,7 +29,7 @@ from routebook.store.archive.baseline import (
 )
 from routebook.store.archive.files import Archive
 from routebook.store.archive.locations import OVERRIDE, logged_location
-from routebook.store.audit_file import PAGE_BYTES, AuditReader, Content, Kind
+from routebook.store.audit_file import PAGE_BYTES, AuditReader, Content, Kind, Place
 from routebook.store.batches import Chain
 from routebook.store.examples import StoredSets, read_sets
 from routebook.store.reader import read_past_damage
@@ -39,6 +39,7 @@ from routebook.store.states import load_state, nearest_state
 _KEYS_AT_ONCE = 2_000
 _KEYS_TIMEOUT_S = 5
 _FEW = 8  # messages that are quicker to get one by one than to scan for
+_GAP = 10_000  # unwanted messages that are quicker to skip with a new scan than to read
 
 
 class Digest(Struct, frozen=True, gc=False):
@@ -61,6 +62,10 @@ def digests_in(event: Event, position: int = 0) -> list[Digest]:
         notes = event.observed.notes
         return [Digest("note", note.sequence, event.task, note.digest, position) for note in notes]
     return []
+
+
+def places_in(events: Iterable[Event]) -> set[Place]:
+    return {(each.kind, each.sequence) for event in events for each in digests_in(event)}
 
 
 class Source(Protocol):
@@ -270,10 +275,13 @@ class LiveLog:
         if self.archive:
             last = self.baseline.position
             archived = [each for each in wanted if each.position <= last]
+            wanted = [each for each in wanted if each.position > last]
             async with aclosing(self.archive.contents(archived)) as old:
                 async for digest, content in old:
-                    yield digest, content
-            wanted = [each for each in wanted if each.position > last]
+                    if not content and self.archive.absence(digest) == "open":
+                        wanted.append(digest)
+                    else:
+                        yield digest, content
         async with aclosing(self.live_contents(wanted)) as live:
             async for found in live:
                 yield found
@@ -325,8 +333,20 @@ class LiveLog:
     async def stored(
         self, stream: str, sequences: Iterable[int]
     ) -> AsyncGenerator[list[Stored], None]:
-        """Yield the messages that the stream still has. Distant sequences make this slow."""
-        wanted = {sequence for sequence in sequences if 0 < sequence < 2**63}
+        """Yield the messages that the stream still has, in order."""
+        runs: list[list[int]] = []
+        for sequence in sorted(each for each in sequences if 0 < each < 2**63):
+            if not runs or sequence - runs[-1][-1] > _GAP:
+                runs.append([])
+            runs[-1].append(sequence)
+        for run in runs:
+            async with aclosing(self._stored_run(stream, set(run))) as pages:
+                async for page in pages:
+                    yield page
+
+    async def _stored_run(
+        self, stream: str, wanted: set[int]
+    ) -> AsyncGenerator[list[Stored], None]:
         if len(wanted) <= _FEW:
             yield [found for each in sorted(wanted) if (found := await self._get(stream, each))]
             return

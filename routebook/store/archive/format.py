@@ -19,6 +19,7 @@ INVALID_TASKS = "invalid"  # the label of a message that is not a task
 
 # The suffixes of a segment's files. Only the content file ever changes.
 LOG, LABELS, STATE, CONTENT = "log.gz", "labels", "state.gz", "content.gz"
+OPEN = "open.gz"  # lists the messages that stay in NATS; absent if none does
 
 _NAME = r"\d{12}-\d{12}-[0-9a-f]{8}"
 _COMPRESSION_LEVEL = 3  # higher levels take three times as long, and save a tenth
