@@ -42,7 +42,10 @@ def load_toml(path: Path, parse: Callable[[dict[str, Any], Path], T]) -> T:
             data = file.read(REQUEST_BYTES + 1)
         if len(data) > REQUEST_BYTES:
             raise InvalidConfig(f"it is over the limit of {REQUEST_BYTES // MIB} MiB")
-        return parse(_decode(data.decode("utf-8-sig")), path.absolute().parent)
+        folder = path.absolute().parent
+        if ".." in folder.parts:  # the file must mean the same from any working folder
+            folder = folder.resolve()
+        return parse(_decode(data.decode("utf-8-sig")), folder)
     except OSError as error:
         problem = f"cannot read it: {error.strerror}"
     except UnicodeDecodeError:

@@ -22,7 +22,7 @@ from routebook.routing.inputs import (
 from routebook.routing.lifecycle import Lifecycle
 from routebook.routing.queues import DispatcherLease, OrderedSet
 from routebook.routing.rebalance import Rebalancer
-from routebook.routing.revisions import plan, revised_event, rules_upgrade
+from routebook.routing.revisions import is_new_file, plan, revised_event, rules_upgrade
 from routebook.routing.sharing import most_reliable
 from routebook.routing.state import OpenTask, State
 from routebook.schemas import events
@@ -276,8 +276,7 @@ class Machine:
         """Log a revision, or raise `InvalidConfig` without changing anything."""
         registry, now = self.state.registry, self.lifecycle.now
         changes, settings = plan(registry, apply, now)
-        is_new = apply.source is not None and apply.source not in self.state.sources
-        if not (changes or settings != registry.settings or is_new):
+        if not (changes or settings != registry.settings or is_new_file(self.state, apply)):
             return
         for change in changes:
             self._emit(change)

@@ -55,6 +55,14 @@ def resolve(state: State, apply: Apply) -> Apply | None:
     )
 
 
+def is_new_file(state: State, apply: Apply) -> bool:
+    """Whether the file must be logged even if it changes nothing, so that `up -c` knows it."""
+    if apply.source is None:
+        return False
+    _, last_source = state.files.get(_file_name(apply) or "", (0, apply.source))
+    return apply.source not in state.sources or apply.source != last_source
+
+
 def _file_name(apply: Apply) -> str | None:
     """Return the name under which the file is logged. `up -c` omits the folder, which may vary."""
     return f"up -c {PurePath(apply.file).name}" if apply.file and apply.only_if_new else apply.file
@@ -76,7 +84,10 @@ def _merged(registry: Registry, given: Agent, fields: tuple[str, ...]) -> Agent:
     card = known.card if known.card_file and "card_file" not in fields else given.card
     digest = None if "examples" in fields else known.examples_digest
     changed = {"access": access, "card": card, "examples_digest": digest}
-    return replace(known, **values(given) | changed)
+    merged = replace(known, **values(given) | changed)
+    if mistake := merged.mistake():
+        raise InvalidConfig(f"agents.{given.name} {mistake}")
+    return merged
 
 
 def revised_event(apply: Apply, revision: int, settings: Settings, at: int) -> Revised:

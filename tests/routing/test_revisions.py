@@ -94,3 +94,28 @@ def test_a_removal_names_its_mistake(site):
         site.apply(Apply(remove_agents=("biling",)))
     with pytest.raises(InvalidConfig, match=r"routes\.r\.fallback"):
         site.apply(Apply(remove_agents=("billing",)))
+
+
+def test_a_restart_from_another_folder_keeps_later_revisions(site):
+    site.up(site.file("a", 'token_file = "token"'))
+    site.add_agent("a", approval=True)
+    (site.folder / "below").mkdir()
+    site.up(load_config(site.folder / "below" / ".." / "routebook.toml"))
+    assert site.agents["a"].approval
+
+
+def test_a_file_that_was_edited_to_match_the_registry_is_not_applied_again(site):
+    site.up(site.file("a"))
+    site.up(site.file("ab"))
+    site.apply(Apply(remove_agents=("b",)))
+    site.up(matching := site.file("a"))
+    site.add_agent("a", approval=True)
+    site.up(matching)
+    assert site.agents["a"].approval
+
+
+def test_add_agent_refuses_a_key_that_the_agents_card_file_rules_out(site):
+    (site.folder / "card.json").write_text("{}")
+    site.up(site.file("a", 'card = "card.json"'))
+    with pytest.raises(InvalidConfig, match="drop card_url and card_key"):
+        site.add_agent("a", card_key="key.pem")
