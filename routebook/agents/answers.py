@@ -40,6 +40,7 @@ class AgentAnswer:
         self._last_was_message = False  # the latest event was a message
         self._ended_by_message = False
         self._was_cut = False
+        self._awaits_chunks = False  # the latest chunk of an artifact was not marked as its last
         self._has_record = False  # the latest whole task had some content of this turn
         self._artifacts: dict[str, Json] = {}
         self._sizes: dict[str, int] = {}
@@ -117,6 +118,7 @@ class AgentAnswer:
         elif type(event.get("artifact")) is dict:
             self._identify(event.get("taskId"), event)
             self._take_chunk(modernise(event["artifact"]), event.get("append") is True, size)
+            self._awaits_chunks = event.get("lastChunk") is not True
         elif "taskId" in event and "status" in event:
             self._identify(event["taskId"], event)
             self._take_status(status := _status_in(event), stale=False)
@@ -137,6 +139,8 @@ class AgentAnswer:
         if self._last_was_message and not self.final:
             self._status, self.state, self.stale = {}, "completed", False
             self._ended_by_message = True
+        if not self.final and (self._awaits_chunks or len(self._pieces()) > 1):
+            self.stream_broke()  # a proxy may close a stream cleanly
 
     def stream_broke(self) -> None:
         """Note that pieces may have been missed. Those so far must not pass for the whole."""

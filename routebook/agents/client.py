@@ -291,6 +291,10 @@ class AgentClient:
                 if is_stream:
                     answer.stream_broke()
                 raise self._transport.broken(error) from None
+        except AmbiguousError:
+            if is_stream and not answer.final:
+                answer.stream_broke()
+            raise
         finally:
             if lingers:
                 asyncio.get_running_loop().call_later(_LINGER_S, response.close)

@@ -29,6 +29,10 @@ _FAILURE_KEPT_S = 1.0  # so that many calls at once do not each ask a broken tok
 _AWS_KEPT_S = 300  # botocore hands out keys that have at least ten minutes left
 _LIFETIME_FRACTION = 0.9  # a token is replaced before it expires
 _SCHEME = re.compile(r"^bearer +", re.IGNORECASE)  # a token may be copied with it
+# Such a header's value also appears in task ids and paths, which redacting it would break.
+_names_an_account = re.compile(
+    r"(?i)([\w-]+-)?(tenant|org|organi[sz]ation|project|workspace|region|version)(-?(id|name))?"
+).fullmatch
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class Credentials:
         access, lifetime_s = self._access, math.inf
         headers = {name: _from_environment(source) for name, source in access.headers_env}
         headers |= {name: _from_file(source) for name, source in access.headers_file}
-        secrets = list(headers.values())
+        secrets = [value for name, value in headers.items() if not _names_an_account(name)]
         vendor = cloud.cloud_of(self._url, access)
         if vendor == "aws":
             signer, keys = await asyncio.to_thread(cloud.aws_signer, self._url, access.aws_region)

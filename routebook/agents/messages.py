@@ -1,5 +1,6 @@
 """Puts an agent's last message together from the pieces in which it came, and makes it readable."""
 
+import re
 from itertools import pairwise, takewhile
 
 import msgspec
@@ -7,6 +8,8 @@ import msgspec
 from routebook.agents.shapes import Json, is_thought, modernise, texts
 
 _AGENT_ROLES = ("agent", "ROLE_AGENT")
+# Thai, Lao, Japanese and Chinese put no spaces between words. Their punctuation is not included.
+_is_unspaced = re.compile(r"[\u0e01-\u0eff\u3041-\u30ff\u3400-\u9fff]{2}").fullmatch
 
 
 def replies_in(history: list[Json]) -> list[Json]:
@@ -17,7 +20,7 @@ def replies_in(history: list[Json]) -> list[Json]:
 
 def last_message(messages: list[Json]) -> list[Json]:
     """Return the pieces of the last message: those that share its id, or else a run of tokens."""
-    if any(_meet_at_a_space(*pair) for pair in pairwise(messages)):
+    if any(_are_tokens(*pair) for pair in pairwise(messages)):
         return messages
     last_id = messages[-1].get("messageId") if messages else None
     return [m for m in messages if m.get("messageId") == last_id] if last_id else messages[-1:]
@@ -65,7 +68,8 @@ def _text_of(message: Json) -> str:
     return "".join(texts(message["parts"]))
 
 
-def _meet_at_a_space(first: Json, second: Json) -> bool:
-    """Whether two messages with different ids join at a space, and so are tokens of one text."""
+def _are_tokens(first: Json, second: Json) -> bool:
+    """Whether two messages with different ids meet in the middle of a sentence."""
     different = first.get("messageId") != second.get("messageId") or "messageId" not in first
-    return different and (_text_of(first).endswith(" ") or _text_of(second).startswith(" "))
+    joint = _text_of(first)[-1:] + _text_of(second)[:1]
+    return different and (" " in joint or bool(_is_unspaced(joint)))

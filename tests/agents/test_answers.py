@@ -83,6 +83,15 @@ def test_after_a_broken_stream_only_the_agents_own_record_counts(history, text):
     assert answer.text == text
 
 
+@pytest.mark.parametrize(
+    ("said", "text"),
+    [(["退款", "不能", "批准"], "退款不能批准"), (["查询中。", "已退款"], "已退款")],
+)
+def test_tokens_are_joined_in_a_script_without_spaces(said, text):
+    events = [status("working", message(each, id=each)) for each in said]
+    assert answer_to(*events, status("completed")).text == text
+
+
 def test_a_repeated_token_is_kept():
     events = [status("working"), message("ha"), message("ha"), status("completed")]
     assert answer_to(*events).text == "haha"

@@ -244,3 +244,17 @@ async def test_a_server_that_wants_a_client_certificate_is_understood(desk, auth
         threading.Thread(target=serve, daemon=True).start()
         url = f"https://127.0.0.1:{listener.getsockname()[1]}"
         await both_refuse(desk, url, Access(ca_file=authority.file), "tls", "set client_cert")
+
+
+async def test_a_tenant_in_a_header_may_be_part_of_paths_and_task_ids(desk, start_agent, key_file):
+    async def reply(call):
+        call.task_id = "acme-corp-1"
+        working = call.task("working")
+        agent.finish(call.task_id, "done for acme-corp")
+        return working
+
+    key_file.write_text("acme-corp")
+    agent = await start_agent(reply, path="/tenants/acme-corp/rpc")
+    access = Access(headers_file=(("X-Tenant-Id", str(key_file)),))
+    result = await desk.ask(await endpoint_of(agent.url, access))
+    assert (result.status, result.text) == ("completed", "done for acme-corp")

@@ -203,6 +203,20 @@ async def test_a_broken_stream_that_the_agent_did_not_record_is_unknown(desk, st
     assert result.error.code == "answer_lost"
 
 
+@pytest.mark.parametrize("rest", [b"", b'data: {"jsonrpc":"2.0","id":1,"resu'])
+async def test_so_is_one_that_closes_cleanly_before_its_last_chunk(desk, start_agent, rest):
+    async def events(call):
+        yield call.status("working")
+        yield call.chunk("Hel")
+        call.task("completed")
+        if rest:
+            yield rest
+
+    agent = await start_agent(lambda call: call.stream(events(call)), streaming=True)
+    result = await desk.ask(agent)
+    assert (result.status, result.error.code) == ("unknown", "answer_lost")
+
+
 @pytest.mark.parametrize(("streaming", "status"), [(True, "unknown"), (False, "completed")])
 async def test_so_is_one_that_went_to_another_dispatcher(desk, start_agent, streaming, status):
     agent = await start_agent(streaming=streaming)
