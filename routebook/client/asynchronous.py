@@ -1,6 +1,7 @@
 """The asynchronous client."""
 
 import asyncio
+import inspect
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
@@ -17,7 +18,7 @@ from routebook.client.feeds import Feeds, Since
 from routebook.client.outgoing import Outgoing, TaskFields, TaskLike, check_route_name, prepare
 from routebook.client.publishing import Trace
 from routebook.client.waiting import Waiters
-from routebook.schemas.errors import DamagedLog, IdConflict, TimedOut
+from routebook.schemas.errors import DamagedLog, IdConflict, InvalidInput, TimedOut
 from routebook.schemas.messages import Decision, Progress, Result, decode_decision
 from routebook.schemas.subjects import key_of
 from routebook.schemas.tasks import check_id, task_sha256
@@ -80,7 +81,7 @@ class Client(Controls):
         """Publish a task, and return its id once NATS has stored it."""
         outgoing = prepare(task, route, fields)
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(_checked(timeout)):
                 await self._publisher.publish(outgoing, trace)
         except TimeoutError:
             raise _timed_out(outgoing.task_id, timeout, stored=False) from None
@@ -157,7 +158,7 @@ class Client(Controls):
         key, stored = key_of(task_id), False if new else None
         future = await self._waiters.add(key, None if new and new.id_is_new else task_id)
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(_checked(timeout)):
                 if new:
                     await self._publisher.publish(new, trace)
                     stored = True
@@ -187,11 +188,18 @@ class Client(Controls):
     ) -> AbstractAsyncContextManager[object]:
         async def on_message(message: Msg) -> None:
             try:
-                handle(_decode_progress(message.data))
+                if inspect.isawaitable(handling := handle(_decode_progress(message.data))):
+                    await handling
             except Exception:
                 logger.exception("progress was dropped")
 
         return self._bus.listening(self._bus.names.progress(key_of(task_id)), on_message)
+
+
+def _checked(timeout: float | None) -> float | None:
+    if not isinstance(timeout, int | float | None):
+        raise InvalidInput(f"timeout is {timeout!r}; give a number of seconds, or None")
+    return timeout
 
 
 def _check_same_task(task: Outgoing, result: Result) -> None:

@@ -95,6 +95,7 @@ class BlockingClient:
     def close(self) -> None:
         if self._closed:
             return
+        self._loop.check_caller()
         try:
             self._run(self._stack.aclose())
         finally:

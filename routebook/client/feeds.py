@@ -19,6 +19,8 @@ logger = logging.getLogger("routebook")
 
 
 def _moment(since: datetime | timedelta) -> datetime:
+    if not isinstance(since, datetime | timedelta):
+        raise InvalidInput(f"since is {since!r}; give a datetime, or a timedelta before now")
     moment = datetime.now(UTC) - since if isinstance(since, timedelta) else since.astimezone(UTC)
     # The server counts nanoseconds from 1970 in 64 bits.
     return min(max(moment, datetime(1971, 1, 1, tzinfo=UTC)), datetime(2200, 1, 1, tzinfo=UTC))

@@ -1,9 +1,12 @@
 """Runs coroutines for blocking code, whether or not its own thread has an event loop running."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
+
+from routebook.schemas.errors import InvalidInput
 
 T = TypeVar("T")
 
@@ -15,8 +18,24 @@ class LoopThread:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="routebook", daemon=True)
         self._thread.start()
+        self._process_id = os.getpid()
+
+    def check_caller(self) -> None:
+        """Raise if a call from here would wait for ever."""
+        if os.getpid() != self._process_id:
+            raise InvalidInput("this object was made before a fork; make a new one in this process")
+        if threading.current_thread() is self._thread:
+            raise InvalidInput(
+                "a blocking method was called from a callback such as on_progress; "
+                "call it from another thread"
+            )
 
     def run(self, step: Coroutine[Any, Any, T]) -> T:
+        try:
+            self.check_caller()
+        except InvalidInput:
+            step.close()
+            raise
         future = asyncio.run_coroutine_threadsafe(step, self._loop)
         try:
             return future.result()
