@@ -38,7 +38,7 @@ def reason_for(registry: Registry, event: Decided) -> list[str]:
     sentences = [
         *(_what_matched(registry, observed.match, choice) if observed.match else ()),
         *_what_settled_it(choice, observed),
-        *_how_sure(choice, observed, registry.routes[event.route]),
+        *_how_sure(choice, observed, registry.routes.get(event.route) or Route(event.route)),
     ]
     if choice.also:
         sentences.append(f"Part of the request seems to be for {listing(choice.also)}.")

@@ -167,7 +167,7 @@ def _by_place(candidates: list[AgentCandidate]) -> list[AgentCandidate]:
 def _pick(decision: object, current: Consultation) -> str | None:
     """Return the URI picked by a Decision, by an object shaped like one, or by a bare candidate."""
     if isinstance(decision, Mapping) or hasattr(decision, "selected_uri"):
-        decision = _field(decision, "selected_uri", "selected_agent", "uri")
+        decision = _field(decision, "selected_uri", "selected_agent", "uri", "agent_uri", "agent")
     if (uri := _uri(decision, current)) is None and decision is not None:
         raise Refused(f"decide picked a {type(decision).__name__}; return a Decision with a URI")
     return uri

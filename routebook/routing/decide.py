@@ -135,7 +135,8 @@ def _with_strategy(ranking: CandidateRanking, observed: Observations) -> Choice 
         return outcome
 
     ranking.follow(advice)
-    if ranking.bound_by:  # the strategy let the pin or the conversation stand
+    settles_doubt = advice.decided and ranking.is_unsure(ranking.best())
+    if ranking.bound_by and not settles_doubt:  # the strategy let the pin or the conversation stand
         return _choose(ranking, observed.verdict)
     if advice.decided and advice.pick in ranking.scores and not ranking.is_refused:
         return ranking.choose(advice.pick, "strategy", advice.confidence)

@@ -152,6 +152,10 @@ class Lifecycle:
             observed = replace(observed, advice=answer)
         elif revision == self._state.registry.revision:  # else the cards have changed: ask again
             observed = Observations(answer, observed.advice, observed.verdict)
+        if advice := observed.advice:
+            named = {advice.pick, *(name for name, _ in advice.ranking)} - {None, UNKNOWN_NAME}
+            if not named <= self._state.registry.agents.keys():  # one was removed since: ask again
+                observed = replace(observed, advice=None)
         self._decide(task_id, self._state.tasks[task_id], observed)
 
     def needs_of(self, task_id: str) -> Choice | Needs | None:

@@ -51,7 +51,8 @@ def ask_openly(
     pick = verdict.pick
     if pick in verdict.among and pick in ranking.pool.members and ranking.llm_may_pick(pick):
         return ranking.choose_among_equals(ranking.narrow_to(pick), "llm_tiebreaker")
-    cause = verdict.failure or (pick and "outside_tie")
+    is_overtaken = pick in verdict.among and ranking.behavior.asks_when_unsure
+    cause = verdict.failure or (pick and ("overtaken" if is_overtaken else "outside_tie"))
     if best and cause:
         return ranking.choose_among_equals(best, "tiebreaker_failed", cause=cause)
     if best and ranking.bound_by:  # a turn such as "thanks" asks for nothing, and stays

@@ -34,7 +34,7 @@ async def test_on_progress_may_be_a_coroutine_function(book, desk):
     asking = asyncio.create_task(book.ask("x", id="a", on_progress=note))
     [message] = await desk.tasks(1)
     progress = Progress("a", "agent", "chunk", text="half")
-    await desk.bus.nc.publish(desk.bus.names.progress(key_of("a")), msgspec.json.encode(progress))
+    await desk.bus.tell(desk.bus.names.progress(key_of("a")), msgspec.json.encode(progress))
     await eventually(lambda: seen == [progress])
     await desk.answer(message)
     await asking

@@ -166,3 +166,23 @@ def test_a_strategy_keeps_the_rejection_of_an_agent_that_cannot_take_the_file():
     advice = Advice((("billing", 7000),))
     choice = routed(state, SURE, advice=advice, media_types=("application/pdf",))
     assert (choice.agent, choice.rejected) == ("billing", (("plain", "input_mode"),))
+
+
+@pytest.mark.parametrize("on_unsure", ["fallback", "unroutable"])
+def test_a_strategys_pick_of_the_conversations_agent_settles_an_unsure_turn(on_unsure):
+    state = desk(strategy="s", on_unsure=on_unsure, fallback="general")
+    state.conversations["c"] = Conversation(agent="billing", question="q")
+    advice = Advice((("billing", ONE),), decided=True, pick="billing", confidence=ONE)
+    choice = routed(state, SHIPPING, advice=advice, conversation="c", makes_request=False)
+    assert (choice.agent, choice.method, choice.confidence) == ("billing", "strategy", ONE)
+
+
+def test_a_strategys_refusal_keeps_a_task_that_fits_no_agent_from_the_llm():
+    state = desk(strategy="s", on_no_match="llm", tiebreaker=LLM)
+    assert isinstance(routed(state, {}, advice=Advice()), NeedsVerdict)
+    assert routed(state, {}, advice=Advice(decided=True)).agent is None
+
+
+def test_a_pick_that_was_removed_during_the_call_is_not_the_llms_fault():
+    choice = routed(desk(tiebreaker=LLM), UNSURE, Verdict(("billing", "removed"), "removed"))
+    assert (choice.agent, choice.cause) == ("billing", "overtaken")

@@ -1,6 +1,7 @@
 """Asks an LLM about a near tie or an unsure task. Whatever happens, the outcome is a Verdict."""
 
 import asyncio
+import re
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -51,7 +52,7 @@ class LlmCall(msgspec.Struct):
 
 class _ModelJson(msgspec.Struct):
     selected_uri: str | None
-    reasoning: str = ""
+    reasoning: str | None = None
     requests: list[str] | None = None
 
 
@@ -197,7 +198,7 @@ def _read(reply: Reply, model: Model) -> _ModelJson:
         raise _LlmFailure(reply.fault, model, _FAULTS[reply.fault])
     # Where a server does not enforce the schema, a model tends to fence its JSON as Markdown.
     try:
-        text = reply.text.strip().removeprefix("```json").strip("`")
+        text = re.sub(r"(?i)^```json", "", reply.text.strip()).strip("`")
         return msgspec.json.decode(text, type=_ModelJson)
     except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, AttributeError):
         raise _LlmFailure("not_json", model, _FAULTS["not_json"]) from None
@@ -211,7 +212,7 @@ def _completed(
     picks: Mapping[str | None, str | None],
 ) -> LlmAnswer:
     """Add the answer's pick to the verdict, or else its requests."""
-    reasoning = clip(answer.reasoning, WORDS_CHARS)
+    reasoning = clip(answer.reasoning or "", WORDS_CHARS)
     if prompt.asks_for_requests and answer.requests is not None:
         # A repeated request would be carried out twice. Those past the limit share the last child.
         requests = list(dict.fromkeys(filter(None, map(str.strip, answer.requests))))

@@ -78,7 +78,14 @@ class Reviews:
             return None
         agents = self._state.registry.agents
         name = hold.agent if request.agent is None else request.agent[: limits.NAME_CHARS + 1]
+        name = name and self._state.registry.by_uri.get(name, name)
         if name is not None and may_choose(self._state, task, name):
+            if task.reviews and request.agent is None and request.attempt is None:
+                # It may repeat the earlier approval, whose reviewer saw another proposal.
+                raise Refused(
+                    f"the task {request.task_id!r} was approved before, and is now held for "
+                    f"{name}; to approve that too, name the agent"
+                )
             return name
         others = ", ".join(self._alternatives(task, hold))
         fix = f"name an agent, such as {others}, or deny it" if others else "deny it"

@@ -131,8 +131,10 @@ def _advice(answer: Answer, needs: NeedsAdvice, registry: Registry) -> Advice:
         return registry.by_uri.get(uri) or (uri if uri in registry.agents else UNKNOWN_NAME)
 
     ranking: dict[str, int] = {}
-    for ranked, composite in answer.ranking[:STRATEGY_CANDIDATES]:
-        ranking.setdefault(name_of(ranked), _fraction(composite))
+    entries = answer.ranking[:STRATEGY_CANDIDATES]
+    fractions = _fractions_in_order({composite for _, composite in entries})
+    for ranked, composite in entries:
+        ranking.setdefault(name_of(ranked), fractions[composite])
     uri, spent = answer.selected_uri, answer.tiebreaker_tokens
     pick = name_of(uri) if answer.decided and uri is not None else None
     return Advice(
@@ -143,6 +145,14 @@ def _advice(answer: Answer, needs: NeedsAdvice, registry: Registry) -> Advice:
         tokens=Tokens.of(spent.get("input"), spent.get("output")) if spent else None,
         insists=pick in needs.unavailable,
     )
+
+
+def _fractions_in_order(values: set[float]) -> dict[float, int]:
+    """Round the values, and keep them apart where rounding would make a tie."""
+    fractions, above = {}, ONE + 1
+    for lower_ones, value in reversed(list(enumerate(sorted(values)))):
+        fractions[value] = above = max(lower_ones, min(_fraction(value), above - 1))
+    return fractions
 
 
 def _fraction(value: float) -> int:

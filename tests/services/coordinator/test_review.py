@@ -188,6 +188,8 @@ async def test_a_hold_and_its_review_outlast_the_leader(rig):
     assert (await approve()).outcome == "already_decided"
     with pytest.raises(Refused, match="held for another choice"):
         await rig.book.approve("t", attempt=1)
+    with pytest.raises(Refused, match="approved before, and is now held for"):
+        await rig.book.approve("t")
     assert (await rig.book.review()).total == len(await rig.events(events.Dispatched)) == 1
 
 

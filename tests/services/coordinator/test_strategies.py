@@ -15,6 +15,7 @@ from routebook.schemas.messages import Task
 from routebook.schemas.rules import Tiebreaker
 from routebook.services.coordinator.inputs.strategies import Strategies
 from tests.routing.worlds import agent, choose, world
+from tests.support.office import REFUND
 
 X = {"x": 9000}
 CHEAP, DEAR, OTHER = "routebook://cheap", "routebook://dear", "routebook://other"
@@ -324,3 +325,26 @@ async def test_two_servers_share_the_tasks_even_those_of_several_messages(bus, s
 def test_a_wrong_registration_says_how_to_mend_it(name, custom, words):
     with pytest.raises(InvalidInput, match=words):
         StrategyServer().register(name, custom)
+
+
+@pytest.mark.parametrize(
+    ("high", "low"), [(1800000100, 1800000000), (0.00004, 0.00001), (-1, -1.00001)]
+)
+async def test_scores_that_are_close_keep_their_order(route, high, low):
+    advice = (await route(strategy(score=lambda *_: {CHEAP: low, DEAR: high}))).advice
+    composites = dict(advice.ranking)
+    assert 0 <= composites["cheap"] < composites["dear"] <= 10_000
+
+
+async def test_the_strategy_is_asked_again_if_an_agent_is_removed_meanwhile(office, serving):
+    async def discover(self, *_):
+        shown.append(sorted(each.name for each in self.allowed_agents))
+        if len(shown) == 1:
+            await office.book.remove_agent("network")
+        return self.allowed_agents
+
+    shown = []
+    await office.book.add_route("default", strategy="s")
+    async with serving(strategy(discover=discover)):
+        result = await office.book.ask(REFUND)
+    assert (result.status, shown) == ("completed", [["billing", "network"], ["billing"]])

@@ -108,9 +108,15 @@ async def test_when_both_fail_the_words_give_both_causes(llm, ask, stop, failure
     assert verdict.failure == failure and "HTTP 500" in words and "gpt" in words
 
 
-@pytest.mark.parametrize("fence", ["```json", "```"])
+@pytest.mark.parametrize("fence", ["```json", "```JSON", "```"])
 async def test_json_in_a_markdown_fence_is_read(llm, ask, fence):
     llm.anthropic.text = f"{fence}\n{pick('routebook://b')}\n```\n"
+    verdict, _ = await ask()
+    assert (verdict.pick, verdict.failure) == ("b", None)
+
+
+async def test_a_pick_needs_no_reasoning(llm, ask):
+    llm.anthropic.text = '{"selected_uri": "routebook://b", "reasoning": null}'
     verdict, _ = await ask()
     assert (verdict.pick, verdict.failure) == ("b", None)
 
