@@ -152,7 +152,8 @@ async def test_nothing_is_erased_if_the_archive_is_read_only(desk, tmp_path, mon
     words = [RCLONE, "serve", "s3", tmp_path / "s3", "--addr", "127.0.0.1:0", "--read-only"]
     words += ["--auth-key", "dummy,dummy-secret", "--config", "", "--cache-dir", tmp_path / "c"]
     with Process(words, tmp_path / "read-only.log") as server:
-        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", server.wait_for(r"http://127\.0\.0\.1:\d+")[0])
+        address = await asyncio.to_thread(server.wait_for, r"http://127\.0\.0\.1:\d+")
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", address[0])
         for what in ({"task_id": "a"}, {"user": "ann"}):
             with pytest.raises(
                 Refused, match=r"nothing was done.*content\.gz.*cannot be rewritten"

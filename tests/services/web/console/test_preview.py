@@ -60,7 +60,7 @@ async def test_it_says_who_would_be_asked_and_asks_nobody(start_system, bus, web
 
 
 async def test_bad_input_is_named(office, bus, web):
-    with pytest.raises(NotFound, match="did you mean default"):
+    with pytest.raises(NotFound, match='no route "defualt"; use default'):
         await preview(bus, "defualt", text=DNS)
     with pytest.raises(InvalidInput, match="trust_domain"):
         await preview(bus, text=DNS, trust_domian="internal")
