@@ -26,7 +26,7 @@ def read_checkpoints(files: Iterable[Path]) -> list[Checkpoint]:
 
 def _read_key(given: str) -> str:
     if not _is_key(text := given.strip()):
-        if len(given) > 4096 or not (path := Path(given)).exists():
+        if len(given) > 4096 or not (path := Path(given)).exists() or path.is_dir():
             raise InvalidInput(
                 "--key is neither 64 hex digits nor a file; "
                 "use the public_key that `routebook checkpoint` prints"

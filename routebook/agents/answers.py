@@ -34,6 +34,7 @@ class AgentAnswer:
         self.state = ""
         self.stale = False  # the status is left over from the previous turn
         self.replied = False  # the agent itself ended its reply
+        self.poll_error = ""  # why the latest poll failed, if it did
         self.updates: list[ProgressUpdate] = []  # the caller relays and clears these
         self._status: Json = {}
         self._messages: list[Json] = []  # the agent's messages in this turn

@@ -59,18 +59,24 @@ async def _poll(client: AgentClient, answer: AgentAnswer) -> tuple[str, float]:
     """Poll once. Return why the task seems lost, if it does, and the shortest pause to make."""
     try:
         answer.take(await client.get(answer.task_id))
-    except WrongDialect:
+    except (AgentError, NotRun, AmbiguousError) as error:
+        answer.poll_error = error.message
+        return _after_failed_poll(error)
+    answer.poll_error = ""
+    known = answer.final or answer.stale or answer.state in RUNNING
+    return "" if known else f"gives its state as {answer.state[:40]!r}", 0
+
+
+def _after_failed_poll(error: errors.CallError) -> tuple[str, float]:
+    if isinstance(error, WrongDialect):
         return "cannot be asked about it", 0.5
-    except AgentError as error:
+    if isinstance(error, AgentError):
         if error.number == errors.TASK_NOT_FOUND:
             return "no longer knows it; it may have restarted", 0.5
         return "cannot be asked about it" if error.number == errors.UNSUPPORTED else "", 0.5
-    except Throttled as error:
+    if isinstance(error, Throttled):
         return "", min(max(error.retry_after_s or 0, 1), 60)
-    except (NotRun, AmbiguousError):
-        return "", 0.25
-    known = answer.final or answer.stale or answer.state in RUNNING
-    return "" if known else f"gives its state as {answer.state[:40]!r}", 0
+    return "", 0.25
 
 
 async def find_task(client: AgentClient, message: OutgoingMessage, answer: AgentAnswer) -> bool:

@@ -48,6 +48,8 @@ def from_stop(
     `confirmed` means that the agent never had the task, or has said that it stopped.
     """
     caveat = "" if confirmed else "; the agent has not confirmed that it stopped"
+    if answer.poll_error and not confirmed:
+        caveat += f"; the latest poll failed: {answer.poll_error}"
     if reason == "timeout":
         message = f"the agent did not finish within its timeout of {timeout_ms / 1000:g} s{caveat}"
         return _result(assignment, "failed", answer, Problem("timeout", message))

@@ -40,6 +40,25 @@ async def test_a_timeout_is_a_failure_and_reaches_the_agent(desk, start_agent):
     await eventually(lambda: agent.asked("cancel"))
 
 
+@pytest.mark.parametrize("status", [401, 404, 429, 500])
+async def test_a_stop_names_the_error_that_hid_the_task(desk, start_agent, status):
+    agent = await start_agent(keep_working)
+    order = await desk.order(agent)
+    await eventually(lambda: agent.asked("get"))
+    refused = []
+
+    def refuse(request):
+        refused.append(request)
+        return web.Response(status=status)
+
+    agent.guard = refuse
+    await eventually(lambda: len(refused) > 2)
+    await desk.cancel(order)
+    result = await desk.result(order)
+    assert result.error.code == "cancel_unconfirmed"
+    assert f"HTTP {status}" in result.error.message.partition("the latest poll failed: ")[2]
+
+
 async def test_a_deadline_expires_a_running_task(desk, start_agent):
     agent = await start_agent(keep_working)
     first = await desk.order(agent)
