@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Literal
 
-import msgspec
-
 from routebook.broker.bus import Stored
 from routebook.routing.examples import SetKey
 from routebook.routing.state import State, decode_state
@@ -19,7 +17,6 @@ from routebook.store.archive.files import Archive, DamagedSegment, read_manifest
 from routebook.store.archive.format import (
     LABELS,
     MANIFEST,
-    OPEN,
     STATE,
     Item,
     Segment,
@@ -178,20 +175,13 @@ class ArchivedLog:
         return None
 
     async def staying_after(self, segment: Segment) -> set[Place]:
-        """Return the messages that stayed in NATS at the segment's end, with their open tasks."""
+        """Return the segment's list of open messages. A damaged list is reported, and is empty."""
         if segment.name not in self._staying:
             places: set[Place] = set()
             try:
-                if OPEN in segment.files:
-                    data = await asyncio.to_thread(self.archive.read, segment, OPEN)
-                    places = msgspec.json.decode(data, type=set[Place])
+                places = await asyncio.to_thread(self.archive.staying_after, segment)
             except DamagedSegment as error:
                 self._report(segment, str(error))
-            except ValueError:
-                altered = DamagedSegment(
-                    self.archive.location, segment.file(OPEN), "has been altered"
-                )
-                self._report(segment, str(altered))
             self._staying[segment.name] = places
         return self._staying[segment.name]
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from routebook.schemas import events
 from routebook.store.archive.files import Archive, DamagedSegment
-from routebook.store.batches import decode_batch
 from routebook.store.losses import LogContents
 
 _NAMES_SHOWN = 10
@@ -92,5 +91,4 @@ def _events(archive: Archive) -> Iterator[tuple[str, events.Event]]:
     """Yield each event that can be read, with the name of its segment."""
     for segment in archive.segments:
         with suppress(DamagedSegment):
-            for position, data in enumerate(archive.batches(segment), segment.first):
-                yield from ((segment.name, each) for each in decode_batch(position, data).events)
+            yield from ((segment.name, each) for each in archive.events_in(segment))

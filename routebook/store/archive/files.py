@@ -22,6 +22,7 @@ from routebook.store.archive.format import (
     LABELS,
     LOG,
     MANIFEST,
+    OPEN,
     Item,
     Manifest,
     Segment,
@@ -34,7 +35,7 @@ from routebook.store.archive.format import (
     task_label,
 )
 from routebook.store.archive.locations import Location
-from routebook.store.audit_file import LINE_BYTES
+from routebook.store.audit_file import LINE_BYTES, Place
 from routebook.store.batches import decode_batch, hash_of
 
 EXPIRED = compress(b"")  # the content file once content_retention has erased all of it
@@ -114,6 +115,17 @@ class Archive:
             raise DamagedSegment(self.location, segment.file(LOG), "has been altered")
         return batches
 
+    def events_in(self, segment: Segment) -> Iterator[Event]:
+        for position, data in enumerate(self.batches(segment), segment.first):
+            yield from decode_batch(position, data).events
+
+    def staying_after(self, segment: Segment) -> set[Place]:
+        """Return the messages that stayed in NATS at the segment's end, with their open tasks."""
+        if OPEN not in segment.files:
+            return set()
+        with self._reading(segment.file(OPEN)):
+            return msgspec.json.decode(self.read(segment, OPEN), type=set[Place])
+
     def items(self, segment: Segment) -> Iterator[tuple[Item, bytes]]:
         """Yield each line of the segment's content file, decoded and as it is."""
         name = segment.file(CONTENT)
@@ -134,10 +146,9 @@ class Archive:
     def events(self, labels: Set[str]) -> Iterator[Event]:
         """Yield the events that have one of these labels."""
         for segment in self.labelled(labels):
-            for position, data in enumerate(self.batches(segment), segment.first):
-                for event in decode_batch(position, data).events:
-                    if not labels.isdisjoint(labels_of(event)):
-                        yield event
+            for event in self.events_in(segment):
+                if not labels.isdisjoint(labels_of(event)):
+                    yield event
 
     def arrivals(self, labels: Set[str]) -> list[Received | Duplicated]:
         return [each for each in self.events(labels) if isinstance(each, Received | Duplicated)]

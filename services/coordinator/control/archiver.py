@@ -49,7 +49,6 @@ class ErasureIncomplete(Refused):
             f"{outcome}, because {first}{more}; restore the file from a backup, or let the "
             "coordinator read and write it, and try again"
         )
-        self.task_ids = list(task_ids)
 
 
 class Archiver:
