@@ -31,12 +31,22 @@ class Desk:
         results = await asyncio.gather(
             *(self.book.ask(f"{REFUND} secret-{each}.", id=each, **fields) for each in task_ids)
         )
-
-        async def logged():
-            return not (await load_state(self.bus)).tasks.keys() & set(task_ids)
-
-        await eventually(logged)
+        await self.until(lambda state: not state.tasks.keys() & set(task_ids))
         return results
+
+    async def until(self, condition):
+        """Wait until the logged state meets the condition."""
+
+        async def is_met():
+            return condition(await load_state(self.bus))
+
+        await eventually(is_met)
+
+    async def until_no_task_is_stored(self):
+        async def is_wiped():
+            return not (await self.stored(self.bus.names.task_stream))["messages"]
+
+        await eventually(is_wiped)
 
     async def archive(self, to=None, *, with_content=True):
         await asyncio.sleep(0.002)  # times have a resolution of one millisecond

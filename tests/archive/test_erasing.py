@@ -48,11 +48,7 @@ async def test_an_erased_id_stays_erased_and_leaves_the_state(desk):
     await desk.restart()
     assert (await load_state(desk.bus)).erased_on_request == {}
     await resend(desk, "a")
-
-    async def is_wiped():
-        return not (await desk.stored(desk.bus.names.task_stream))["messages"]
-
-    await eventually(is_wiped)
+    await desk.until_no_task_is_stored()
     await desk.assert_sound()
 
 

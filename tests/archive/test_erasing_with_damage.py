@@ -30,10 +30,6 @@ def has_text(path):
     return b"secret-" in gzip.decompress(path.read_bytes())
 
 
-async def unfinished(desk):
-    return list((await load_state(desk.bus)).erasing)
-
-
 @pytest.mark.parametrize(
     ("size_bytes", "cause"),
     [(None, "is missing"), (0, "has been altered"), (60, "has been altered")],
@@ -116,22 +112,14 @@ async def test_a_logged_erasure_is_reported_and_finished_later(desk, monkeypatch
     if restarts:
         await desk.restart()
     await resend(desk, "a")
-
-    async def is_wiped():
-        return not (await desk.stored(desk.bus.names.task_stream))["messages"]
-
-    await eventually(is_wiped)
+    await desk.until_no_task_is_stored()
     await erase(desk, "b")
     assert not has_text(second)
-    assert await unfinished(desk) == ["a"]
+    assert list((await load_state(desk.bus)).erasing) == ["a"]
 
     (draft := first.with_name("restored")).write_bytes(backup)
     draft.replace(first)
-
-    async def is_finished():
-        return not await unfinished(desk)
-
-    await eventually(is_finished)
+    await desk.until(lambda state: not state.erasing)
     assert not has_text(first)
     await desk.assert_sound()
 

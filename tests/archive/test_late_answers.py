@@ -7,7 +7,6 @@ from routebook.schemas.events import Finished
 from routebook.schemas.messages import Problem
 from routebook.store.late_answers import late_answers_among, store_late_answer
 from routebook.store.results import as_message, store_note, store_result
-from routebook.store.states import load_state
 from tests.archive.conftest import Desk
 from tests.support.rig import REFUND
 from tests.support.scripted_agent import ScriptedAgent
@@ -18,14 +17,11 @@ async def test_an_archived_late_answer_is_explained_exported_and_erased(rig, tmp
     desk, bus, audit = Desk(rig), rig.bus, tmp_path / "audit.jsonl"
     await desk.start()  # and no dispatcher: the test ends the task as one would
 
-    async def has_open(count):
-        return len((await load_state(bus)).tasks) == count
-
     await rig.book.publish(REFUND, id="slow")
-    await eventually(lambda: has_open(1))
+    await desk.until(lambda state: len(state.tasks) == 1)
     lost = Problem("dispatcher_lost", "nobody knows")
     await store_result(bus, routebook.Result(task_id="slow", status="unknown", error=lost))
-    await eventually(lambda: has_open(0))
+    await desk.until(lambda state: len(state.tasks) == 0)
     late = routebook.Result(task_id="slow", status="completed", text="A late zebra")
     await store_late_answer(bus, late)
     await desk.archive()

@@ -17,7 +17,6 @@ from routebook.services.local_server import local_server
 from routebook.store.archive import clearing
 from routebook.store.archive.locations import Folder
 from routebook.store.snapshots import list_snapshots
-from routebook.store.states import load_state
 from tests.archive.conftest import Desk
 from tests.support.lagging import make_leader_lag
 from tests.support.rig import REFUND
@@ -28,12 +27,7 @@ async def resend(desk, task_id):
     """Send an id again, and return once the coordinator has read it and has nothing open."""
     await desk.book.publish(REFUND, id=task_id)
     end = await desk.bus.last_sequence(desk.bus.names.task_stream)
-
-    async def is_read():
-        state = await load_state(desk.bus)
-        return state.tasks_read >= end and not state.tasks
-
-    await eventually(is_read)
+    await desk.until(lambda state: state.tasks_read >= end and not state.tasks)
 
 
 async def test_finished_tasks_leave_nats_and_open_ones_stay(desk):

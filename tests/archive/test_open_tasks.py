@@ -15,7 +15,6 @@ from routebook.replay.sources import LiveLog, open_file
 from routebook.replay.verify import verify
 from routebook.schemas.errors import Refused
 from routebook.schemas.events import Finished
-from routebook.store.states import load_state
 from tests.archive.conftest import Desk
 from tests.archive.test_moving import resend
 from tests.support.rig import REFUND
@@ -28,20 +27,12 @@ TEXT = f"{REFUND} secret-open."
 async def open_task(desk):
     await desk.book.pause("billing")
     await desk.book.publish(TEXT, id="open", user_id="ann")
-
-    async def is_logged():
-        return "open" in (await load_state(desk.bus)).tasks
-
-    await eventually(is_logged)
+    await desk.until(lambda state: "open" in state.tasks)
 
 
 async def finish(desk, agent="billing"):
     await desk.book.resume(agent)
-
-    async def is_logged():
-        return not (await load_state(desk.bus)).tasks
-
-    await eventually(is_logged)
+    await desk.until(lambda state: not state.tasks)
 
 
 async def assert_counts(desk, tmp_path, checked, dropped):

@@ -35,25 +35,16 @@ def repair(desk, yes=True):
 
 async def restart_and_check(desk):
     """Start a coordinator, let it finish what the repair left to it, and check everything."""
-
-    async def is_idle():
-        state = await load_state(desk.bus)
-        return not (state.tasks or state.erasing)
-
     assert (await repair(desk, yes=False)).findings == []
     await desk.start()
-    await eventually(is_idle)
+    await desk.until(lambda state: not (state.tasks or state.erasing))
     await desk.ask("new")
     await desk.assert_sound()
 
 
 async def publish(desk, task_id, until):
-    async def is_reached():
-        task = (await load_state(desk.bus)).tasks.get(task_id)
-        return task and until(task)
-
     await desk.book.publish(REFUND, id=task_id)
-    await eventually(is_reached)
+    await desk.until(lambda state: task_id in state.tasks and until(state.tasks[task_id]))
 
 
 async def hold(desk, task_id):
@@ -143,11 +134,7 @@ async def test_a_later_expiry_is_counted_and_logged_again(desk, lose_store):
     await desk.ask("a")
     await desk.archive()
     await desk.book.apply(desk.rig.config('[storage]\ncontent_retention = "1s"\n'))
-
-    async def is_expired():
-        return not desk.archived_text()
-
-    await eventually(is_expired)
+    await eventually(lambda: not desk.archived_text())
     await lose_store()
     assert any("content has expired" in each for each in (await repair(desk)).findings)
     await restart_and_check(desk)
