@@ -63,9 +63,10 @@ class Archiver:
     async def resend(self):
         location = open_location(self._site.archive)
         manifest = self._site.archive.is_dir() and read_manifest(location)
-        if manifest and manifest.segments:
-            segment = self._random.choice(manifest.segments)
+        segments = manifest.segments if manifest else []
+        for segment in self._random.sample(segments, len(segments)):  # some hold no task
             items = islice(Archive(location, [segment]).items(segment), 100 * _RESENT)
             ids = sorted({item.task for item, _ in items if item.task in self._load.accepted})
-            chosen = self._random.sample(ids, min(len(ids), _RESENT))
-            await asyncio.gather(*map(self._load.resend, chosen))
+            if chosen := self._random.sample(ids, min(len(ids), _RESENT)):
+                await asyncio.gather(*map(self._load.resend, chosen))
+                return

@@ -81,8 +81,10 @@ async def test_the_check_reads_the_archive(tmp_path):
         found = await check(site, load)
         assert (found.broken, found.archived, bool(load.resent)) == ({}, load.count, True)
 
-        [content] = site.archive.glob("*.content.gz")
-        lines = gzip.decompress(content.read_bytes()).splitlines(keepends=True)
+        # The run after the kill may add a second segment, which has no Result.
+        texts = {p: gzip.decompress(p.read_bytes()) for p in site.archive.glob("*.content.gz")}
+        [content] = (path for path, text in texts.items() if b'"content":"result"' in text)
+        lines = texts[content].splitlines(keepends=True)
         lines.remove(next(line for line in lines if b'"content":"result"' in line))
         content.write_bytes(gzip.compress(b"".join(lines)))
         broken = (await check(site, load)).broken
