@@ -13,6 +13,9 @@ SECOND_MS = 1_000
 MINUTE_MS = 60 * SECOND_MS
 HOUR_MS = 60 * MINUTE_MS
 DAY_MS = 24 * HOUR_MS
+# The longest that the main thread blocks at a time. It would miss a Ctrl-C that another thread
+# takes, or that comes as the wait begins.
+SIGNAL_CHECK_S = 0.2
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Self
@@ -21,6 +22,7 @@ from routebook.agents import endpoint, http_server
 from routebook.agents.function_calls import Function, describe
 from routebook.agents.function_handler import FunctionHandler
 from routebook.schemas.agents import Skill
+from routebook.schemas.clock import SIGNAL_CHECK_S
 from routebook.schemas.errors import InvalidInput
 from routebook.schemas.hosts import LOOPBACK, dial_address, is_loopback
 
@@ -42,7 +44,8 @@ def serve(
     if not background:
         print(f"{server.name} is at {server.url}", flush=True)
         with server, suppress(KeyboardInterrupt):
-            threading.Event().wait()
+            while True:
+                time.sleep(SIGNAL_CHECK_S)
     return server
 
 

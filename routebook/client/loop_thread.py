@@ -4,8 +4,10 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
+from routebook.schemas.clock import SIGNAL_CHECK_S
 from routebook.schemas.errors import InvalidInput
 
 T = TypeVar("T")
@@ -38,6 +40,9 @@ class LoopThread:
             raise
         future = asyncio.run_coroutine_threadsafe(step, self._loop)
         try:
+            while not future.done():
+                with suppress(TimeoutError):
+                    future.exception(SIGNAL_CHECK_S)
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C

@@ -220,13 +220,22 @@ async def test_mistakes_are_named_at_once(agent):
             routebook.serve(function, **options)
 
 
+# Only the call's thread can take the signal, so the main thread's wait is not interrupted.
+BLOCKING_AGENT = """
+import routebook, signal, threading
+
+def wait(text):
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    threading.Event().wait()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+routebook.serve(wait, name="a", description="Waits")
+"""
+
+
 async def test_a_script_serves_until_ctrl_c_even_while_a_call_blocks(tmp_path):
-    program = (
-        "import routebook, signal, threading\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "routebook.serve(lambda text: threading.Event().wait(), name='a', description='Waits')"
-    )
-    with Process([sys.executable, "-c", program], tmp_path / "agent.log") as process:
+    with Process([sys.executable, "-c", BLOCKING_AGENT], tmp_path / "agent.log") as process:
         url = (await asyncio.to_thread(process.wait_for, r"^a is at (\S+)$"))[1]
         async with Caller(url) as caller:
             assert state_of(await caller.ask(wait=False)) == "working"

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 from contextlib import closing
 from datetime import timedelta
 
@@ -51,3 +53,27 @@ def test_a_blocking_call_from_a_callback_or_after_a_fork_is_refused(monkeypatch)
             forked.setattr(os, "getpid", os.getppid)
             with pytest.raises(routebook.InvalidInput, match="before a fork"):
                 loop.run(asyncio.sleep(0))
+
+
+# The loop's thread takes the signal, so the main thread's wait is not interrupted.
+INTERRUPTED_CALL = """
+import asyncio, signal, sys, threading
+from routebook.client.loop_thread import LoopThread
+
+async def step():
+    while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "wait":
+        await asyncio.sleep(0.01)
+    signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+    await asyncio.Future()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    LoopThread().run(step())
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_ctrl_c_ends_a_blocking_call_whichever_thread_takes_the_signal():
+    words = [sys.executable, "-c", INTERRUPTED_CALL]
+    assert subprocess.check_output(words, text=True, timeout=60) == "interrupted\n"
