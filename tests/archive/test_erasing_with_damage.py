@@ -6,7 +6,12 @@ import os
 
 import pytest
 
+from routebook.broker.requests import call
+from routebook.replay.history import history
+from routebook.replay.sources import LiveLog
+from routebook.schemas.control import Erase, Erasure
 from routebook.schemas.errors import Refused
+from routebook.schemas.subjects import Sender
 from routebook.services.coordinator.control.archiver import Archiver
 from routebook.store.states import load_state
 from tests.archive.test_moving import resend
@@ -148,3 +153,15 @@ async def test_nothing_is_erased_if_the_archive_is_read_only(desk, tmp_path, mon
             ):
                 await erase(desk, **what)
     assert not (await load_state(desk.bus)).erased_on_request
+
+
+async def test_the_log_names_who_asked_for_the_part_that_was_erased(desk):
+    first, _ = await two_segments(desk, user_id="ann")
+    first.unlink()
+    subject = desk.bus.names.control("erase") + Sender("olga", is_producer=False).suffix
+    with pytest.raises(Refused, match="nothing was done"):
+        await call(desk.bus, subject, Erase(task_id="a"), Erasure, TIMEOUT_S)
+    with pytest.raises(Refused, match="incomplete"):
+        await call(desk.bus, subject, Erase(user_id="ann"), Erasure, TIMEOUT_S)
+    calls = (await history(LiveLog(desk.bus))).requests
+    assert [(each.caller, each.verb, each.task_id) for each in calls] == [("olga", "erase", "b")]

@@ -43,7 +43,8 @@ class ErasureIncomplete(Refused):
 
     def __init__(self, faults: list[str], task_ids: Collection[str] = (), duplicates: int = 0):
         first, *others = dict.fromkeys(faults)
-        outcome = "the erasure is incomplete" if task_ids or duplicates else "nothing was done"
+        self.task_ids, self.is_partial = task_ids, bool(task_ids or duplicates)
+        outcome = "the erasure is incomplete" if self.is_partial else "nothing was done"
         more = f" (and {len(others):,} more)" if others else ""
         super().__init__(
             f"{outcome}, because {first}{more}; restore the file from a backup, or let the "

@@ -1,6 +1,6 @@
 """The control verbs. Each answers only once what it did is in the log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from routebook.schemas.subjects import Sender, full_id, split_id
 from routebook.schemas.task_lists import AskRelated, ListTasks
 from routebook.schemas.tasks import resolve_id
 from routebook.services.coordinator.control.applying import Applier
+from routebook.services.coordinator.control.archiver import ErasureIncomplete
 from routebook.services.coordinator.control.learning import Learning
 from routebook.services.coordinator.control.lookups import (
     CATCH_UP_S,
@@ -140,19 +141,27 @@ class Control:
         before = self.learning.version
         try:
             reply: Any = await handler(request)
-        except RoutebookError:
+        except RoutebookError as error:
+            if isinstance(error, ErasureIncomplete) and error.is_partial:
+                self._log_call(verb, caller, error.task_ids or [""])
             await self._leader.committed()  # a refusal depends on the state too
             raise
         if self.learning.version != before and verb not in _NOT_SETTLED:
             await self.learning.settled()
-        if caller and verb not in (*_ONLY_READ, *_LOG_THEIR_CALLER):
-            agent = getattr(request, "agent", None) or ""
-            for task_id in getattr(reply, "task_ids", None) or [getattr(request, "task_id", "")]:
-                self._leader.submit(Requested(now_ms(), verb, caller.name, task_id or "", agent))
+        task_ids = getattr(reply, "task_ids", None) or [getattr(request, "task_id", None) or ""]
+        self._log_call(verb, caller, task_ids, getattr(request, "agent", None) or "")
         await self._leader.committed()
         if caller and caller.is_producer and hasattr(reply, "task_id"):
             return replace(reply, task_id=split_id(reply.task_id)[1])
         return reply
+
+    def _log_call(
+        self, verb: str, caller: Sender | None, task_ids: Iterable[str], agent: str = ""
+    ) -> None:
+        """Log who called the verb, once for each task that it changed."""
+        if caller and verb not in (*_ONLY_READ, *_LOG_THEIR_CALLER):
+            for task_id in task_ids:
+                self._leader.submit(Requested(now_ms(), verb, caller.name, task_id, agent))
 
     def _full_id(self, task_id: str, caller: Sender | None) -> str:
         """Return the task's full id.
