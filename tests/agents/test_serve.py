@@ -228,7 +228,6 @@ def wait(text):
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     threading.Event().wait()
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 routebook.serve(wait, name="a", description="Waits")
 """

@@ -3,7 +3,6 @@ import base64
 import json
 import signal
 import subprocess
-from functools import partial
 
 import pytest
 
@@ -180,11 +179,7 @@ async def test_send_says_when_no_dispatcher_runs_and_ctrl_c_is_quiet(
     async with ScriptedAgent() as agent:
         await start_system(f'[agents.a]\nurl = "{agent.url}"', only="coordinator")
         words = ["send", "a", "--agent", "a", "--nats", nats_url, "--namespace", namespace]
-        # A test run that a shell put in the background would pass on that it ignores SIGINT.
-        hear_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        send = await asyncio.create_subprocess_exec(
-            *ROUTEBOOK, *words, stderr=subprocess.PIPE, preexec_fn=hear_sigint
-        )
+        send = await asyncio.create_subprocess_exec(*ROUTEBOOK, *words, stderr=subprocess.PIPE)
         try:
             assert b"no dispatcher runs" in await send.stderr.readline()
         finally:

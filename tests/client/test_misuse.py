@@ -66,7 +66,6 @@ async def step():
     signal.pthread_kill(threading.get_ident(), signal.SIGINT)
     await asyncio.Future()
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     LoopThread().run(step())
 except KeyboardInterrupt:
