@@ -6,12 +6,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from routebook.broker import trimming
-from routebook.broker.bus import retry_forever
+from routebook.broker.bus import Bus, retry_forever
 from routebook.broker.streams import delete_stream, object_stream
 from routebook.replay import archiving
 from routebook.replay.sources import LiveLog
 from routebook.replay.verify import verify
-from routebook.schemas.errors import DamagedLog, InvalidInput, NotFound, Refused
+from routebook.schemas.errors import DamagedLog, InvalidInput, NotFound, Refused, Unreachable
 from routebook.services.coordinator.control import archiver
 from routebook.services.local_server import local_server
 from routebook.store.archive import clearing
@@ -187,6 +187,67 @@ async def test_space_is_freed_before_the_slow_overwriting_begins(desk, monkeypat
         await desk.ask(task_id)
     await desk.archive()
     assert min(firsts) > 1
+
+
+@pytest.fixture
+async def stalled_run(desk, monkeypatch):
+    """A run that has archived the task `old`, and overwrites no task until the event is set."""
+    real, reached, go_on = clearing._delete, asyncio.Event(), asyncio.Event()
+
+    async def delete(bus, stream, *arguments, **options):
+        if stream == bus.names.task_stream:
+            reached.set()
+            await go_on.wait()
+        await real(bus, stream, *arguments, **options)
+
+    monkeypatch.setattr(clearing, "_delete", delete)
+    await desk.ask("old")
+    run = asyncio.create_task(desk.archive())
+    await reached.wait()
+    yield go_on
+    go_on.set()
+    await run
+
+
+@pytest.mark.usefixtures("stalled_run")
+async def test_a_slow_stream_does_not_hold_up_the_overwriting_of_the_others(desk):
+    async def are_gone():
+        streams = desk.bus.names.decision_stream, desk.bus.names.result_stream
+        return not any([(await desk.stored(each))["messages"] for each in streams])
+
+    await eventually(are_gone)
+
+
+async def test_only_an_archived_tasks_erasure_waits_for_the_overwriting(desk, stalled_run):
+    await desk.ask("new")
+    erasing_old = asyncio.create_task(desk.book.erase("old"))
+    await desk.until(lambda state: "old" in state.erasing)
+    await desk.book.erase("new")
+    assert not erasing_old.done()
+    stalled_run.set()
+    await erasing_old
+    await desk.until_no_task_is_stored()
+
+
+async def test_overwriting_goes_on_where_it_was_after_an_outage(desk, monkeypatch):
+    real, deleted, purges = Bus.api, [], []
+
+    async def api(bus, path, request=None, **options):
+        if path == f"STREAM.MSG.DELETE.{bus.names.task_stream}":
+            deleted.append(request["seq"])
+            if len(deleted) == 2:
+                raise Unreachable("NATS is away")
+        return await real(bus, path, request, **options)
+
+    async def purge_content(*arguments):
+        purges.append(arguments)
+        return await clearing.purge_content(*arguments)
+
+    await desk.ask("a", "b", "c")
+    monkeypatch.setattr(Bus, "api", api)
+    monkeypatch.setattr(archiver, "purge_content", purge_content)
+    await desk.archive()
+    assert (sorted(deleted), len(purges)) == ([1, 2, 2, 3], 1)
 
 
 async def test_no_result_is_left_out_while_its_streams_leader_lags(desk, monkeypatch):

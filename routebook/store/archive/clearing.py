@@ -5,9 +5,10 @@ import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import NamedTuple
 
-from routebook.broker.bus import Bus, NoMessage, NoStream
+from routebook.broker.bus import Bus, NoMessage, NoStream, retry_forever
 from routebook.broker.consumer import each_message
 from routebook.broker.objects import chunk_subject, info_subject
 from routebook.broker.streams import object_stream
@@ -24,6 +25,7 @@ _FILE_BYTES = 8 * MIB  # the largest file of a stream
 _RECORD_BYTES = 30  # what a file holds for each message, beside its subject, headers and data
 _QUICK_TO_OVERWRITE = 250  # messages
 _AT_ONCE = 16  # deletions, while nothing else writes to the stream
+_LONGEST_PAUSE_S = 0.5  # a deletion that took longer has waited for an outage
 
 
 class Remains(NamedTuple):
@@ -51,8 +53,8 @@ async def purge_content(bus: Bus, baseline: Baseline) -> list[Remains]:
 async def delete_content(bus: Bus, baseline: Baseline, after: int, remains: list[Remains]) -> None:
     """Delete the remains, and the notes and bodies of the segments after the position `after`."""
     names, bucket = bus.names, ArchiveBucket(bus)
-    for each in remains:
-        await _delete_remains(bus, each)
+    # The server deletes one message at a time in each stream, so the streams go together.
+    await asyncio.gather(*(_delete_remains(bus, each) for each in remains))
     for segment, digest in zip(baseline.segments, baseline.summaries, strict=True):
         if segment.last > after:
             summary = await bucket.summary(digest)
@@ -142,18 +144,21 @@ async def _delete(bus: Bus, stream: str, sequences: Sequence[int], *, overwrite:
     async def delete(sequence: int) -> None:
         with suppress(NoMessage):
             request = {"seq": sequence, "no_erase": not overwrite}
-            await bus.api(f"STREAM.MSG.DELETE.{stream}", request, timeout_s=60)
+            await retry_forever(partial(bus.api, f"STREAM.MSG.DELETE.{stream}", request))
+
+    async def last_sequence() -> int:
+        return await retry_forever(partial(bus.last_sequence, stream))
 
     if not sequences:
         return
-    done, end = 0, await bus.last_sequence(stream)
-    while done < len(sequences) and await bus.last_sequence(stream) == end:
+    done, end = 0, await last_sequence()
+    while done < len(sequences) and await last_sequence() == end:
         await asyncio.gather(*map(delete, sequences[done : done + _AT_ONCE]))
         done += _AT_ONCE
     for sequence in sequences[done:]:
         began = time.monotonic()
         await delete(sequence)
-        await asyncio.sleep(time.monotonic() - began)
+        await asyncio.sleep(min(time.monotonic() - began, _LONGEST_PAUSE_S))
 
 
 async def _purge_object(bus: Bus, bucket: str, name: str) -> None:

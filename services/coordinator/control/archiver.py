@@ -118,9 +118,8 @@ class Archiver:
 
         Raises `Refused` if their erasure needs the archive, and cannot reach it.
         """
-        logged, sequence_of = self._state.archive, self._leader.index.sequence_of
-        old = [each for each in task_ids if (sequence_of(each) or 0) <= logged.tasks_read]
-        if not ((logged.position and old) or any(map(self.may_hold, task_ids))):
+        old = list(filter(self._is_old, task_ids))
+        if not ((self._state.archive.position and old) or any(map(self.may_hold, task_ids))):
             return []
         labels = set(map(task_label, old))
         arrivals = await self.search(lambda archive: archive.arrivals(labels), faults)
@@ -177,7 +176,7 @@ class Archiver:
 
         Return the cause if some of it may be left.
         """
-        if self._cleared < self._state.archive.position:
+        if self._cleared < self._state.archive.position and self._is_old(task_id):
             await self.resume()  # the index may no longer know where the task's messages are
         if not self.may_hold(task_id):
             return None
@@ -206,6 +205,10 @@ class Archiver:
     @property
     def _cleared(self) -> int:
         return self._state.archive.cleared
+
+    def _is_old(self, task_id: str) -> bool:
+        """Whether the task arrived before the archive's end."""
+        return (self._leader.index.sequence_of(task_id) or 0) <= self._state.archive.tasks_read
 
     async def _checked_baseline(self, request: control.AddSegment) -> Baseline:
         try:
