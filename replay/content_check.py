@@ -178,8 +178,9 @@ class ContentCheck:
     ) -> None:
         """Read the log, and count the messages that are gone although no erasure is logged."""
         scan = self._scan
+        followed = (Received, Decided, Finished) if scan.source.has_content else ()
         explaining_losses: Watchers = {
-            **dict.fromkeys((Received, Decided, Finished), self._follow_task),
+            **dict.fromkeys(followed, self._follow_task),
             ContentLost: self._lost.append,
             Archived: self._segments.append,
             ArchiveExpired: self._on_expired,
