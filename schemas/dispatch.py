@@ -10,6 +10,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from routebook.schemas.agents import Endpoint
 from routebook.schemas.config_values import SubjectName
+from routebook.schemas.events import Fault
 from routebook.schemas.limits import DISPATCHER_CAPACITY
 from routebook.schemas.messages import Remote
 from routebook.schemas.turns import PastTurn
@@ -19,7 +20,7 @@ HEARTBEAT_MS = 1_000
 
 # The last four are explained at the event Returned.
 ReportKind = Literal[
-    "accepted", "throttled", "declined", "unreachable", "cut_off", "stopping", "never_sent"
+    "accepted", "failing", "declined", "unreachable", "cut_off", "stopping", "never_sent"
 ]
 
 # What a dispatcher that lost its lease says about a ticket that it held.
@@ -72,6 +73,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     task_id: str
     kind: ReportKind
     remote: Remote | None = None  # with accepted
+    fault: Fault | None = None  # with failing
 
 
 class Heartbeat(Struct, frozen=True, omit_defaults=True):

@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import aiohttp
@@ -28,6 +28,7 @@ from routebook.agents.errors import (
 )
 from routebook.agents.memory import BUDGET
 from routebook.agents.reading import Decoder, read_body, read_events, read_up_to
+from routebook.agents.send_gate import SendGate
 from routebook.agents.shapes import Json, from_older_rest, objects
 from routebook.agents.transport import MaySend, Transport
 from routebook.schemas import limits
@@ -40,8 +41,6 @@ PROBE_S = 10
 _NO_SUCH_TASK = "routebook-check"
 _QUERY_S = 60
 _ERROR_BYTES = 64 * limits.KIB
-_HOLD_S = 5.0  # the longest that probes keep the next message from an agent that is failing
-_PROBE_EVERY_S = 0.25
 _LINGER_S = 1  # how long a stream may stay open after its last event, to keep its connection
 _is_session_id = re.compile(r"[A-Za-z0-9][\w-]{32,255}", re.ASCII).fullmatch  # by AgentCore's rule
 # An agent that keeps no tasks may say so in any error. This never decides whether a call ran.
@@ -58,8 +57,6 @@ class _Observed:
     dialect: Dialect | None = None  # the one that last worked
     takes_contexts: bool = False  # it has kept a context id that we proposed
     broken_streams: int = 0  # in a row, each before its first event
-    is_failing: bool = False  # the last message got no A2A reply, and no probe has since
-    probing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class AgentClient:
@@ -68,6 +65,7 @@ class AgentClient:
     def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._observed = _Observed(endpoint.streaming)
+        self._gate = SendGate()
         self._dialects = dialects_of(endpoint)
         self._transport = Transport(session, endpoint.url, endpoint.access)
         self._session_header = endpoint.session_header or default_session_header(endpoint.url)
@@ -113,9 +111,10 @@ class AgentClient:
             self._observed.streams = False
 
         try:
-            await self._in_any_dialect(send_in)
+            with self._gate:
+                await self._in_any_dialect(send_in)
         except AmbiguousError:
-            self._observed.is_failing |= not answer.begun
+            self._gate.is_failing |= not answer.begun
             raise
         except AgentError as error:
             # An agent may refuse a context that it did not issue (specification 3.4.1).
@@ -125,26 +124,13 @@ class AgentClient:
                 raise
             message.context_id = ""
             await self._in_any_dialect(send_in)
-        self._observed.is_failing = False
+        self._gate.is_failing = False
         # Outside a conversation, the context id that we propose is the message's id.
         self._observed.takes_contexts |= answer.context_id == message.message_id
 
-    async def wait_while_failing(self, sleep: Callable[[float], Awaitable[bool]]) -> None:
-        """After a message was lost, wait until a probe gets an answer, or `sleep` returns False.
-
-        A probe that is lost costs nothing, whereas a message that is lost ends its task unknown.
-        Some agents fail every probe, so one caller goes ahead anyway every few seconds.
-        """
-        observed = self._observed
-        if not observed.is_failing:
-            return
-        async with observed.probing:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_HOLD_S):
-                    while observed.is_failing and await self._is_probe_lost():
-                        if not await sleep(_PROBE_EVERY_S):
-                            return
-                    observed.is_failing = False
+    async def wait_to_send(self, sleep: Callable[[float], Awaitable[bool]]) -> bool:
+        """Wait while the agent may be failing, and return True if it still fails every probe."""
+        return await self._gate.wait(self._is_probe_lost, sleep)
 
     async def _is_probe_lost(self) -> bool:
         try:
@@ -278,6 +264,7 @@ class AgentClient:
         is_stream = response.status < 300 and _is_stream(response)
         try:
             if is_stream:
+                self._gate.note_reply()
                 await self._take_stream(dialect, response, answer, on_event)
                 lingers = not response.content.is_eof()
             elif answer.take(await self._result(dialect, response)):

@@ -240,10 +240,14 @@ class Machine:
         if task is None or task.holder != dispatcher or task.ticket != report.ticket:
             return  # late, or repeated
         agent = task.agent or ""
-        if report.kind == "throttled":
-            # An agent with no equal stays up: its dispatcher backs off, and nothing is lost.
-            if self.lifecycle.alternatives(task_id):
-                self._on_outage(events.AgentWentDown(now, agent, "throttled"))
+        if report.kind == "failing":
+            if report.fault == "throttled":
+                # An agent with no equal stays up: its dispatcher backs off, and nothing is lost.
+                is_down = bool(self.lifecycle.alternatives(task_id))
+            else:
+                is_down = task.ticket > self.lifecycle.breakers[agent].first_ticket
+            if is_down:
+                self._on_outage(events.AgentWentDown(now, agent, report.fault))
             return
         if report.kind in ("accepted", "declined"):
             self.lifecycle.breakers[agent].note_answer(task.ticket)

@@ -19,6 +19,7 @@ from routebook.schemas.dispatch import (
     ReportKind,
 )
 from routebook.schemas.errors import Unreachable
+from routebook.schemas.events import Fault
 from routebook.schemas.messages import Remote
 
 _SAFETY_S = 2.0  # nothing is sent this close to the end of a lease
@@ -78,9 +79,13 @@ class LeaseSession:
         self._abandoned = True
 
     def report(
-        self, assignment: Assignment, kind: ReportKind, remote: Remote | None = None
+        self,
+        assignment: Assignment,
+        kind: ReportKind,
+        remote: Remote | None = None,
+        fault: Fault | None = None,
     ) -> None:
-        self.reports.append(Report(assignment.ticket, assignment.task_id, kind, remote))
+        self.reports.append(Report(assignment.ticket, assignment.task_id, kind, remote, fault))
         self.beat_now()
 
     def give_back(self, assignment: Assignment, kind: ReportKind, was_unsent: bool) -> None:
@@ -102,9 +107,9 @@ class LeaseSession:
             with suppress(Unreachable):
                 return await self._beat_once()
             await asyncio.sleep(_RETRY_S)
-            # "throttled" is a hint that the next pause repeats. A leader of 0.1.0 answers no
+            # "failing" is a hint that the next failure repeats. A leader of 0.1.0 answers no
             # heartbeat that has one, so keeping it would lapse the lease during an upgrade.
-            self.reports[:] = [each for each in self.reports if each.kind != "throttled"]
+            self.reports[:] = [each for each in self.reports if each.kind != "failing"]
         return Lease(granted=False)
 
     async def _beat_once(self) -> Lease:
@@ -120,7 +125,7 @@ class LeaseSession:
         if not lease.granted or heartbeat.phase == "gone":
             self.close()
             return Lease(granted=False)
-        self.unsent -= {report.ticket for report in reports if report.kind != "throttled"}
+        self.unsent -= {report.ticket for report in reports if report.kind != "failing"}
         if self.phase == "joining":
             self.phase = "draining" if self._closed.is_set() else "working"
         if not self._closed.is_set():

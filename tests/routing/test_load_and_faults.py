@@ -208,8 +208,22 @@ def test_a_throttling_agent_is_marked_down_only_if_it_has_an_equal(agents, fault
     office = Office(**{name: {} for name in agents})
     office.send(2)
     task_id, task = next(item for item in office.state.tasks.items() if item[1].agent == "a")
-    office.step(Heartbeat("d", 10_000, reports=[Report(task.ticket, task_id, "throttled")]))
+    report = Report(task.ticket, task_id, "failing", fault="throttled")
+    office.step(Heartbeat("d", 10_000, reports=[report]))
     assert office.state.faults == faults
+
+
+def test_a_dispatchers_report_marks_an_agent_down_unless_that_outage_is_over():
+    office = Office(a={})
+    office.send(1)
+    [(task_id, task)] = office.state.tasks.items()
+    report = Report(task.ticket, task_id, "failing", fault="http_error")
+    office.step(Heartbeat("d", 10_000, reports=[report]))
+    assert office.state.faults == {"a": "http_error"}
+    office.now += 1_000
+    office.step(Probed("a", passed=True))
+    office.step(Heartbeat("d", 10_000, reports=[report]))
+    assert office.state.faults == {}
 
 
 @pytest.mark.parametrize("step_ms", [15_000, 2 * HOUR_MS, -HOUR_MS])

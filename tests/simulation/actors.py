@@ -222,7 +222,7 @@ class Delivery:
             case Phase.UNSENT:
                 return self._send()
             case Phase.THROTTLED:
-                self._report("throttled")
+                self._report("failing", fault="throttled")
                 return pick([Signal.PAUSE_OVER] * 5 + [Signal.REFUSAL])
             case Phase.PAUSING:
                 may_resend = not self.attempt.inherited or world.settle(assignment, "resent")
@@ -235,6 +235,8 @@ class Delivery:
                     return self._report("accepted", Remote(f"a2a-{assignment.ticket}"))
                 return pick([answer, answer, answer, Signal.LOST])
             case Phase.SEARCHING:
+                if self.fate is Signal.LOST and world.random.random() < 0.2:
+                    self._report("failing", fault="gateway_error")
                 return pick([Signal.TASK_ID, Signal.LOST]) if has_run else Signal.LOST
             case Phase.ASKING:
                 reply = world.ask_holder(*assignment.first_holder)
@@ -282,6 +284,7 @@ class Delivery:
         may_have_run = status != "undeliverable" and (self.attempt.may_have_run or is_raced)
         self.world.store_result(self.assignment.task_id, status, remote, code, may_have_run)
 
-    def _report(self, kind, remote=None):
+    def _report(self, kind, remote=None, fault=None):
         assignment = self.assignment
-        self.dispatcher.reports.append(Report(assignment.ticket, assignment.task_id, kind, remote))
+        report = Report(assignment.ticket, assignment.task_id, kind, remote, fault)
+        self.dispatcher.reports.append(report)

@@ -20,6 +20,6 @@ def impatient(monkeypatch):
     """Shortens the waits that end in giving up."""
     monkeypatch.setattr(agent_call, "_SEARCH_PAUSES_S", (0, 0.01))
     monkeypatch.setattr(agent_call, "_RESEND_PAUSES_S", (0.01, 0.01, 0.01))
-    monkeypatch.setattr("routebook.agents.client._HOLD_S", 0.01)
+    monkeypatch.setattr("routebook.agents.send_gate._HOLD_S", 0.01)
     monkeypatch.setattr(following, "_LOST_S", 0.01)
     monkeypatch.setattr(following, "_SAME_QUESTION_S", 0.01)

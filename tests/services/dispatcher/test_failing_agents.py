@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
+from routebook.agents import send_gate
 from tests.support.scripted_agent import error, hang, replying
 from tests.support.waiting import eventually
 
@@ -96,14 +97,55 @@ async def test_a_backlog_outlasts_a_failing_proxy(start_system, start_agent, gua
 
     await eventually(is_down)
     agent.guard = None
-    assert await statuses(book, task_ids) == {"completed": 60 - CONCURRENCY, lost: CONCURRENCY}
+    ended = await statuses(book, task_ids)
+    assert ended.keys() == {"completed", lost}
+    assert ended[lost] <= CONCURRENCY
+
+
+async def test_a_burst_to_an_idle_agent_that_is_broken_loses_one_task(
+    start_system, start_agent, monkeypatch
+):
+    monkeypatch.setattr(send_gate, "_HOLD_S", 60)
+    monkeypatch.setattr(send_gate, "_FIRST_REPLY_S", 60)
+    agent = await start_agent(skills=["work"])
+    book = await start_system(toml_for(only=agent))
+    agent.guard = answering(502)
+    await book.pause("only")
+    task_ids = await publish(book, 10)
+    await book.resume("only")
+    await book.result(task_ids[0])
+    agent.guard = None
+    assert await statuses(book, task_ids) == {"unknown": 1, "completed": 9}
+
+
+async def test_a_burst_does_not_wait_for_a_slow_first_answer(start_system, start_agent):
+    agent = await start_agent(hang, skills=["work"])
+    await publish(await start_system(toml_for(only=agent)), 10)
+    await eventually(lambda: len(agent.sends) == CONCURRENCY)
+    await agent.stop()
+
+
+async def test_two_lost_calls_with_only_lost_probes_between_mark_an_agent_down(
+    start_system, start_agent
+):
+    agent = await start_agent(skills=["work"])
+    book = await start_system(toml_for(only=agent))
+    agent.guard = answering(502)
+    assert await statuses(book, await publish(book, 1)) == {"unknown": 1}
+    assert (await status_of(book, "only")).state == "up"
+    assert await statuses(book, await publish(book, 1)) == {"unknown": 1}
+
+    async def has_cause():
+        return "gateway_error" in ((await status_of(book, "only")).problem or "")
+
+    await eventually(has_cause)
 
 
 @pytest.mark.parametrize("version", ["1.0", "0.3"])
 async def test_after_a_lost_call_no_task_is_sent_until_a_probe_is_answered(
     start_system, start_agent, monkeypatch, version
 ):
-    monkeypatch.setattr("routebook.agents.client._HOLD_S", 60)
+    monkeypatch.setattr(send_gate, "_HOLD_S", 60)
     agent = await start_agent(skills=["work"], version=version)
     book = await start_system(toml_for(only=agent))
     agent.guard = answering(502)
