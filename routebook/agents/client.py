@@ -113,10 +113,12 @@ class AgentClient:
         try:
             with self._gate:
                 await self._in_any_dialect(send_in)
-        except AmbiguousError:
-            self._gate.is_failing |= not answer.begun
+        except AmbiguousError as error:
+            if not answer.begun:
+                self._gate.note_loss(error.code)
             raise
         except AgentError as error:
+            self._gate.note_reply()
             # An agent may refuse a context that it did not issue (specification 3.4.1).
             refused = error.number == errors.INVALID_PARAMS and not answer.begun
             may_be_the_context = message.context_id and not self._observed.takes_contexts
@@ -124,13 +126,15 @@ class AgentClient:
                 raise
             message.context_id = ""
             await self._in_any_dialect(send_in)
-        self._gate.is_failing = False
+        self._gate.note_reply()
         # Outside a conversation, the context id that we propose is the message's id.
         self._observed.takes_contexts |= answer.context_id == message.message_id
 
-    async def wait_to_send(self, sleep: Callable[[float], Awaitable[bool]]) -> bool:
-        """Wait while the agent may be failing, and return True if it still fails every probe."""
-        return await self._gate.wait(self._is_probe_lost, sleep)
+    async def wait_to_send(
+        self, sleep: Callable[[float], Awaitable[bool]], on_outage: Callable[[str], None]
+    ) -> None:
+        """Wait while the agent may be failing, as `SendGate.wait` describes."""
+        await self._gate.wait(self._is_probe_lost, sleep, on_outage)
 
     async def _is_probe_lost(self) -> bool:
         try:
@@ -264,7 +268,6 @@ class AgentClient:
         is_stream = response.status < 300 and _is_stream(response)
         try:
             if is_stream:
-                self._gate.note_reply()
                 await self._take_stream(dialect, response, answer, on_event)
                 lingers = not response.content.is_eof()
             elif answer.take(await self._result(dialect, response)):
@@ -304,6 +307,7 @@ class AgentClient:
                 if not answer.take(event, size):
                     continue
                 self._observed.dialect, self._observed.broken_streams = dialect, 0
+                self._gate.note_reply()
                 if answer.completed_without_content:
                     # agno sends its files only in a whole task, which follows the final status.
                     with suppress(CallError, aiohttp.ClientError, OSError):

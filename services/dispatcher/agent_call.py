@@ -24,7 +24,6 @@ from routebook.agents.transport import MaySend
 from routebook.routing.attempt import Signal
 from routebook.routing.breaker import fault_in
 from routebook.schemas.dispatch import Assignment
-from routebook.schemas.events import Fault
 from routebook.services.dispatcher.following import find_task, follow
 from routebook.services.dispatcher.lease_session import LeaseSession
 
@@ -70,9 +69,9 @@ class AgentCall:
 
     async def send(self) -> Signal:
         """Send the message once, and read the reply to its end."""
-        message, fails_probes = self.message, False
+        message = self.message
         if not self._client.endpoint.idempotent:
-            fails_probes = await self._client.wait_to_send(self._session.sleep)
+            await self._client.wait_to_send(self._session.sleep, self._report_outage)
         if message.task_id and await self._check_earlier_turn(message.task_id):
             return Signal.TASK_ID
         if not self._session.may_send() and not await self._session.wait_for_lease():
@@ -89,8 +88,6 @@ class AgentCall:
         except CallError as error:
             if isinstance(error, NotSent) or self._drop_ended_task(error):
                 return Signal.TRY_AGAIN
-            if fails_probes and isinstance(error, AmbiguousError) and not self.answer.begun:
-                self._report_fault(fault_in("unknown", error.code, agent_replied=False))
             signal = self.signal_for(error)
             return signal if isinstance(error, Failure) else self._answer_or(signal)
         return self._answer_or(Signal.REPLY_ENDED)
@@ -101,7 +98,7 @@ class AgentCall:
         self._throttles += 1
         self._throttled_s += pause_s
         if self._throttled_s >= _REPORT_THROTTLE_S and self.error.code == "throttled":
-            self._report_fault("throttled")
+            self._session.report(self._assignment, "failing", fault="throttled")
         left_s = self._give_up_at - time.monotonic()
         if not await self._session.sleep(min(pause_s, left_s)):
             return Signal.LEASE_LOST
@@ -175,9 +172,9 @@ class AgentCall:
             return Signal.REFUSAL
         return Signal.AGENT_ERROR if isinstance(error, Failure) else Signal.LOST
 
-    def _report_fault(self, fault: Fault | None) -> None:
-        """Tell the leader now, since the Result that would show the fault comes much later."""
-        if fault:
+    def _report_outage(self, code: str) -> None:
+        """Tell the leader, which would otherwise learn of it only as tasks end unknown."""
+        if fault := fault_in("unknown", code, agent_replied=False):
             self._session.report(self._assignment, "failing", fault=fault)
 
     def _answer_or(self, otherwise: Signal) -> Signal:

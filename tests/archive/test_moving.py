@@ -189,8 +189,8 @@ async def test_space_is_freed_before_the_slow_overwriting_begins(desk, monkeypat
     assert min(firsts) > 1
 
 
-@pytest.fixture
-async def stalled_run(desk, monkeypatch):
+@pytest.fixture(params=["with content", "without"])
+async def stalled_run(desk, monkeypatch, request):
     """A run that has archived the task `old`, and overwrites no task until the event is set."""
     real, reached, go_on = clearing._delete, asyncio.Event(), asyncio.Event()
 
@@ -202,7 +202,7 @@ async def stalled_run(desk, monkeypatch):
 
     monkeypatch.setattr(clearing, "_delete", delete)
     await desk.ask("old")
-    run = asyncio.create_task(desk.archive())
+    run = asyncio.create_task(desk.archive(with_content=request.param == "with content"))
     await reached.wait()
     yield go_on
     go_on.set()

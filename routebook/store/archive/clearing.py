@@ -54,7 +54,12 @@ async def delete_content(bus: Bus, baseline: Baseline, after: int, remains: list
     """Delete the remains, and the notes and bodies of the segments after the position `after`."""
     names, bucket = bus.names, ArchiveBucket(bus)
     # The server deletes one message at a time in each stream, so the streams go together.
-    await asyncio.gather(*(_delete_remains(bus, each) for each in remains))
+    deleting = [asyncio.create_task(_delete_remains(bus, each)) for each in remains]
+    try:
+        await asyncio.gather(*deleting)
+    finally:
+        for task in deleting:
+            task.cancel()
     for segment, digest in zip(baseline.segments, baseline.summaries, strict=True):
         if segment.last > after:
             summary = await bucket.summary(digest)

@@ -125,20 +125,34 @@ async def test_a_burst_does_not_wait_for_a_slow_first_answer(start_system, start
     await agent.stop()
 
 
-async def test_two_lost_calls_with_only_lost_probes_between_mark_an_agent_down(
-    start_system, start_agent
+async def test_a_call_that_is_lost_while_tasks_wait_for_a_probe_marks_the_agent_down(
+    start_system, start_agent, monkeypatch
 ):
-    agent = await start_agent(skills=["work"])
-    book = await start_system(toml_for(only=agent))
-    agent.guard = answering(502)
-    assert await statuses(book, await publish(book, 1)) == {"unknown": 1}
-    assert (await status_of(book, "only")).state == "up"
-    assert await statuses(book, await publish(book, 1)) == {"unknown": 1}
+    monkeypatch.setattr(send_gate, "_HOLD_S", 60)
+    may_fail = asyncio.Event()
 
-    async def has_cause():
+    async def script(call):
+        if call.text == "slow":
+            await may_fail.wait()
+        return web.Response(status=502)
+
+    agent = await start_agent(script, skills=["work"])
+    book = await start_system(toml_for(only=agent))
+    slow = await book.publish("slow", agent="only")
+    await eventually(lambda: agent.sends)
+    agent._look_up = lambda call: web.Response(status=502)
+    assert await statuses(book, await publish(book, 1)) == {"unknown": 1}
+    requests = len(agent.requests)
+    await publish(book, 1)
+    await eventually(lambda: len(agent.requests) >= requests + 3)
+    assert (await status_of(book, "only")).state == "up"
+    may_fail.set()
+
+    async def is_down():
         return "gateway_error" in ((await status_of(book, "only")).problem or "")
 
-    await eventually(has_cause)
+    await eventually(is_down)
+    assert ((await book.result(slow)).status, len(agent.sends)) == ("unknown", 2)
 
 
 @pytest.mark.parametrize("version", ["1.0", "0.3"])
@@ -163,7 +177,8 @@ async def test_an_agent_that_fails_every_probe_still_gets_tasks_after_a_lost_cal
     agent = await start_agent(script, skills=["work"])
     agent._look_up = lambda call: web.Response(status=500)
     book = await start_system(toml_for(only=agent))
-    assert (await book.result(await book.publish("poison", agent="only"))).status == "unknown"
+    for _ in range(2):  # as when its user tries again
+        assert (await book.ask("poison", agent="only")).status == "unknown"
     assert await statuses(book, await publish(book, 10)) == {"completed": 10}
 
 
